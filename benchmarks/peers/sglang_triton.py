@@ -1,0 +1,96 @@
+"""SGLang's Triton fused_moe kernel, for BF16 and FP8 block-scale weights."""
+
+from __future__ import annotations
+
+import json
+from functools import lru_cache, partial
+from typing import Any
+
+import triton.language as tl
+from torch import Tensor
+
+from benchmarks.peers import glue
+from benchmarks.peers.sglang_loader import ops, sglang_root
+from benchmarks.problems import Moe, Run, Weight, empty
+
+Config = dict[str, int]
+
+# SGLang's tuned tables and the number of experts each was tuned for. It has no H100 table for a
+# DeepSeek-V3 rank, so the nearest H200 table stands in.
+TABLES = {
+    "bf16": ("triton_3_7_1/E=128,N=768,device_name=NVIDIA_H100_80GB_HBM3", 128),
+    "fp8_block": (
+        "triton_3_8_0/E=36,N=2048,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128, 128]",
+        36,
+    ),
+}
+
+
+def _tuned(table: str, tokens: float) -> Config:
+    folder = sglang_root() / "srt/layers/moe/moe_runner/triton_utils/configs"
+    configs = json.loads((folder / f"{table}.json").read_text())
+    return {"USE_TMA": False} | configs[min(configs, key=lambda key: abs(int(key) - tokens))]
+
+
+def candidates(p: Moe) -> list[dict[str, Any]]:
+    """The tuned configs for equal, half and twice the rows an expert, and a few neighbours."""
+    table, table_experts = TABLES[p.w13.format]
+    tokens = p.tokens * table_experts / p.router.experts
+    found: list[dict[str, Any]] = []
+    for factor in (1, 0.5, 2):
+        up, down = _tuned(table, tokens * factor), _tuned(table + "_down", tokens * factor)
+        down["BLOCK_SIZE_M"] = up["BLOCK_SIZE_M"]
+        pairs = [(up, down)]
+        if factor == 1:
+            pairs += [(up | {"USE_TMA": tma}, down | {"USE_TMA": tma}) for tma in (False, True)]
+        if factor == 1 and p.w13.format == "fp8_block" and up["BLOCK_SIZE_M"] == 64:
+            wide = up | {"BLOCK_SIZE_M": 128, "num_warps": 8}
+            pairs += [(wide | {"num_stages": stages},) * 2 for stages in (3, 5)]
+        for pair in pairs:
+            if (options := dict(zip(("up", "down"), pair, strict=True))) not in found:
+                found.append(options)
+    return found
+
+
+@lru_cache(maxsize=1)
+def _interleaved(w13: Weight) -> Tensor:
+    return w13.data.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).contiguous()
+
+
+def moe(p: Moe, up: Config, down: Config) -> Run:
+    """BF16 applies SwiGLU in the first GEMM's epilogue; FP8 in the kernel that requantizes."""
+    fp8, (_, hidden, inner) = p.w13.format == "fp8_block", p.w2.shape
+    w13 = p.w13.data if fp8 else _interleaved(p.w13)
+    up, down = dict(up), dict(down)
+    up_tma, down_tma = up.pop("USE_TMA"), down.pop("USE_TMA")
+
+    def run() -> Tensor:
+        weights, ids = glue.route(p)
+        route_of_row, expert_of_tile, total, live = glue.align(p, ids, up["BLOCK_SIZE_M"])
+        gemm = partial(
+            ops("moe.fused_moe_triton_kernels").invoke_fused_moe_kernel,
+            bias=None, B_zp=None, topk_weights=weights, topk_ids=ids,
+            sorted_token_ids=route_of_row, expert_ids=expert_of_tile, num_tokens_post_padded=total,
+            compute_type=tl.bfloat16, use_fp8_w8a8=fp8, use_int8_w8a8=False, use_int8_w8a16=False,
+            use_int4_w4a16=False, per_channel_quant=False, block_shape=[128, 128] if fp8 else None,
+        )  # fmt: skip
+        act = empty(len(route_of_row) if down_tma else p.routes, 2 * inner if fp8 else inner)
+        gemm(
+            p.x, w13, C=act, A_scale=p.x_scale, B_scale=p.w13.scale, mul_routed_weight=False,
+            top_k=p.router.top_k, config=up, b_use_tma=up_tma, c_sorted=down_tma,
+            fuse_swiglu=not fp8,
+        )  # fmt: skip
+        scale = None
+        if fp8 and down_tma:  # rows are sorted, so only the first `total` need the activation
+            act, scale = glue.swiglu_fp8(act[None], masked_m=total[:1], expected_m=p.expected_rows)
+            act, scale = act[0], scale[0]
+        elif fp8:
+            act, scale = glue.swiglu_fp8(act)
+        y = empty(p.routes, hidden)
+        gemm(
+            act, p.w2.data, C=y, A_scale=scale, B_scale=p.w2.scale, mul_routed_weight=True,
+            top_k=1, config=down, a_use_tma=down_tma, b_use_tma=down_tma,
+        )  # fmt: skip
+        return glue.add_routes(p, y, live)
+
+    return run

@@ -1,0 +1,103 @@
+"""GPU time of a callable under CUDA-graph replay, with a cold L2 cache."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from benchmarks.problems import Output, Run, empty, randn, tensors
+
+FLUSH_BYTES = 256 << 20  # five times an H100's L2
+HEAVY_US = 300  # shorter runs, spaced by the flush, stay under the power cap
+
+
+@triton.jit
+def _read_kernel(src, dst, BLOCK: tl.constexpr):
+    block = tl.program_id(0).to(tl.int64)
+    tl.store(dst + block, tl.sum(tl.load(src + block * BLOCK + tl.arange(0, BLOCK))))
+
+
+def reader(size: int, block: int = 8192, warps: int = 8) -> Callable[[], Tensor]:
+    """A callable that reads `size` bytes of random data and writes next to nothing."""
+    src, sums = randn(size // 4), empty(size // 4 // block, dtype=torch.float32)
+
+    def run() -> Tensor:
+        _read_kernel[(len(sums),)](src, sums, BLOCK=block, num_warps=warps)
+        return sums
+
+    return run
+
+
+def warm_up() -> None:
+    """Compile and load the flush's kernel, without holding on to its buffer."""
+    reader(1 << 20)()
+
+
+@cache
+def _flush() -> Callable[[], Tensor]:
+    # Flush by reading: writing would leave dirty lines for the timed code to evict.
+    return reader(FLUSH_BYTES)
+
+
+@cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+class Replay:
+    """One graph of: flush L2, start event, `run`, stop event."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run  # keeps the graph's inputs alive
+        self._graph = torch.cuda.CUDAGraph()
+        self._start = torch.cuda.Event(enable_timing=True, external=True)
+        self._stop = torch.cuda.Event(enable_timing=True, external=True)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_stream()):
+            _flush()()
+            run()
+        with torch.cuda.graph(self._graph, stream=_stream()):
+            _flush()()
+            self._start.record()
+            self._output = run()
+            self._stop.record()
+
+    def _once(self) -> float:
+        self._graph.replay()
+        torch.cuda.synchronize()
+        return self._start.elapsed_time(self._stop) * 1e3
+
+    def output(self) -> Output:
+        """What a replay writes over an output filled with NaN."""
+        for tensor in tensors(self._output):
+            tensor.fill_(torch.nan)
+        self._once()
+        return self._output
+
+    def burst(self) -> float:
+        """Median microseconds over 20 ms on a rested card, before the power cap slows it."""
+        if self._once() > HEAVY_US:
+            time.sleep(0.2)
+        return self._median(0.02)
+
+    def sustained(self) -> float:
+        """Median microseconds once the clock has settled under the power cap."""
+        if self._once() < HEAVY_US:
+            return self._median(0.05)
+        self._median(0.2)
+        return self._median(0.3)
+
+    def _median(self, seconds: float) -> float:
+        self._once()
+        times: list[float] = []
+        deadline = time.perf_counter() + seconds
+        while len(times) < 5 or time.perf_counter() < deadline:
+            times.append(self._once())
+        return statistics.median(times)
