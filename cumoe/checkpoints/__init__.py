@@ -1,0 +1,18 @@
+"""Reads one MoE layer of a published checkpoint.
+
+Each module builds only on those below it:
+
+    loader     checks the request and opens the checkpoint
+    block      puts the router, the experts and the shared expert together
+    families   what each architecture calls its tensors, and how it routes
+    schemes    one reader for each way of quantizing a projection
+    linear     a projection's tensors, stacked over the experts
+    tensors    the safetensors index and headers
+    config     checked access to config.json
+    hub        bytes from Hugging Face
+    files      bytes from a folder
+"""
+
+from .loader import load, moe_layers
+
+__all__ = ["load", "moe_layers"]

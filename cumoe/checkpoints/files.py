@@ -1,0 +1,94 @@
+"""The bytes of a checkpoint: what the loader asks of a source, and the source that is a folder."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+LFS_POINTER = b"version https://git-lfs"
+
+
+class Span(NamedTuple):
+    """Bytes `start` to `stop` of a file."""
+
+    file: str
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+class Files(Protocol):
+    """A checkpoint's files, by their names within it."""
+
+    @property
+    def source(self) -> str:
+        """What messages call the checkpoint."""
+
+    def find(self, *patterns: str) -> str | None:
+        """The name of a file that matches one of the globs, the earlier preferred."""
+
+    def size(self, file: str) -> int:
+        """The length of a file in bytes."""
+
+    def read(self, file: str) -> bytes:
+        """All of a small file."""
+
+    def prefetch(self, spans: Iterable[Span]) -> None:
+        """Announces the spans that are about to be read."""
+
+    def read_into(self, span: Span, out: memoryview) -> None:
+        """Fills `out` with the bytes of `span`."""
+
+
+class Folder:
+    """The `Files` of a local folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.source = str(path)
+
+    def find(self, *patterns: str) -> str | None:
+        matches = (path for pattern in patterns for path in sorted(self.path.glob(pattern)))
+        return next((path.name for path in matches), None)
+
+    def size(self, file: str) -> int:
+        return self._existing(file).stat().st_size
+
+    def read(self, file: str) -> bytes:
+        return self._existing(file).read_bytes()
+
+    def prefetch(self, spans: Iterable[Span]) -> None:
+        """Local files need no fetching."""
+
+    def read_into(self, span: Span, out: memoryview) -> None:
+        with self._existing(span.file).open("rb") as stream:
+            stream.seek(span.start)
+            if stream.readinto(out) != span.size:
+                raise OSError(f"{self.source}/{span.file} shrank while it was being read")
+
+    def _existing(self, file: str) -> Path:
+        path = self.path / file
+        if not path.is_file():
+            raise FileNotFoundError(f"{self.source} has no file {file}")
+        return path
+
+
+def reject_lfs_pointer(head: bytes, where: str) -> None:
+    """Raises if a file that starts with `head` is what Git checks out without Git LFS."""
+    if head.startswith(LFS_POINTER):
+        raise ValueError(f"{where} is a Git LFS pointer, not the data: run `git lfs pull`")
+
+
+def parse_object(text: bytes, where: str) -> dict[str, Any]:
+    """The JSON object in `text`, which messages say came from `where`."""
+    reject_lfs_pointer(text, where)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{where} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{where} is not a JSON object")
+    return value

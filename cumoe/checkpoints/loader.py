@@ -1,0 +1,103 @@
+"""`load`: from a checkpoint's name to a `MoE`."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from .. import checks
+from ..formats import Format
+from ..layer import MoE
+from ..values import check_device
+from .block import Block
+from .config import Config
+from .families import Architecture
+from .files import Files, Folder, parse_object
+from .schemes import scheme_of
+from .tensors import Tensors
+
+Source = str | os.PathLike[str]
+
+
+def load(
+    source: Source,
+    layer: int,
+    *,
+    device: str = "cpu",
+    act_format: Format | Literal["checkpoint"] | None = "checkpoint",
+    revision: str | None = None,
+) -> MoE:
+    """One MoE layer of a checkpoint. Only that layer's tensors are downloaded and read.
+
+    Args:
+        source: A folder with `config.json` and safetensors files, or a name on Hugging Face.
+        layer: The index of a decoder layer, from 0.
+        device: "cpu", "cuda" or "cuda:N". On a GPU, float32 weights are rounded to BF16.
+        act_format: What the experts' inputs are quantized to: a `Format`, None for nothing, or
+            "checkpoint" for what the model was published with. Experts that a quantized
+            checkpoint left unquantized always take unquantized inputs.
+        revision: A branch, tag or commit on Hugging Face.
+    """
+    checks.integer("load", "layer", layer, -(2**31))  # Any integer: the config decides the range.
+    if not isinstance(act_format, Format | None) and act_format != "checkpoint":
+        raise TypeError(
+            f"load: act_format is {act_format!r}, but must be a Format, None or 'checkpoint'"
+        )
+    for_gpu = check_device(device) is not None
+
+    files = open_files(source, revision)
+    config = read_config(files)
+    model = Architecture(config)
+    if layer not in model.moe_layers:
+        problem = "is dense" if layer in model.layers else "does not exist"
+        raise ValueError(
+            f"{files.source}: layer {layer} {problem}; "
+            f"the MoE layers are {as_ranges(model.moe_layers)}"
+        )
+    scheme = scheme_of(config)
+    if isinstance(act_format, str):
+        act_format = scheme.act_format if scheme else None
+
+    tensors = Tensors(files, model.family.prefixes(layer))
+    with tensors.reading():
+        moe = Block(model, tensors, scheme, act_format, for_gpu).moe()
+    return moe.to(device)
+
+
+def moe_layers(source: Source, *, revision: str | None = None) -> list[int]:
+    """The layers of a checkpoint that `load` accepts. Only `config.json` is downloaded and read."""
+    return Architecture(read_config(open_files(source, revision))).moe_layers
+
+
+def open_files(source: Source, revision: str | None) -> Files:
+    """The folder that `source` names if there is one, and otherwise the model on Hugging Face."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"load: source is {source!r}, but must be a folder or a model's name")
+    if not isinstance(revision, str | None):
+        raise TypeError(f"load: revision is {revision!r}, but must be a string or None")
+    path = Path(os.path.expanduser(source))
+    if path.is_dir():
+        if revision is not None:
+            raise ValueError(f"{source} is a folder, and revision is for Hugging Face names only")
+        return Folder(path)
+    if path.exists():
+        raise NotADirectoryError(f"{source} is a file; give the folder that holds config.json")
+    if not isinstance(source, str):
+        raise FileNotFoundError(f"{source}: no such folder")
+
+    from .hub import Hub  # Slow to import.
+
+    return Hub(source, revision)
+
+
+def read_config(files: Files) -> Config:
+    where = f"{files.source}/config.json"
+    return Config(parse_object(files.read("config.json"), where), where)
+
+
+def as_ranges(numbers: list[int]) -> str:
+    """[0, 1, 2, 5] as "0-2, 5"."""
+    present = set(numbers)
+    firsts = [n for n in numbers if n - 1 not in present]
+    lasts = [n for n in numbers if n + 1 not in present]
+    runs = (f"{a}-{b}" if a < b else f"{a}" for a, b in zip(firsts, lasts, strict=True))
+    return ", ".join(runs) or "none"

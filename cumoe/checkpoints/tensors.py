@@ -1,0 +1,224 @@
+"""The tensors of one block of a safetensors checkpoint, read straight into the caller's arrays.
+
+A safetensors file is the length of its header (8 bytes, little-endian), the header (JSON, with each
+tensor's type, shape and offsets into the data), then the data.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import PureWindowsPath
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from .files import LFS_POINTER, Files, Span, parse_object, reject_lfs_pointer
+
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+LONGEST_HEADER = 100_000_000  # The format's own limit.
+BAND_ROWS = 256
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+    "F64": np.dtype(np.float64),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+FLOATS = ("BF16", "F16", "F32")
+
+
+class Entry(NamedTuple):
+    """What a header says of one tensor."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    span: Span
+
+
+class Tensors:
+    """The tensors under the first of `prefixes` that the checkpoint uses, named without it.
+
+    Only the shards that hold them are opened.
+    """
+
+    def __init__(self, files: Files, prefixes: Sequence[str]) -> None:
+        self._files = files
+        self._prefix, self._entries = locate(files, prefixes)
+        self._unread = set(self._entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self._entries:
+            raise ValueError(f"{self._files.source} has no tensor {self._prefix}{name}")
+        return self._entries[name]
+
+    def where(self, name: str) -> str:
+        """What messages call a tensor."""
+        return f"{self._files.source}/{self[name].span.file}: {self._prefix}{name}"
+
+    def type_of(self, name: str, dtypes: Collection[str]) -> str:
+        """The safetensors type of a tensor, which must be one of `dtypes`."""
+        dtype = self[name].dtype
+        if dtype not in dtypes:
+            raise ValueError(f"{self.where(name)} is {dtype}, but should be {' or '.join(dtypes)}")
+        return dtype
+
+    def check(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> None:
+        """Raises unless the tensor is there, with this shape and one of these types."""
+        entry, where = self[name], self.where(name)
+        dtype = DTYPES[self.type_of(name, dtypes)]
+        if entry.shape != shape:
+            raise ValueError(
+                f"{where} is {list(entry.shape)}, but config.json implies {list(shape)}"
+            )
+        size = math.prod(shape) * dtype.itemsize
+        if entry.span.size != size:
+            raise ValueError(f"{where} has {entry.span.size} bytes, but its shape needs {size}")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Fetches the block for `read_into`, and on the way out checks that all of it was used."""
+        from tqdm.auto import tqdm
+
+        spans = [entry.span for entry in self._entries.values()]
+        self._files.prefetch(spans)
+        total = sum(span.size for span in spans)
+        self._bar = tqdm(desc="Reading", total=total, unit="B", unit_scale=True, delay=1)
+        with self._bar:
+            yield
+        # A tensor left over would be a bias or a scale missing from the result, unless it is a
+        # static activation scale, which computing the scales at run time replaces.
+        if unread := sorted(name for name in self._unread if not name.endswith("input_scale")):
+            raise ValueError(
+                f"{self.where(unread[0])} has no place in the layer that config.json describes"
+            )
+
+    def read_into(self, name: str, out: NDArray[Any]) -> None:
+        """Fills `out`, of the shape that passed `check`, and of any type and strides."""
+        entry = self[name]
+        dtype = DTYPES[entry.dtype]
+        start = entry.span.start
+        # One expert at a time, so that converting or transposing a stack takes little memory.
+        for part in out if out.ndim > 2 else [np.atleast_1d(out)]:
+            direct = part.dtype == dtype and part.flags.c_contiguous
+            stored = part if direct else np.empty(part.shape, dtype)
+            span = Span(entry.span.file, start, start + stored.nbytes)
+            self._files.read_into(span, stored.reshape(-1).view(np.uint8).data)
+            if not direct:
+                copy_in_bands(stored, part)
+            self._bar.update(span.size)
+            start = span.stop
+        self._unread.discard(name)
+
+
+def copy_in_bands(source: NDArray[Any], out: NDArray[Any]) -> None:
+    """`out[...] = source`. A band stays in cache, which makes transposing four times as fast."""
+    for row in range(0, len(source), BAND_ROWS):
+        out[row : row + BAND_ROWS] = source[row : row + BAND_ROWS]
+
+
+def locate(files: Files, prefixes: Sequence[str]) -> tuple[str, dict[str, Entry]]:
+    """The first of the prefixes that is in use, and the entries under it."""
+    headers = {}
+    if find_weights(files) == SINGLE_FILE:
+        headers[SINGLE_FILE] = read_header(files, SINGLE_FILE)
+        shards = dict.fromkeys(headers[SINGLE_FILE], SINGLE_FILE)
+    else:
+        shards = read_index(files)
+
+    for prefix in prefixes:
+        if names := [name for name in shards if name.startswith(prefix)]:
+            break
+    else:
+        raise ValueError(f"{files.source} has no tensors named {prefixes[0]}*")
+
+    entries = {}
+    for name in names:
+        shard = shards[name]
+        if shard not in headers:
+            headers[shard] = read_header(files, shard)
+        if name not in headers[shard]:
+            raise ValueError(f"{files.source}/{shard} lacks {name}, which {INDEX} puts there")
+        entries[name.removeprefix(prefix)] = headers[shard][name]
+    return prefix, entries
+
+
+def find_weights(files: Files) -> str:
+    """The file that names the tensors. Any other safetensors file is not the model's."""
+    if file := files.find(SINGLE_FILE, INDEX):
+        return file
+    if not files.find("*.safetensors") and (pickle := files.find(*PICKLES)):
+        raise ValueError(
+            f"{files.source} has only pickled weights ({pickle}), which can run code when "
+            "loaded: convert them to safetensors"
+        )
+    raise FileNotFoundError(f"{files.source} has neither {SINGLE_FILE} nor {INDEX}")
+
+
+def read_index(files: Files) -> dict[str, str]:
+    """The shard of each tensor."""
+    where = f"{files.source}/{INDEX}"
+    shards = parse_object(files.read(INDEX), where).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
+        raise ValueError(f"{where} has no weight_map from tensors to files")
+    for shard in set(shards.values()):
+        # Judged by name, since a Hub cache's files are all links to elsewhere. The Windows rules
+        # cover both kinds of slash.
+        path = PureWindowsPath(shard)
+        if path.anchor or ".." in path.parts:
+            raise ValueError(f"{where} points outside the checkpoint, to {shard}")
+    return shards
+
+
+def read_header(files: Files, file: str) -> dict[str, Entry]:
+    """The entry of each tensor in a file, which is checked to hold them all."""
+    where = f"{files.source}/{file}"
+    size = files.size(file)
+
+    def read(start: int, stop: int) -> bytes:
+        if stop > size:
+            raise ValueError(
+                f"{where} is truncated or not safetensors: it has {size} bytes, "
+                f"and its header needs {stop}"
+            )
+        buffer = bytearray(stop - start)
+        files.read_into(Span(file, start, stop), memoryview(buffer))
+        return bytes(buffer)
+
+    head = read(0, len(LFS_POINTER))
+    reject_lfs_pointer(head, where)
+    length = int.from_bytes(head[:8], "little")
+    if not 0 < length <= LONGEST_HEADER:
+        raise ValueError(f"{where} is not safetensors: it claims a header of {length} bytes")
+    data = 8 + length
+    header = parse_object(read(8, data), f"the header of {where}")
+    header.pop("__metadata__", None)
+
+    entries = {}
+    for name, fields in header.items():
+        match fields:
+            case {
+                "dtype": str(dtype),
+                "shape": list(shape),
+                "data_offsets": [int(start), int(stop)],
+            } if 0 <= start <= stop:
+                entries[name] = Entry(dtype, tuple(shape), Span(file, data + start, data + stop))
+            case _:
+                raise ValueError(f"the header of {where} has a malformed entry for {name!r}")
+    end = max((entry.span.stop for entry in entries.values()), default=data)
+    if end > size:
+        raise ValueError(
+            f"{where} is truncated: it has {size} of its {end} bytes; download it again"
+        )
+    return entries
