@@ -1,0 +1,72 @@
+"""Activation functions, as values."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+
+from . import checks
+from .interop.dlpack import Array
+from .values import Value, first_array
+
+KINDS = ("identity", "relu2", "geglu", "swiglu", "swiglu_step")
+"""In the order of `enum class Kind` in kernels_cu/activation.cuh."""
+
+_DEFAULTS = {"alpha": 1.0, "beta": 0.0, "limit": math.inf}
+_PARAMETERS = {"swiglu": ("alpha", "beta", "limit"), "swiglu_step": ("limit",)}
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(Value):
+    """What comes between an expert's two GEMMs: a function `f` and, if there is a gate, a product.
+
+    With a gate the result is `f(gate) * (clip(up, -limit, limit) + beta)`; without, `f(up)`.
+
+        kind           f(x)
+        "swiglu"       m * sigmoid(alpha * m), where m = min(x, limit)
+        "swiglu_step"  min(silu(x), limit)
+        "geglu"        gelu(x), by erf
+        "relu2"        max(x, 0) ** 2
+        "identity"     x
+
+    `alpha`, `beta` and `limit` are numbers, or arrays `[E]` with a value for each expert. GPT-OSS
+    is `Activation("swiglu", alpha=1.702, beta=1, limit=7)`.
+    """
+
+    kind: str = "swiglu"
+    _: KW_ONLY
+    alpha: float | Array = 1.0
+    beta: float | Array = 0.0
+    limit: float | Array = math.inf
+
+    def __post_init__(self) -> None:
+        checks.choice("Activation", "kind", self.kind, KINDS)
+        for name, value in parameters(self).items():
+            if isinstance(value, Real):
+                object.__setattr__(self, name, float(value))
+            else:
+                checks.array("Activation", name, value, E=None)
+            is_default = isinstance(value, Real) and value == _DEFAULTS[name]
+            if not is_default and name not in _PARAMETERS.get(self.kind, ()):
+                raise ValueError(f"Activation: {self.kind!r} has no {name}; 'swiglu' has")
+        first_array(self)
+
+
+def parameters(activation: Activation) -> dict[str, float | Array]:
+    return {name: getattr(activation, name) for name in _DEFAULTS}
+
+
+def check_activation(call: str, activation: Activation, experts: int | None) -> None:
+    """Check that per-expert parameters match the experts, of which None means there are none."""
+    checks.instance(call, "activation", activation, Activation)
+    for name, value in parameters(activation).items():
+        if isinstance(value, float):
+            continue
+        if experts is None:
+            raise ValueError(f"{call}: the activation's {name} is per expert, so pass groups=")
+        checks.shape(call, f"the activation's {name}", value, E=experts)
+
+
+SWIGLU = Activation("swiglu")
+GEGLU = Activation("geglu")
+RELU2 = Activation("relu2")
+IDENTITY = Activation("identity")

@@ -1,0 +1,77 @@
+"""Argument checks. Each error names the call, the argument, the rule and the way out."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from .formats import FLOATS, DType
+from .interop import dlpack
+from .interop.dlpack import Array
+
+
+def instance(call: str, name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(
+            f"{call}: {name} is a {type(value).__name__}, but must be a cumoe.{kind.__name__}"
+        )
+
+
+def integer(call: str, name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
+    if not isinstance(value, int | np.integer) or isinstance(value, bool):
+        raise TypeError(f"{call}: {name} is {value!r}, but must be an integer")
+    if not low <= value <= high:
+        raise ValueError(f"{call}: {name} is {value}, but must be from {low} to {high}")
+    return operator.index(value)
+
+
+def choice(call: str, name: str, value: Any, known: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in known:
+        raise ValueError(f"{call}: {name} is {value!r}; known: {', '.join(known)}")
+
+
+def array(
+    call: str, name: str, value: Any, dtypes: Collection[DType] = FLOATS, **sizes: int | None
+) -> Array:
+    """Check an array's type and, if `sizes` are given, its axes. Returns its NumPy or CuPy view.
+
+    Where float32 is allowed the CPU also takes float64, which is what NumPy makes by default.
+    """
+    if not hasattr(value, "__dlpack__"):
+        raise TypeError(
+            f"{call}: {name} is a {type(value).__name__}, but must be a NumPy or CuPy array "
+            "or a DLPack tensor"
+        )
+    value = dlpack.view(value)
+    widened = isinstance(value, np.ndarray) and value.dtype == np.float64 and dtypes is FLOATS
+    if value.dtype not in dtypes and not widened:
+        raise TypeError(f"{call}: {name} is {value.dtype}; convert it to {one_of(dtypes)}")
+    if sizes:
+        shape(call, name, value, **sizes)
+    return value
+
+
+def shape(call: str, name: str, value: Any, **sizes: int | None) -> None:
+    """Check that `value` has the named axes. A size of None may be anything."""
+    actual = tuple(value.shape)
+    if len(actual) == len(sizes) and all(
+        want is None or want == got for want, got in zip(sizes.values(), actual, strict=True)
+    ):
+        return
+    wanted = ", ".join(axis if n is None else f"{axis}={n}" for axis, n in sizes.items())
+    raise ValueError(f"{call}: {name} is {list(actual)}, but must be [{wanted}]")
+
+
+def dtype(call: str, value: Any, allowed: Collection[DType] = FLOATS) -> DType:
+    """A `dtype=` argument, which may be NumPy's, torch's or JAX's, or a name."""
+    is_torch = type(value).__module__ == "torch"
+    found: DType = np.dtype(str(value).removeprefix("torch.") if is_torch else value)
+    if found not in allowed:
+        raise TypeError(f"{call}: dtype is {found}, but must be {one_of(allowed)}")
+    return found
+
+
+def one_of(options: Collection[object]) -> str:
+    *first, last = map(str, options)
+    return f"{', '.join(first)} or {last}" if first else last

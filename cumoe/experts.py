@@ -1,0 +1,111 @@
+"""The weights of a layer's experts."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+from . import checks, packing
+from .activations import SWIGLU, Activation, check_activation
+from .formats import FP32, Format
+from .groups import MAX_EXPERTS
+from .interop.dlpack import Array
+from .interop.scopes import scope
+from .qarray import Operand, QArray, check_operand, packed
+from .values import Value, first_array, map_arrays, on_gpu, view
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Value):
+    """`E` feed-forward networks: `down @ activation(gate @ x, up @ x)`.
+
+    Attributes:
+        gate: `[E, I, H]`, an array or a `QArray`; None for experts with no gate.
+        up: `[E, I, H]`. Gate and up are usually two views of one array.
+        down: `[E, H, I]`.
+        activation: The function between the GEMMs.
+        act_format: The format that each GEMM's input is quantized to, or None to leave it.
+        gate_bias, up_bias, down_bias: `[E, I]`, `[E, I]` and `[E, H]`.
+        weight_on_input: Apply the router's weight to an expert's input, as Llama 4 does.
+
+    On a GPU, weights whose rows are contiguous and 16-byte aligned are read where they lie. Others
+    are copied once, here, as are scales and biases that are not float32.
+    """
+
+    gate: Operand | None
+    up: Operand
+    down: Operand
+    _: KW_ONLY
+    activation: Activation = SWIGLU
+    act_format: Format | None = None
+    gate_bias: Array | None = None
+    up_bias: Array | None = None
+    down_bias: Array | None = None
+    weight_on_input: bool = False
+
+    def __post_init__(self) -> None:
+        check_operand("Experts", "up", self.up, E=None, I=None, H=None)
+        count, inner, hidden = self.up.shape
+        checks.integer("Experts", "the number of experts", count, 1, MAX_EXPERTS)
+        checks.integer("Experts", "the smaller of I and H", min(inner, hidden), 1)
+        check_operand("Experts", "down", self.down, E=count, H=hidden, I=inner)
+        if self.gate is not None:
+            check_operand("Experts", "gate", self.gate, E=count, I=inner, H=hidden)
+        elif self.gate_bias is not None:
+            raise ValueError("Experts: there is a gate_bias but no gate; did you mean up_bias?")
+        for name, width in (("gate_bias", inner), ("up_bias", inner), ("down_bias", hidden)):
+            if (bias := getattr(self, name)) is not None:
+                checks.array("Experts", name, bias, E=count, N=width)
+        check_activation("Experts", self.activation, count)
+        if self.act_format is not None:
+            checks.instance("Experts", "act_format", self.act_format, Format)
+        if on_gpu(self):
+            with scope(first_array(self)):
+                for_kernels(view(self))
+
+    def __len__(self) -> int:
+        return int(self.up.shape[0])
+
+    def __repr__(self) -> str:
+        count, inner, hidden = self.up.shape
+        return f"Experts(E={count}, I={inner}, H={hidden}, act_format={self.act_format})"
+
+    def refresh(self) -> None:
+        """Take up weights that were changed in place. Captured graphs stay valid."""
+        if on_gpu(self):
+            with scope(first_array(self)):
+                _update(for_kernels(view(self)), view(self))
+
+    @cached_property
+    def _packed(self) -> Self | None:
+        """The copy that the kernels read, or None if they read these arrays."""
+        parts = {}
+        for name, part in self._fields.items():
+            if name in ("gate", "up", "down") and part is not None:
+                parts[name] = packed(part)
+            elif isinstance(part, Activation):
+                parts[name] = _float32_parameters(part)
+            elif first_array(part) is not None:
+                parts[name] = packing.contiguous(part, FP32)
+        changed = {name: part for name, part in parts.items() if part is not self._fields[name]}
+        return replace(self, **changed) if changed else None
+
+
+def for_kernels(experts: Experts) -> Experts:
+    """GPU experts in the layouts of `packing`."""
+    return experts._packed or experts
+
+
+def _float32_parameters(activation: Activation) -> Activation:
+    converted: Activation = map_arrays(partial(packing.contiguous, dtype=FP32), activation)
+    same = all(part is activation._fields[name] for name, part in converted._fields.items())
+    return activation if same else converted
+
+
+def _update(copy: Any, source: Any) -> None:
+    if copy is source:
+        return
+    if isinstance(copy, Experts | QArray | Activation):
+        for name, part in copy._fields.items():
+            _update(part, source._fields[name])
+    elif first_array(copy) is not None:
+        copy[...] = source

@@ -1,0 +1,66 @@
+"""Which rows belong to which expert. These values stay on the device that made them."""
+
+from dataclasses import dataclass
+
+from . import checks
+from .formats import INT32
+from .interop.dlpack import Array
+from .values import Value, first_array
+
+MAX_EXPERTS = 4096
+"""The plan kernel keeps two counters for each expert in shared memory."""
+
+MAX_ROWS = 2**31 - 2**20
+"""Row numbers are 32-bit, with room for a tile past the last row."""
+
+
+@dataclass(frozen=True, eq=False)
+class Groups(Value):
+    """Expert `e` owns the rows from `starts[e]` to `starts[e] + counts[e]`.
+
+    Both are `int32 [E]`. The ranges ascend and do not overlap. A row in no range is dead: verbs
+    given these groups neither use it nor write it.
+    """
+
+    starts: Array
+    counts: Array
+
+    def __post_init__(self) -> None:
+        checks.array("Groups", "starts", self.starts, (INT32,), E=None)
+        checks.array("Groups", "counts", self.counts, (INT32,), E=len(self))
+        checks.integer("Groups", "the number of groups", len(self), 1, MAX_EXPERTS)
+        first_array(self)
+
+    def __len__(self) -> int:
+        return int(self.starts.shape[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Plan(Value):
+    """The stable sort of slots by expert. Slot `t * k + j` is token `t`'s `j`th choice.
+
+    Attributes:
+        groups: Each expert's rows.
+        rows: `int32 [T, k]`, each slot's row, or -1 if it was skipped.
+        slots: `int32 [R]`, each row's slot, or -1 if it is dead.
+        overflow: `int32 [E]`, the slots that each expert dropped for want of `capacity`.
+    """
+
+    groups: Groups
+    rows: Array
+    slots: Array
+    overflow: Array
+
+    def __post_init__(self) -> None:
+        checks.instance("Plan", "groups", self.groups, Groups)
+        checks.array("Plan", "rows", self.rows, (INT32,), T=None, k=None)
+        checks.array("Plan", "slots", self.slots, (INT32,), R=None)
+        checks.array("Plan", "overflow", self.overflow, (INT32,), E=len(self.groups))
+        first_array(self)
+
+
+def row_bound(slots: int, num_experts: int, align: int, capacity: int | None) -> int:
+    """The rows that hold any routing of `slots` slots."""
+    if capacity is not None:
+        return num_experts * capacity
+    return (slots + min(slots, num_experts) * (align - 1)) // align * align

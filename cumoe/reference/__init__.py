@@ -1,0 +1,23 @@
+"""The verbs in plain NumPy and float32: what runs on the CPU, and what the kernels must match.
+
+Each takes NumPy arrays and the arguments of its twin in `cumoe`, and leaves checking them to it.
+"""
+
+from .activation import activate
+from .gemm import matmul
+from .layer import moe
+from .permutation import combine, dispatch, plan
+from .quantization import dequantize, quantize
+from .routing import route
+
+__all__ = [
+    "activate",
+    "combine",
+    "dequantize",
+    "dispatch",
+    "matmul",
+    "moe",
+    "plan",
+    "quantize",
+    "route",
+]

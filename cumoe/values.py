@@ -1,0 +1,123 @@
+"""Frozen records that hold arrays, all on one device, in whichever framework they came from."""
+
+import re
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from .interop import dlpack
+from .interop.dlpack import Array
+from .interop.scopes import scope
+
+T = TypeVar("T")
+
+
+class Value:
+    """The base of `QArray`, `Groups`, `Plan`, `Activation`, `Experts`, `Router` and `MoE`."""
+
+    def to(self, device: str) -> Self:
+        """This value in NumPy arrays ("cpu") or CuPy arrays ("cuda", "cuda:1")."""
+        return move(self, device)
+
+    @cached_property
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+
+    @cached_property
+    def _first_array(self) -> Array | None:
+        return common_array(type(self).__name__, self._fields)
+
+    @cached_property
+    def _viewed(self) -> Self | None:
+        """The same memory in NumPy or CuPy arrays, or None if it is in those already."""
+        views = {name: view(part) for name, part in self._fields.items()}
+        if all(views[name] is part for name, part in self._fields.items()):
+            return None
+        with scope(self._first_array):
+            return replace(self, **views)  # type: ignore[type-var]
+
+
+def first_array(x: Any) -> Array | None:
+    if isinstance(x, Value):
+        return x._first_array
+    return x if hasattr(x, "__dlpack__") and not isinstance(x, type) else None
+
+
+def view(x: T) -> T:
+    """An array or a value in NumPy or CuPy arrays. A value is converted only once."""
+    if isinstance(x, Value):
+        return x._viewed or x
+    viewed: T = x if first_array(x) is None else dlpack.view(x)
+    return viewed
+
+
+def map_arrays(function: Callable[[Array], Array], x: Any) -> Any:
+    """`x` with `function` applied to each array, looking into tuples and values."""
+    if isinstance(x, tuple):
+        return tuple(map_arrays(function, part) for part in x)
+    if first_array(x) is None:
+        return x
+    if isinstance(x, Value):
+        return replace(x, **{k: map_arrays(function, v) for k, v in x._fields.items()})  # type: ignore[type-var]
+    return function(x)
+
+
+def common_array(call: str, arguments: dict[str, Any]) -> Array | None:
+    """The first array in `arguments`, once all are known to be on one device."""
+    first, first_name, device = None, "", None
+    for name, argument in arguments.items():
+        if (array := first_array(argument)) is None:
+            continue
+        if first is None:
+            first, first_name, device = array, name, dlpack.device_of(array)
+        elif (other := dlpack.device_of(array)) != device:
+            raise ValueError(
+                f"{call}: {first_name} is on {device_name(device)}, but {name} is on "
+                f"{device_name(other)}. Move them to one device; cumoe's values have .to(device)"
+            )
+    return first
+
+
+def on_gpu(x: Any) -> bool:
+    return dlpack.device_of(first_array(x)) is not None
+
+
+def device_name(index: int | None) -> str:
+    return "cpu" if index is None else f"cuda:{index}"
+
+
+def check_device(device: str) -> int | None:
+    """The index of the GPU that `device` names, or None for the CPU."""
+    match = re.fullmatch(r"(cpu)|cuda(?::(\d+))?", str(device))
+    if match is None:
+        raise ValueError(f"device is {device!r}, but must be 'cpu', 'cuda' or 'cuda:N'")
+    if match[1]:
+        return None
+    cuda = dlpack.import_cupy().cuda
+    count = cuda.runtime.getDeviceCount() if cuda.is_available() else 0
+    if int(match[2] or 0) >= count:
+        raise OSError(f"device is {device!r}, but {count} GPUs were found (see `cumoe info`)")
+    return int(match[2] or cuda.runtime.getDevice())
+
+
+def move(x: T, device: str) -> T:
+    """An array or a value on `device`. What is there already is not copied."""
+    index = check_device(device)
+
+    def move_array(array: Array) -> Array:
+        if dlpack.device_of(array) == index:
+            return dlpack.view(array)
+        with scope(array):
+            array = dlpack.view(array)
+            array = array if isinstance(array, np.ndarray) else array.get()
+        if index is None:
+            return array
+        cupy = dlpack.import_cupy()
+        with cupy.cuda.Device(index):
+            return cupy.asarray(array, order="C", blocking=True)
+
+    moved: T = map_arrays(move_array, x)
+    return moved

@@ -1,0 +1,135 @@
+"""Any framework's tensor as a NumPy or CuPy array, and back, with no copy.
+
+NumPy and CuPy refuse some narrow floats over DLPack, so those travel as unsigned integers: the
+capsule's type code is rewritten on the way. No framework is imported here; one that made a tensor
+is already in `sys.modules`.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or CuPy array, or any tensor with `__dlpack__`."""
+
+_CPU_DEVICES, _GPU_DEVICES = (1, 3), (2, 13)  # plain or pinned; plain or managed
+_UNSIGNED = 1
+_NARROW: dict[int, np.dtype[Any]] = {
+    4: np.dtype(ml_dtypes.bfloat16),
+    10: np.dtype(ml_dtypes.float8_e4m3fn),
+    12: np.dtype(ml_dtypes.float8_e5m2),
+    14: np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+_CODES = {dtype: code for code, dtype in _NARROW.items()}
+_ORDINARY = (0, 1, 2, 5, 6)  # int, uint, float, complex, bool
+_CODE_OFFSET = {b"dltensor": 20, b"dltensor_versioned": 52}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _type_code(capsule: object) -> ctypes.c_uint8:
+    name = _capsule_name(capsule)
+    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSET[name])
+
+
+class _Retagged:
+    """A DLPack producer that offers the capsules of `export` under another type code."""
+
+    def __init__(self, tensor: Array, export: Callable[..., object], code: int) -> None:
+        self.__dlpack_device__ = tensor.__dlpack_device__
+        self._export, self._code = export, code
+
+    def __dlpack__(self, **options: Any) -> object:
+        capsule = self._export(**options)
+        _type_code(capsule).value = self._code
+        return capsule
+
+
+def framework(x: Array) -> str:
+    """The name of the package that `x` belongs to, such as "numpy" or "torch"."""
+    for name, kind in (("numpy", "ndarray"), ("cupy", "ndarray"), ("torch", "Tensor")):
+        if isinstance(x, getattr(sys.modules.get(name), kind, ())):
+            return name
+    return type(x).__module__.partition(".")[0]
+
+
+def is_foreign(x: Array) -> bool:
+    return framework(x) not in ("numpy", "cupy")
+
+
+def device_of(x: Array) -> int | None:
+    """The index of the GPU that holds `x`, or None for the CPU."""
+    kind, index = x.__dlpack_device__()
+    if kind not in _CPU_DEVICES + _GPU_DEVICES:
+        raise TypeError(f"DLPack device type {int(kind)} is neither a CPU nor an NVIDIA GPU")
+    return int(index) if kind in _GPU_DEVICES else None
+
+
+def view(x: Array) -> Array:
+    """The memory of `x` as a NumPy array or, on a GPU, a CuPy array."""
+    if not is_foreign(x):
+        return x
+    is_torch, on_gpu = framework(x) == "torch", device_of(x) is not None
+    if not on_gpu:
+        capsule = (x.detach() if is_torch else x).__dlpack__(max_version=(1, 0))
+    elif is_torch:  # cumoe runs on torch's own stream, so there is nothing to order
+        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(x)
+    else:
+        capsule = x.__dlpack__(stream=import_cupy().cuda.get_current_stream().ptr or 1)
+
+    code = _type_code(capsule)
+    narrow = _NARROW.get(code.value)
+    if narrow is not None:
+        code.value = _UNSIGNED
+    elif code.value not in _ORDINARY:
+        raise TypeError(f"cumoe does not know the dtype {x.dtype}")
+    if on_gpu:
+        array = import_cupy().from_dlpack(capsule)
+    else:
+        array = np.from_dlpack(_Retagged(x, lambda **_: capsule, code.value))
+    return array if narrow is None else array.view(narrow)
+
+
+def export(array: Array, like: Array) -> Array:
+    """The memory of a NumPy or CuPy array as a tensor of the same framework as `like`."""
+    if array.dtype in _CODES:
+        bits = array.view(f"u{array.itemsize}")
+        return _importer(like)(_Retagged(bits, bits.__dlpack__, _CODES[array.dtype]))
+    return _importer(like)(array)
+
+
+def as_bytes(x: Array) -> Array:
+    """A tensor of 8-bit values as `uint8`, in its own framework."""
+    if not is_foreign(x):
+        return x.view(np.uint8)
+    x = x.detach() if framework(x) == "torch" else x
+    return _importer(x)(_Retagged(x, x.__dlpack__, _UNSIGNED))
+
+
+def _importer(like: Array) -> Callable[[Any], Array]:
+    """The `from_dlpack` of a tensor's framework. One that has none gets our own arrays back."""
+    if hasattr(like, "__array_namespace__"):
+        package = like.__array_namespace__()
+    else:
+        package = sys.modules.get(framework(like))
+    importer: Callable[[Any], Array] = getattr(package, "from_dlpack", view)
+    return importer
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise OSError(
+            "GPU arrays need CuPy: install cumoe with its cu12 or cu13 extra (see `cumoe info`)"
+        ) from error
+    return cupy

@@ -1,0 +1,84 @@
+"""Running CuPy code on behalf of a framework: on its GPU, its stream and its allocator."""
+
+import sys
+from contextlib import ExitStack
+from typing import Any, Self
+
+from . import dlpack
+from .dlpack import Array
+
+_capture_pools: dict[int, Any] = {}
+
+
+class Scope(ExitStack):
+    """Within it, work and new arrays belong with `like`; `export` hands results to its framework.
+
+    This base serves the CPU, where there is nothing to set up.
+    """
+
+    def __init__(self, like: Array) -> None:
+        super().__init__()
+        self._like = like
+
+    def export(self, array: Array) -> Array:
+        return dlpack.export(array, self._like) if dlpack.is_foreign(self._like) else array
+
+
+class _GpuScope(Scope):
+    """The base for GPUs. Of an unknown framework we know no stream, so we wait for our work."""
+
+    def __enter__(self) -> Self:
+        self._cuda = dlpack.import_cupy().cuda
+        self._device = dlpack.device_of(self._like)
+        if self._cuda.runtime.getDevice() != self._device:
+            self.enter_context(self._cuda.Device(self._device))
+        self._adopt()
+        return self
+
+    def _adopt(self) -> None:
+        self.callback(self._cuda.get_current_stream().synchronize)
+
+
+class _CupyScope(_GpuScope):
+    def _adopt(self) -> None:
+        """A graph keeps the addresses that it captured, but CuPy's pool would hand them out again.
+
+        So each capture gets a pool of its own, unless the caller already chose an allocator.
+        """
+        cupy, stream = dlpack.import_cupy(), self._cuda.get_current_stream()
+        if not (stream.ptr and stream.is_capturing()):
+            return
+        if self._cuda.get_allocator() == cupy.get_default_memory_pool().malloc:
+            from cuda.bindings import driver
+
+            capture = int(driver.cuStreamGetCaptureInfo(stream.ptr)[2])
+            pool = _capture_pools.setdefault(capture, self._cuda.MemoryPool())
+            self.enter_context(self._cuda.using_allocator(pool.malloc))
+
+
+class _TorchScope(_GpuScope):
+    def _adopt(self) -> None:
+        self._torch = sys.modules["torch"]
+        self._blocks: dict[int, Any] = {}
+        stream = self._torch.cuda.current_stream(self._device)
+        self.enter_context(self._cuda.Stream.from_external(stream))
+        self.enter_context(self._cuda.using_allocator(self._allocate))
+
+    def _allocate(self, size: int) -> Any:
+        block = self._torch.empty(size, dtype=self._torch.uint8, device=self._like.device)
+        self._blocks[block.data_ptr()] = block
+        memory = self._cuda.UnownedMemory(block.data_ptr(), size, block, self._device)
+        return self._cuda.MemoryPointer(memory, 0)
+
+    def export(self, array: Array) -> Array:
+        """Return torch's own block where there is one, so that `record_stream` works on it."""
+        block = self._blocks.get(array.data.ptr)
+        if block is None or len(block) != array.nbytes or not array.flags.c_contiguous:
+            return super().export(array)
+        return block.view(getattr(self._torch, array.dtype.name)).view(array.shape)
+
+
+def scope(like: Array) -> Scope:
+    if dlpack.device_of(like) is None:
+        return Scope(like)
+    return {"cupy": _CupyScope, "torch": _TorchScope}.get(dlpack.framework(like), _GpuScope)(like)
