@@ -1,7 +1,9 @@
 """Argument checks. Each error names the call, the argument, the rule and the way out."""
 
+import math
 import operator
 from collections.abc import Collection
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,20 @@ def integer(call: str, name: str, value: Any, low: int, high: int = 2**31 - 1) -
     return operator.index(value)
 
 
+def number(call: str, name: str, value: Any) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{call}: {name} is {value!r}, but must be a number")
+    if not math.isfinite(value):
+        raise ValueError(f"{call}: {name} is {value}, but must be finite")
+    return float(value)
+
+
+def flag(call: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{call}: {name} is {value!r}, but must be True or False")
+    return bool(value)
+
+
 def choice(call: str, name: str, value: Any, known: Collection[str]) -> None:
     if not isinstance(value, str) or value not in known:
         raise ValueError(f"{call}: {name} is {value!r}; known: {', '.join(known)}")
@@ -38,14 +54,15 @@ def array(
 
     Where float32 is allowed the CPU also takes float64, which is what NumPy makes by default.
     """
-    if not hasattr(value, "__dlpack__"):
+    if not dlpack.is_array(value):
         raise TypeError(
             f"{call}: {name} is a {type(value).__name__}, but must be a NumPy or CuPy array "
             "or a DLPack tensor"
         )
     value = dlpack.view(value)
-    widened = isinstance(value, np.ndarray) and value.dtype == np.float64 and dtypes is FLOATS
-    if value.dtype not in dtypes and not widened:
+    if value.dtype not in dtypes and not (
+        dtypes is FLOATS and isinstance(value, np.ndarray) and value.dtype == np.float64
+    ):
         raise TypeError(f"{call}: {name} is {value.dtype}; convert it to {one_of(dtypes)}")
     if sizes:
         shape(call, name, value, **sizes)
@@ -55,10 +72,12 @@ def array(
 def shape(call: str, name: str, value: Any, **sizes: int | None) -> None:
     """Check that `value` has the named axes. A size of None may be anything."""
     actual = tuple(value.shape)
-    if len(actual) == len(sizes) and all(
-        want is None or want == got for want, got in zip(sizes.values(), actual, strict=True)
-    ):
-        return
+    if len(actual) == len(sizes):
+        for want, got in zip(sizes.values(), actual, strict=True):
+            if want is not None and want != got:
+                break
+        else:
+            return
     wanted = ", ".join(axis if n is None else f"{axis}={n}" for axis, n in sizes.items())
     raise ValueError(f"{call}: {name} is {list(actual)}, but must be [{wanted}]")
 
@@ -66,7 +85,10 @@ def shape(call: str, name: str, value: Any, **sizes: int | None) -> None:
 def dtype(call: str, value: Any, allowed: Collection[DType] = FLOATS) -> DType:
     """A `dtype=` argument, which may be NumPy's, torch's or JAX's, or a name."""
     is_torch = type(value).__module__ == "torch"
-    found: DType = np.dtype(str(value).removeprefix("torch.") if is_torch else value)
+    try:
+        found: DType = np.dtype(str(value).removeprefix("torch.") if is_torch else value)
+    except TypeError:
+        raise TypeError(f"{call}: dtype is {value!r}, but must be {one_of(allowed)}") from None
     if found not in allowed:
         raise TypeError(f"{call}: dtype is {found}, but must be {one_of(allowed)}")
     return found

@@ -58,6 +58,7 @@ class Experts(Value):
         check_activation("Experts", self.activation, count)
         if self.act_format is not None:
             checks.instance("Experts", "act_format", self.act_format, Format)
+        checks.flag("Experts", "weight_on_input", self.weight_on_input)
         if on_gpu(self):
             with scope(first_array(self)):
                 for_kernels(view(self))

@@ -13,10 +13,12 @@ FP16: DType = np.dtype(np.float16)
 FP32: DType = np.dtype(np.float32)
 E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
 UINT8: DType = np.dtype(np.uint8)
 
 HALVES = (BF16, FP16)
 FLOATS = (BF16, FP16, FP32)
+INDICES = (INT32, INT64)
 ELEMENTS = {"e4m3": E4M3}
 
 

@@ -76,8 +76,9 @@ class QArray(Value):
         if not on_gpu(self):
             return self
         with scope(self.data) as owner:
-            packed: Self = view(self)._packed or self
-            return packed if packed is self else map_arrays(owner.export, packed)
+            copy = view(self)._packed
+            packed: Self = self if copy is None else map_arrays(owner.export, copy)
+            return packed
 
     @cached_property
     def _packed(self) -> Self | None:
@@ -106,7 +107,9 @@ def storage(x: Operand) -> Format | DType:
 
 def packed(x: Operand) -> Operand:
     """A GPU operand as the GEMM reads it. A `QArray` keeps any copy that this takes."""
-    return (x._packed or x) if isinstance(x, QArray) else packing.aligned(x)
+    if not isinstance(x, QArray):
+        return packing.aligned(x)
+    return x if x._packed is None else x._packed
 
 
 def _full_index(index: Any, ndim: int) -> list[Any]:

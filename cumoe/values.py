@@ -1,7 +1,7 @@
 """Frozen records that hold arrays, all on one device, in whichever framework they came from."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -43,14 +43,25 @@ class Value:
 def first_array(x: Any) -> Array | None:
     if isinstance(x, Value):
         return x._first_array
-    return x if hasattr(x, "__dlpack__") and not isinstance(x, type) else None
+    return x if dlpack.is_array(x) else None
+
+
+def arrays(x: Any) -> Iterator[Array]:
+    """Every array in `x`, looking into tuples and values."""
+    if isinstance(x, Value):
+        x = tuple(x._fields.values())
+    if isinstance(x, tuple):
+        for part in x:
+            yield from arrays(part)
+    elif dlpack.is_array(x):
+        yield x
 
 
 def view(x: T) -> T:
-    """An array or a value in NumPy or CuPy arrays. A value is converted only once."""
+    """An array, a tuple or a value in NumPy or CuPy arrays. A value is converted only once."""
     if isinstance(x, Value):
-        return x._viewed or x
-    viewed: T = x if first_array(x) is None else dlpack.view(x)
+        return x if x._viewed is None else x._viewed
+    viewed: T = map_arrays(dlpack.view, x)
     return viewed
 
 
@@ -58,18 +69,20 @@ def map_arrays(function: Callable[[Array], Array], x: Any) -> Any:
     """`x` with `function` applied to each array, looking into tuples and values."""
     if isinstance(x, tuple):
         return tuple(map_arrays(function, part) for part in x)
-    if first_array(x) is None:
-        return x
-    if isinstance(x, Value):
+    if isinstance(x, Value) and x._first_array is not None:
         return replace(x, **{k: map_arrays(function, v) for k, v in x._fields.items()})  # type: ignore[type-var]
-    return function(x)
+    return function(x) if dlpack.is_array(x) else x
 
 
 def common_array(call: str, arguments: dict[str, Any]) -> Array | None:
     """The first array in `arguments`, once all are known to be on one device."""
     first, first_name, device = None, "", None
     for name, argument in arguments.items():
-        if (array := first_array(argument)) is None:
+        if isinstance(argument, tuple):
+            array = common_array(call, {f"{name}[{i}]": part for i, part in enumerate(argument)})
+        else:
+            array = first_array(argument)
+        if array is None:
             continue
         if first is None:
             first, first_name, device = array, name, dlpack.device_of(array)

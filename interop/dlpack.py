@@ -8,6 +8,7 @@ is already in `sys.modules`.
 import ctypes
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -54,20 +55,44 @@ class _Retagged:
         return capsule
 
 
-def framework(x: Array) -> str:
-    """The name of the package that `x` belongs to, such as "numpy" or "torch"."""
-    for name, kind in (("numpy", "ndarray"), ("cupy", "ndarray"), ("torch", "Tensor")):
-        if isinstance(x, getattr(sys.modules.get(name), kind, ())):
+@cache
+def _framework_of(kind: type) -> str | None:
+    if not hasattr(kind, "__dlpack__") or issubclass(kind, np.generic):
+        return None
+    for name, base in (("numpy", "ndarray"), ("cupy", "ndarray"), ("torch", "Tensor")):
+        if issubclass(kind, getattr(sys.modules.get(name), base, ())):
             return name
-    return type(x).__module__.partition(".")[0]
+    return kind.__module__.partition(".")[0]
+
+
+def framework(x: object) -> str | None:
+    """The package that a tensor belongs to, such as "numpy" or "torch". None if it is no tensor."""
+    kind: type = type(x)
+    return _framework_of(kind)
+
+
+def is_array(x: object) -> bool:
+    return framework(x) is not None
 
 
 def is_foreign(x: Array) -> bool:
     return framework(x) not in ("numpy", "cupy")
 
 
+def namespace(x: Array) -> Any:
+    """The module of a NumPy or CuPy array."""
+    return np if isinstance(x, np.ndarray) else import_cupy()
+
+
 def device_of(x: Array) -> int | None:
     """The index of the GPU that holds `x`, or None for the CPU."""
+    match framework(x):  # shortcuts: asking by DLPack takes microseconds
+        case "numpy":
+            return None
+        case "cupy":
+            return int(x.data.device_id)
+        case "torch" if x.is_cuda:
+            return int(x.get_device())
     kind, index = x.__dlpack_device__()
     if kind not in _CPU_DEVICES + _GPU_DEVICES:
         raise TypeError(f"DLPack device type {int(kind)} is neither a CPU nor an NVIDIA GPU")
@@ -120,7 +145,7 @@ def _importer(like: Array) -> Callable[[Any], Array]:
     if hasattr(like, "__array_namespace__"):
         package = like.__array_namespace__()
     else:
-        package = sys.modules.get(framework(like))
+        package = sys.modules.get(str(framework(like)))
     importer: Callable[[Any], Array] = getattr(package, "from_dlpack", view)
     return importer
 

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from functools import cache
 from typing import Any, Self
 
 from . import dlpack
@@ -60,8 +61,7 @@ class _TorchScope(_GpuScope):
     def _adopt(self) -> None:
         self._torch = sys.modules["torch"]
         self._blocks: dict[int, Any] = {}
-        stream = self._torch.cuda.current_stream(self._device)
-        self.enter_context(self._cuda.Stream.from_external(stream))
+        self.enter_context(_cupy_stream(self._torch.cuda.current_stream(self._device)))
         self.enter_context(self._cuda.using_allocator(self._allocate))
 
     def _allocate(self, size: int) -> Any:
@@ -78,7 +78,16 @@ class _TorchScope(_GpuScope):
         return block.view(getattr(self._torch, array.dtype.name)).view(array.shape)
 
 
+@cache
+def _cupy_stream(stream: Any) -> Any:
+    """torch draws its streams from a small pool, and wrapping one takes 7 us."""
+    return dlpack.import_cupy().cuda.Stream.from_external(stream)
+
+
+_GPU_SCOPES: dict[str | None, type[Scope]] = {"cupy": _CupyScope, "torch": _TorchScope}
+
+
 def scope(like: Array) -> Scope:
     if dlpack.device_of(like) is None:
         return Scope(like)
-    return {"cupy": _CupyScope, "torch": _TorchScope}.get(dlpack.framework(like), _GpuScope)(like)
+    return _GPU_SCOPES.get(dlpack.framework(like), _GpuScope)(like)

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from ..experts import Experts
 from ..formats import Format
-from ..layer import MoE, Router
+from ..layer import MoE
 from ..qarray import Operand, QArray
+from ..router import Router
 from .families import ROUTER, STACKS, Architecture
 from .linear import Linear, StackedLinear
 from .schemes import Scheme, read_unquantized

@@ -5,12 +5,14 @@ from numpy.typing import DTypeLike
 
 from ..experts import Experts
 from ..formats import BF16, FP32
+from ..groups import Plan
 from ..interop.dlpack import Array
 from ..qarray import Operand, QArray
 from .activation import activate
 from .gemm import matmul
 from .permutation import combine, dispatch, plan
 from .quantization import as_float32, quantize
+from .rows import result
 
 
 def moe(
@@ -25,19 +27,39 @@ def moe(
     workspace: Array | None = None,
     batch_invariant: bool = False,
     out: Array | None = None,
+    addend: Array | None = None,
+    identity: range = range(0),
 ) -> Array:
-    """See `cumoe.moe`. `workspace` and `batch_invariant` concern the kernels alone."""
+    """See `cumoe.moe`. `workspace` concerns the kernels alone.
+
+    The last two keywords serve `MoE`. `addend`, `[T, H]`, joins the sum with no weight. A slot
+    whose id is in `identity`, before any offset or map, adds its weight times its token.
+    """
     if dtype is None:
         dtype = BF16 if isinstance(x, QArray) else x.dtype
-    order = plan(ids, len(experts), expert_offset=expert_offset, expert_map=expert_map)
-    groups, format = order.groups, experts.act_format
+    weights = weights.astype(FP32)
+    total = np.zeros(x.shape, FP32)
+    # BLAS sums in an order that depends on the number of rows, so invariance takes single tokens.
+    for own in [slice(t, t + 1) for t in range(len(x))] if batch_invariant else [slice(None)]:
+        order = plan(ids[own], len(experts), expert_offset=expert_offset, expert_map=expert_map)
+        total[own] = _routed(x[own], experts, order, weights[own])
+    if identity:
+        is_identity = (ids >= identity.start) & (ids < identity.stop)
+        for chosen, weight in zip(is_identity.T, weights.T, strict=True):
+            total[chosen] += weight[chosen, None] * as_float32(x)[chosen]
+    if addend is not None:
+        total += addend.astype(FP32)
+    return result(total, dtype, out)
 
+
+def _routed(x: Operand, experts: Experts, order: Plan, weights: Array) -> Array:
+    groups, format = order.groups, experts.act_format
     if format is not None and not isinstance(x, QArray):
         x = quantize(x, format)
     rows = dispatch(as_float32(x), order)
     if experts.weight_on_input:
-        rows *= weights.astype(FP32).ravel()[order.slots, None]
-        weights = np.ones(ids.shape, FP32)
+        rows *= weights.ravel()[order.slots, None]
+        weights = np.ones_like(weights)
 
     gate = None
     if experts.gate is not None:
@@ -45,4 +67,4 @@ def moe(
     up = matmul(rows, experts.up, groups, bias=experts.up_bias)
     hidden = activate(gate, up, experts.activation, groups=groups, format=format)
     y = matmul(hidden, experts.down, groups, bias=experts.down_bias, dtype=FP32)
-    return combine(y, order, weights, dtype=dtype, out=out)
+    return combine(y, order, weights)

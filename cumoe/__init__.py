@@ -1,0 +1,54 @@
+"""Quantized Mixture-of-Experts inference. NumPy arrays run in NumPy, and GPU arrays in kernels."""
+
+from .activations import GEGLU, IDENTITY, RELU2, SWIGLU, Activation
+from .checkpoints import load
+from .experts import Experts
+from .formats import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, Format
+from .groups import Groups, Plan
+from .layer import MoE
+from .qarray import QArray
+from .router import Router
+from .verbs import (
+    activate,
+    combine,
+    dequantize,
+    dispatch,
+    matmul,
+    moe,
+    plan,
+    quantize,
+    route,
+    workspace_size,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FP8_BLOCK",
+    "FP8_GROUP",
+    "FP8_ROW",
+    "FP8_TENSOR",
+    "GEGLU",
+    "IDENTITY",
+    "RELU2",
+    "SWIGLU",
+    "Activation",
+    "Experts",
+    "Format",
+    "Groups",
+    "MoE",
+    "Plan",
+    "QArray",
+    "Router",
+    "activate",
+    "combine",
+    "dequantize",
+    "dispatch",
+    "load",
+    "matmul",
+    "moe",
+    "plan",
+    "quantize",
+    "route",
+    "workspace_size",
+]

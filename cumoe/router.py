@@ -1,0 +1,107 @@
+"""A router: the GEMM that scores the experts, and the rule that chooses among them."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+from . import checks, packing
+from .formats import FP32, HALVES, DType
+from .interop.dlpack import Array
+from .interop.scopes import scope
+from .values import Value, first_array, on_gpu, view
+from .verbs.boundary import twins, verb
+from .verbs.routing import check_rule
+
+
+@dataclass(frozen=True, eq=False)
+class Router(Value):
+    """`route(x @ weight.T + linear_bias, k, ...)`, with the logits in float32.
+
+    Attributes:
+        weight: `[E, H]`, over all the experts of the model. On a GPU a float32 weight is split
+            once into a high and a low 16-bit part, which together keep 16 or more bits of it.
+        linear_bias: `[E]`, a part of the logits, as in GPT-OSS. Unlike `bias` it moves the weights.
+        k, score, bias, n_groups, top_groups, group_score, normalize, scale: As in `route`.
+    """
+
+    weight: Array
+    k: int
+    _: KW_ONLY
+    linear_bias: Array | None = None
+    score: str = "softmax"
+    bias: Array | None = None
+    n_groups: int = 1
+    top_groups: int = 1
+    group_score: str = "top2"
+    normalize: bool = True
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        checks.array("Router", "weight", self.weight, E=None, H=None)
+        checks.integer("Router", "H", self.weight.shape[1], 1)
+        if self.linear_bias is not None:
+            checks.array("Router", "linear_bias", self.linear_bias, E=len(self))
+        _ = self._rule
+        self.refresh()
+
+    def __len__(self) -> int:
+        return int(self.weight.shape[0])
+
+    def __repr__(self) -> str:
+        return f"Router(E={len(self)}, H={self.weight.shape[1]}, k={self.k}, score={self.score!r})"
+
+    @verb
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        """The `(ids, weights)` of `x`, `[..., H]`: `int32 [..., k]` and `float32 [..., k]`."""
+        ids, weights = choose(self, as_tokens("Router", x, self.weight.shape[1]))
+        shape = (*x.shape[:-1], self.k)
+        return ids.reshape(shape), weights.reshape(shape)
+
+    def refresh(self) -> None:
+        """Take up a weight that was changed in place. Captured graphs stay valid."""
+        if not on_gpu(self):
+            return
+        with scope(first_array(self)):
+            own = view(self)
+            for dtype, parts in own._parts.items():
+                high = own.weight.astype(dtype)
+                parts[: len(own)] = high
+                parts[len(own) :] = (own.weight - high.astype(FP32)).astype(dtype)
+
+    @cached_property
+    def _rule(self) -> dict[str, Any]:
+        rule = {k: v for k, v in self._fields.items() if k not in ("weight", "linear_bias")}
+        return check_rule("Router", len(self), **rule)
+
+    @cached_property
+    def _parts(self) -> dict[DType, Array]:
+        """For each type of input, a GPU's float32 weight as `[2E, H]`: high rows, then low rows."""
+        if not on_gpu(self) or self.weight.dtype != FP32:
+            return {}
+        shape = 2 * len(self), self.weight.shape[1]
+        return {dtype: packing.empty_aligned(shape, dtype) for dtype in HALVES}
+
+
+def as_tokens(call: str, x: Any, hidden: int) -> Array:
+    """Check a layer's input, `[..., H]`, and return it as `[T, H]`."""
+    checks.array(call, "x", x)
+    if x.shape[-1:] != (hidden,):
+        raise ValueError(f"{call}: x is {list(x.shape)}, but must be [..., H={hidden}]")
+    if on_gpu(x):
+        checks.array(call, "on a GPU, x", x, HALVES)
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), hidden)
+
+
+def choose(router: Router, x: Array) -> tuple[Array, Array]:
+    """The `(ids, weights)` of checked tokens. Both arguments are in NumPy or CuPy arrays."""
+    machine = twins(x)
+    if not router._parts:
+        logits = machine.matmul(x, router.weight, bias=router.linear_bias, dtype=FP32)
+    else:
+        both = machine.matmul(x, router._parts[x.dtype], dtype=FP32)
+        logits = both[:, : len(router)] + both[:, len(router) :]
+        if router.linear_bias is not None:
+            logits += packing.float32(router.linear_bias)
+    choice: tuple[Array, Array] = machine.route(logits, **router._rule)
+    return choice

@@ -1,0 +1,21 @@
+"""The public verbs. Each checks its arguments, then calls its twin in `reference` or in `gpu`."""
+
+from .activation import activate
+from .gemm import matmul
+from .layer import moe, workspace_size
+from .permutation import combine, dispatch, plan
+from .quantization import dequantize, quantize
+from .routing import route
+
+__all__ = [
+    "activate",
+    "combine",
+    "dequantize",
+    "dispatch",
+    "matmul",
+    "moe",
+    "plan",
+    "quantize",
+    "route",
+    "workspace_size",
+]

@@ -1,0 +1,50 @@
+"""`activate`."""
+
+from .. import checks
+from ..activations import Activation, check_activation
+from ..formats import Format
+from ..groups import Groups
+from ..interop.dlpack import Array
+from ..qarray import Operand
+from .boundary import twins, verb
+from .outputs import check_out
+from .quantization import check_quantization
+
+
+@verb
+def activate(
+    gate: Array | None,
+    up: Array,
+    activation: Activation,
+    *,
+    groups: Groups | None = None,
+    format: Format | None = None,
+    scale: Array | float | None = None,
+    out: Operand | None = None,
+) -> Operand:
+    """The activation, `[R, I]`, computed in float32 and returned in the type of `up`.
+
+    Args:
+        gate: `[R, I]` in the type of `up`, or None for an activation with no gate.
+        up: `[R, I]`. Gate and up may be two views of one array.
+        activation: The function; see `Activation`.
+        groups: Each expert's rows, which per-expert parameters need. Dead rows are not written.
+        format: Quantize the result, straight from float32, and return a `QArray`.
+        scale: A static scale for that, as in `quantize`.
+        out: An array to fill or, with `format`, a `QArray`.
+    """
+    checks.array("activate", "up", up, R=None, I=None)
+    if gate is not None:
+        checks.array("activate", "gate", gate, (up.dtype,), R=up.shape[0], I=up.shape[1])
+    if groups is not None:
+        checks.instance("activate", "groups", groups, Groups)
+    check_activation("activate", activation, None if groups is None else len(groups))
+    if format is not None:
+        scale = check_quantization("activate", up.shape, format, scale, out)
+    elif scale is not None:
+        raise ValueError("activate: scale is for a quantized result, so pass format= too")
+    else:
+        check_out("activate", out, up.shape, up.dtype)
+    return twins(up).activate(
+        gate, up, activation, groups=groups, format=format, scale=scale, out=out
+    )

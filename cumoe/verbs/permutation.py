@@ -1,0 +1,122 @@
+"""`plan`, `dispatch` and `combine`."""
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from .. import checks
+from ..formats import INDICES
+from ..groups import MAX_EXPERTS, MAX_ROWS, Plan, row_bound
+from ..interop.dlpack import Array
+from ..qarray import Operand, QArray, check_operand
+from .boundary import twins, verb
+from .outputs import check_out, check_quantized_out, result_type
+
+
+@verb
+def plan(
+    ids: Array,
+    num_experts: int,
+    *,
+    expert_offset: int = 0,
+    expert_map: Array | None = None,
+    align: int = 1,
+    capacity: int | None = None,
+) -> Plan:
+    """The stable sort of slots by expert. A slot whose expert is not local is skipped.
+
+    The number of rows, `R`, follows from the shapes alone: it holds any routing.
+
+    Args:
+        ids: `[T, k]`, in int32 or int64.
+        num_experts: The local experts, `E`.
+        expert_offset: The id of local expert 0.
+        expert_map: In place of an offset, each id's local expert, or -1.
+        align: Start each expert's rows at a multiple of this: the padded layout.
+        capacity: Give each expert exactly this many rows: the masked layout. Its later slots are
+            dropped, and counted in `plan.overflow`.
+    """
+    checks.array("plan", "ids", ids, INDICES, T=None, k=None)
+    checks.integer("plan", "k, the width of ids,", ids.shape[1], 1)
+    num_experts = checks.integer("plan", "num_experts", num_experts, 1, MAX_EXPERTS)
+    expert_offset = check_placement("plan", expert_offset, expert_map)
+    align = checks.integer("plan", "align", align, 1)
+    if capacity is not None:
+        capacity = checks.integer("plan", "capacity", capacity, 1)
+        if align != 1:
+            raise ValueError("plan: give align or capacity, not both; capacity sets the spacing")
+    check_rows("plan", max(ids.size, row_bound(ids.size, num_experts, align, capacity)))
+    order: Plan = twins(ids).plan(
+        ids,
+        num_experts,
+        expert_offset=expert_offset,
+        expert_map=expert_map,
+        align=align,
+        capacity=capacity,
+    )
+    return order
+
+
+@verb
+def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
+    """Each row's token, `[R, H]`, in the type or format of `x`. Dead rows are not written.
+
+    Args:
+        x: `[T, H]`: an array, or a `QArray` whose blocks are one row high or span all rows.
+        plan: From `plan`, for the same tokens.
+        out: An array or a `QArray` to fill.
+    """
+    checks.instance("dispatch", "plan", plan, Plan)
+    check_operand("dispatch", "x", x, T=len(plan.rows), H=None)
+    shape = len(plan.slots), x.shape[1]
+    if not isinstance(x, QArray):
+        check_out("dispatch", out, shape, x.dtype)
+    elif x.format.block[0] in (1, None):
+        check_quantized_out("dispatch", out, shape, x.format, x.scale.dtype)
+    else:
+        raise ValueError(
+            f"dispatch: x is in {x.format}, whose rows share scales and cannot be reordered; "
+            "use FP8_GROUP, FP8_ROW or FP8_TENSOR"
+        )
+    return twins(x).dispatch(x, plan, out=out)
+
+
+@verb
+def combine(
+    y: Array,
+    plan: Plan,
+    weights: Array,
+    *,
+    dtype: DTypeLike | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The weighted sum of each token's rows, `[T, H]`, taken in float32 and in slot order.
+
+    Args:
+        y: `[R, H]`, in plan order.
+        plan: From `plan`.
+        weights: `[T, k]`. Those of skipped slots are not used.
+        dtype: BF16, FP16 or float32. By default that of `out`, or else of `y`.
+        out: An array to fill.
+    """
+    checks.instance("combine", "plan", plan, Plan)
+    tokens, k = plan.rows.shape
+    checks.array("combine", "y", y, R=len(plan.slots), H=None)
+    checks.array("combine", "weights", weights, T=tokens, k=k)
+    dtype = result_type("combine", y, (tokens, y.shape[1]), dtype, out)
+    return twins(y).combine(y, plan, weights, dtype=dtype, out=out)
+
+
+def check_placement(call: str, expert_offset: Any, expert_map: Any) -> int:
+    """Check how ids become local experts. Returns the offset."""
+    offset = checks.integer(call, "expert_offset", expert_offset, 0)
+    if expert_map is not None:
+        checks.array(call, "expert_map", expert_map, INDICES, ids=None)
+        if offset:
+            raise ValueError(f"{call}: give expert_offset or expert_map, not both")
+    return offset
+
+
+def check_rows(call: str, rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise ValueError(f"{call}: this takes {rows} rows, over {MAX_ROWS}; split the tokens")
