@@ -1,0 +1,24 @@
+"""The verbs as kernels. Each takes CuPy arrays and the arguments of its twin in `cumoe.reference`.
+
+The arguments are already checked; what is raised here is what only the GPU cannot do.
+"""
+
+from .activation import activate
+from .gemm import matmul
+from .layer import moe, workspace_size
+from .permutation import combine, dispatch, plan
+from .quantization import dequantize, quantize
+from .routing import route
+
+__all__ = [
+    "activate",
+    "combine",
+    "dequantize",
+    "dispatch",
+    "matmul",
+    "moe",
+    "plan",
+    "quantize",
+    "route",
+    "workspace_size",
+]

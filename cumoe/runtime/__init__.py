@@ -1,0 +1,1 @@
+"""Compiling and launching kernels. Nothing here knows what a kernel computes."""

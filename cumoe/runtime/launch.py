@@ -1,0 +1,77 @@
+"""The one launcher, for raw CUDA and Numba kernels alike.
+
+Every launch is a dependent launch: the kernel may start while the one before it still runs, and
+must execute `griddepcontrol.wait` before it touches memory that another kernel uses.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, lru_cache
+from typing import Any
+
+import cupy
+from cuda.bindings import driver
+
+from ..interop.dlpack import Array
+from . import device
+from .compile import Kernel
+
+_trace: ContextVar[list[Kernel] | None] = ContextVar("trace", default=None)
+
+
+@contextmanager
+def trace() -> Iterator[list[Kernel]]:
+    """Collect the kernels launched within the block."""
+    kernels: list[Kernel] = []
+    token = _trace.set(kernels)
+    try:
+        yield kernels
+    finally:
+        _trace.reset(token)
+
+
+def address(array: Array | None) -> int:
+    """An array's first element as a kernel's pointer; null for None."""
+    return 0 if array is None else int(array.data.ptr)
+
+
+def launch(kernel: Kernel, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
+    """Launch on CuPy's current stream. Arguments are ctypes values; no blocks means no launch."""
+    if not blocks:
+        return
+    function = _function(kernel, device.current())
+    config = _config(blocks, threads, shared, cupy.cuda.get_current_stream().ptr)
+    table = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+    device.ok(driver.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
+    if (kernels := _trace.get()) is not None:
+        kernels.append(kernel)
+
+
+@cache
+def _loaded(kernel: Kernel, index: int) -> Any:
+    device.check_architecture(index)
+    loaded = kernel.load()
+    limit = cupy.cuda.Device(index).attributes["MaxSharedMemoryPerBlockOptin"]
+    loaded.max_dynamic_shared_size_bytes = limit - loaded.shared_size_bytes
+    return loaded
+
+
+@cache
+def _function(kernel: Kernel, index: int) -> Any:
+    return driver.CUfunction(_loaded(kernel, index).kernel.ptr)
+
+
+@lru_cache(4096)
+def _config(blocks: int, threads: int, shared: int, stream: int) -> Any:
+    """Building one costs twice as much as the launch."""
+    dependent = driver.CUlaunchAttribute()
+    dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    dependent.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared, driver.CUstream(stream)
+    config.attrs, config.numAttrs = [dependent], 1
+    return config

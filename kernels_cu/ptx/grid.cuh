@@ -1,0 +1,57 @@
+// Dependent launch, clusters and the division of a block. sm_90.
+#pragma once
+
+namespace ptx {
+
+// Blocks until the kernel before this one is complete and its writes are visible. Loads through
+// `const __restrict__` or __ldg may be hoisted above it, so earlier kernels' output takes neither.
+DEVICE void griddep_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// The next kernel may start once every block has called this or exited.
+DEVICE void griddep_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same shared object in block `rank` of the cluster.
+template <class T> DEVICE T* mapa(T* local, int rank) {
+  T* remote;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(rank));
+  return remote;
+}
+
+template <int ID, int THREADS> DEVICE void bar_sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
+}
+
+// A barrier that also tells whether `vote` held in any thread.
+template <int ID, int THREADS> DEVICE bool bar_any(bool vote) {
+  int any;
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p;}"
+      : "=r"(any) : "r"(int(vote)), "n"(ID), "n"(THREADS) : "memory");
+  return any;
+}
+
+// Adds one, ordered after the caller's earlier writes and before its later reads, GPU-wide.
+DEVICE int atom_inc_acq_rel(int* counter) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
+               : "=r"(before) : "l"(counter) : "memory");
+  return before;
+}
+
+template <int REGISTERS> DEVICE void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS> DEVICE void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// No instruction. The compiler must hold `x` in a register here, and forgets what it knew of it.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(int& x) { asm volatile("" : "+r"(x)); }
+
+}  // namespace ptx

@@ -1,0 +1,25 @@
+// Prefix sums over a block.
+#pragma once
+
+// Running totals across rounds in which every thread of the block offers one value.
+struct BlockScan {
+  int total = 0;
+
+  // The sum of all values offered before this thread's. Every thread of the block calls it.
+  DEVICE int exclusive(int value) {
+    __shared__ int warp_totals[32];
+    const int warp = threadIdx.x / 32, warps = blockDim.x / 32;
+    int sum = value;
+    UNROLL for (int step = 1; step < 32; step *= 2) {
+      const int below = __shfl_up_sync(ALL_LANES, sum, step);
+      if (lane_id() >= step) sum += below;
+    }
+    __syncthreads();
+    if (lane_id() == 31) warp_totals[warp] = sum;
+    __syncthreads();
+    const int other = lane_id() < warps ? warp_totals[lane_id()] : 0;
+    const int before = total + __reduce_add_sync(ALL_LANES, lane_id() < warp ? other : 0);
+    total += __reduce_add_sync(ALL_LANES, other);
+    return before + sum - value;
+  }
+};
