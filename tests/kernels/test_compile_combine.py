@@ -1,0 +1,28 @@
+"""`combine.cu` compiles with no GPU, without spills, and reads nothing before its wait."""
+
+import re
+
+import pytest
+
+pytest.importorskip("cupy")
+
+from offline import compile_offline
+
+from cumoe.formats import BF16, FP16, FP32, INT32, INT64
+from cumoe.gpu.combination import combine_kernel
+
+KERNELS = [
+    combine_kernel(BF16, BF16),
+    combine_kernel(FP32, FP16),
+    combine_kernel(BF16, BF16, addend=FP32, identity=(BF16, INT32)),
+    combine_kernel(FP16, FP32, addend=FP16, identity=(FP16, INT64), aligned=False),
+]
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+def test_combine_compiles(kernel, tmp_path):
+    compiled = compile_offline(kernel)
+    assert set(re.findall(r"(\d+) bytes (?:stack|spill)", compiled.log)) == {"0"}
+    sass = compiled.sass(tmp_path)
+    assert sass.index("ACQBULK") < sass.index("LDG")
+    assert ".CONSTANT" not in sass

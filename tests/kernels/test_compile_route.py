@@ -1,0 +1,100 @@
+"""The router compiles to lean code with no GPU, and its cubin is cached safely."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("cupy")
+
+from cumoe.formats import BF16, FP16, FP32
+from cumoe.gpu.routing import route_kernel
+from cumoe.runtime import numba_kernel
+from cumoe.runtime.numba_kernel import NumbaKernel, link
+
+GROUPED = {"n_groups": 8, "top_groups": 4}
+USUAL = {
+    "deepseek-v3": route_kernel(256, 8, score="sigmoid", bias=FP32, **GROUPED),
+    "deepseek-v2": route_kernel(160, 6, group_score="max", normalize=False, **GROUPED),
+    "qwen3": route_kernel(128, 8, logits=BF16),
+    "qwen2-misaligned": route_kernel(60, 4, normalize=False, logits=FP16, aligned_to=2),
+    "kimi": route_kernel(384, 8, score="sigmoid", logits=FP16, bias=BF16),
+    "longcat": route_kernel(768, 12, bias=FP32, normalize=False),
+    "one-expert": route_kernel(1, 1, score="sigmoid"),
+}
+LARGE = {
+    "most-experts": route_kernel(4096, 128),
+    "most-shared-memory": route_kernel(4080, 2048, n_groups=17, top_groups=9),
+}
+SMALL = USUAL["one-expert"]
+
+
+@pytest.mark.parametrize("kernel", USUAL.values(), ids=USUAL)
+def test_usual_rules_stay_in_registers_and_in_float32(kernel):
+    ptx = kernel.ptx()
+    assert ".entry route(" in ptx
+    assert ".f64" not in ptx
+    assert "ld.global.nc" not in ptx
+    assert ptx.index("launch_dependents") < ptx.index("control.wait") < ptx.index("ld.global")
+    assert set(re.findall(r"(\d+) bytes (?:stack|spill)", link(ptx)[1])) == {"0"}
+
+
+@pytest.mark.parametrize("kernel", LARGE.values(), ids=LARGE)
+def test_the_largest_rules_compile(kernel):
+    ptx = kernel.ptx()
+    assert ".f64" not in ptx
+    assert link(ptx)[0].startswith(b"\x7fELF")
+
+
+def test_rules_beyond_the_kernel_are_refused():
+    with pytest.raises(ValueError, match="n_groups is 64"):
+        route_kernel(128, 2, n_groups=64)
+    with pytest.raises(ValueError, match="k is 4096"):
+        route_kernel(4096, 4096)
+
+
+@pytest.fixture
+def compiled(tmp_path, monkeypatch):
+    """An empty cache, and the list of kernels compiled since."""
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cache"))
+    kernels, ptx = [], NumbaKernel.ptx
+    monkeypatch.setattr(NumbaKernel, "ptx", lambda self: kernels.append(self) or ptx(self))
+    return kernels
+
+
+def test_a_cubin_is_compiled_once(compiled):
+    assert SMALL.cubin() == SMALL.cubin()
+    assert compiled == [SMALL]
+    assert list(SMALL.cache_path().parent.iterdir()) == [SMALL.cache_path()]
+
+
+def test_a_hit_in_a_new_process_does_not_import_numba(compiled):
+    SMALL.cubin()
+    script = (
+        "import sys; from cumoe.gpu.routing import route_kernel; "
+        "route_kernel(1, 1, score='sigmoid').cubin(); assert 'numba' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.parametrize("kept", [0, 10, 1000])
+def test_a_truncated_entry_is_rebuilt(compiled, kept):
+    SMALL.cubin()
+    SMALL.cache_path().write_bytes(SMALL.cache_path().read_bytes()[:kept])
+    assert SMALL.cubin() == SMALL.cubin()
+    assert len(compiled) == 2
+
+
+def test_a_cache_that_cannot_be_written_still_gives_a_cubin(compiled, tmp_path):
+    (tmp_path / "cache").touch()  # A file in the folder's place stops root too.
+    assert SMALL.cubin().startswith(b"\x7fELF")
+
+
+def test_the_key_covers_settings_source_and_versions(monkeypatch):
+    paths = {SMALL.cache_path(), route_kernel(1, 1).cache_path()}
+    for part in "_source_digest", "_toolchain":
+        monkeypatch.setattr(numba_kernel, part, lambda *_: "changed")
+        paths.add(SMALL.cache_path())
+    assert len(paths) == 4

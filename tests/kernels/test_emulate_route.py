@@ -1,0 +1,63 @@
+"""The router's source, run as Python on an emulated warp, against the reference."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("cupy")
+
+from emulated_warp import Warp
+
+from cumoe import reference
+from cumoe.formats import FP32
+from cumoe.gpu.routing import route_kernel
+from cumoe.runtime.numba_kernel import import_numba
+
+SIGMOID = {"score": "sigmoid"}
+RULES = {
+    "deepseek-v3": (256, 8, True, {**SIGMOID, "n_groups": 8, "top_groups": 4}),
+    "deepseek-v2": (160, 6, False, {"n_groups": 8, "top_groups": 3, "group_score": "max"}),
+    "qwen3": (128, 8, False, {}),
+    "qwen2": (60, 4, False, {"normalize": False}),
+    "llama4": (16, 1, False, {**SIGMOID, "normalize": False}),
+    "longcat": (768, 12, True, {"normalize": False}),
+    "one-expert": (1, 1, False, {}),
+    "all-experts": (70, 70, False, {}),
+    "odd-groups": (105, 7, True, {**SIGMOID, "n_groups": 3, "top_groups": 2}),
+    "pairs": (4, 1, False, {**SIGMOID, "n_groups": 2, "top_groups": 1}),
+    "a-lane-a-group": (51, 6, False, {**SIGMOID, "n_groups": 17, "top_groups": 2}),
+    "groups-of-one": (32, 3, True, {"n_groups": 32, "top_groups": 3, "group_score": "max"}),
+}
+
+
+def awkward_logits(experts):
+    """Two plain rows, then ties, signed zeros, NaN and infinities."""
+    rng = np.random.default_rng(experts)
+    pools = [-1, 0, 2], [0.0, -0.0], [np.nan, -np.inf], [np.nan, -np.inf, np.inf, 1], [-np.inf, 1]
+    rows = [*rng.normal(size=(2, experts)), *(rng.choice(pool, experts) for pool in pools)]
+    return np.array(rows, FP32)
+
+
+@pytest.mark.parametrize(("experts", "k", "has_bias", "rule"), RULES.values(), ids=RULES)
+def test_the_router_matches_the_reference(experts, k, has_bias, rule, monkeypatch):
+    import_numba()
+    from cumoe.gpu import router_kernel
+
+    warp = Warp()
+    for name, stand_in in warp.globals().items():
+        monkeypatch.setattr(router_kernel, name, stand_in)
+    settings = route_kernel(experts, k, bias=FP32 if has_bias else None, **rule).settings
+    kernel, _ = router_kernel.build(settings)
+
+    logits = awkward_logits(experts)
+    bias = np.random.default_rng(0).choice([-1, -0.9, 0.03], experts).astype(FP32)
+    tokens, scale = len(logits), np.float32(2.5)
+    ids, weights = np.full(tokens * k, -1, np.int32), np.full(tokens * k, np.nan, FP32)
+    for token in range(tokens + 1):
+        place = divmod(token, settings.warps)
+        warp.run(kernel, *place, logits.ravel(), experts, bias, ids, weights, tokens, scale)
+
+    wanted = reference.route(logits, k, bias=bias if has_bias else None, scale=scale, **rule)
+    wanted_ids, wanted_weights = (part.ravel() for part in wanted)
+    np.testing.assert_array_equal(ids, wanted_ids)
+    defined = ~np.isnan(wanted_weights)
+    np.testing.assert_allclose(weights[defined], wanted_weights[defined], rtol=2e-6)
