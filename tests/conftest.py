@@ -1,9 +1,12 @@
 """One suite for both machines: a test that takes `device` runs on NumPy and on the kernels."""
 
 import os
-from functools import cache
+from functools import cache, partial
 
+import numpy as np
 import pytest
+
+from cumoe.values import map_arrays
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU.
 
@@ -25,3 +28,27 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def torch(device):
+    torch = pytest.importorskip("torch")
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    return torch
+
+
+@pytest.fixture
+def to_torch(torch, device):
+    """Copies NumPy arrays, and tuples and values of them, into torch tensors on `device`."""
+
+    def convert(array):
+        tensor = torch.from_numpy(array.view(f"i{array.itemsize}").copy()).to(device)
+        return tensor.view(getattr(torch, array.dtype.name))
+
+    return partial(map_arrays, convert)

@@ -22,7 +22,7 @@ def route(
     out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
     """See `cumoe.route`."""
-    logits = logits.astype(FP32)
+    logits = logits.astype(FP32, order="C")  # so that sums run in one order
     tokens, experts = logits.shape
     if score == "sigmoid":
         scores = 1 / (1 + np.exp(-logits))
@@ -30,10 +30,9 @@ def route(
         scores = np.exp(logits - np.fmax.reduce(logits, 1, keepdims=True))
         scores /= scores.sum(1, keepdims=True)
 
+    choice = logits if bias is None and n_groups == 1 else scores
     if bias is not None:
-        choice = scores + bias.astype(FP32)
-    else:
-        choice = scores if n_groups > 1 else logits
+        choice = choice + bias.astype(FP32)
     choice = np.fmax(choice, -np.inf)  # NaN counts as the lowest score
 
     members = np.sort(choice.reshape(tokens, n_groups, experts // n_groups))

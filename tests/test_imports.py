@@ -1,0 +1,85 @@
+"""Imports run one way, and `import cumoe` is light."""
+
+import ast
+import inspect
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+import cumoe
+
+# A part of the package may import itself and those of later rows.
+LAYERS = [
+    ["__main__"],
+    ["cli"],
+    ["__init__"],
+    ["checkpoints"],
+    ["layer"],
+    ["router"],
+    ["verbs"],
+    ["gpu", "reference"],
+    ["runtime"],
+    ["tiles"],
+    ["experts"],
+    ["activations", "groups", "qarray"],
+    ["checks", "packing", "values"],
+    ["formats", "interop"],
+]
+DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
+HEAVY = {"cupy", "cuda", "numba", "torch", "jax", "huggingface_hub", "tqdm"}
+
+MODULES = sorted(
+    {path.relative_to(ROOT) for path in ROOT.glob("cumoe/**/*.py")}
+    | {"cumoe" / path.relative_to(ROOT) for path in ROOT.glob("interop/**/*.py")}
+)
+
+
+def imported_names(module: Path):
+    """Everything that a module imports, at its top or in a function, by dotted name."""
+    for node in ast.walk(ast.parse((ROOT / module).read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), ".".join(module.parts[:-1]))
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def python(code):
+    return subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+
+
+@pytest.mark.parametrize("module", MODULES, ids=str)
+def test_imports_run_one_way(module):
+    own = module.parts[1].removesuffix(".py")
+    for name in imported_names(module):
+        package, part, *_ = [*name.split("."), ""]
+        assert package not in ("torch", "jax"), name
+        if package == "cumoe" and part != own:
+            assert DEPTH.get(part, DEPTH["__init__"]) > DEPTH[own], f"{own} imports {name}"
+
+
+def test_numpy_work_imports_nothing_heavy():
+    loaded = python(
+        "import sys, numpy, cumoe\n"
+        "experts = cumoe.Experts(*numpy.ones((3, 2, 2, 2)))\n"
+        "cumoe.MoE(cumoe.Router(numpy.eye(2), 1), experts)(numpy.ones(2))\n"
+        "print(*sys.modules)"
+    )
+    assert "cumoe.reference" in loaded.split()
+    assert not HEAVY & set(loaded.split())
+
+
+def test_import_takes_under_half_a_second():
+    """Counted in the thread's own time, which a busy machine does not stretch."""
+    code = "from time import thread_time as now; t = now(); import cumoe; print(now() - t)"
+    assert min(float(python(code)) for _ in range(3)) < 0.5
+
+
+def test_every_public_function_and_class_says_what_it_does():
+    public = [getattr(cumoe, name) for name in cumoe.__all__]
+    named = [x for x in public if inspect.isclass(x) or inspect.isfunction(x)]
+    assert [x for x in named if not x.__doc__ or x.__doc__.startswith(f"{x.__name__}(")] == []
