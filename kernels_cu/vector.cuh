@@ -1,7 +1,10 @@
 // Eight neighbours in a row, moved in one access where the address and the row's end allow it.
 #pragma once
 
-template <class T> struct alignas(sizeof(T) > 1 ? 16 : 8) Eight {
+// `words` comes first so that copies move whole registers. Copied as narrow elements, a load would
+// be unpacked, and so awaited, before the next is issued.
+template <class T> union alignas(sizeof(T) > 1 ? 16 : 8) Eight {
+  u32 words[2 * sizeof(T)];
   T at[8];
 };
 
@@ -29,7 +32,12 @@ template <class T> DEVICE void store8(T* p, int valid, const Eight<T>& v) {
 
 template <class T> DEVICE Eight<float> widen(const Eight<T>& v) {
   Eight<float> wide;
-  UNROLL for (int i = 0; i < 8; ++i) wide.at[i] = float(v.at[i]);
+  UNROLL for (int i = 0; i < 8; ++i) {
+    if constexpr (is_same<T, bf16>)
+      wide.at[i] = __uint_as_float(i % 2 ? v.words[i / 2] & 0xffff0000 : v.words[i / 2] << 16);
+    else
+      wide.at[i] = float(v.at[i]);
+  }
   return wide;
 }
 
@@ -47,14 +55,14 @@ template <class T> DEVICE u32 pack(float low, float high) {
 // Rounds to nearest even. FP8 saturates.
 template <class T> DEVICE Eight<T> narrow(const Eight<float>& v) {
   Eight<T> rounded;
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const float2 pair = {v.at[2 * i], v.at[2 * i + 1]};
+  UNROLL for (int i = 0; i < 2 * sizeof(T); ++i) {
+    const float* x = v.at + i * 4 / sizeof(T);
     if constexpr (is_same<T, e4m3>)
-      reinterpret_cast<u16*>(&rounded)[i] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+      rounded.words[i] = __nv_fp8x4_e4m3(float4{x[0], x[1], x[2], x[3]}).__x;
     else if constexpr (is_same<T, float>)
-      reinterpret_cast<float2*>(&rounded)[i] = pair;
+      rounded.at[i] = x[0];
     else
-      reinterpret_cast<u32*>(&rounded)[i] = pack<T>(pair.x, pair.y);
+      rounded.words[i] = pack<T>(x[0], x[1]);
   }
   return rounded;
 }
