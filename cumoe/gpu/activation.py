@@ -1,0 +1,40 @@
+"""`activate`."""
+
+from typing import Any
+
+from .. import packing
+from ..activations import Activation, parameters
+from ..formats import FP32, Format
+from ..groups import Groups
+from ..interop.dlpack import Array
+from ..qarray import Operand
+from ..runtime.launch import address
+from ..runtime.sources import struct
+from ..values import map_arrays
+from .passes import Passes
+
+
+def activate(
+    gate: Array | None,
+    up: Array,
+    activation: Activation,
+    *,
+    groups: Groups | None = None,
+    format: Format | None = None,
+    scale: Array | float | None = None,
+    out: Operand | None = None,
+) -> Operand:
+    """See `cumoe.activate`."""
+    activation = map_arrays(lambda x: packing.contiguous(x, FP32), activation)
+    passes = Passes(up, groups, gate, activation.kind, activation_params(activation))
+    return passes.store(out) if format is None else passes.quantize(format, scale, out)
+
+
+def activation_params(activation: Activation) -> Any:
+    """The `ActivationParams` of an activation whose arrays are contiguous float32."""
+    parameter = struct("Parameter")
+    fields = {
+        name: parameter(0, value) if isinstance(value, float) else parameter(address(value))
+        for name, value in parameters(activation).items()
+    }
+    return struct("ActivationParams")(**fields)

@@ -1,0 +1,161 @@
+"""`plan`, alone and as the first launch of a fused layer."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import cupy
+
+from .. import packing
+from ..formats import BF16, FP32, INT32, DType, ceil_div, round_up
+from ..groups import Groups, Plan, row_bound
+from ..interop.dlpack import Array
+from ..runtime.compile import Kernel, cuda_kernel
+from ..runtime.launch import address, launch
+from ..runtime.sources import struct
+from . import segments
+from .strides import row_stride
+
+MAX_SORTERS = 32
+"""Each sorting block reads every id, so more of them would be bound by the bandwidth of L2."""
+
+MAX_COUNTERS = 27 * 1024
+"""108 KB of shared memory, so that an SM holds two blocks."""
+
+MAX_THREADS = 1024
+
+MAX_QUANTIZING_THREADS = 512
+"""An SM holds two such blocks, so one loads while the other stores."""
+
+
+class Split(NamedTuple):
+    """The threads of a block, then the members of `PlanSplit` in kernels_cu/plan.cu."""
+
+    threads: int
+    sorters: int
+    rankers: int
+    run: int
+    pitch: int
+
+
+@lru_cache(4096)
+def divide(slots: int, rows: int, num_experts: int, max_threads: int) -> Split:
+    """Share out the sort of `slots` slots into `rows` rows. Few slots take few threads."""
+    work = max(slots, rows // 16, 1)
+    threads = min(round_up(max(work, num_experts, 128), 32), max_threads)
+    rankers = min(threads // 32, MAX_COUNTERS // (num_experts + 1) - 3, ceil_div(max(slots, 1), 32))
+    sorters = min(ceil_div(work, threads), MAX_SORTERS)
+    run = round_up(ceil_div(slots, sorters * rankers), 32)
+    return Split(threads, sorters, rankers, run, (rankers + 2) | 1)
+
+
+def plan_kernel(
+    ids: DType,
+    expert_map: DType | None,
+    layer: bool = False,
+    quantized: DType | None = None,
+    aligned: bool = True,
+) -> Kernel:
+    """`quantized` is the type of the input that a layer quantizes, if it does."""
+    return cuda_kernel(
+        "plan.cu",
+        "plan",
+        Id=ids,
+        MAPPED=expert_map is not None,
+        Entry=INT32 if expert_map is None else expert_map,
+        LAYER=layer,
+        QUANTIZE=quantized is not None,
+        In=BF16 if quantized is None else quantized,
+        ALIGNED=aligned,
+    )
+
+
+def plan(
+    ids: Array,
+    num_experts: int,
+    *,
+    expert_offset: int = 0,
+    expert_map: Array | None = None,
+    align: int = 1,
+    capacity: int | None = None,
+) -> Plan:
+    """See `cumoe.plan`."""
+    row_count = row_bound(ids.size, num_experts, align, capacity)
+    rows, slots = cupy.empty(ids.shape, INT32), cupy.empty(row_count, INT32)
+    starts, counts, overflow = (cupy.empty(num_experts, INT32) for _ in range(3))
+    split = divide(ids.size, row_count, num_experts, MAX_THREADS)
+    params = struct("PlanParams")(
+        _ids(ids, num_experts, expert_offset, expert_map),
+        split[1:],
+        address(rows),
+        address(slots),
+        (align, capacity or 0, row_count, address(starts), address(counts), address(overflow)),
+    )
+    _launch(plan_kernel(ids.dtype, _dtype(expert_map)), split, params)
+    return Plan(Groups(starts, counts), rows, slots, overflow)
+
+
+def plan_layer(
+    ids: Array,
+    num_experts: int,
+    expert_offset: int,
+    expert_map: Array | None,
+    *,
+    rows: int,
+    slots: int,
+    tile_list: Any,
+    quantize: tuple[Array, int, int, int] | None = None,
+) -> None:
+    """The compact plan of a fused layer, its tile list and its quantized input, in one launch.
+
+    Args:
+        rows: The address of `int32 [T * k]`, for each slot's row or -1.
+        slots: The address of `int32 [T * k]`, for each live row's slot.
+        tile_list: The `TileList` to build.
+        quantize: `(x, codes, codes_stride, scales)`, to quantize `x [T, H]` to `FP8_GROUP`: the
+            address of the codes, the bytes between their rows, and that of contiguous scales.
+    """
+    max_threads = MAX_THREADS if quantize is None else MAX_QUANTIZING_THREADS
+    split = divide(ids.size, ids.size, num_experts, max_threads)
+    params = struct("PlanParams")(
+        _ids(ids, num_experts, expert_offset, expert_map), split[1:], rows, slots, tiles=tile_list
+    )
+    if quantize is None:
+        _launch(plan_kernel(ids.dtype, _dtype(expert_map), True), split, params)
+        return
+    x, codes, codes_stride, scales = quantize
+    x = segments.readable(x)
+    scales_stride = ceil_div(x.shape[1], 128) * FP32.itemsize
+    params.input = struct("PlanInput")(
+        segments.extent(x.shape),
+        segments.matrices(x),
+        (codes, 0, codes_stride, 1),
+        (scales, 0, scales_stride, FP32.itemsize),
+    )
+    aligned = segments.is_aligned(x.shape[1], params.input.x, params.input.codes)
+    kernel = plan_kernel(ids.dtype, _dtype(expert_map), True, x.dtype, aligned)
+    _launch(kernel, split, params, segments.block_count(x.shape, split.threads))
+
+
+def _ids(ids: Array, num_experts: int, offset: int, expert_map: Array | None) -> Any:
+    return struct("PlanIds")(
+        data=address(ids),
+        token_stride=row_stride(ids),
+        choice_stride=ids.strides[1] // ids.itemsize,
+        count=ids.size,
+        k=ids.shape[1],
+        packed=ids.flags.c_contiguous and address(ids) % packing.ALIGNMENT == 0,
+        offset=offset,
+        experts=num_experts,
+        map=address(expert_map),
+        map_length=0 if expert_map is None else len(expert_map),
+        map_stride=row_stride(expert_map),
+    )
+
+
+def _dtype(expert_map: Array | None) -> DType | None:
+    return None if expert_map is None else expert_map.dtype
+
+
+def _launch(kernel: Kernel, split: Split, params: Any, quantizers: int = 0) -> None:
+    shared = (params.ids.experts + 1) * split.pitch * INT32.itemsize
+    launch(kernel, split.sorters + quantizers, split.threads, params, shared=shared)

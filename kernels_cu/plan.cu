@@ -1,0 +1,231 @@
+// The stable sort of slots by expert: rows[slot] is the slot's row or -1, and slots[row] its slot.
+//
+// One launch, with no scratch and no traffic between blocks. A block owns a chunk of slots, and
+// each of its first `rankers` warps a run of that chunk. Every block counts all the ids for itself,
+// in shared memory, which tells each ranker how many of an expert's slots come before its run. The
+// rankers then place their runs independently, 32 slots at a time. Reference: cumoe.reference.plan.
+//
+// For a fused LAYER the result is the GEMMs' tile list instead of groups, and dead rows stay
+// unmarked. With QUANTIZE, the blocks after the sorters quantize the layer's input to FP8_GROUP.
+//
+// Constants: Id; Entry, the type of the expert map, if MAPPED; LAYER; In and ALIGNED, if QUANTIZE.
+#include "gemm/tile_list.cuh"
+#include "ptx/grid.cuh"
+#include "scan.cuh"
+#include "segment.cuh"
+
+// The ids, [T, k], and how they become local experts. Strides are in elements.
+struct PlanIds {
+  const void* data;
+  i64 token_stride, choice_stride;
+  int count, k;
+  int packed;  // whether they are contiguous and aligned to 16 bytes
+  int offset, experts;
+  const void* map;
+  i64 map_length, map_stride;
+};
+
+// The division of the work, from cumoe.gpu.planning.divide.
+struct PlanSplit {
+  int sorters, rankers;
+  int run;    // slots for each ranker: a multiple of 32
+  int pitch;  // counters for each expert: at least rankers + 2, and odd, to spread the banks
+};
+
+struct PlanLayout {
+  int align;
+  int capacity;  // or 0, for no limit
+  int row_count;
+  int* starts;
+  int* counts;
+  int* overflow;
+};
+
+struct PlanInput {
+  Extent extent;
+  Matrices x, codes, scales;
+};
+
+struct PlanParams {
+  PlanIds ids;
+  PlanSplit split;
+  int* rows;
+  int* slots;
+  PlanLayout layout;
+  TileList tiles;
+  PlanInput input;
+};
+
+// `n` if it is from 0 to `limit`, and otherwise `limit`.
+DEVICE int or_limit(int n, int limit) { return min(u32(n), u32(limit)); }
+DEVICE int or_limit(i64 n, int limit) { return min(u64(n), u64(limit)); }
+
+// An id's local expert, or `ids.experts` if it has none.
+DEVICE int expert_of(const PlanIds& ids, Id id) {
+  if constexpr (MAPPED) {
+    const Entry* map = static_cast<const Entry*>(ids.map);
+    return or_limit(u64(id) < ids.map_length ? map[id * ids.map_stride] : Entry(-1), ids.experts);
+  } else {
+    return or_limit(max(id, Id(-1)) - ids.offset, ids.experts);  // the max keeps it from wrapping
+  }
+}
+
+DEVICE int expert_at(const PlanIds& ids, u32 slot) {
+  const i64 at =
+      ids.packed ? slot : slot / ids.k * ids.token_stride + slot % ids.k * ids.choice_stride;
+  return expert_of(ids, static_cast<const Id*>(ids.data)[at]);
+}
+
+struct Range {
+  int begin, end;
+};
+
+// Shared counters: a line for each expert, and one for skipped ids, so that counting has no branch.
+// Column 0 counts the slots before the chunk, column r + 1 those of ranker r, and the next those
+// after the chunk. Summed along the line, column r becomes the place of ranker r's next slot, and
+// the last the expert's total. The column between them is then free for the expert's first row.
+struct Table {
+  int* cells;
+  int rankers, pitch;
+
+  DEVICE int& at(int expert, int column) const { return (cells + column)[expert * pitch]; }
+  DEVICE int& start(int expert) const { return at(expert, rankers); }
+  DEVICE int& total(int expert) const { return at(expert, rankers + 1); }
+};
+
+// Counts a range of slots into a column. `team` threads call it, each as another `member`.
+// A range that is not empty begins at a multiple of 32.
+DEVICE void count(const PlanIds& ids, Range slots, Table table, int column, int member, int team) {
+  constexpr int WIDTH = 16 / sizeof(Id), IN_FLIGHT = 4;
+  struct alignas(16) Vector {
+    Id at[WIDTH];
+  };
+  const auto tally = [&](int expert) { atomicAdd(&table.at(expert, column), 1); };
+  const Vector* source = static_cast<const Vector*>(ids.data) + u32(slots.begin) / WIDTH;
+  const int length = slots.end - slots.begin;
+  const int vectors = ids.packed && length > team ? length / WIDTH : 0;
+  NO_UNROLL for (int base = member; base < vectors; base += IN_FLIGHT * team) {
+    Vector held[IN_FLIGHT];
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+      UNROLL for (Id& id : held[i].at) id = -1;
+      if (base + i * team < vectors) held[i] = source[base + i * team];
+    }
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+      int experts[WIDTH];
+      UNROLL for (int j = 0; j < WIDTH; ++j) experts[j] = expert_of(ids, held[i].at[j]);
+      UNROLL for (int j = 0; j < WIDTH; ++j) tally(experts[j]);
+    }
+  }
+  NO_UNROLL for (int slot = slots.begin + vectors * WIDTH + member; slot < slots.end; slot += team)
+    tally(expert_at(ids, slot));
+}
+
+// Of an expert's `wanted` slots, how many get a row.
+DEVICE int kept(const PlanLayout& layout, int wanted) {
+  return !LAYER && layout.capacity ? min(wanted, layout.capacity) : wanted;
+}
+
+// The rows set aside for an expert, dead ones included.
+DEVICE int reserved(const PlanLayout& layout, int wanted) {
+  if (LAYER) return wanted;
+  return layout.capacity ? layout.capacity : ceil_div(u32(wanted), layout.align) * layout.align;
+}
+
+// Turns counts into places, totals and starts. Returns the rows reserved for all experts.
+DEVICE int sum_counts(const PlanParams& p, Table table) {
+  BlockScan scan;
+  for (int base = 0; base < p.ids.experts; base += blockDim.x) {
+    const int expert = base + threadIdx.x;
+    const bool exists = expert < p.ids.experts;
+    int wanted = 0;
+    if (exists) {
+      int* line = &table.at(expert, 0);
+      for (int i = 0; i < table.rankers + 2; ++i) line[i] = wanted += line[i];
+    }
+    const int start = scan.exclusive(exists ? reserved(p.layout, wanted) : 0);
+    if (exists) table.start(expert) = start;
+    if (!LAYER && exists && blockIdx.x == 0) {
+      p.layout.starts[expert] = start;
+      p.layout.counts[expert] = kept(p.layout, wanted);
+      p.layout.overflow[expert] = wanted - kept(p.layout, wanted);
+    }
+  }
+  return scan.total;
+}
+
+// Gives each slot of a run its row. One whole warp calls it.
+DEVICE void rank(const PlanParams& p, Range run, Table table, int ranker) {
+  NO_UNROLL for (int base = run.begin; base < run.end; base += 32) {
+    const int slot = base + lane_id();
+    const int expert = slot < run.end ? expert_at(p.ids, slot) : p.ids.experts;
+    const bool local = expert < p.ids.experts;
+    const u32 peers = __match_any_sync(ALL_LANES, expert);
+    const int ahead = __popc(peers & ((1u << lane_id()) - 1));
+    const int place = local ? table.at(expert, ranker) + ahead : 0;
+    __syncwarp();
+    if (local && ahead == 0) table.at(expert, ranker) = place + __popc(peers);
+    __syncwarp();
+    const int row = local && kept(p.layout, place + 1) > place ? table.start(expert) + place : -1;
+    if (slot < run.end) p.rows[slot] = row;
+    if (row >= 0) p.slots[row] = slot;
+  }
+}
+
+// Marks each expert's padding, and the rows from `used` on. All sorters share the work.
+DEVICE void mark_dead_rows(const PlanParams& p, Table table, int used) {
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
+  for (int expert = thread / 32; expert < p.ids.experts; expert += threads / 32) {
+    const int wanted = table.total(expert), end = reserved(p.layout, wanted);
+    int* own = p.slots + table.start(expert);
+    for (int place = kept(p.layout, wanted) + lane_id(); place < end; place += 32) own[place] = -1;
+  }
+  for (int row = used + thread; row < p.layout.row_count; row += threads) p.slots[row] = -1;
+}
+
+DEVICE void quantize_input(const PlanInput& input, int block) {
+  const Segment s(input.extent, block);
+  if (!s.exists) return;
+  Pieces<In> x;
+  s.load(input.x, x);
+  UNROLL for (int piece = 0; piece < PIECES; ++piece)
+    quantize_group(s, piece, widen(x[piece]), input.codes, input.scales);
+}
+
+extern "C" __global__ void __launch_bounds__(1024, 1) plan(const PlanParams p) {
+  ptx::griddep_launch_dependents();
+  const auto [sorters, rankers, run_length, pitch] = p.split;
+  if (QUANTIZE && blockIdx.x >= sorters) {
+    ptx::griddep_wait();
+    return quantize_input(p.input, blockIdx.x - sorters);
+  }
+
+  // Shared memory is cleared while the kernel before this one still runs.
+  extern __shared__ int cells[];
+  const Table table = {cells, rankers, pitch};
+  NO_UNROLL for (int i = threadIdx.x; i < (p.ids.experts + 1) * pitch; i += blockDim.x)
+    cells[i] = 0;
+  __syncthreads();
+  ptx::griddep_wait();
+
+  const int warp = uniform(threadIdx.x / 32);
+  const auto first_slot = [&](int ranker) {
+    return min(int(blockIdx.x * p.split.rankers + ranker) * p.split.run, p.ids.count);
+  };
+  const Range run = {first_slot(min(warp, rankers)), first_slot(min(warp + 1, rankers))};
+
+  // A warp counts its own run last, so that ranking finds it in L1.
+  if (sorters > 1) {
+    count(p.ids, {0, first_slot(0)}, table, 0, threadIdx.x, blockDim.x);
+    count(p.ids, {first_slot(rankers), p.ids.count}, table, rankers + 1, threadIdx.x, blockDim.x);
+  }
+  count(p.ids, run, table, warp + 1, lane_id(), 32);
+  __syncthreads();
+  const int used = sum_counts(p, table);
+  __syncthreads();
+  rank(p, run, table, warp);
+
+  if (!LAYER) mark_dead_rows(p, table, used);
+  if (LAYER && blockIdx.x == 0)
+    build_tile_list(p.tiles, p.ids.experts,
+                    [&](int expert) { return int2{table.start(expert), table.total(expert)}; });
+}

@@ -1,0 +1,33 @@
+"""The plan kernel compiles with no GPU, and its work is divided within the hardware's limits."""
+
+import pytest
+
+pytest.importorskip("cupy")
+
+from offline import compile_offline
+
+from cumoe.formats import BF16, FP16, INT32, INT64
+from cumoe.gpu.planning import MAX_COUNTERS, divide, plan_kernel
+
+KERNELS = [
+    plan_kernel(INT32, None),
+    plan_kernel(INT64, INT64),
+    plan_kernel(INT64, None, layer=True),
+    plan_kernel(INT32, None, layer=True, quantized=BF16),
+    plan_kernel(INT32, INT32, layer=True, quantized=FP16, aligned=False),
+]
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+def test_compiles_without_spills(kernel):
+    assert " 0 bytes stack frame, 0 bytes spill stores" in compile_offline(kernel).log
+
+
+@pytest.mark.parametrize("experts", [1, 32, 1025, 4096])
+@pytest.mark.parametrize("slots", [0, 1, 8, 1025, 113_000, 2**31 - 2**20])
+def test_the_runs_cover_every_slot(slots, experts):
+    split = divide(slots, slots, experts, 1024)
+    assert slots <= split.sorters * split.rankers * split.run < 2**31
+    assert 1 <= split.rankers <= split.threads // 32 <= 32
+    assert split.run % 32 == split.threads % 32 == 0
+    assert split.rankers + 2 <= split.pitch <= MAX_COUNTERS // (experts + 1)
