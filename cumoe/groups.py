@@ -8,7 +8,7 @@ from .interop.dlpack import Array
 from .values import Value, first_array
 
 MAX_EXPERTS = 4096
-"""The plan kernel keeps two counters for each expert in shared memory."""
+"""The plan kernel keeps its counters for each expert in shared memory."""
 
 MAX_ROWS = 2**31 - 2**20
 """Row numbers are 32-bit, with room for a tile past the last row."""

@@ -113,7 +113,7 @@ DEVICE void combine_span(const CombineParams& p, i64 token, int index) {
   if (HAS_ADDEND) span.load(addend, p.addend + token * p.addend_stride);
 
   Eight<float> total[VECTORS] = {};
-  _Pragma("unroll 1") for (int first = 0; first < p.k; first += 32) {
+  NO_UNROLL for (int first = 0; first < p.k; first += 32) {
     const int j = first + lane_id();
     const i64 slot = token * p.k + min(j, p.k - 1);
     const int row = p.rows[slot];

@@ -4,9 +4,11 @@ The arguments are already checked; what is raised here is what only the GPU cann
 """
 
 from .activation import activate
-from .gemm import matmul
+from .combination import combine
+from .dispatching import dispatch
 from .layer import moe, workspace_size
-from .permutation import combine, dispatch, plan
+from .matmul import matmul
+from .planning import plan
 from .quantization import dequantize, quantize
 from .routing import route
 

@@ -9,7 +9,12 @@ import cupy
 from ..formats import BF16, E4M3, FP16, FP32, INT32, DType
 from . import device, sources
 
-OPTIONS = (f"-arch=sm_{device.ARCHITECTURE}a", "-std=c++20", f"-I{sources.FOLDER}")
+OPTIONS = (
+    f"-arch=sm_{device.ARCHITECTURE}a",
+    "-std=c++20",
+    "-default-device",
+    f"-I{sources.FOLDER}",
+)
 
 _TYPES = {BF16: "bf16", FP16: "f16", FP32: "float", E4M3: "e4m3", INT32: "int"}
 _TYPES[cupy.dtype("int64")] = "i64"

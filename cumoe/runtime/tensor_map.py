@@ -6,26 +6,25 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from ..interop.dlpack import Array
 from .device import ok
 
 BOX_BYTES = 128
 
-_TensorMap = ctypes.c_uint8 * 128
-
-
-def tensor_map(x: Array, box_rows: int) -> Any:
-    """A map of `x [B, N, K]` as bytes, whose boxes are `box_rows` by 128 bytes, swizzled.
-
-    Rows must be contiguous and aligned. What lies past an edge loads as zero.
-    """
-    batch, rows, columns = x.shape
-    sizes = columns * x.itemsize, rows, batch
-    return _encode(x.data.ptr, sizes, (x.strides[1], x.strides[0]), box_rows)
+TensorMap = ctypes.c_uint8 * 128
 
 
 @lru_cache(4096)
-def _encode(pointer: int, sizes: tuple[int, ...], strides: tuple[int, ...], box_rows: int) -> Any:
+def tensor_map(
+    pointer: int, sizes: tuple[int, int, int], strides: tuple[int, int], box_rows: int
+) -> Any:
+    """A map of a stack of matrices of bytes, whose boxes are `box_rows` by 128 bytes, swizzled.
+
+    What lies past an edge loads as zero.
+
+    Args:
+        sizes: The bytes in a row, the rows in a matrix, and the matrices.
+        strides: The bytes between rows and between matrices, both multiples of 16.
+    """
     encoded = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
         len(sizes),
@@ -39,4 +38,4 @@ def _encode(pointer: int, sizes: tuple[int, ...], strides: tuple[int, ...], box_
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return _TensorMap.from_buffer_copy(ctypes.string_at(ok(encoded).getPtr(), 128))
+    return TensorMap.from_buffer_copy(ctypes.string_at(ok(encoded).getPtr(), 128))

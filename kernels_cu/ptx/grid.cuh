@@ -10,15 +10,16 @@ DEVICE void griddep_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); 
 // The next kernel may start once every block has called this or exited.
 DEVICE void griddep_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+// Orders no memory but the set-up of barriers that fence_mbarrier_init has published.
 DEVICE void cluster_sync() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// The same shared object in block `rank` of the cluster.
-template <class T> DEVICE T* mapa(T* local, int rank) {
-  T* remote;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(rank));
-  return remote;
+// True in one lane of the warp. Unlike a test of the lane, it tells ptxas that only one runs.
+DEVICE bool elect() {
+  int elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
 }
 
 template <int ID, int THREADS> DEVICE void bar_sync() {

@@ -1,0 +1,99 @@
+// Turns tickets into tiles. One warp of each cluster draws tickets until there are none left.
+//
+// A job is one tile for each block of a cluster. Jobs run expert by expert, with a band's rows
+// innermost, so that the clusters that need the same weights ask for them at the same time.
+// The jobs of the last, partial wave are split along K until they fill the GPU.
+#pragma once
+#include "gemm/pipeline.cuh"
+
+// A split costs a round trip of the tile's sums through L2, which takes longer for more rows.
+constexpr int LEAST_SPLIT_STEPS = ROWS <= 16 ? 2 : 12;
+
+// Cuts `piece` out of a band, in units of 16 rows. Neighbours run in lockstep, so they get equal
+// shares. Where full tiles have a faster loop, only the last two share; otherwise all do.
+DEVICE void cut_piece(Tile& tile, const Band& band, int piece, int pieces) {
+  const int full = TOKENS_AS_M ? (pieces - 1) / CLUSTER * CLUSTER : 0;
+  if (piece < full) {
+    tile.row = band.row + piece * ROWS;
+    tile.rows = ROWS;
+    return;
+  }
+  const int units = ceil_div(band.rows - full * ROWS, 16);
+  const int each = units / (pieces - full), extra = units % (pieces - full);
+  const int place = piece - full, begin = full * ROWS + 16 * (place * each + min(place, extra));
+  tile.row = band.row + begin;
+  tile.rows = min(16 * (each + (place < extra)), band.rows - begin);
+}
+
+struct Scheduler {
+  const Band* bands;
+  int clusters, steps, jobs_per_piece, whole_jobs, splits, tickets;
+
+  DEVICE Scheduler(const GemmParams& p) : bands(p.schedule.bands), clusters(gridDim.x / CLUSTER) {
+    steps = ceil_div(p.tokens.row_bytes, STEP_BYTES);
+    jobs_per_piece = ceil_div(p.features, CLUSTER * TILE_FEATURES);
+    const int jobs = __ldcg(p.schedule.pieces) * jobs_per_piece, last_wave = jobs % clusters;
+    const int useful = min(steps / LEAST_SPLIT_STEPS, p.schedule.max_splits);
+    splits = max(min(clusters / max(last_wave, 1), useful), 1);
+    whole_jobs = jobs - last_wave;
+    tickets = whole_jobs + last_wave * splits;
+  }
+
+  DEVICE Tile tile(int ticket, int rank) const {
+    Tile tile = {.steps = steps, .splits = 1};
+    int job = ticket;
+    if (const int late = ticket - whole_jobs; late >= 0) {
+      job = whole_jobs + late / splits;
+      tile.split = late % splits;
+      tile.splits = splits;
+      tile.partial = (late - tile.split) * CLUSTER + rank * splits;
+      tile.first_step = steps * tile.split / splits;
+      tile.steps = steps * (tile.split + 1) / splits - tile.first_step;
+    }
+
+    const int4 entry = __ldcg(reinterpret_cast<const int4*>(bands + job / jobs_per_piece));
+    const Band band = {entry.x, entry.y, entry.z, entry.w};
+    const int pieces = ceil_div(band.rows, ROWS), local = job - band.first_piece * jobs_per_piece;
+
+    // Each run of `pieces` jobs covers CLUSTER weight tiles. The blocks of a cluster take adjacent
+    // pieces and share the weights; an odd piece is taken by both, each with weights of its own.
+    const int turn = local % pieces, teams = pieces / CLUSTER;
+    const bool in_team = turn < teams * CLUSTER;
+    const int weight_tile = local / pieces * CLUSTER + (in_team ? turn / teams : rank);
+    cut_piece(tile, band, in_team ? turn % teams * CLUSTER + rank : pieces - 1, pieces);
+    tile.expert = band.expert;
+    tile.feature = weight_tile * TILE_FEATURES;
+    tile.multicast = CLUSTER > 1 && in_team;
+    tile.streamed = pieces <= CLUSTER;
+    return tile;
+  }
+};
+
+// Lane r works for block r. A ticket is drawn only when `wanted`, so idle clusters get them first.
+DEVICE void schedule(Shared& s, const GemmParams& p) {
+  constexpr u32 LANES = (1 << CLUSTER) - 1;
+  const int rank = lane_id();
+  if (cluster_rank() != 0 || rank >= CLUSTER) return;
+  if (!p.schedule.early) ptx::griddep_wait();
+
+  const Scheduler scheduler(p);
+  u32 sent = 0;
+  const auto send = [&](const Tile& tile) {
+    const u32 at = sent++ % QUEUE;
+    if (CLUSTER > 1) return ptx::send(s.queue[at], tile, s.queued[at], rank);
+    s.queue[at] = tile;
+    ptx::mbarrier_arrive(s.queued[at]);
+  };
+
+  for (int ticket = blockIdx.x / CLUSTER; ticket < scheduler.tickets;) {
+    const Tile tile = scheduler.tile(ticket, rank);
+    if (__any_sync(LANES, tile.feature < p.features)) {
+      send(tile);
+      ptx::mbarrier_wait(s.wanted, (sent - 1) % 2);
+    }
+    if (scheduler.tickets <= scheduler.clusters) break;
+    if (rank == 0) ticket = scheduler.clusters + atomicAdd(p.schedule.counters, 1);
+    ticket = __shfl_sync(LANES, ticket, 0);
+  }
+  send({.rows = -1});
+}

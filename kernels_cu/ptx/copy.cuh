@@ -1,0 +1,60 @@
+// Copies into shared memory. sm_90.
+#pragma once
+#include "ptx/mbarrier.cuh"
+
+namespace ptx {
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// L2 policies, as `createpolicy` encodes them.
+constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;
+
+DEVICE void prefetch_tensormap(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// Loads the box at `corner` (innermost axis first), and counts its bytes on `b`.
+DEVICE void tma_load(void* to, const TensorMap& map, int3 corner, Barrier& b, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+      ::"r"(shared_address(to)), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z),
+        "r"(shared_address(&b)), "l"(policy) : "memory");
+}
+
+// The same, into both blocks of a cluster of two.
+DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& b, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %7, %6;"
+      ::"r"(shared_address(to)), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z),
+        "r"(shared_address(&b)), "l"(policy), "h"(u16(0b11)) : "memory");
+}
+
+// Fills 16 bytes: `bytes` of them from memory, and the rest with zeros.
+DEVICE void cp_async_16(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+
+DEVICE void cp_async(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+               ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// Orders ordinary writes to shared memory, cp.async's included, before reads by wgmma.
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Stores four 8x8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the rows of matrix i.
+template <bool TRANSPOSE> DEVICE void stmatrix(void* row, const u32 (&m)[4]) {
+  if (TRANSPOSE)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(shared_address(row)), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(shared_address(row)), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+}
+
+}  // namespace ptx
