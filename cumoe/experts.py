@@ -79,7 +79,7 @@ class Experts(Value):
     @cached_property
     def _packed(self) -> Self | None:
         """The copy that the kernels read, or None if they read these arrays."""
-        parts = {}
+        parts: dict[str, Any] = {}
         for name, part in self._fields.items():
             if name in ("gate", "up", "down") and part is not None:
                 parts[name] = packed(part)

@@ -49,7 +49,7 @@ class _Retagged:
         self.__dlpack_device__ = tensor.__dlpack_device__
         self._export, self._code = export, code
 
-    def __dlpack__(self, **options: Any) -> object:
+    def __dlpack__(self, **options: Any) -> Any:
         capsule = self._export(**options)
         _type_code(capsule).value = self._code
         return capsule

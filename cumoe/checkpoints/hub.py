@@ -10,7 +10,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from fnmatch import fnmatchcase
 from functools import cached_property
 from http import HTTPStatus
@@ -115,9 +115,12 @@ class Hub:
         timeout = hf.constants.HF_HUB_DOWNLOAD_TIMEOUT
         with (
             self._explained(piece.file),
-            http_stream_backoff("GET", url, headers=headers, timeout=timeout) as response,
+            closing(ExitStack()) as connection,
             written_atomically(self._cache.path / cache_name(piece)) as stream,
         ):
+            # Closed without seeing our errors, which version 1 of the client would try to retry.
+            request = http_stream_backoff("GET", url, headers=headers, timeout=timeout)
+            response = connection.enter_context(request)
             hf_raise_for_status(response)
             if response.status_code != HTTPStatus.PARTIAL_CONTENT:
                 raise OSError(

@@ -49,10 +49,10 @@ def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
         else:
             scale = dispatch(x.scale, plan, out=None if out is None else out.scale)
         return QArray(data, scale, x.format) if out is None else out
-    out = np.zeros((len(plan.slots), x.shape[1]), x.dtype) if out is None else out
+    rows: Array = np.zeros((len(plan.slots), x.shape[1]), x.dtype) if out is None else out
     live = plan.slots >= 0
-    out[live] = x[plan.slots[live] // plan.rows.shape[1]]
-    return out
+    rows[live] = x[plan.slots[live] // plan.rows.shape[1]]
+    return rows
 
 
 def combine(

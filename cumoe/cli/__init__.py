@@ -1,0 +1,57 @@
+"""The `cumoe` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import __version__
+from .info import info
+from .run import run
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A failure prints one line."""
+    options = vars(_parser().parse_args(argv))
+    try:
+        options.pop("command")(**options)
+    except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
+        print("cumoe:", " ".join(str(error).split()) or type(error).__name__, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="cumoe", description="Quantized Mixture-of-Experts inference.")
+    parser.add_argument("--version", action="version", version=f"cumoe {__version__}")
+    commands = parser.add_subparsers(required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    runner = command("run", "Run one MoE layer on random tokens, time it and check its output.")
+    runner.set_defaults(command=run)
+    runner.add_argument(
+        "checkpoint",
+        nargs="?",
+        metavar="CHECKPOINT",
+        help="a folder or a name on Hugging Face (default: a random DeepSeek-shaped FP8 layer)",
+    )
+    runner.add_argument(
+        "--layer", type=int, metavar="N", help="the checkpoint's layer (default: its first MoE one)"
+    )
+    runner.add_argument(
+        "--tokens", type=int, default=256, metavar="T", help="the batch size (default: %(default)s)"
+    )
+    runner.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if one is usable)")
+    command("info", "Say what is installed, what is missing and how to get it.").set_defaults(
+        command=info
+    )
+    return parser

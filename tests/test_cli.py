@@ -1,0 +1,141 @@
+"""The `cumoe` command."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib import import_module
+
+import numpy as np
+import pytest
+from support import ROOT, VECTORS
+
+from cumoe.cli import machine, main
+
+FP8_FOLDER = VECTORS / "checkpoints/deepseek_v3_fp8_block"
+BF16_FOLDER = VECTORS / "checkpoints/qwen3_moe_bf16"
+
+
+def cumoe(capsys, *arguments):
+    """The exit status, the report's sections by their labels, and the lines of stderr."""
+    try:
+        status = main([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        status = stop.code
+    printed = capsys.readouterr()
+    sections = re.findall(r"^(\w+) +(.*(?:\n .*)*)", printed.out, re.MULTILINE)
+    return status, dict(sections), printed.err.splitlines()
+
+
+def number(text):
+    return float(text.split()[0])
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """The packages of a machine that has a driver: none, until a test adds them."""
+    packages = {}
+    monkeypatch.setattr(machine, "version", packages.get)
+    monkeypatch.setattr(machine, "driver_version", lambda: "13.0")
+    return packages
+
+
+@pytest.mark.parametrize(
+    ("folder", "k", "experts", "least", "most"),
+    [(FP8_FOLDER, 3, 8, 0.01, 0.06), (BF16_FOLDER, 3, 6, 0.0005, 0.015)],
+    ids=["fp8", "bf16"],
+)
+def test_run_a_checkpoint(folder, k, experts, least, most, device, capsys):
+    status, report, errors = cumoe(
+        capsys, "run", folder, "--layer", 1, "--tokens", 50, "--device", device
+    )
+    assert (status, errors) == (0, [])
+    assert list(report) == ["Device", "Layer", "Kernels", "Load", "Time", "Error"]
+    assert ("CPU" if device == "cpu" else "cuda:") in report["Device"]
+    assert ("reference" if device == "cpu" else "gemm") in report["Kernels"]
+    load = [int(count) for count in report["Load"].partition(":")[2].split()]
+    assert (len(load), sum(load)) == (experts, 50 * k)
+    assert number(report["Time"]) > 0
+    assert least < number(report["Error"]) < most
+
+
+def test_run_defaults_to_the_first_moe_layer(capsys):
+    status, report, _ = cumoe(capsys, "run", FP8_FOLDER, "--tokens", 1, "--device", "cpu")
+    assert status == 0
+    assert "layer 1\n" in report["Layer"]
+
+
+def test_run_with_no_arguments_needs_no_network():
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-m", "cumoe", "run"]
+    printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    assert "FP8_BLOCK weights, FP8_GROUP activations" in printed
+    assert ("No GPU" in printed) == ("H = 7168" not in printed) == bool(machine.gpu_problems())
+
+
+def test_run_says_why_it_uses_numpy(installed, capsys):
+    status, report, _ = cumoe(capsys, "run", FP8_FOLDER, "--tokens", 4)
+    assert status == 0
+    assert re.search(r"NumPy\s+No GPU: CuPy is not installed: pip install", report["Device"])
+
+
+@pytest.mark.parametrize(
+    ("rows", "factor", "cause"),
+    [(np.s_[:], 1.02, "over the bound"), (0, np.nan, "over the bound"), (1, np.nan, "NaN")],
+    ids=["2% off", "NaN in the sample", "NaN elsewhere"],
+)
+def test_a_wrong_output_fails(rows, factor, cause, monkeypatch, capsys):
+    module = import_module("cumoe.cli.run")
+    measure = module.measure
+
+    def spoiled(layer, x):
+        result = measure(layer, x)
+        result.output[rows] = result.output[rows].astype(np.float32) * factor
+        return result
+
+    monkeypatch.setattr(module, "measure", spoiled)
+    status, _, (error,) = cumoe(capsys, "run", BF16_FOLDER, "--layer", 1, "--device", "cpu")
+    assert status == 1
+    assert cause in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "required"),
+        (["walk"], "invalid choice"),
+        (["run", "--tokens", "many"], "--tokens"),
+        (["run", "--tokens", 0], "--tokens is 0"),
+        (["run", "--layer", 3], "name one too"),
+        (["run", "--device", "gpu"], "device is 'gpu'"),
+        (["run", "--device", "cuda:99"], "cumoe info"),
+        (["run", FP8_FOLDER, "--layer", 0], "layer 0 is dense"),
+        (["run", VECTORS], "has no file config.json"),
+        (["run", VECTORS / "absent"], "no such folder"),
+    ],
+)
+def test_a_mistake_prints_one_line(arguments, cause, capsys):
+    status, _, (error,) = cumoe(capsys, *arguments)
+    assert status != 0
+    assert cause in error
+
+
+def test_info_names_what_is_installed(capsys):
+    status, report, _ = cumoe(capsys, "info")
+    assert status == 0
+    assert f"numpy {np.__version__}" in report["Core"]
+    assert (report["Missing"] == "nothing") == report["Device"].startswith("cuda:")
+
+
+@pytest.mark.parametrize(
+    ("packages", "commands"),
+    [
+        ([], ['pip install "cupy-cuda12x', 'pip install "numba-cuda[cu12]']),
+        (["cupy-cuda13x"], ['pip install "numba-cuda[cu13]']),
+        (["cupy-cuda12x", "cupy-cuda13x"], ["pip uninstall cupy-cuda12x cupy-cuda13x"]),
+    ],
+)
+def test_info_says_how_to_get_what_is_missing(packages, commands, installed, capsys):
+    installed.update(dict.fromkeys(packages, "14.2"))
+    _, report, _ = cumoe(capsys, "info")
+    assert [command for command in commands if command not in report["Missing"]] == []
