@@ -1,0 +1,44 @@
+# Each target first installs what it needs, into a virtual environment of its own.
+#
+#   make run ARGS="ibm-granite/granite-3.1-1b-a400m-instruct --layer 12"
+#   make test CUDA=cu13 PYTHON=python3.12 ARGS="-k route"
+
+PYTHON ?= python3
+CUDA ?= cu12
+VENV ?= .venv-$(CUDA)
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --editable
+
+# With no NVIDIA driver, `make run` is spared the gigabyte of CUDA packages.
+HAS_DRIVER := $(shell $(PYTHON) -c "import ctypes; print(ctypes.CDLL('libcuda.so.1'))" 2>/dev/null)
+
+.PHONY: run test lint clean
+
+run: $(VENV)/has-$(if $(HAS_DRIVER),gpu,core)
+	$(BIN)/python -m cumoe run $(ARGS)
+
+# The kernels are compiled with no GPU too, so the tests always need the CUDA packages.
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf $(VENV) build dist cumoe.egg-info
+
+EXTRAS_gpu := [$(CUDA)]
+EXTRAS_test := [$(CUDA),test]
+EXTRAS_lint := [lint]
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/pip
+	$(INSTALL) ".$(EXTRAS_$*)"
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and \
+		'cumoe needs Python 3.11 or newer: try make PYTHON=python3.11')"
+	$(PYTHON) -m venv $(VENV)

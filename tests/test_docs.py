@@ -1,0 +1,38 @@
+"""Every Python example in the README and the docs runs, on its own."""
+
+import re
+
+import pytest
+from support import ROOT
+
+import cumoe
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples():
+    """Each example as written, and on the CPU too if that takes only another device and module."""
+    for page in PAGES:
+        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+        for number, code in enumerate(blocks, 1):
+            name = f"{page.name} {number}"
+            on_cpu = code.replace('"cuda"', '"cpu"').replace("cupy", "numpy")
+            if on_cpu != code:
+                yield pytest.param(code, "cuda", id=f"{name} cuda", marks=pytest.mark.gpu)
+            if "cupy.cuda" not in code:
+                yield pytest.param(on_cpu, "cpu", id=f"{name} cpu")
+
+
+@pytest.mark.parametrize(("code", "device"), list(examples()))
+def test_example_runs_and_its_assertions_hold(code, device, request):
+    if "import torch" in code:
+        request.getfixturevalue("torch")
+    try:
+        exec(code, {})
+    except ConnectionError as error:
+        pytest.skip(str(error))
+
+
+def test_the_api_page_covers_every_public_name():
+    text = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in cumoe.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
