@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
-import numpy as np
-
 from .. import reference
 from ..interop import dlpack
 from ..interop.scopes import scope
@@ -61,5 +59,6 @@ def _check_apart(call: str, given: dict[str, Any]) -> None:
     targets = list(arrays(view(given["out"])))
     for name, argument in given.items():
         for source in arrays(view(argument)) if name != "out" else ():
-            if any(np.may_share_memory(target, source) for target in targets):
+            overlap = dlpack.namespace(source).may_share_memory
+            if any(overlap(target, source) for target in targets):
                 raise ValueError(f"{call}: out overlaps {name}; give out memory of its own")
