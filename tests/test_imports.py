@@ -64,10 +64,11 @@ def test_imports_run_one_way(module):
 
 def test_numpy_work_imports_nothing_heavy():
     loaded = python(
-        "import sys, numpy, cumoe\n"
+        "import sys; at_start = set(sys.modules)\n"  # cuda-bindings 12 imports `cuda` on start-up.
+        "import numpy, cumoe\n"
         "experts = cumoe.Experts(*numpy.ones((3, 2, 2, 2)))\n"
         "cumoe.MoE(cumoe.Router(numpy.eye(2), 1), experts)(numpy.ones(2))\n"
-        "print(*sys.modules)"
+        "print(*set(sys.modules) - at_start)"
     )
     assert "cumoe.reference" in loaded.split()
     assert not HEAVY & set(loaded.split())
