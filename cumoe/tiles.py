@@ -46,8 +46,7 @@ class Tile:
 
 
 DECODE = Tile(rows=16, stages=3, cluster=1, resident=2, max_splits=8)
-WIDE_16_BIT = Tile(rows=160, stages=4, cluster=2, resident=1, max_splits=4)
-WIDE_8_BIT = Tile(rows=128, stages=4, cluster=2, resident=1, max_splits=4)
+WIDE = Tile(rows=128, stages=4, cluster=2, resident=1, max_splits=4)
 WIDE_ROW_SCALES = Tile(rows=96, stages=4, cluster=2, resident=1, max_splits=4)
 
 
@@ -58,14 +57,12 @@ class Problem:
     Attributes:
         rows: The most rows that all experts have together.
         most_rows: The most that one expert is expected to have.
-        scaled: The operands are FP8.
         row_scales: The weights' scales differ within 128 rows, which takes more registers.
     """
 
     experts: int
     rows: int
     most_rows: int
-    scaled: bool
     row_scales: bool = False
 
 
@@ -73,6 +70,4 @@ def choose_tile(problem: Problem) -> Tile:
     """Any tile gives the right result for any routing; this one should give it soonest."""
     if problem.most_rows <= DECODE.rows or problem.rows <= 4 * problem.experts:
         return DECODE
-    if problem.scaled:
-        return WIDE_ROW_SCALES if problem.row_scales else WIDE_8_BIT
-    return WIDE_16_BIT
+    return WIDE_ROW_SCALES if problem.row_scales else WIDE

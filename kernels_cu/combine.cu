@@ -26,6 +26,7 @@ struct CombineParams {
   i64 identity_start, identity_stop;
   int tokens, k, columns;
   int spans, is_wide;
+  int early;  // only y comes from the previous kernel, so the rest loads while that still runs
 };
 
 constexpr int WARP_COLUMNS = 32 * 8;
@@ -84,6 +85,7 @@ DEVICE void add_rows(Eight<float> (&total)[VECTORS], const CombineParams& p, Spa
       weights[b] = __shfl_sync(ALL_LANES, weight, lane);
     }
     Eight<Y> values[BATCH][VECTORS];
+    ptx::griddep_wait();
     UNROLL for (int b = 0; b < BATCH; ++b) span.load(values[b], sources[b], b < count);
     UNROLL for (int b = 0; b < BATCH; ++b)
       if (b < count) add(total, weights[b], values[b]);
@@ -110,18 +112,20 @@ DEVICE void combine_span(const CombineParams& p, i64 token, int index) {
   const int column = index * VECTORS * WARP_COLUMNS + lane_id() * 8;
   const Span<VECTORS> span = {column, p.columns - column};
   Eight<Addend> addend[VECTORS];
+  if (!p.early) ptx::griddep_wait();
   if (HAS_ADDEND) span.load(addend, p.addend + token * p.addend_stride);
 
   Eight<float> total[VECTORS] = {};
   NO_UNROLL for (int first = 0; first < p.k; first += 32) {
     const int j = first + lane_id();
     const i64 slot = token * p.k + min(j, p.k - 1);
-    const int row = p.rows[slot];
-    const float weight = p.weights ? p.weights[slot] : 1.f;
+    const int row = __ldcg(p.rows + slot);
+    const float weight = p.weights ? __ldcg(p.weights + slot) : 1.f;
     add_rows<BATCH>(total, p, span, j < p.k ? row : -1, weight);
   }
   if (HAS_IDENTITY) add_identity(total, p, span, token);
   if (HAS_ADDEND) add(total, 1.f, addend);
+  ptx::griddep_wait();
   span.store(p.out + token * p.columns, total);
 }
 
@@ -129,7 +133,6 @@ extern "C" __global__ void combine(const __grid_constant__ CombineParams p) {
   const u32 warp = uniform(blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32);
   const u32 token = warp / p.spans, index = warp % p.spans;
   ptx::griddep_launch_dependents();
-  ptx::griddep_wait();
   if (token >= p.tokens) return;
   if (p.is_wide)
     combine_span<WIDE, 2>(p, token, index);

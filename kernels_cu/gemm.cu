@@ -35,14 +35,11 @@ template <Side M> DEVICE void compute_tile(Shared& s, Cursor& at, const GemmPara
 DEVICE void consume(Shared& s, const GemmParams& p) {
   ptx::griddep_wait();
   Cursor at;
-  TileReader reader;
-  while (true) {
-    const Tile* tile = reader.next(s);
-    const int rows = uniform(tile ? tile->rows : -1);
-    // Without the vote ptxas takes this loop for divergent, and uses no uniform registers in it.
-    if (__any_sync(ALL_LANES, rows < 0)) return;
-    if (rows <= WIDEST_N) compute_tile<Side::weights>(s, at, p, *tile, rows);
-    else if constexpr (TOKENS_AS_M) compute_tile<Side::tokens>(s, at, p, *tile, rows);
+  for (TileReader reader; reader.next(s);) {
+    const Tile& tile = *reader.tile;
+    const int rows = uniform(tile.rows);
+    if (rows <= WIDEST_N) compute_tile<Side::weights>(s, at, p, tile, rows);
+    else if constexpr (TOKENS_AS_M) compute_tile<Side::tokens>(s, at, p, tile, rows);
   }
 }
 

@@ -10,6 +10,7 @@
 //
 // Constants: Id; Entry, the type of the expert map, if MAPPED; LAYER; In and ALIGNED, if QUANTIZE.
 #include "gemm/tile_list.cuh"
+#include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "scan.cuh"
 #include "segment.cuh"
@@ -46,6 +47,13 @@ struct PlanInput {
   Matrices x, codes, scales;
 };
 
+// Weights that the first GEMM will read: a matrix for each expert, with no gaps in it.
+struct PlanHeadStart {
+  const u8* data;
+  i64 expert_stride, expert_bytes;
+  int blocks;
+};
+
 struct PlanParams {
   PlanIds ids;
   PlanSplit split;
@@ -54,6 +62,7 @@ struct PlanParams {
   PlanLayout layout;
   TileList tiles;
   PlanInput input;
+  PlanHeadStart head_start;
 };
 
 // `n` if it is from 0 to `limit`, and otherwise `limit`.
@@ -191,12 +200,27 @@ DEVICE void quantize_input(const PlanInput& input, int block) {
     quantize_group(s, piece, widen(x[piece]), input.codes, input.scales);
 }
 
+// A few tokens leave the memory idle until the GEMM has its tile list. Meanwhile these blocks share
+// out the local experts of the first 32 slots, and ask L2 for the start of their weights.
+DEVICE void fetch_head_start(const PlanIds& ids, const PlanHeadStart& weights, int block) {
+  constexpr int WARP_BYTES = 32 * 1024;
+  const int expert = lane_id() < ids.count ? expert_at(ids, lane_id()) : ids.experts;
+  const u32 local = __ballot_sync(ALL_LANES, expert < ids.experts), count = max(__popc(local), 1);
+  const int warp = threadIdx.x / 32, share = block * 4 + warp;
+  const bool mine = local >> lane_id() & 1 && __popc(local << (31 - lane_id())) == share % count + 1;
+  const i64 offset = i64(share / count) * WARP_BYTES;
+  if (mine && warp < 4 && offset + WARP_BYTES <= weights.expert_bytes)
+    ptx::bulk_prefetch(weights.data + expert * weights.expert_stride + offset, WARP_BYTES);
+}
+
 extern "C" __global__ void __launch_bounds__(1024, 1) plan(const PlanParams p) {
   ptx::griddep_launch_dependents();
   const auto [sorters, rankers, run_length, pitch] = p.split;
-  if (QUANTIZE && blockIdx.x >= sorters) {
+  if (const int block = blockIdx.x - sorters; LAYER && block >= 0) {
     ptx::griddep_wait();
-    return quantize_input(p.input, blockIdx.x - sorters);
+    if (block < p.head_start.blocks) fetch_head_start(p.ids, p.head_start, block);
+    else if (QUANTIZE) quantize_input(p.input, block - p.head_start.blocks);
+    return;
   }
 
   // Shared memory is cleared while the kernel before this one still runs.

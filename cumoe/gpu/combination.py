@@ -41,6 +41,7 @@ def combine_rows(
     *,
     addend: Array | None = None,
     identity: tuple[Array, Array, Array, range] | None = None,
+    early: bool = False,
 ) -> Array:
     """Fill `out[t]` with the sum of `weights[t, j] * y[rows[t, j]]`, and return `out`.
 
@@ -50,6 +51,7 @@ def combine_rows(
         addend: `[T, H]`, which joins the sum with no weight.
         identity: `(x, ids, identity_weights, id_range)`. A slot whose id is in the range adds
             `identity_weights[t, j] * x[t]`. Ids and weights are contiguous, like `weights`.
+        early: All inputs but `y` were complete before the previous kernel began.
     """
     if not out.size:
         return out
@@ -86,6 +88,7 @@ def combine_rows(
         columns=columns,
         spans=spans,
         is_wide=is_wide,
+        early=early,
     )
     launch(kernel, ceil_div(tokens * spans, _WARPS), 32 * _WARPS, params)
     return out

@@ -16,7 +16,7 @@ from ..runtime.sources import struct
 from .combination import combine_rows
 from .gemm import Work, gemm
 from .matmul import as_rows
-from .operands import Weights, check_pair, element, tokens_of, weights_of
+from .operands import Weights, check_pair, codes, element, tokens_of, weights_of
 from .planning import plan_layer
 from .scratch import Scratch
 
@@ -67,7 +67,7 @@ def moe(
             f"{needed}; see cumoe.workspace_size"
         )
     buffers = _Buffers(Scratch(address(workspace)), experts, len(ids), k, not batch_invariant)
-    weights = packing.contiguous(weights, FP32)
+    ids, weights = packing.contiguous(ids), packing.contiguous(weights, FP32)
     source = x if quantizes else as_rows(x, first.element)
     tokens = buffers.input.tokens() if quantizes else tokens_of(source)
     tokens.slots, tokens.slots_per_token = buffers.slots, k
@@ -82,6 +82,7 @@ def moe(
         slots=buffers.slots,
         tile_list=buffers.work.tile_list,
         quantize=(x, tokens.data, tokens.stride, tokens.scales.data) if quantizes else None,
+        head_start=codes(experts.up) if buffers.work.tile is tiles.DECODE else None,
     )
     hidden, y = buffers.hidden, buffers.y
     gemm(buffers.work, 0, tokens, first, hidden.output(), hidden.dtype, experts.activation)
@@ -92,7 +93,8 @@ def moe(
         None if experts.weight_on_input else weights,
         out,
         addend=addend,
-        identity=(x, packing.contiguous(ids), weights, identity) if identity else None,
+        identity=(x, ids, weights, identity) if identity else None,
+        early=True,
     )
 
 
@@ -129,7 +131,7 @@ class _Buffers:
         first, second = _network(experts)
         slots, scaled = tokens * k, first.element == E4M3
         row_scales = first.row_scales or second.row_scales
-        tile = tiles.choose_tile(tiles.Problem(len(experts), slots, tokens, scaled, row_scales))
+        tile = tiles.choose_tile(tiles.Problem(len(experts), slots, tokens, row_scales))
         self.work = Work(scratch, tile, slots, len(experts), gemms=2, split=split)
         self.rows, self.slots = scratch.take(4 * slots), scratch.take(4 * slots)
         self.input = _Matrix(scratch, tokens if scaled else 0, second.features, E4M3)

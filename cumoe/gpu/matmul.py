@@ -41,7 +41,7 @@ def matmul(
     bias = None if bias is None else packing.contiguous(bias, FP32)
     weights = weights_of((w, bias))
     most_rows = rows // experts if groups is None else rows
-    problem = tiles.Problem(experts, rows, most_rows, isinstance(w, QArray), weights.row_scales)
+    problem = tiles.Problem(experts, rows, most_rows, weights.row_scales)
     tile = tiles.choose_tile(problem)
 
     Work(measure := Scratch(), tile, rows, experts, gemms=1)

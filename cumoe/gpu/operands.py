@@ -28,6 +28,10 @@ def check_pair(call: str, names: str, a: Format | DType, w: Format | DType) -> N
         )
 
 
+def codes(x: Operand) -> Array:
+    return x.data if isinstance(x, QArray) else x
+
+
 def element(x: Operand) -> DType:
     return E4M3 if isinstance(x, QArray) else x.dtype
 
@@ -40,7 +44,7 @@ def has_row_scales(w: Operand) -> bool:
 
 def tokens_of(x: Operand) -> Any:
     """The `Tokens` of a matrix that is laid out as `qarray.packed` leaves it."""
-    data = x.data if isinstance(x, QArray) else x
+    data = codes(x)
     tokens = struct("Tokens")(address(data), data.strides[0], data.shape[1] * data.itemsize)
     if isinstance(x, QArray):
         tokens.scales = _scales(x)
@@ -75,7 +79,7 @@ def weights_of(*matrices: tuple[Operand, Array | None]) -> Weights:
 
 
 def _weight_map(w: Operand) -> Any:
-    data = w.data if isinstance(w, QArray) else w
+    data = codes(w)
     experts, features, columns = (1, *data.shape)[-3:]
     strides = data.strides[-2], data.strides[0]
     sizes = columns * data.itemsize, features, experts

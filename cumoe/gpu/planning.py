@@ -21,6 +21,9 @@ MAX_SORTERS = 32
 MAX_COUNTERS = 27 * 1024
 """108 KB of shared memory, so that an SM holds two blocks."""
 
+HEAD_START_BLOCKS = 64
+"""Each fetches 128 KB. An H100 reads those 8 MB in the time that a short plan takes."""
+
 MAX_THREADS = 1024
 
 MAX_QUANTIZING_THREADS = 512
@@ -104,6 +107,7 @@ def plan_layer(
     slots: int,
     tile_list: Any,
     quantize: tuple[Array, int, int, int] | None = None,
+    head_start: Array | None = None,
 ) -> None:
     """The compact plan of a fused layer, its tile list and its quantized input, in one launch.
 
@@ -113,12 +117,16 @@ def plan_layer(
         tile_list: The `TileList` to build.
         quantize: `(x, codes, codes_stride, scales)`, to quantize `x [T, H]` to `FP8_GROUP`: the
             address of the codes, the bytes between their rows, and that of contiguous scales.
+        head_start: Aligned weights `[E, N, K]` that the next kernel reads, to begin fetching.
     """
     max_threads = MAX_THREADS if quantize is None else MAX_QUANTIZING_THREADS
     split = divide(ids.size, ids.size, num_experts, max_threads)
     params = struct("PlanParams")(
         _ids(ids, num_experts, expert_offset, expert_map), split[1:], rows, slots, tiles=tile_list
     )
+    if head_start is not None and head_start.strides[1] == head_start.shape[2] * head_start.itemsize:
+        expert_bytes = head_start.shape[1] * head_start.strides[1]
+        params.head_start = address(head_start), head_start.strides[0], expert_bytes, HEAD_START_BLOCKS
     if quantize is None:
         _launch(plan_kernel(ids.dtype, _dtype(expert_map), True), split, params)
         return
@@ -158,4 +166,5 @@ def _dtype(expert_map: Array | None) -> DType | None:
 
 def _launch(kernel: Kernel, split: Split, params: Any, quantizers: int = 0) -> None:
     shared = (params.ids.experts + 1) * split.pitch * INT32.itemsize
-    launch(kernel, split.sorters + quantizers, split.threads, params, shared=shared)
+    blocks = split.sorters + params.head_start.blocks + quantizers
+    launch(kernel, blocks, split.threads, params, shared=shared)

@@ -58,49 +58,78 @@ template <int N, Side M> DEVICE void accumulate(Shared& s, Cursor& at, int steps
   release(s, previous);
 }
 
-// The factors that turn one half's products in one step into values. Those of sum i are at [i].
-template <int N, Side M> struct Factors {
-  float by_m[2], by_n[M == Side::tokens ? 1 : N / 4];
-
-  DEVICE Factors(const StepScales& scales, const GemmParams& p, const Tile& tile, int half, int step) {
-    const float shared = ROW_SCALES ? 1.f : scales.halves[half];
-    UNROLL for (int j = 0; j < 2; ++j) {
-      const int m = Sums<M>::m(2 * j);
-      if (M == Side::tokens) by_m[j] = shared * scales.tokens[m];
-      if (ROW_SCALES)
-        by_m[j] = weight_scales(p, half, tile.expert, tile.first_feature(half) + m)
-            [i64(tile.first_step + step) * p.halves[half].scales.step_stride];
-    }
-    if constexpr (M == Side::weights) UNROLL for (int j = 0; j < N / 8; ++j) {
-      const float2 pair = reinterpret_cast<const float2&>(scales.tokens[Sums<M>::n(4 * j)]);
-      by_n[2 * j] = shared * pair.x, by_n[2 * j + 1] = shared * pair.y;
-      ptx::pin(by_n[2 * j]), ptx::pin(by_n[2 * j + 1]);
-    }
-  }
-
-  DEVICE float operator[](int i) const {
-    if constexpr (M == Side::tokens) return by_m[i / 2 % 2];
-    else return by_n[i / 4 * 2 + i % 2] * (ROW_SCALES ? by_m[i / 2 % 2] : 1.f);
-  }
-};
-
 // FP8 products leave the tensor core after every step, to be scaled and added in float32: its own
 // accumulator keeps only about 14 bits. One warpgroup multiplies while the other adds.
-template <int N, Side M>
-DEVICE void accumulate_scaled(Shared& s, Cursor& at, int steps, Sums<M>& sums, const GemmParams& p, const Tile& tile) {
+template <int N, Side M> DEVICE void start_products(float (&d)[N / 2], const Stage& stage, int half, int warpgroup) {
+  ptx::wgmma_fence();
+  multiply_half<N, M>(d, stage, half, warpgroup, false);
+  ptx::wgmma_commit();
+}
+
+template <int N> DEVICE void finish_products(float (&d)[N / 2]) {
+  ptx::wgmma_wait<0>();
+  pin<N>(d);
+}
+
+// Full tiles are bound by the tensor core, which idles if both warpgroups are between products. So
+// all but the additions happens while a product is in flight, the wait for the next step included.
+template <int N>
+DEVICE void accumulate_scaled(Shared& s, Cursor& at, int steps, Sums<Side::tokens>& sums, const GemmParams&, const Tile&) {
+  const int warpgroup = uniform(threadIdx.x / 128);
+  const auto next_factors = [&]() -> float4 {
+    wait_for_stage(s, at);
+    const StepScales& scales = s.scales[at.slot];
+    const float upper = scales.tokens[sums.row(0)], lower = scales.tokens[sums.row(2)];
+    const float2 halves = reinterpret_cast<const float2&>(scales.halves);
+    return {upper * halves.x, lower * halves.x, upper * halves.y, lower * halves.y};
+  };
+  float products[N / 2];
+  const auto add = [&](int half, float upper, float lower) {
+    UNROLL for (int i = 0; i < N / 2; ++i) sums.at[half][i] += (i & 2 ? lower : upper) * products[i];
+  };
+
+  float4 factors = next_factors();
+  NO_UNROLL for (int left = steps; left > 0; --left) {
+    const int stage = at.stage;
+    const float4 now = factors;
+    start_products<N, Side::tokens>(products, s.ring[stage], 0, warpgroup);
+    finish_products<N>(products);
+    add(0, now.x, now.y);
+    start_products<N, Side::tokens>(products, s.ring[stage], 1, warpgroup);
+    at.advance();
+    if (left > 1) factors = next_factors();
+    finish_products<N>(products);
+    release(s, stage);
+    add(1, now.z, now.w);
+  }
+}
+
+// With weights as M, a thread's products span N / 4 tokens and two rows of weights.
+template <int N>
+DEVICE void accumulate_scaled(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums, const GemmParams& p, const Tile& tile) {
   const int warpgroup = uniform(threadIdx.x / 128);
   float products[N / 2];
-  NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
+  NO_UNROLL for (int step = 0; step < steps; ++step, at.advance()) {
     const Stage& stage = wait_for_stage(s, at);
+    const StepScales& scales = s.scales[at.slot];
     UNROLL for (int half = 0; half < 2; ++half) {
-      ptx::wgmma_fence();
-      multiply_half<N, M>(products, stage, half, warpgroup, false);
-      ptx::wgmma_commit();
-      const Factors<N, M> factors(s.scales[at.slot], p, tile, half, i);
-      ptx::wgmma_wait<0>();
-      pin<N>(products);
+      start_products<N, Side::weights>(products, stage, half, warpgroup);
+      float by_row[2] = {1.f, 1.f}, by_token[N / 4];
+      if (ROW_SCALES) UNROLL for (int j = 0; j < 2; ++j) {
+        const int feature = tile.first_feature(half) + sums.feature(2 * j);
+        const i64 column = i64(tile.first_step + step) * p.halves[half].scales.step_stride;
+        by_row[j] = weight_scales(p, half, tile.expert, feature)[column];
+      }
+      UNROLL for (int j = 0; j < N / 8; ++j) {
+        const float by_half = ROW_SCALES ? 1.f : scales.halves[half];
+        const float2 pair = reinterpret_cast<const float2&>(scales.tokens[sums.row(4 * j)]);
+        by_token[2 * j] = by_half * pair.x, by_token[2 * j + 1] = by_half * pair.y;
+      }
+      pin<N / 2>(by_token);
+      finish_products<N>(products);
       if (half == 1) release(s, at.stage);
-      UNROLL for (int j = 0; j < N / 2; ++j) sums.at[half][j] += factors[j] * products[j];
+      UNROLL for (int i = 0; i < N / 2; ++i)
+        sums.at[half][i] += by_token[i / 4 * 2 + i % 2] * by_row[i / 2 % 2] * products[i];
     }
   }
 }

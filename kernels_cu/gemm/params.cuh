@@ -36,7 +36,7 @@ struct Schedule {
   const Band* bands;
   const int* pieces;
   int* counters;    // zero at the start: tickets drawn, then arrivals at each split tile
-  float* partials;  // room for one tile for each block
+  void* partials;   // room for one tile for each block
   int max_splits;
   int early;  // the list and the weights are older than the previous kernel
 };
@@ -62,7 +62,7 @@ constexpr int TILE_FEATURES = GATED ? HALF_ROWS : 2 * HALF_ROWS;
 // With tokens as wgmma's M side a thread needs two token scales, instead of one for every four
 // rows. So FP8 tiles that are nearly full run that way, and all others with tokens as N.
 constexpr bool TOKENS_AS_M = SCALED && ROWS == 128 && !ROW_SCALES;
-constexpr int WIDEST_N = TOKENS_AS_M ? ROWS - 16 : ROWS;
+constexpr int WIDEST_N = TOKENS_AS_M ? ROWS - 32 : ROWS;
 
 constexpr int CONSUMERS = 256, TOKEN_LOADERS = 64, THREADS = 384;
 

@@ -54,11 +54,15 @@ struct Cursor {
 // A warp's place in the queue. A tile stays valid until the warp asks for the next.
 struct TileReader {
   u32 count = 0;
+  const Tile* tile;
 
-  DEVICE const Tile* next(Shared& s) {
+  // Waits for the next tile, and returns whether there is one. The whole warp calls it. Without
+  // the vote ptxas takes the caller's loop for divergent, and uses no uniform registers in it.
+  DEVICE bool next(Shared& s) {
     const u32 at = count++;
     ptx::mbarrier_wait(s.queued[at % QUEUE], at / QUEUE % 2);
-    return s.queue[at % QUEUE].rows < 0 ? nullptr : &s.queue[at % QUEUE];
+    tile = &s.queue[at % QUEUE];
+    return __all_sync(ALL_LANES, tile->rows >= 0);
   }
 };
 

@@ -96,4 +96,5 @@ DEVICE void schedule(Shared& s, const GemmParams& p) {
     ticket = __shfl_sync(LANES, ticket, 0);
   }
   send({.rows = -1});
+  ptx::griddep_launch_dependents();  // the next GEMM can set up while this one's last steps load
 }

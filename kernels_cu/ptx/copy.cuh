@@ -1,4 +1,4 @@
-// Copies into shared memory. sm_90.
+// Copies into shared memory and into L2. sm_90.
 #pragma once
 #include "ptx/mbarrier.cuh"
 
@@ -33,13 +33,23 @@ DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& 
         "r"(shared_address(&b)), "l"(policy), "h"(u16(0b11)) : "memory");
 }
 
+// Asks L2 for a range whose start and size are multiples of 16 bytes.
+DEVICE void bulk_prefetch(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+DEVICE void cp_async_16(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+               ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 // Fills 16 bytes: `bytes` of them from memory, and the rest with zeros.
 DEVICE void cp_async_16(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
-DEVICE void cp_async(float* to, const float* from) {
+DEVICE void cp_async_4(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
                ::"r"(shared_address(to)), "l"(from) : "memory");
 }

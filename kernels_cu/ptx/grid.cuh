@@ -53,6 +53,5 @@ template <int REGISTERS> DEVICE void setmaxnreg_dec() {
 
 // No instruction. The compiler must hold `x` in a register here, and forgets what it knew of it.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-DEVICE void pin(int& x) { asm volatile("" : "+r"(x)); }
 
 }  // namespace ptx

@@ -14,4 +14,12 @@ DEVICE float max_nan(float a, float b) {
   return a;
 }
 
+// base + index * stride in one instruction. It is volatile, or a loop's addresses would be hoisted
+// into more registers than there are.
+DEVICE const void* mad_wide(u32 index, u32 stride, const void* base) {
+  const void* address;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+  return address;
+}
+
 }  // namespace ptx

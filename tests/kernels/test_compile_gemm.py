@@ -20,15 +20,15 @@ FIRST = {"activation": "swiglu", "gated": True, "gather": True}
 EXTRAS = {"biased": True, "weighted": True}
 
 KERNELS = [
-    gemm_kernel(tiles.WIDE_8_BIT, E4M3, E4M3, **FIRST),
-    gemm_kernel(tiles.WIDE_8_BIT, E4M3, E4M3, **FIRST, **EXTRAS),
-    gemm_kernel(tiles.WIDE_8_BIT, E4M3, BF16),
-    gemm_kernel(tiles.WIDE_8_BIT, E4M3, FP32, biased=True),
+    gemm_kernel(tiles.WIDE, E4M3, E4M3, **FIRST),
+    gemm_kernel(tiles.WIDE, E4M3, E4M3, **FIRST, **EXTRAS),
+    gemm_kernel(tiles.WIDE, E4M3, BF16),
+    gemm_kernel(tiles.WIDE, E4M3, FP32, biased=True),
     gemm_kernel(tiles.WIDE_ROW_SCALES, E4M3, E4M3, **FIRST, row_scales=True),
-    gemm_kernel(tiles.WIDE_16_BIT, BF16, BF16, **FIRST),
-    gemm_kernel(tiles.WIDE_16_BIT, FP16, FP16, **FIRST, **EXTRAS),
-    gemm_kernel(tiles.WIDE_16_BIT, BF16, BF16),
-    gemm_kernel(tiles.WIDE_16_BIT, BF16, FP32, biased=True),
+    gemm_kernel(tiles.WIDE, BF16, BF16, **FIRST),
+    gemm_kernel(tiles.WIDE, FP16, FP16, **FIRST, **EXTRAS),
+    gemm_kernel(tiles.WIDE, BF16, BF16),
+    gemm_kernel(tiles.WIDE, BF16, FP32, biased=True),
     gemm_kernel(tiles.DECODE, E4M3, E4M3, **FIRST),
     gemm_kernel(tiles.DECODE, E4M3, FP16, row_scales=True),
     gemm_kernel(tiles.DECODE, FP16, FP32),

@@ -14,8 +14,8 @@ TILES = {
     "decode bf16": (tiles.DECODE, BF16),
     "decode fp8": (tiles.DECODE, FP8_BLOCK),
     "decode row scales": (tiles.DECODE, FP8_ROW),
-    "wide bf16": (tiles.WIDE_16_BIT, BF16),
-    "wide fp8": (tiles.WIDE_8_BIT, FP8_BLOCK),
+    "wide bf16": (tiles.WIDE, BF16),
+    "wide fp8": (tiles.WIDE, FP8_BLOCK),
     "wide row scales": (tiles.WIDE_ROW_SCALES, FP8_ROW),
 }
 
