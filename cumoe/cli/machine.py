@@ -54,7 +54,7 @@ def gpu_problems() -> list[str]:
         dlpack.import_cupy()
         from ..runtime import device
 
-        device.check_architecture(device.current())
+        device.architecture(device.current())
     except (OSError, RuntimeError) as error:
         return [f"CuPy has no usable GPU: {' '.join(str(error).split())}"]
     return []

@@ -7,24 +7,22 @@ from typing import Any
 import cupy
 
 from ..formats import BF16, E4M3, FP16, FP32, INT32, DType
-from . import device, sources
-
-OPTIONS = (
-    f"-arch=sm_{device.ARCHITECTURE}a",
-    "-std=c++20",
-    "-default-device",
-    f"-I{sources.FOLDER}",
-)
+from . import sources
 
 _TYPES = {BF16: "bf16", FP16: "f16", FP32: "float", E4M3: "e4m3", INT32: "int"}
 _TYPES[cupy.dtype("int64")] = "i64"
+
+
+def options(architecture: int) -> tuple[str, ...]:
+    target = "90a" if architecture == 90 else architecture  # wgmma needs the suffix
+    return f"-arch=sm_{target}", "-std=c++20", "-default-device", f"-I{sources.FOLDER}"
 
 
 class Kernel(ABC):
     """One specialisation of a kernel. `str` describes it in a line."""
 
     @abstractmethod
-    def load(self) -> Any:
+    def load(self, architecture: int) -> Any:
         """Compile it, or find it in the disk cache, as a `cupy.RawKernel`."""
 
 
@@ -46,9 +44,10 @@ class CudaKernel(Kernel):
             lines.append(f"{keyword} {name} = {_literal(value)};")
         return "\n".join((*lines, f'#include "{self.file}"', ""))
 
-    def load(self) -> Any:
+    def load(self, architecture: int) -> Any:
         # No name_expressions: with them, CuPy skips its disk cache.
-        return cupy.RawModule(code=self.source, options=OPTIONS).get_function(self.name)
+        module = cupy.RawModule(code=self.source, options=options(architecture))
+        return module.get_function(self.name)
 
 
 @cache

@@ -5,7 +5,8 @@ from typing import Any
 
 import cupy
 
-ARCHITECTURE = 90
+ARCHITECTURES = (80, 86, 89, 90, 100, 120)
+"""Those that the tests compile for."""
 
 
 def ok(result: tuple[Any, ...]) -> Any:
@@ -25,10 +26,13 @@ def multiprocessors(index: int) -> int:
     return int(cupy.cuda.Device(index).attributes["MultiProcessorCount"])
 
 
-def check_architecture(index: int) -> None:
+@cache
+def architecture(index: int) -> int:
+    """The compute capability, as in `sm_90`."""
     found = int(cupy.cuda.Device(index).compute_capability)
-    if found != ARCHITECTURE:
+    if found < ARCHITECTURES[0]:
         raise OSError(
-            f"cuda:{index} is sm_{found}, but cumoe's kernels need a Hopper GPU (sm_90), "
-            "such as an H100. NumPy arrays run anywhere"
+            f"cuda:{index} is sm_{found}, but cumoe's kernels need an Ampere GPU (sm_80) or a "
+            "later one. NumPy arrays run anywhere"
         )
+    return found

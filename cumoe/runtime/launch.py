@@ -1,7 +1,7 @@
 """The one launcher, for raw CUDA and Numba kernels alike.
 
-Every launch is a dependent launch: the kernel may start while the one before it still runs, and
-must execute `griddepcontrol.wait` before it touches memory that another kernel uses.
+From Hopper on, every launch is a dependent launch: the kernel may start while the one before it
+still runs, and must execute `griddepcontrol.wait` before it touches memory that another one uses.
 """
 
 import ctypes
@@ -41,8 +41,9 @@ def launch(kernel: Kernel, blocks: int, threads: int, *arguments: Any, shared: i
     """Launch on CuPy's current stream. Arguments are ctypes values; no blocks means no launch."""
     if not blocks:
         return
-    function = _function(kernel, device.current())
-    config = _config(blocks, threads, shared, cupy.cuda.get_current_stream().ptr)
+    index = device.current()
+    function = _function(kernel, index)
+    config = _config(index, blocks, threads, shared, cupy.cuda.get_current_stream().ptr)
     table = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
     device.ok(driver.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
     if (kernels := _trace.get()) is not None:
@@ -51,8 +52,7 @@ def launch(kernel: Kernel, blocks: int, threads: int, *arguments: Any, shared: i
 
 @cache
 def _loaded(kernel: Kernel, index: int) -> Any:
-    device.check_architecture(index)
-    loaded = kernel.load()
+    loaded = kernel.load(device.architecture(index))
     limit = cupy.cuda.Device(index).attributes["MaxSharedMemoryPerBlockOptin"]
     loaded.max_dynamic_shared_size_bytes = limit - loaded.shared_size_bytes
     return loaded
@@ -64,7 +64,7 @@ def _function(kernel: Kernel, index: int) -> Any:
 
 
 @lru_cache(4096)
-def _config(blocks: int, threads: int, shared: int, stream: int) -> Any:
+def _config(index: int, blocks: int, threads: int, shared: int, stream: int) -> Any:
     """Building one costs twice as much as the launch."""
     dependent = driver.CUlaunchAttribute()
     dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -73,5 +73,6 @@ def _config(blocks: int, threads: int, shared: int, stream: int) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared, driver.CUstream(stream)
-    config.attrs, config.numAttrs = [dependent], 1
+    if device.architecture(index) >= 90:
+        config.attrs, config.numAttrs = [dependent], 1
     return config

@@ -19,7 +19,6 @@ import cupy
 import numpy as np
 
 from .compile import Kernel
-from .device import ARCHITECTURE
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -38,35 +37,35 @@ class NumbaKernel(Kernel):
         settings = (f"{name}={value}" for name, value in self.settings._asdict().items())
         return " ".join((self.name, *settings))
 
-    def load(self) -> Any:
+    def load(self, architecture: int) -> Any:
         # The driver reads a private copy, so the cache may be read-only or change meanwhile.
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(self.cubin())
+            file.write(self.cubin(architecture))
             file.flush()
             loaded = cupy.RawModule(path=file.name).get_function(self.name)
             _ = loaded.kernel  # CuPy loads lazily, and the file is about to go.
             return loaded
 
-    def cubin(self) -> bytes:
-        path = self.cache_path()
+    def cubin(self, architecture: int = 90) -> bytes:
+        path = self.cache_path(architecture)
         cubin = _read_entry(path)
         if cubin is None:
-            cubin, _ = link(self.ptx())
+            cubin, _ = link(self.ptx(architecture), architecture)
             _write_entry(path, cubin)
         return cubin
 
-    def cache_path(self) -> Path:
+    def cache_path(self, architecture: int = 90) -> Path:
         folder = os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache")
-        key = f"{self} {ARCHITECTURE} {_toolchain()} {_source_digest(self.module)}"
+        key = f"{self} {architecture} {_toolchain()} {_source_digest(self.module)}"
         return Path(folder, f"cumoe_{self.name}_{hashlib.sha256(key.encode()).hexdigest()}.bin")
 
-    def ptx(self) -> str:
+    def ptx(self, architecture: int = 90) -> str:
         """Compile it, with or without a GPU."""
         from unittest import mock
 
         cuda = import_numba()
         function, signature = import_module(self.module).build(self.settings)
-        capability = divmod(ARCHITECTURE, 10)
+        capability = divmod(architecture, 10)
         # Device functions ask the GPU for its architecture, whatever `cc` says.
         gpu = SimpleNamespace(compute_capability=capability)
         with mock.patch("numba.cuda.dispatcher.get_current_device", lambda: gpu):
@@ -87,11 +86,11 @@ def import_numba() -> Any:
         ) from error
 
 
-def link(ptx: str) -> tuple[bytes, str]:
+def link(ptx: str, architecture: int = 90) -> tuple[bytes, str]:
     """A cubin, and a log of its registers and spills. A driver rejects PTX newer than itself."""
     from cuda.bindings import nvjitlink
 
-    options = [f"-arch=sm_{ARCHITECTURE}", "-Xptxas=-v"]
+    options = [f"-arch=sm_{architecture}", "-Xptxas=-v"]
     linker = nvjitlink.create(len(options), options)
     try:
         text = ptx.encode()

@@ -33,9 +33,10 @@ DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& 
         "r"(shared_address(&b)), "l"(policy), "h"(u16(0b11)) : "memory");
 }
 
-// Asks L2 for a range whose start and size are multiples of 16 bytes.
+// Asks L2 for a range whose start and size are multiples of 16 bytes, if the GPU can.
 DEVICE void bulk_prefetch(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+  if constexpr (__CUDA_ARCH__ >= 900)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 DEVICE void cp_async_16(void* to, const void* from) {

@@ -1,14 +1,19 @@
-// Dependent launch, clusters and the division of a block. sm_90.
+// Dependent launch, clusters and the division of a block. Before sm_90 a kernel starts only when
+// the last has ended, so the first two do nothing.
 #pragma once
 
 namespace ptx {
 
 // Blocks until the kernel before this one is complete and its writes are visible. Loads through
 // `const __restrict__` or __ldg may be hoisted above it, so earlier kernels' output takes neither.
-DEVICE void griddep_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void griddep_wait() {
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // The next kernel may start once every block has called this or exited.
-DEVICE void griddep_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void griddep_launch_dependents() {
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 // Orders no memory but the set-up of barriers that fence_mbarrier_init has published.
 DEVICE void cluster_sync() {

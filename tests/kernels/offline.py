@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_binary_utility, find_nvidia_header_directory
 
-from cumoe.runtime.compile import OPTIONS
+from cumoe.runtime.compile import options
 from cumoe.runtime.device import ok
 
 
@@ -22,11 +22,11 @@ class Compiled:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def compile_offline(kernel, appended=""):
+def compile_offline(kernel, appended="", architecture=90):
     headers = find_nvidia_header_directory("cudart")
-    options = [*OPTIONS, "-ftz=true", "--ptxas-options=-v", f"-I{headers}"]
+    flags = [*options(architecture), "-ftz=true", "--ptxas-options=-v", f"-I{headers}"]
     program = ok(nvrtc.nvrtcCreateProgram((kernel.source + appended).encode(), b"k.cu", 0, [], []))
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])
     log = b" " * ok(nvrtc.nvrtcGetProgramLogSize(program))
     nvrtc.nvrtcGetProgramLog(program, log)
     assert not status, log.decode()
