@@ -3,7 +3,19 @@
 from .activations import GEGLU, IDENTITY, RELU2, SWIGLU, Activation
 from .checkpoints import load
 from .experts import Experts
-from .formats import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, Format
+from .formats import (
+    FP8_BLOCK,
+    FP8_GROUP,
+    FP8_ROW,
+    FP8_TENSOR,
+    INT4,
+    INT8_GROUP,
+    INT8_ROW,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Format,
+)
 from .groups import Groups, Plan
 from .layer import MoE
 from .qarray import QArray
@@ -30,6 +42,12 @@ __all__ = [
     "FP8_TENSOR",
     "GEGLU",
     "IDENTITY",
+    "INT4",
+    "INT8_GROUP",
+    "INT8_ROW",
+    "MXFP4",
+    "MXFP8",
+    "NVFP4",
     "RELU2",
     "SWIGLU",
     "Activation",

@@ -82,6 +82,22 @@ def shape(call: str, name: str, value: Any, **sizes: int | None) -> None:
     raise ValueError(f"{call}: {name} is {list(actual)}, but must be [{wanted}]")
 
 
+def broadcasts(call: str, name: str, value: Any, wanted: tuple[int, ...], meaning: str) -> None:
+    """Check that `value` broadcasts to the shape `wanted`, which is that of `meaning`."""
+    sides = zip(reversed(value.shape), reversed(wanted), strict=False)
+    if value.ndim > len(wanted) or any(got not in (1, want) for got, want in sides):
+        raise ValueError(
+            f"{call}: {name} is {list(value.shape)}, but must broadcast to {list(wanted)}, "
+            f"{meaning}"
+        )
+
+
+def positive(call: str, name: str, value: Any) -> float:
+    if number(call, name, value) <= 0:
+        raise ValueError(f"{call}: {name} is {value}, but must be positive")
+    return float(value)
+
+
 def dtype(call: str, value: Any, allowed: Collection[DType] = FLOATS) -> DType:
     """A `dtype=` argument, which may be NumPy's, torch's or JAX's, or a name."""
     is_torch = type(value).__module__ == "torch"

@@ -8,9 +8,10 @@ from . import checks, packing
 from .activations import SWIGLU, Activation, check_activation
 from .formats import FP32, Format
 from .groups import MAX_EXPERTS
+from .interop import dlpack
 from .interop.dlpack import Array
 from .interop.scopes import scope
-from .qarray import Operand, QArray, check_operand, packed
+from .qarray import Operand, QArray, check_operand, packed, sorted_by_group
 from .values import Value, first_array, map_arrays, on_gpu, view
 
 
@@ -24,11 +25,13 @@ class Experts(Value):
         down: `[E, H, I]`.
         activation: The function between the GEMMs.
         act_format: The format that each GEMM's input is quantized to, or None to leave it.
+        input_scale, hidden_scale: Static scales for the inputs of the first and second GEMM: a
+            number or an array of one element. For NVFP4 they are the outer scales.
         gate_bias, up_bias, down_bias: `[E, I]`, `[E, I]` and `[E, H]`.
         weight_on_input: Apply the router's weight to an expert's input, as Llama 4 does.
 
     On a GPU, weights whose rows are contiguous and 16-byte aligned are read where they lie. Others
-    are copied once, here, as are scales and biases that are not float32.
+    are copied once, here, as are weights with a `group_index` and biases that are not float32.
     """
 
     gate: Operand | None
@@ -37,6 +40,8 @@ class Experts(Value):
     _: KW_ONLY
     activation: Activation = SWIGLU
     act_format: Format | None = None
+    input_scale: Array | float | None = None
+    hidden_scale: Array | float | None = None
     gate_bias: Array | None = None
     up_bias: Array | None = None
     down_bias: Array | None = None
@@ -58,10 +63,30 @@ class Experts(Value):
         check_activation("Experts", self.activation, count)
         if self.act_format is not None:
             checks.instance("Experts", "act_format", self.act_format, Format)
+            if self.act_format.bits == 4 and (inner % 2 or hidden % 2):
+                raise ValueError(
+                    f"Experts: I is {inner} and H is {hidden}, but {self.act_format} packs two "
+                    "codes to a byte, so both must be even"
+                )
+        for name in ("input_scale", "hidden_scale"):
+            self._check_static_scale(name)
         checks.flag("Experts", "weight_on_input", self.weight_on_input)
         if on_gpu(self):
             with scope(first_array(self)):
                 for_kernels(view(self))
+
+    def _check_static_scale(self, name: str) -> None:
+        if (scale := getattr(self, name)) is None:
+            return
+        if self.act_format is None:
+            raise ValueError(f"Experts: {name} is for quantized activations, so pass act_format=")
+        if not dlpack.is_array(scale):
+            object.__setattr__(self, name, checks.positive("Experts", name, scale))
+        elif checks.array("Experts", name, scale).size != 1:
+            raise ValueError(
+                f"Experts: {name} is {list(scale.shape)}, but all experts share one; "
+                "pass the largest"
+            )
 
     def __len__(self) -> int:
         return int(self.up.shape[0])
@@ -105,6 +130,8 @@ def _float32_parameters(activation: Activation) -> Activation:
 def _update(copy: Any, source: Any) -> None:
     if copy is source:
         return
+    if isinstance(source, QArray):
+        source = sorted_by_group(source)
     if isinstance(copy, Experts | QArray | Activation):
         for name, part in copy._fields.items():
             _update(part, source._fields[name])

@@ -12,6 +12,11 @@ BF16: DType = np.dtype(ml_dtypes.bfloat16)
 FP16: DType = np.dtype(np.float16)
 FP32: DType = np.dtype(np.float32)
 E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
+E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+E2M1: DType = np.dtype(ml_dtypes.float4_e2m1fn)
+UINT4: DType = np.dtype(ml_dtypes.uint4)
+INT8: DType = np.dtype(np.int8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 UINT8: DType = np.dtype(np.uint8)
@@ -19,17 +24,28 @@ UINT8: DType = np.dtype(np.uint8)
 HALVES = (BF16, FP16)
 FLOATS = (BF16, FP16, FP32)
 INDICES = (INT32, INT64)
-ELEMENTS = {"e4m3": E4M3}
+
+ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2, "int8": INT8, "int4": UINT4, "e2m1": E2M1}
+"""The type of one code, unpacked."""
+
+LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "int8": 127.0, "int4": 7.0, "e2m1": 6.0}
+"""What `quantize` maps a block's largest magnitude to."""
+
+ZEROS = {"int8": 0, "int4": 8}
+"""The elements that may have zero points, and the one that each has by default."""
+
+SCALES = {"float32": FP32, "e8m0": E8M0, "e4m3": E4M3}
 
 
 @dataclass(frozen=True)
 class Format:
-    """How a matrix is quantized: `value = code * scale`, with one scale for each block.
+    """How a matrix is quantized: a code for each value, and a scale for each block.
 
     Attributes:
-        element: The type of a code: "e4m3".
+        element: The type of a code: "e4m3", "e5m2", "int8", "int4" or "e2m1".
         block: The rows and columns that share a scale. None spans the whole axis.
-        scale: The type of the scales that `quantize` computes: "float32".
+        scale: The type of a scale: "float32", which admits BF16 and FP16 too; "e8m0", a power of
+            two; or "e4m3", whose short range `quantize` extends with an outer scale.
     """
 
     element: str
@@ -37,10 +53,9 @@ class Format:
     scale: str = "float32"
 
     def __post_init__(self) -> None:
-        if self.element not in ELEMENTS:
-            raise ValueError(f"Format: element is {self.element!r}; known: {', '.join(ELEMENTS)}")
-        if self.scale != "float32":
-            raise ValueError(f"Format: scale is {self.scale!r}; known: float32")
+        for name, known in (("element", ELEMENTS), ("scale", SCALES)):
+            if not isinstance(value := getattr(self, name), str) or value not in known:
+                raise ValueError(f"Format: {name} is {value!r}; known: {', '.join(known)}")
         sides = self.block if isinstance(self.block, tuple | list) else ()
         if len(sides) != 2 or not all(n is None or (type(n) is int and n > 0) for n in sides):
             raise ValueError(
@@ -48,6 +63,11 @@ class Format:
                 "each a positive integer or None for the whole axis"
             )
         object.__setattr__(self, "block", tuple(sides))
+
+    @property
+    def bits(self) -> int:
+        """The width of a code: 8 or 4."""
+        return 4 if self.element in ("int4", "e2m1") else 8
 
     def __str__(self) -> str:
         return next((name for name, preset in PRESETS.items() if preset == self), repr(self))
@@ -57,12 +77,24 @@ FP8_TENSOR = Format("e4m3", (None, None))
 FP8_ROW = Format("e4m3", (1, None))
 FP8_GROUP = Format("e4m3", (1, 128))
 FP8_BLOCK = Format("e4m3", (128, 128))
+INT8_ROW = Format("int8", (1, None))
+INT8_GROUP = Format("int8", (1, 128))
+INT4 = Format("int4", (1, 128))
+MXFP8 = Format("e4m3", (1, 32), "e8m0")
+MXFP4 = Format("e2m1", (1, 32), "e8m0")
+NVFP4 = Format("e2m1", (1, 16), "e4m3")
 
 PRESETS = {
     "FP8_TENSOR": FP8_TENSOR,
     "FP8_ROW": FP8_ROW,
     "FP8_GROUP": FP8_GROUP,
     "FP8_BLOCK": FP8_BLOCK,
+    "INT8_ROW": INT8_ROW,
+    "INT8_GROUP": INT8_GROUP,
+    "INT4": INT4,
+    "MXFP8": MXFP8,
+    "MXFP4": MXFP4,
+    "NVFP4": NVFP4,
 }
 
 
@@ -82,3 +114,27 @@ def block_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, int]:
 def scale_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
     sides = zip(shape[-2:], format.block, strict=True)
     return (*shape[:-2], *(ceil_div(n, side) if side else 1 for n, side in sides))
+
+
+def data_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the bytes that hold the codes."""
+    return (*shape[:-1], shape[-1] * format.bits // 8)
+
+
+def scale_dtype(format: Format) -> DType:
+    """The type that `quantize` stores scales in."""
+    return FP32 if format.scale == "float32" else UINT8
+
+
+def outer_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape of the outer scale that `quantize` gives, or None if it gives none."""
+    return (*shape[:-2], 1, 1) if has_outer_scale(format) else None
+
+
+def has_outer_scale(format: Format) -> bool:
+    return format.scale == "e4m3"
+
+
+def static_keyword(format: Format) -> str:
+    """The keyword of `quantize` that takes a calibrated scale."""
+    return "outer_scale" if has_outer_scale(format) else "scale"

@@ -1,7 +1,9 @@
-"""The memory layouts that kernels read. Each function returns its argument if that fits already."""
+"""The memory layouts that kernels read. An array that fits already is returned as it is."""
 
-from .formats import FP32, DType, round_up
-from .interop.dlpack import Array, import_cupy
+import numpy as np
+
+from .formats import FP32, UINT8, DType, round_up
+from .interop.dlpack import Array, import_cupy, namespace
 
 ALIGNMENT = 16
 """TMA and `cp.async` need rows that start on a multiple of this many bytes."""
@@ -33,3 +35,25 @@ def contiguous(x: Array, dtype: DType | None = None) -> Array:
     if x.flags.c_contiguous and dtype in (None, x.dtype):
         return x
     return x.astype(dtype or x.dtype, order="C")
+
+
+def unpack_codes(data: Array, bits: int) -> Array:
+    """Codes of 4 or 8 bits, one to a byte."""
+    if bits == 8:
+        return data
+    codes = namespace(data).empty((*data.shape[:-1], 2 * data.shape[-1]), UINT8)
+    codes[..., 0::2], codes[..., 1::2] = data & 15, data >> 4
+    return codes
+
+
+def pack_codes(codes: Array, bits: int) -> Array:
+    """The inverse of `unpack_codes`: the even column takes the low nibble."""
+    return codes if bits == 8 else codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def take_columns(x: Array, columns: Array, bits: int = 8) -> Array:
+    """The `columns`, `[..., K]`, of each matrix in `x`. With `bits=4`, of its packed codes."""
+    taken = namespace(x).empty((*x.shape[:-1], columns.shape[-1] * bits // 8), x.dtype)
+    for i in np.ndindex(x.shape[:-2]):  # a matrix at a time, to keep the temporaries small
+        taken[i] = pack_codes(unpack_codes(x[i], bits).take(columns[i], axis=1), bits)
+    return taken

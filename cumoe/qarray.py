@@ -1,54 +1,129 @@
 """Quantized arrays: codes, scales and a format that travel together."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from . import checks, packing
-from .formats import ELEMENTS, FLOATS, UINT8, DType, Format, scale_shape
+from .formats import (
+    ELEMENTS,
+    FLOATS,
+    FP32,
+    INDICES,
+    INT8,
+    INT32,
+    SCALES,
+    UINT8,
+    ZEROS,
+    DType,
+    Format,
+    block_shape,
+    scale_shape,
+)
 from .interop import dlpack
 from .interop.dlpack import Array
 from .interop.scopes import scope
-from .values import Value, first_array, map_arrays, on_gpu, view
+from .values import Value, common_array, map_arrays, on_gpu, view
 
 
 @dataclass(frozen=True, eq=False)
 class QArray(Value):
-    """An array `[..., N, K]` whose values are `code * scale`.
+    """An array `[..., N, K]` whose values are `(code - zero) * scale * outer_scale`.
 
     Attributes:
-        data: The codes, `uint8 [..., N, K]`. An array of the element's own type is viewed as such.
-        scale: `[..., ceil(N / block rows), ceil(K / block columns)]` in float32, BF16 or FP16.
-        format: The element type and the block shape.
+        data: The codes, as `uint8`. 4-bit ones go two to a byte along K, low nibble first. INT4
+            codes are unsigned and INT8 codes signed.
+        scale: `[..., ceil(N / block rows), ceil(K / block columns)]`, in float32, BF16 or FP16, or
+            as `uint8` if the format's scales have 8 bits.
+        format: The element type, the block shape and the scale type.
+        zero: The zero points of integer codes, shaped like `scale`: `uint8` for INT4 (by default
+            8), `int8` for INT8 (by default 0), or floats.
+        outer_scale: Floats that broadcast to `[..., N, 1]`. A number is made an array.
+        group_index: `[..., K]`, each column's scale group under act-order.
+        order: `int32 [..., K]`, in place of `group_index`: stored column `j` is column `order[j]`,
+            and the blocks are those of the stored columns.
 
-    Slicing gives a view of `data`. A slice that cuts through blocks gets a finer block, with the
-    same scales repeated.
+    Codes or scales in their own 8-bit type are viewed as `uint8`. Slicing gives a view of `data`.
+    A slice that cuts through blocks gets a finer block, with the same scales repeated.
     """
 
     data: Array
     scale: Array
     format: Format
+    _: KW_ONLY
+    zero: Array | None = None
+    outer_scale: Array | None = None
+    group_index: Array | None = None
+    order: Array | None = None
 
     def __post_init__(self) -> None:
         checks.instance("QArray", "format", self.format, Format)
-        data = checks.array("QArray", "data", self.data, (UINT8, ELEMENTS[self.format.element]))
-        scale = checks.array("QArray", "scale", self.scale, FLOATS)
-        if data.ndim < 2:
-            raise ValueError(f"QArray: data is {list(data.shape)}, but must be [..., N, K]")
-        if scale.shape != (wanted := scale_shape(self.format, data.shape)):
+        self._as_bytes("data", ELEMENTS[self.format.element] if self.format.bits == 8 else UINT8)
+        if self.data.ndim < 2:
+            raise ValueError(f"QArray: data is {list(self.data.shape)}, but must be [..., N, K]")
+        if self.format.scale == "float32":
+            checks.array("QArray", "scale", self.scale, FLOATS)
+        else:
+            self._as_bytes("scale", SCALES[self.format.scale])
+        self._check_shape("scale", scale_shape(self.format, self.shape))
+        common_array("QArray", vars(self))
+        if self.zero is not None:
+            self._check_zero()
+        if self.outer_scale is not None:
+            self._check_outer_scale()
+        if self.group_index is not None or self.order is not None:
+            self._check_act_order()
+
+    def _as_bytes(self, name: str, narrow: DType) -> None:
+        given = getattr(self, name)
+        if checks.array("QArray", name, given, dict.fromkeys((UINT8, narrow))).dtype != UINT8:
+            object.__setattr__(self, name, dlpack.as_bytes(given))
+
+    def _check_shape(self, name: str, wanted: tuple[int, ...]) -> None:
+        if (shape := tuple(getattr(self, name).shape)) != wanted:
             raise ValueError(
-                f"QArray: scale is {list(scale.shape)}, but data of {list(data.shape)} "
+                f"QArray: {name} is {list(shape)}, but data of {list(self.shape)} "
                 f"in {self.format} needs {list(wanted)}"
             )
-        if data.dtype != UINT8:
-            object.__setattr__(self, "data", dlpack.as_bytes(self.data))
-        first_array(self)
+
+    def _check_zero(self) -> None:
+        if self.format.element not in ZEROS:
+            raise ValueError(f"QArray: zero is for integer codes, and {self.format} has floats")
+        integer = UINT8 if self.format.element == "int4" else INT8
+        checks.array("QArray", "zero", self.zero, (integer, *FLOATS))
+        self._check_shape("zero", tuple(self.scale.shape))
+
+    def _check_outer_scale(self) -> None:
+        if not dlpack.is_array(self.outer_scale):
+            number = checks.number("QArray", "outer_scale", self.outer_scale)
+            with scope(self.data) as owner:
+                array = dlpack.namespace(view(self.data)).full((1, 1), number, FP32)
+                object.__setattr__(self, "outer_scale", owner.export(array))
+        outer = checks.array("QArray", "outer_scale", self.outer_scale)
+        checks.broadcasts("QArray", "outer_scale", outer, (*self.shape[:-1], 1), "one for each row")
+
+    def _check_act_order(self) -> None:
+        """Values are checked only on the CPU, where that does not wait for a device."""
+        if self.group_index is not None and self.order is not None:
+            raise ValueError("QArray: give group_index or order, not both")
+        name = "group_index" if self.order is None else "order"
+        dtypes = INDICES if self.order is None else (INT32,)
+        index = checks.array("QArray", name, getattr(self, name), dtypes)
+        self._check_shape(name, (*self.shape[:-2], self.shape[-1]))
+        if not isinstance(index, np.ndarray):
+            return
+        if self.order is None:
+            if ((index < 0) | (index >= (groups := self.scale.shape[-1]))).any():
+                raise ValueError(f"QArray: group_index must be from 0 to {groups - 1}")
+        elif (np.sort(index) != np.arange(self.shape[-1])).any():
+            raise ValueError(f"QArray: order must name each of the {self.shape[-1]} columns once")
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.data.shape)
+        *leading, width = self.data.shape
+        return (*leading, width * 8 // self.format.bits)
 
     @property
     def ndim(self) -> int:
@@ -62,17 +137,45 @@ class QArray(Value):
 
     def __getitem__(self, index: Any) -> Self:
         *leading, rows, columns = _full_index(index, self.ndim)
+        whole = range(self.shape[-1])[columns] == range(self.shape[-1])
+        if not whole and self.order is not None:
+            raise ValueError("QArray: packed() has sorted these columns; slice K before packing")
         block_rows, scale_rows = _slice_blocks(rows, self.shape[-2], self.format.block[0])
         block_columns, scale_columns = _slice_blocks(columns, self.shape[-1], self.format.block[1])
-        return replace(
-            self,
-            data=self.data[(*leading, rows, columns)],
-            scale=self.scale[(*leading, ...)][..., scale_rows, :][..., scale_columns],
-            format=replace(self.format, block=(block_rows, block_columns)),
+        data = self.data[(*leading, rows, _byte_slice(columns, self.shape[-1], self.format.bits))]
+        group_index, order = map_arrays(
+            lambda x: x[(*leading, ...)], (self.group_index, self.order)
+        )
+        scale, zero = map_arrays(
+            lambda x: x[(*leading, ...)][..., scale_rows, :], (self.scale, self.zero)
+        )
+        if whole:
+            block_columns = self.format.block[1]
+        elif group_index is None:
+            scale, zero = map_arrays(lambda x: x[..., scale_columns], (scale, zero))
+        else:  # the groups that remain differ in size, so each column gets a scale of its own
+            with scope(data) as owner:
+                groups = view(group_index)[..., columns]
+                scale, zero = map_arrays(
+                    lambda x: owner.export(packing.take_columns(view(x), groups)), (scale, zero)
+                )
+            block_columns, group_index = 1, None
+        return type(self)(
+            data,
+            scale,
+            replace(self.format, block=(block_rows, block_columns)),
+            zero=zero,
+            outer_scale=map_arrays(lambda x: _slice_broadcast(x, leading, rows), self.outer_scale),
+            group_index=group_index,
+            order=order,
         )
 
     def packed(self) -> Self:
-        """This array laid out as the GPU's GEMM reads it: `self`, if it is so already."""
+        """This array laid out as the GPU's GEMM reads it: `self`, if it is so already.
+
+        Rows are aligned to 16 bytes, and act-order columns are sorted by group, which turns
+        `group_index` into `order`. On the CPU this does nothing.
+        """
         if not on_gpu(self):
             return self
         with scope(self.data) as owner:
@@ -81,12 +184,14 @@ class QArray(Value):
             return packed
 
     @cached_property
-    def _packed(self) -> Self | None:
+    def _packed(self) -> "QArray | None":
         """The copy that the GEMM reads, or None if it reads this array."""
-        data, scale = packing.aligned(self.data), packing.float32(self.scale)
-        if data is self.data and scale is self.scale:
+        q = sorted_by_group(self)
+        data = packing.aligned(q.data)
+        order = None if q.order is None else packing.contiguous(q.order)
+        if data is self.data and order is self.order:
             return None
-        return replace(self, data=data, scale=scale)
+        return replace(q, data=data, order=order)
 
 
 Operand: TypeAlias = Array | QArray
@@ -110,6 +215,22 @@ def packed(x: Operand) -> Operand:
     if not isinstance(x, QArray):
         return packing.aligned(x)
     return x if x._packed is None else x._packed
+
+
+def sorted_by_group(q: QArray) -> QArray:
+    """The same values, with `order` in place of any `group_index`. On a GPU this waits for it."""
+    if q.group_index is None:
+        return q
+    xp, width = dlpack.namespace(q.data), block_shape(q.format, q.shape)[1]
+    groups = packing.contiguous(q.group_index)
+    if (xp.sort(groups) != xp.arange(q.shape[-1]) // width).any():
+        raise ValueError(
+            f"QArray: to sort the columns of {q.format}, group_index must give {width} of them to "
+            "each group, and any that remain to the last"
+        )
+    order = xp.argsort(groups, kind="stable").astype(INT32)
+    data = packing.take_columns(q.data, order, q.format.bits)
+    return replace(q, data=data, group_index=None, order=order)
 
 
 def _full_index(index: Any, ndim: int) -> list[Any]:
@@ -137,5 +258,29 @@ def _slice_blocks(part: slice, size: int, block: int | None) -> tuple[int | None
     side = int(np.gcd.reduce(np.flatnonzero(np.diff(owners)) + 1)) or block
     picked = owners[::side].tolist()
     first = picked[0] if picked else 0
-    run = range(first, first + len(picked))
-    return side, slice(run.start, run.stop) if picked == list(run) else picked
+    step = max(picked[1] - first, 1) if len(picked) > 1 else 1
+    run = range(first, first + len(picked) * step, step)
+    return side, slice(run.start, run.stop, step) if picked == list(run) else picked
+
+
+def _byte_slice(columns: slice, size: int, bits: int) -> slice:
+    """The bytes that hold `columns`."""
+    if bits == 8:
+        return columns
+    run = range(size)[columns]
+    if run and (run.step != 1 or run.start % 2 or len(run) % 2):
+        raise ValueError(
+            f"QArray: columns {run.start}:{run.stop}:{run.step} split bytes of two 4-bit codes; "
+            "start and stop at even columns, with a step of 1"
+        )
+    return slice(run.start // 2, run.start // 2 + len(run) // 2)
+
+
+def _slice_broadcast(x: Array, leading: list[Any], rows: slice) -> Array:
+    """Index an array that broadcasts to `[..., N, 1]`, leaving its axes of size 1 to broadcast."""
+    parts = [*leading, rows, slice(None)][len(leading) + 2 - x.ndim :]
+    index = (
+        part if size != 1 else slice(None) if isinstance(part, slice) else 0
+        for part, size in zip(parts, x.shape, strict=True)
+    )
+    return x[(*index, ...)]

@@ -24,6 +24,7 @@ def activate(
     groups: Groups | None = None,
     format: Format | None = None,
     scale: Array | float | None = None,
+    outer_scale: Array | float | None = None,
     out: Operand | None = None,
 ) -> Operand:
     """See `cumoe.activate`."""
@@ -42,7 +43,7 @@ def activate(
     if gate is not None:
         x = x * (np.clip(up.astype(FP32), -limit, limit) + beta)
     if format is not None:
-        return quantize(x, format, scale=scale, groups=groups, out=out)
+        return quantize(x, format, scale=scale, outer_scale=outer_scale, groups=groups, out=out)
     return result(x, up.dtype, out, True if groups is None else live_rows(groups, len(x)))
 
 

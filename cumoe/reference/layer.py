@@ -1,10 +1,12 @@
 """`moe`, as the five verbs that it fuses."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ..experts import Experts
-from ..formats import BF16, FP32
+from ..formats import BF16, FP32, Format, static_keyword
 from ..groups import Plan
 from ..interop.dlpack import Array
 from ..qarray import Operand, QArray
@@ -55,7 +57,7 @@ def moe(
 def _routed(x: Operand, experts: Experts, order: Plan, weights: Array) -> Array:
     groups, format = order.groups, experts.act_format
     if format is not None and not isinstance(x, QArray):
-        x = quantize(x, format)
+        x = quantize(x, format, **_static(format, experts.input_scale))
     rows = dispatch(as_float32(x), order)
     if experts.weight_on_input:
         rows *= weights.ravel()[order.slots, None]
@@ -65,6 +67,14 @@ def _routed(x: Operand, experts: Experts, order: Plan, weights: Array) -> Array:
     if experts.gate is not None:
         gate = matmul(rows, experts.gate, groups, bias=experts.gate_bias)
     up = matmul(rows, experts.up, groups, bias=experts.up_bias)
-    hidden = activate(gate, up, experts.activation, groups=groups, format=format)
+    static = _static(format, experts.hidden_scale)
+    hidden = activate(gate, up, experts.activation, groups=groups, format=format, **static)
     y = matmul(hidden, experts.down, groups, bias=experts.down_bias, dtype=FP32)
     return combine(y, order, weights)
+
+
+def _static(format: Format | None, scale: Array | float | None) -> dict[str, Any]:
+    """A static activation scale, as a keyword of `quantize` and `activate`."""
+    if format is None or scale is None:
+        return {}
+    return {static_keyword(format): np.reshape(scale, ())}

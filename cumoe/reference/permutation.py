@@ -48,7 +48,9 @@ def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
             scale = result(x.scale, x.scale.dtype, None if out is None else out.scale)
         else:
             scale = dispatch(x.scale, plan, out=None if out is None else out.scale)
-        return QArray(data, scale, x.format) if out is None else out
+        if (outer := x.outer_scale) is not None:
+            outer = result(outer, outer.dtype, None if out is None else out.outer_scale)
+        return QArray(data, scale, x.format, outer_scale=outer) if out is None else out
     rows: Array = np.zeros((len(plan.slots), x.shape[1]), x.dtype) if out is None else out
     live = plan.slots >= 0
     rows[live] = x[plan.slots[live] // plan.rows.shape[1]]

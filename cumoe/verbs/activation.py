@@ -20,6 +20,7 @@ def activate(
     groups: Groups | None = None,
     format: Format | None = None,
     scale: Array | float | None = None,
+    outer_scale: Array | float | None = None,
     out: Operand | None = None,
 ) -> Operand:
     """The activation, `[R, I]`, computed in float32 and returned in the type of `up`.
@@ -30,7 +31,7 @@ def activate(
         activation: The function; see `Activation`.
         groups: Each expert's rows, which per-expert parameters need. Dead rows are not written.
         format: Quantize the result, straight from float32, and return a `QArray`.
-        scale: A static scale for that, as in `quantize`.
+        scale, outer_scale: A static scale for that, as in `quantize`.
         out: An array to fill or, with `format`, a `QArray`.
     """
     checks.array("activate", "up", up, R=None, I=None)
@@ -39,12 +40,11 @@ def activate(
     if groups is not None:
         checks.instance("activate", "groups", groups, Groups)
     check_activation("activate", activation, None if groups is None else len(groups))
+    static = {}
     if format is not None:
-        scale = check_quantization("activate", up.shape, format, scale, out)
-    elif scale is not None:
-        raise ValueError("activate: scale is for a quantized result, so pass format= too")
+        static = check_quantization("activate", up.shape, format, scale, outer_scale, out)
+    elif scale is not None or outer_scale is not None:
+        raise ValueError("activate: a scale is for a quantized result, so pass format= too")
     else:
         check_out("activate", out, up.shape, up.dtype)
-    return twins(up).activate(
-        gate, up, activation, groups=groups, format=format, scale=scale, out=out
-    )
+    return twins(up).activate(gate, up, activation, groups=groups, format=format, **static, out=out)

@@ -4,9 +4,9 @@ from numpy.typing import DTypeLike
 
 from .. import checks
 from ..experts import Experts
-from ..formats import INDICES, UINT8
+from ..formats import INDICES, UINT8, has_outer_scale
 from ..interop.dlpack import Array
-from ..qarray import Operand, check_operand
+from ..qarray import Operand, QArray, check_operand
 from ..values import on_gpu
 from .boundary import twins, verb
 from .outputs import result_type
@@ -56,10 +56,10 @@ def moe(
         if not workspace.flags.c_contiguous:
             raise ValueError("moe: workspace is a strided view, but must be contiguous")
     batch_invariant = checks.flag("moe", "batch_invariant", batch_invariant)
-    if batch_invariant and experts.act_format is not None and experts.act_format.block[0] != 1:
+    if batch_invariant and _shares_dynamic_scales(x, experts):
         raise ValueError(
-            f"moe: tokens share scales in {experts.act_format}, so batch_invariant cannot hold; "
-            "use act_format=FP8_GROUP"
+            f"moe: tokens share dynamic scales in {experts.act_format}, so batch_invariant cannot "
+            "hold; give Experts an input_scale and a hidden_scale, or scale by row or group"
         )
     return twins(x).moe(
         x,
@@ -83,3 +83,15 @@ def workspace_size(experts: Experts, tokens: int, k: int) -> int:
     k = checks.integer("workspace_size", "k", k, 1)
     check_rows("workspace_size", tokens * k)
     return int(twins(experts).workspace_size(experts, tokens, k)) if on_gpu(experts) else 0
+
+
+def _shares_dynamic_scales(x: Operand, experts: Experts) -> bool:
+    """Whether a token's scales depend on the other tokens."""
+    format = experts.act_format
+    if format is None or (format.block[0] == 1 and not has_outer_scale(format)):
+        return False
+    if has_outer_scale(format) and format.block[0] != 1:
+        return True
+    return experts.hidden_scale is None or (
+        experts.input_scale is None and not isinstance(x, QArray)
+    )

@@ -3,7 +3,17 @@
 from typing import Any
 
 from .. import checks
-from ..formats import BF16, FP32, UINT8, DType, Format, scale_shape
+from ..formats import (
+    BF16,
+    FP32,
+    UINT8,
+    DType,
+    Format,
+    data_shape,
+    outer_shape,
+    scale_dtype,
+    scale_shape,
+)
 from ..qarray import Operand, QArray
 
 
@@ -21,16 +31,32 @@ def check_out(call: str, out: Any, shape: tuple[int, ...], dtype: DType, name: s
 
 
 def check_quantized_out(
-    call: str, out: Any, shape: tuple[int, ...], format: Format, scale_dtype: DType = FP32
+    call: str, out: Any, shape: tuple[int, ...], format: Format, like: QArray | None = None
 ) -> None:
-    """Check that `out`, if given, can hold a quantized result of this shape and format."""
+    """Check that `out`, if given, can hold a quantized result of this shape and format.
+
+    Its scales are stored as those of `like` are, or else as `quantize` stores them.
+    """
     if out is None:
         return
     checks.instance(call, "out", out, QArray)
     if out.format != format:
         raise ValueError(f"{call}: out is in {out.format}, but the result is in {format}")
-    check_out(call, out.data, shape, UINT8, "out.data")
-    check_out(call, out.scale, scale_shape(format, shape), scale_dtype, "out.scale")
+    check_out(call, out.data, data_shape(format, shape), UINT8, "out.data")
+    dtype = scale_dtype(format) if like is None else like.scale.dtype
+    check_out(call, out.scale, scale_shape(format, shape), dtype, "out.scale")
+
+    outer, dtype = outer_shape(format, shape), FP32
+    if like is not None:
+        given = like.outer_scale
+        outer, dtype = (None, FP32) if given is None else (given.shape, given.dtype)
+    if outer is not None:
+        if out.outer_scale is None:
+            raise ValueError(f"{call}: out needs an outer_scale, {dtype} {list(outer)}")
+        check_out(call, out.outer_scale, outer, dtype, "out.outer_scale")
+    for name in ("zero", "group_index", "order", *(["outer_scale"] if outer is None else [])):
+        if getattr(out, name) is not None:
+            raise ValueError(f"{call}: out.{name} is set, but the result has none")
 
 
 def result_type(call: str, x: Operand, shape: tuple[int, ...], dtype: Any, out: Any) -> DType:

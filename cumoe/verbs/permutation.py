@@ -62,7 +62,8 @@ def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
     """Each row's token, `[R, H]`, in the type or format of `x`. Dead rows are not written.
 
     Args:
-        x: `[T, H]`: an array, or a `QArray` whose blocks are one row high or span all rows.
+        x: `[T, H]`: an array, or a `QArray` whose blocks are one row high or span all rows. It
+            may have one outer scale, but no zero points and no act-order.
         plan: From `plan`, for the same tokens.
         out: An array or a `QArray` to fill.
     """
@@ -71,13 +72,20 @@ def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
     shape = len(plan.slots), x.shape[1]
     if not isinstance(x, QArray):
         check_out("dispatch", out, shape, x.dtype)
-    elif x.format.block[0] in (1, None):
-        check_quantized_out("dispatch", out, shape, x.format, x.scale.dtype)
-    else:
+    elif x.format.block[0] not in (1, None):
         raise ValueError(
             f"dispatch: x is in {x.format}, whose rows share scales and cannot be reordered; "
-            "use FP8_GROUP, FP8_ROW or FP8_TENSOR"
+            "use blocks that are one row high or span all rows"
         )
+    elif any(part is not None for part in (x.zero, x.group_index, x.order)) or (
+        x.outer_scale is not None and x.outer_scale.size != 1
+    ):
+        raise ValueError(
+            "dispatch: x has zero points, act-order or several outer scales, which are for "
+            "weights; quantize tokens with cumoe.quantize"
+        )
+    else:
+        check_quantized_out("dispatch", out, shape, x.format, like=x)
     return twins(x).dispatch(x, plan, out=out)
 
 
