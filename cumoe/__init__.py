@@ -1,5 +1,6 @@
 """Quantized Mixture-of-Experts inference. NumPy arrays run in NumPy, and GPU arrays in kernels."""
 
+from . import layouts
 from .activations import GEGLU, IDENTITY, RELU2, SWIGLU, Activation
 from .checkpoints import load
 from .experts import Experts
@@ -62,6 +63,7 @@ __all__ = [
     "combine",
     "dequantize",
     "dispatch",
+    "layouts",
     "load",
     "matmul",
     "moe",

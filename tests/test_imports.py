@@ -19,7 +19,7 @@ LAYERS = [
     ["__init__"],
     ["checkpoints"],
     ["layer"],
-    ["router"],
+    ["layouts", "router"],
     ["verbs"],
     ["gpu", "reference"],
     ["runtime"],

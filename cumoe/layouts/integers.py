@@ -1,0 +1,122 @@
+"""What the layouts of integer weights share: their checks, and the `QArray` that they end in."""
+
+from collections.abc import Collection
+from typing import Any
+
+from .. import checks
+from ..formats import FLOATS, FP32, INDICES, INT8, INT32, UINT8, ZEROS, DType, Format, ceil_div
+from ..interop.dlpack import Array, namespace
+from ..packing import contiguous, pack_codes
+from ..qarray import QArray
+from .fields import as_bytes, fields
+
+WIDTHS = (2, 3, 4, 8)
+
+
+def check_bits(call: str, bits: Any, known: Collection[int] = WIDTHS) -> int:
+    if checks.integer(call, "bits", bits, 1) not in known:
+        raise ValueError(f"{call}: bits is {bits}, but must be {checks.one_of(known)}")
+    return int(bits)
+
+
+def check_group_size(call: str, group_size: Any, columns: int) -> int:
+    """The columns of a group. -1 and None stand for a whole row."""
+    if group_size is None or group_size == -1:
+        return columns
+    return checks.integer(call, "group_size", group_size, 1)
+
+
+def check_matrices(
+    call: str, name: str, value: Any, dtypes: Collection[DType] = FLOATS
+) -> tuple[int, ...]:
+    """Check for matrices that are not empty. Returns their shape."""
+    shape: tuple[int, ...] = checks.array(call, name, value, dtypes).shape
+    if len(shape) < 2 or 0 in shape:
+        raise ValueError(f"{call}: {name} is {list(shape)}, but must be one or more matrices")
+    return shape
+
+
+def check_part(
+    call: str, name: str, value: Any, shape: tuple[int, ...], dtypes: Collection[DType] = FLOATS
+) -> None:
+    """Check an array whose shape follows from the other arguments."""
+    if checks.array(call, name, value, dtypes).shape != shape:
+        raise ValueError(
+            f"{call}: {name} is {list(value.shape)}, but the other arguments need {list(shape)}"
+        )
+
+
+def check_columns(call: str, name: str, index: Any, shape: tuple[int, ...]) -> Array | None:
+    """An optional index over the columns, in int32. An empty one stands for none."""
+    if index is None or checks.array(call, name, index, INDICES).size == 0:
+        return None
+    check_part(call, name, index, shape, INDICES)
+    return contiguous(index, INT32)
+
+
+def equal_groups(call: str, name: str, groups: int, columns: int) -> int:
+    """The size of a group, in a layout whose groups all have one size."""
+    if columns % groups:
+        raise ValueError(f"{call}: {name} has {groups} groups, which do not divide K = {columns}")
+    return columns // groups
+
+
+def words_for(count: int, bits: int) -> int:
+    return ceil_div(count * bits, 32)
+
+
+def data_of_codes(codes: Array, bits: int) -> Array:
+    """The `QArray.data` of unsigned codes, one to a byte. Their middle becomes the default zero."""
+    if bits == 8:
+        return contiguous(codes) ^ 0x80
+    return pack_codes(codes if bits == 4 else codes + (8 - 2 ** (bits - 1)), 4)
+
+
+def data_of_stream(words: Array, bits: int, columns: int) -> Array:
+    """`data_of_codes` for rows that are bit streams. With 4 bits they are that data already."""
+    if bits == 4:
+        return as_bytes(words)[..., : columns // 2]
+    return data_of_codes(fields(words, bits, columns), bits)
+
+
+def integer_array(
+    data: Array,
+    scale: Array,
+    zero: Array | None,
+    bits: int,
+    group_size: int,
+    *,
+    outer_scale: Array | None = None,
+    group_index: Array | None = None,
+    order: Array | None = None,
+) -> QArray:
+    """The `QArray` of `data_of_codes`, with the zero points of the unsigned codes.
+
+    Zero points and act-order that change nothing are left out, since the GEMM is faster without.
+    """
+    element = "int8" if bits == 8 else "int4"
+    format = Format(element, (1, group_size if scale.shape[-1] > 1 else None))
+    columns = namespace(data).arange(data.shape[-1] * 8 // format.bits)
+    if group_index is not None and (group_index == columns // group_size).all():
+        group_index = None
+    if order is not None and (order == columns).all():
+        order = None
+    if zero is not None:
+        zero = _simplest(contiguous(zero, FP32) + (ZEROS[element] - 2 ** (bits - 1)), element)
+    return QArray(
+        contiguous(data),
+        contiguous(scale),
+        format,
+        zero=zero,
+        outer_scale=outer_scale,
+        group_index=group_index,
+        order=order,
+    )
+
+
+def _simplest(zero: Array, element: str) -> Array | None:
+    """Float zero points as none, or else as integers, if that loses nothing."""
+    if (zero == ZEROS[element]).all():
+        return None
+    low, high, dtype = (0, 15, UINT8) if element == "int4" else (-128, 127, INT8)
+    return zero.astype(dtype) if (zero.clip(low, high).round() == zero).all() else zero
