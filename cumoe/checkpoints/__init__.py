@@ -6,6 +6,7 @@ Each module builds only on those below it:
     block      puts the router, the experts and the shared expert together
     families   what each architecture calls its tensors, and how it routes
     schemes    one reader for each way of quantizing a projection
+    stacking   experts that are converted one at a time, gathered into one `QArray`
     linear     a projection's tensors, stacked over the experts
     tensors    the safetensors index and headers
     config     checked access to config.json

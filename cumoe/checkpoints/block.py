@@ -1,125 +1,216 @@
-"""Puts a `MoE` together, on NumPy, from the tensors of one block."""
+"""Puts a `MoE` together from the tensors of one block."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
 from ..experts import Experts
 from ..formats import Format
+from ..interop.dlpack import Array
+from ..interop.scopes import scope
 from ..layer import MoE
-from ..qarray import Operand, QArray
+from ..qarray import Operand, QArray, packed
 from ..router import Router
+from ..values import check_device, first_array, move
+from ..verbs import dequantize, quantize
 from .families import ROUTER, STACKS, Architecture
 from .linear import Linear, StackedLinear
-from .schemes import Scheme, read_unquantized
+from .schemes import Method, Scheme
+from .stacking import stack_experts
 from .tensors import Tensors
+
+
+class Projection(NamedTuple):
+    """Gate, up, down, or gate and up as one. It has no scheme if it is stored unquantized."""
+
+    linear: Linear
+    scheme: Scheme | None
+    fused: bool = False
 
 
 @dataclass(frozen=True)
 class Block:
-    """An MoE block of a checkpoint, and how it is to be read."""
+    """An MoE block of a checkpoint, and how it is to be read. The last three are `load`'s."""
 
     model: Architecture
     tensors: Tensors
-    scheme: Scheme | None
-    act_format: Format | None
-    for_gpu: bool
+    method: Method | None
+    format: Format | None
+    act_format: Format | Literal["checkpoint"] | None
+    device: str
 
     def moe(self) -> MoE:
-        router, experts = self.router(), self.routed_experts()
         family, width = self.model.family, self.model.shared_width
-        if width == 0:
-            return MoE(router, experts)
-        return MoE(
-            router,
-            experts,
-            shared=self.experts(self.separate([family.shared], width)),
-            shared_gate=self.scorer(family.shared_gate, 1) if family.shared_gate else None,
-        )
+        # Found first, so that an unknown scheme is refused before a weight is downloaded.
+        routed = self.routed()
+        shared = self.separate([family.shared], width) if width else None
+        gate = family.shared_gate if shared else None
+        with self.tensors.reading():
+            return MoE(
+                self.router().to(self.device),
+                self.experts(routed, family.weight_on_input),
+                shared=self.experts(shared, False) if shared else None,
+                shared_gate=move(self.scores(self.scorer(gate, 1)), self.device) if gate else None,
+            )
 
-    def router(self) -> Router:
-        family, count = self.model.family, self.model.num_experts
-        module = ROUTER if f"{ROUTER}.weight" in self.tensors else family.router
+    @property
+    def for_gpu(self) -> bool:
+        return check_device(self.device) is not None
 
-        def bias(suffix: str) -> NDArray[Any]:
-            linear = Linear(self.tensors, [module], (count, self.model.hidden))
-            return linear.read_float32(suffix, (count,)).reshape(count)
+    # Where the projections are.
 
-        return Router(
-            self.scorer(module, count),
-            self.model.k,
-            linear_bias=bias("bias") if family.biases else None,
-            bias=bias("e_score_correction_bias") if family.correction_bias else None,
-            **self.model.routing,
-        )
-
-    def routed_experts(self) -> Experts:
-        family, width = self.model.family, self.model.width
+    def routed(self) -> list[Projection]:
         if any(re.match(r"experts\.\d", name) for name in self.tensors):
             modules = [f"experts.{expert}" for expert in range(self.model.num_experts)]
-            linears = self.separate(modules, width)
-        else:
-            linears = self.stacked(width)
-        return self.experts(linears, weight_on_input=family.weight_on_input)
+            return self.separate(modules, self.model.width)
+        return self.stacked(self.model.width)
 
-    def separate(self, modules: Sequence[str], width: int) -> list[Linear]:
+    def separate(self, modules: Sequence[str], width: int) -> list[Projection]:
         """Gate, up and down of experts that each have a module."""
         hidden = self.model.hidden
         shapes = (width, hidden), (width, hidden), (hidden, width)
         return [
-            Linear(self.tensors, [f"{module}.{projection}" for module in modules], shape)
-            for projection, shape in zip(self.model.family.projections, shapes, strict=True)
+            self.projection(Linear(self.tensors, [f"{module}.{name}" for module in modules], shape))
+            for name, shape in zip(self.model.family.projections, shapes, strict=True)
         ]
 
-    def stacked(self, width: int) -> list[Linear]:
+    def stacked(self, width: int) -> list[Projection]:
         """Gate with up, and down, of experts that are stored stacked."""
         family, hidden, count = self.model.family, self.model.hidden, self.model.num_experts
-        modules = STACKS if STACKS[0] in self.tensors else family.stacks
+        renamed = any(name.startswith(STACKS[0]) for name in self.tensors)
         shapes = (2 * width, hidden), (hidden, width)
-        return [
+        gate_up, down = (
             StackedLinear(self.tensors, [module], shape, count, family.transposed)
-            for module, shape in zip(modules, shapes, strict=True)
-        ]
+            for module, shape in zip(STACKS if renamed else family.stacks, shapes, strict=True)
+        )
+        return [self.projection(gate_up, fused=True), self.projection(down)]
 
-    def experts(self, linears: Sequence[Linear], *, weight_on_input: bool = False) -> Experts:
-        family = self.model.family
-        gate, up, down = self.unfuse([self.weights(linear) for linear in linears])
-        gate_bias = up_bias = down_bias = None
-        if family.biases:
-            biases = [linear.read_float32("bias", linear.shape[:1]) for linear in linears]
-            gate_bias, up_bias, down_bias = self.unfuse(biases)
-        left_unquantized = self.scheme is not None and not isinstance(down, QArray)
+    def scorer(self, module: str, rows: int) -> Projection:
+        """The router, or a shared expert's gate."""
+        return self.projection(Linear(self.tensors, [module], (rows, self.model.hidden)))
+
+    def projection(self, linear: Linear, *, fused: bool = False) -> Projection:
+        if self.method is None or linear.is_unquantized:
+            return Projection(linear, None, fused)
+        first, *others = (self.tensors.prefix + module for module in linear.modules)
+        scheme = self.method(first)
+        for module in others:
+            if self.method(module) != scheme:
+                raise ValueError(
+                    f"{self.tensors.source}: {module} is not quantized as {first} is, "
+                    "but all the experts of a layer must be alike"
+                )
+        return Projection(linear, scheme, fused)
+
+    # The router.
+
+    def router(self) -> Router:
+        family, count = self.model.family, self.model.num_experts
+        scorer = self.scorer(ROUTER if f"{ROUTER}.weight" in self.tensors else family.router, count)
+        weight, linear_bias, bias = self.scores(scorer), self.bias(scorer.linear), None
+        if family.correction_bias:
+            bias = scorer.linear.read_floats("e_score_correction_bias", (count,))[0]
+        return Router(
+            weight,
+            self.model.k,
+            linear_bias=None if linear_bias is None else linear_bias[0],
+            bias=bias,
+            **self.model.routing,
+        )
+
+    def scores(self, scorer: Projection) -> Array:
+        """The `[rows, H]` weight of a scorer. It is small, so a quantized one is decoded."""
+        if scorer.scheme is None:
+            return scorer.linear.read_unquantized(self.for_gpu)[0]
+        return dequantize(scorer.scheme.read(scorer.linear))[0]
+
+    # The experts.
+
+    def experts(self, projections: Sequence[Projection], weight_on_input: bool) -> Experts:
+        gate, up, down = (self.place(part) for p in projections for part in self.weights(p))
+        gate_bias, up_bias, down_bias = (
+            move(part, self.device)
+            for p in projections
+            for part in self.unfuse(p, self.bias(p.linear))
+        )
+        act_format = self.activations(projections)
+        input_scale = hidden_scale = None
+        if self.act_format == "checkpoint" and act_format is not None:
+            # Llama 4's was calibrated on weighted tokens, and we quantize before the weighting.
+            input_scale = None if weight_on_input else static_scale(projections[:-1])
+            hidden_scale = static_scale(projections[-1:])
         return Experts(
             gate,
             up,
             down,
             activation=self.model.activation,
-            act_format=None if left_unquantized else self.act_format,
+            act_format=act_format,
+            input_scale=input_scale,
+            hidden_scale=hidden_scale,
             gate_bias=gate_bias,
             up_bias=up_bias,
             down_bias=down_bias,
             weight_on_input=weight_on_input,
         )
 
-    def unfuse(self, parts: Sequence[Operand]) -> Sequence[Operand]:
-        """Gate, up and down. If the first two came as one array, they are views of it."""
-        if len(parts) == 3:
-            return parts
-        gate_up, down = parts
+    def weights(self, projection: Projection) -> Sequence[Operand]:
+        linear, format = projection.linear, self.format
+        if projection.scheme is not None:
+            return self.unfuse(projection, projection.scheme.read(linear))
+        if format is None:
+            return self.unfuse(projection, linear.read_unquantized(self.for_gpu))
+
+        def quantized(expert: Linear) -> list[QArray]:
+            """Gate and up are parted first, so that they share no scale."""
+            parts = self.unfuse(projection, expert.read_unquantized())
+            return [quantize(move(part[0], self.device), format).to("cpu") for part in parts]
+
+        return stack_experts(linear, quantized)
+
+    def place(self, weights: Operand) -> Operand:
+        """On the device, and there only in the layout that the kernels read."""
+        weights = move(weights, self.device)
+        with scope(first_array(weights)):
+            return packed(weights) if self.for_gpu else weights
+
+    def bias(self, linear: Linear) -> NDArray[Any] | None:
+        """`[E, N]`. AutoGPTQ writes zeros for modules that have no bias, and those are dropped."""
+        required = self.model.family.biases
+        if not (required or linear.has("bias")):
+            return None
+        bias = linear.read_floats("bias", linear.shape[:1])
+        return bias if required or bias.any() else None
+
+    def unfuse(self, projection: Projection, rows: Any) -> Sequence[Any]:
+        """A projection's `[E, N, ...]` as it is, or as views of gate and up if it has both."""
+        if not projection.fused:
+            return [rows]
+        if rows is None:
+            return [None, None]
         if self.model.family.interleaved:
-            return [gate_up[:, 0::2], gate_up[:, 1::2], down]
-        width = gate_up.shape[1] // 2
-        return [gate_up[:, :width], gate_up[:, width:], down]
+            return [rows[:, 0::2], rows[:, 1::2]]
+        width = rows.shape[1] // 2
+        return [rows[:, :width], rows[:, width:]]
 
-    def weights(self, linear: Linear) -> Operand:
-        if self.scheme is None or linear.is_unquantized:
-            return read_unquantized(linear, self.for_gpu)
-        return self.scheme.read(linear)
+    def activations(self, projections: Sequence[Projection]) -> Format | None:
+        """One format serves both GEMMs, so if the checkpoint has two, neither input is rounded."""
+        schemes = [p.scheme for p in projections]
+        if self.method is not None and None in schemes:
+            return None
+        if not isinstance(self.act_format, str):
+            return self.act_format
+        formats = {scheme.act_format if scheme else None for scheme in schemes}
+        return formats.pop() if len(formats) == 1 else None
 
-    def scorer(self, module: str, rows: int) -> NDArray[Any]:
-        """The `[rows, H]` weight of the router or of a shared expert's gate."""
-        linear = Linear(self.tensors, [module], (rows, self.model.hidden))
-        return read_unquantized(linear, self.for_gpu).reshape(linear.shape)
+
+def static_scale(projections: Sequence[Projection]) -> float | None:
+    """The one scale of a GEMM's input: the largest of all experts', so that none of them clips."""
+    largest = []
+    for linear, scheme, _ in projections:
+        if scheme is None or scheme.input_scales is None:
+            return None
+        largest.append(float(scheme.input_scales(linear).max()))
+    return max(largest)

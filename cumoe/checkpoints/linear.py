@@ -1,13 +1,17 @@
 """One projection of every expert, presented the same way however the checkpoint lays it out."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..formats import BF16, FP32
 from .tensors import DTYPES, FLOATS, Tensors
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -21,19 +25,66 @@ class Linear:
     modules: Sequence[str]
     shape: tuple[int, int]
 
+    def __len__(self) -> int:
+        return len(self.modules)
+
+    def __iter__(self) -> Iterator[Self]:
+        """Each expert on its own."""
+        return (replace(self, modules=[module]) for module in self.modules)
+
     def names(self, suffix: str) -> list[str]:
         return [f"{module}.{suffix}" for module in self.modules]
+
+    def has(self, suffix: str) -> bool:
+        return self.names(suffix)[0] in self.tensors
+
+    def type_of(self, suffix: str, stored: Collection[str]) -> str:
+        return self.tensors.type_of(self.names(suffix)[0], stored)
 
     @property
     def is_unquantized(self) -> bool:
         """Judged by the tensors, since configs' lists of excluded modules are unreliable."""
-        name = self.names("weight")[0]
-        return name in self.tensors and self.tensors[name].dtype in FLOATS
+        return self.has("weight") and self.tensors[self.names("weight")[0]].dtype in FLOATS
 
     def read(
-        self, suffix: str, shape: tuple[int, ...], stored: Collection[str], dtype: DTypeLike
+        self, suffix: str, shape: Shape, stored: Collection[str], dtype: DTypeLike | None = None
     ) -> NDArray[Any]:
-        """The tensors, each of `shape` and of a type in `stored`, as [E, *shape] of `dtype`."""
+        """The tensors, each of `shape` and of a type in `stored`, as [E, *shape].
+
+        They are converted to `dtype`. Without one, all must have the type of the first.
+        """
+        if dtype is None:
+            first = self.type_of(suffix, stored)
+            stored, dtype = [first], DTYPES[first]
+        return self._stack(suffix, shape, stored, dtype)
+
+    def read_unquantized(self, for_gpu: bool = False) -> NDArray[Any]:
+        """The weights in their stored type, except that a GPU takes float32 ones as BF16."""
+        if for_gpu and self.type_of("weight", FLOATS) == "F32":
+            return self.read("weight", self.shape, ["F32"], BF16)
+        return self.read("weight", self.shape, FLOATS)
+
+    def read_floats(self, suffix: str, shape: Shape, *, widen: bool = True) -> NDArray[Any]:
+        """Scales or biases, from any float type, in float32. Unless `widen`, 16 bits stay 16."""
+        types = {self.tensors[name].dtype for name in self.names(suffix)}
+        narrow = not widen and types in ({"BF16"}, {"F16"})
+        stack = self.read(suffix, shape, (*FLOATS, "F64", "F8_E8M0"), None if narrow else FP32)
+        self.refuse(suffix, ~np.isfinite(stack), "a NaN or an infinity")
+        return stack
+
+    def refuse(self, suffix: str, wrong: NDArray[np.bool], what: str) -> None:
+        """Raises, naming the expert, if any of the [E, ...] values read from `suffix` is wrong."""
+        if wrong.any():
+            expert = int(np.argwhere(wrong)[0, 0])
+            raise ValueError(f"{self.where(suffix, expert)} holds {what}")
+
+    def where(self, suffix: str, expert: int = 0) -> str:
+        """What messages call one expert's tensor."""
+        return self.tensors.where(self.names(suffix)[expert])
+
+    def _stack(
+        self, suffix: str, shape: Shape, stored: Collection[str], dtype: DTypeLike
+    ) -> NDArray[Any]:
         names = self.names(suffix)
         for name in names:
             self.tensors.check(name, shape, stored)
@@ -42,40 +93,45 @@ class Linear:
             self.tensors.read_into(name, stack[expert, ...])
         return stack
 
-    def read_float32(self, suffix: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        """Scales or biases, from any float type. One NaN among them would spoil every output."""
-        stack = self.read(suffix, shape, (*FLOATS, "F64", "F8_E8M0"), DTYPES["F32"])
-        names = self.names(suffix)
-        for name, values in zip(names, np.split(stack, len(names)), strict=True):
-            if not np.isfinite(values).all():
-                raise ValueError(f"{self.tensors.where(name)} holds a NaN or an infinity")
-        return stack
-
 
 @dataclass(frozen=True)
 class StackedLinear(Linear):
-    """A `Linear` whose one module holds every expert: `<module>`, `<module>_bias`, ...
+    """A `Linear` whose one module holds all `count` experts: `<module>`, `<module>_bias`, ...
 
     If `transposed`, the weights and their scales are stored [E, K, N]. They are read as [E, N, K].
     """
 
     count: int
     transposed: bool
+    only: int | None = None  # The one expert to read.
+
+    def __len__(self) -> int:
+        return self.count if self.only is None else 1
+
+    def __iter__(self) -> Iterator[Self]:
+        return (replace(self, only=(self.only or 0) + expert) for expert in range(len(self)))
 
     def names(self, suffix: str) -> list[str]:
         (module,) = self.modules
+        if module.endswith(".weight"):
+            return [module.removesuffix("weight") + suffix]
         # The module's own name stands for "weight", though some writers spell it out in a scale's.
         spelled_out = f"{module}_{suffix}"
         if spelled_out in self.tensors:
             return [spelled_out]
         return [module + f"_{suffix}".removeprefix("_weight")]
 
-    def read(
-        self, suffix: str, shape: tuple[int, ...], stored: Collection[str], dtype: DTypeLike
+    def where(self, suffix: str, expert: int = 0) -> str:
+        return f"{super().where(suffix)}, in expert {(self.only or 0) + expert},"
+
+    def _stack(
+        self, suffix: str, shape: Shape, stored: Collection[str], dtype: DTypeLike
     ) -> NDArray[Any]:
         (name,) = self.names(suffix)
-        transposed = self.transposed and suffix.startswith("weight")
+        if not shape and math.prod(self.tensors[name].shape) == 1:  # One number for all experts.
+            return super()._stack(suffix, shape, stored, dtype).repeat(len(self))
+        transposed = self.transposed and suffix.startswith("weight") and len(shape) == 2
         self.tensors.check(name, (self.count, *(shape[::-1] if transposed else shape)), stored)
-        stack = np.empty((self.count, *shape), dtype)
-        self.tensors.read_into(name, stack.swapaxes(1, -1) if transposed else stack)
+        stack = np.empty((len(self), *shape), dtype)
+        self.tensors.read_into(name, stack.mT if transposed else stack, self.only or 0)
         return stack

@@ -12,10 +12,12 @@ from .block import Block
 from .config import Config
 from .families import Architecture
 from .files import Files, Folder, parse_object
-from .schemes import scheme_of
+from .schemes import Method, method_of
 from .tensors import Tensors
 
 Source = str | os.PathLike[str]
+
+MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 def load(
@@ -23,6 +25,7 @@ def load(
     layer: int,
     *,
     device: str = "cpu",
+    format: Format | None = None,
     act_format: Format | Literal["checkpoint"] | None = "checkpoint",
     revision: str | None = None,
 ) -> MoE:
@@ -32,9 +35,10 @@ def load(
         source: A folder with `config.json` and safetensors files, or a name on Hugging Face.
         layer: The index of a decoder layer, from 0.
         device: "cpu", "cuda" or "cuda:N". On a GPU, float32 weights are rounded to BF16.
-        act_format: What the experts' inputs are quantized to: a `Format`, None for nothing, or
-            "checkpoint" for what the model was published with. Experts that a quantized
-            checkpoint left unquantized always take unquantized inputs.
+        format: What to quantize the experts of an unquantized checkpoint to, as they are read.
+        act_format: What the experts' inputs are quantized to: a `Format`, with dynamic scales;
+            None for nothing; or "checkpoint" for what the model was published with, static scales
+            included. Experts that a quantized checkpoint left unquantized take unquantized inputs.
         revision: A branch, tag or commit on Hugging Face.
     """
     checks.integer("load", "layer", layer, -(2**31))  # Any integer: the config decides the range.
@@ -42,10 +46,12 @@ def load(
         raise TypeError(
             f"load: act_format is {act_format!r}, but must be a Format, None or 'checkpoint'"
         )
-    for_gpu = check_device(device) is not None
+    if format is not None:
+        checks.instance("load", "format", format, Format)
+    check_device(device)
 
     files = open_files(source, revision)
-    config = read_config(files)
+    config = read_config(files, "config.json")
     model = Architecture(config)
     if layer not in model.moe_layers:
         problem = "is dense" if layer in model.layers else "does not exist"
@@ -53,19 +59,30 @@ def load(
             f"{files.source}: layer {layer} {problem}; "
             f"the MoE layers are {as_ranges(model.moe_layers)}"
         )
-    scheme = scheme_of(config)
-    if isinstance(act_format, str):
-        act_format = scheme.act_format if scheme else None
-
     tensors = Tensors(files, model.family.prefixes(layer))
-    with tensors.reading():
-        moe = Block(model, tensors, scheme, act_format, for_gpu).moe()
-    return moe.to(device)
+    method = find_method(files, config, tensors)
+    if method is not None and format is not None:
+        raise ValueError(
+            f"{files.source} is quantized already, and format={format} is for checkpoints that "
+            "are not: leave it out, or load the unquantized model"
+        )
+    return Block(model, tensors, method, format, act_format, device).moe()
 
 
 def moe_layers(source: Source, *, revision: str | None = None) -> list[int]:
     """The layers of a checkpoint that `load` accepts. Only `config.json` is downloaded and read."""
-    return Architecture(read_config(open_files(source, revision))).moe_layers
+    return Architecture(read_config(open_files(source, revision), "config.json")).moe_layers
+
+
+def find_method(files: Files, config: Config, tensors: Tensors) -> Method | None:
+    """How a checkpoint is quantized, or None if it is not."""
+    for holder in (config, config.section("text_config", {})):
+        if "quantization_config" in holder:
+            return method_of(holder.section("quantization_config"))
+    # Looking for a file may need the network, which a cached unquantized model must not.
+    if any("_scale" in name for name in tensors) and files.find(MODELOPT_CONFIG):
+        return method_of(read_config(files, MODELOPT_CONFIG).section("quantization"))
+    return None
 
 
 def open_files(source: Source, revision: str | None) -> Files:
@@ -89,9 +106,9 @@ def open_files(source: Source, revision: str | None) -> Files:
     return Hub(source, revision)
 
 
-def read_config(files: Files) -> Config:
-    where = f"{files.source}/config.json"
-    return Config(parse_object(files.read("config.json"), where), where)
+def read_config(files: Files, file: str) -> Config:
+    where = f"{files.source}/{file}"
+    return Config(parse_object(files.read(file), where), where)
 
 
 def as_ranges(numbers: list[int]) -> str:

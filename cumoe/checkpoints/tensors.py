@@ -29,8 +29,13 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F64": np.dtype(np.float64),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+    "U8": np.dtype(np.uint8),
 }
 FLOATS = ("BF16", "F16", "F32")
+STATIC_INPUT_SUFFIXES = ("input_scale", "input_global_scale", "input_zero_point")
 
 
 class Entry(NamedTuple):
@@ -48,8 +53,8 @@ class Tensors:
     """
 
     def __init__(self, files: Files, prefixes: Sequence[str]) -> None:
-        self._files = files
-        self._prefix, self._entries = locate(files, prefixes)
+        self._files, self.source = files, files.source
+        self.prefix, self._entries = locate(files, prefixes)
         self._unread = set(self._entries)
 
     def __iter__(self) -> Iterator[str]:
@@ -60,12 +65,12 @@ class Tensors:
 
     def __getitem__(self, name: str) -> Entry:
         if name not in self._entries:
-            raise ValueError(f"{self._files.source} has no tensor {self._prefix}{name}")
+            raise ValueError(f"{self.source} has no tensor {self.prefix}{name}")
         return self._entries[name]
 
     def where(self, name: str) -> str:
         """What messages call a tensor."""
-        return f"{self._files.source}/{self[name].span.file}: {self._prefix}{name}"
+        return f"{self.source}/{self[name].span.file}: {self.prefix}{name}"
 
     def type_of(self, name: str, dtypes: Collection[str]) -> str:
         """The safetensors type of a tensor, which must be one of `dtypes`."""
@@ -75,10 +80,13 @@ class Tensors:
         return dtype
 
     def check(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> None:
-        """Raises unless the tensor is there, with this shape and one of these types."""
+        """Raises unless the tensor is there, with this shape and one of these types.
+
+        Writers differ on whether a scale is [] or [1], and [N] or [N, 1], so those are alike.
+        """
         entry, where = self[name], self.where(name)
         dtype = DTYPES[self.type_of(name, dtypes)]
-        if entry.shape != shape:
+        if without_last_ones(entry.shape) != without_last_ones(shape):
             raise ValueError(
                 f"{where} is {list(entry.shape)}, but config.json implies {list(shape)}"
             )
@@ -99,16 +107,20 @@ class Tensors:
             yield
         # A tensor left over would be a bias or a scale missing from the result, unless it is a
         # static activation scale, which computing the scales at run time replaces.
-        if unread := sorted(name for name in self._unread if not name.endswith("input_scale")):
+        unread = sorted(name for name in self._unread if not name.endswith(STATIC_INPUT_SUFFIXES))
+        if unread:
             raise ValueError(
                 f"{self.where(unread[0])} has no place in the layer that config.json describes"
             )
 
-    def read_into(self, name: str, out: NDArray[Any]) -> None:
-        """Fills `out`, of the shape that passed `check`, and of any type and strides."""
+    def read_into(self, name: str, out: NDArray[Any], first: int = 0) -> None:
+        """Fills `out`, of the shape that passed `check`, and of any type and strides.
+
+        `out` may be only a part of the tensor's first axis, which then starts at `first`.
+        """
         entry = self[name]
         dtype = DTYPES[entry.dtype]
-        start = entry.span.start
+        start = entry.span.start + first * math.prod(out.shape[1:]) * dtype.itemsize
         # One expert at a time, so that converting or transposing a stack takes little memory.
         for part in out if out.ndim > 2 else [np.atleast_1d(out)]:
             direct = part.dtype == dtype and part.flags.c_contiguous
@@ -120,6 +132,12 @@ class Tensors:
             self._bar.update(span.size)
             start = span.stop
         self._unread.discard(name)
+
+
+def without_last_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    while shape[-1:] == (1,):
+        shape = shape[:-1]
+    return shape
 
 
 def copy_in_bands(source: NDArray[Any], out: NDArray[Any]) -> None:
@@ -212,7 +230,7 @@ def read_header(files: Files, file: str) -> dict[str, Entry]:
                 "dtype": str(dtype),
                 "shape": list(shape),
                 "data_offsets": [int(start), int(stop)],
-            } if 0 <= start <= stop:
+            } if 0 <= start <= stop and all(type(side) is int for side in shape):
                 entries[name] = Entry(dtype, tuple(shape), Span(file, data + start, data + stop))
             case _:
                 raise ValueError(f"the header of {where} has a malformed entry for {name!r}")

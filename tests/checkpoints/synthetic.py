@@ -4,27 +4,16 @@ Nothing here comes from cumoe, so that a wrong name or layout there is not repea
 """
 
 import json
+import re
 from dataclasses import dataclass, field
 
-import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
+from writers import BF16, Writer
 
-BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 LAYER, EXPERTS, TOP_K = 1, 8, 2
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-COMPRESSED_FP8 = {
-    "quant_method": "compressed-tensors",
-    "format": "float-quantized",
-    "config_groups": {
-        "group_0": {
-            "targets": ["Linear"],
-            "weights": {"type": "float", "strategy": "block", "block_structure": [128, 128]},
-        }
-    },
-}
 MODEL_TYPES = [
     "deepseek_v3",
     "glm4_moe",
@@ -66,6 +55,11 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
+def swiglu(x, gate, up, down, gate_bias=0, up_bias=0, down_bias=0):
+    gate, up = gate @ x + gate_bias, up @ x + up_bias
+    return down @ (gate * sigmoid(gate) * up) + down_bias
+
+
 @dataclass
 class Model:
     """Layer 1 of a model. `config` and `tensors` are what `save` writes, and may be edited."""
@@ -74,8 +68,9 @@ class Model:
     hidden: int = 128
     width: int = 128  # Equal to `hidden`, so that no shape gives a transposition away.
     dtype: type = BF16
-    quantization: dict | None = None
-    quantize_shared: bool = True
+    quantization: Writer | None = None
+    unquantized: str = "gate$|router"  # The modules that `quantization` leaves alone.
+    biases: bool = False  # On experts that each have a module, and on the shared one.
     transformers5: bool = False  # Its in-memory names, with the experts stacked.
     tensors: dict = field(init=False, default_factory=dict)
 
@@ -90,14 +85,13 @@ class Model:
             **family_keys(self.model_type, self.width),
         }
         if self.quantization:
-            self.config["quantization_config"] = self.quantization
+            self.config["quantization_config"] = self.quantization.config
         block = {
             "granitemoe": "block_sparse_moe",
             "llama4_text": "feed_forward",
             "mixtral": "mlp" if self.transformers5 else "block_sparse_moe",
         }.get(self.model_type, "mlp")
         self.prefix = f"model.layers.{LAYER}.{block}."
-        self.scale_suffix = "_scale_inv" if self.quantization is FP8 else "_scale"
         self.x = self.rng.normal(size=(32, self.hidden)).astype(BF16).astype(np.float32)
         self._add_router()
         self._add_experts()
@@ -146,9 +140,9 @@ class Model:
         return ids, np.exp(logits[ids]) / np.exp(among).sum()
 
     def _expert(self, e, x):
-        gate, up = self.gate[e] @ x, self.up[e] @ x
         if self.model_type != "gpt_oss":
-            return self.down[e] @ (gate * sigmoid(gate) * up)
+            return swiglu(x, self.gate[e], self.up[e], self.down[e], *self.expert_biases[e])
+        gate, up = self.gate[e] @ x, self.up[e] @ x
         gate = np.minimum(gate + self.gate_up_bias[e, 0::2], 1.5)
         up = np.clip(up + self.gate_up_bias[e, 1::2], -1.5, 1.5)
         return self.down[e] @ (gate * sigmoid(1.702 * gate) * (up + 1)) + self.down_bias[e]
@@ -156,8 +150,7 @@ class Model:
     def _shared(self, x):
         if not self.shared:
             return 0
-        gate, up, down = self.shared
-        y = down @ (gate @ x * sigmoid(gate @ x) * (up @ x))
+        y = swiglu(x, *self.shared)
         return sigmoid(self.shared_gate @ x) * y if self.model_type == "qwen2_moe" else y
 
     # The tensors. Each is stored as it is drawn, and returned as the float64 that it stands for.
@@ -168,7 +161,7 @@ class Model:
             "llama4_text": "router",
             "granitemoe": "router" if self.transformers5 else "router.layer",
         }.get(self.model_type, "gate")
-        self.router = self._plain(f"{name}.weight", (EXPERTS, self.hidden))
+        self.router = self._weight(name, (EXPERTS, self.hidden))
         self.router_bias = 0
         if self.model_type == "gpt_oss":
             self.router_bias = self._plain("router.bias", (EXPERTS,))
@@ -176,24 +169,21 @@ class Model:
             self.correction = self._plain("gate.e_score_correction_bias", (EXPERTS,), np.float32)
 
     def _add_experts(self):
+        self.expert_biases = [()] * EXPERTS
         if self.model_type in ("gpt_oss", "granitemoe", "llama4_text") or self.transformers5:
             self._add_stacked_experts()
             return
         names = ("w1", "w3", "w2") if self.model_type == "mixtral" else PROJECTIONS
         experts = [self._mlp(f"experts.{e}", self.width, names) for e in range(EXPERTS)]
-        self.gate, self.up, self.down = zip(*experts, strict=True)
+        self.gate, self.up, self.down, *_ = zip(*experts, strict=True)
+        self.expert_biases = [expert[3:] for expert in experts]
 
     def _add_stacked_experts(self):
         names = "experts.gate_up_proj", "experts.down_proj"
         if self.model_type == "granitemoe" and not self.transformers5:
             names = "input_linear.weight", "output_linear.weight"
         shapes = (2 * self.width, self.hidden), (self.hidden, self.width)
-        gate_up, self.down = (
-            self._weight(name, (EXPERTS, *shape[::-1])).mT
-            if self.model_type in ("gpt_oss", "llama4_text")
-            else self._weight(name, (EXPERTS, *shape))
-            for name, shape in zip(names, shapes, strict=True)
-        )
+        gate_up, self.down = map(self._stack, names, shapes)
         self.gate, self.up = np.split(gate_up, 2, axis=1)
         if self.model_type == "gpt_oss":
             self.gate, self.up = gate_up[:, 0::2], gate_up[:, 1::2]
@@ -207,17 +197,18 @@ class Model:
             "llama4_text": ("shared_expert", 1),
             "qwen2_moe": ("shared_expert", 3),
         }.get(self.model_type, (None, 0))
-        draw = self._weight if self.quantize_shared else self._plain
-        self.shared = name and self._mlp(name, experts_wide * self.width, PROJECTIONS, draw)
+        self.shared = name and self._mlp(name, experts_wide * self.width, PROJECTIONS)
         if self.model_type == "qwen2_moe":
-            self.shared_gate = self._plain("shared_expert_gate.weight", (1, self.hidden))
+            self.shared_gate = self._weight("shared_expert_gate", (1, self.hidden))
 
-    def _mlp(self, module, width, names, draw=None):
+    def _mlp(self, module, width, names):
+        """Three weights, then any biases."""
         shapes = (width, self.hidden), (width, self.hidden), (self.hidden, width)
-        return [
-            (draw or self._weight)(f"{module}.{name}.weight", shape)
-            for name, shape in zip(names, shapes, strict=True)
-        ]
+        modules = [f"{module}.{name}" for name in names]
+        parts = list(map(self._weight, modules, shapes))
+        for module, (rows, _) in zip(modules, shapes, strict=True) if self.biases else ():
+            parts.append(self._plain(f"{module}.bias", (rows,), std=0.3))
+        return parts
 
     def _plain(self, name, shape, dtype=None, std=None):
         values = self.rng.normal(size=shape) * (std or shape[-1] ** -0.5)
@@ -225,14 +216,30 @@ class Model:
         self.tensors[self.prefix + name] = values.astype(BF16).astype(dtype or self.dtype)
         return self.tensors[self.prefix + name].astype(np.float64)
 
-    def _weight(self, name, shape):
-        if not self.quantization:
-            return self._plain(name, shape)
-        *stack, rows, columns = shape
-        codes = (self.rng.normal(size=shape) * 64).clip(-448, 448).astype(E4M3)
-        scale = self.rng.uniform(0.5, 2, (*stack, -(-rows // 128), -(-columns // 128))) / 1024
-        scale = scale.astype(BF16).astype(np.float32)
-        self.tensors[self.prefix + name] = codes
-        self.tensors[self.prefix + name + self.scale_suffix] = scale
-        scale = scale.repeat(128, axis=-2).repeat(128, axis=-1)[..., :rows, :columns]
-        return codes.astype(np.float64) * scale
+    def _draw(self, module, shape):
+        """One matrix: its tensors by suffix, and its values."""
+        if self.quantization and not re.search(self.unquantized, module):
+            return self.quantization.draw(self.rng, module, shape)
+        values = (self.rng.normal(size=shape) * shape[-1] ** -0.5).astype(BF16).astype(self.dtype)
+        return {"weight": values}, values.astype(np.float64)
+
+    def _weight(self, module, shape):
+        tensors, values = self._draw(module, shape)
+        for suffix, tensor in tensors.items():
+            name = re.sub(r"\w+\.\.\./", "", f"{module}.{suffix}")  # "../" leaves the module.
+            self.tensors[self.prefix + name] = tensor
+        return values
+
+    def _stack(self, name, shape):
+        module = name.removesuffix(".weight")
+        experts, values = zip(*(self._draw(module, shape) for _ in range(EXPERTS)), strict=True)
+        for suffix in experts[0]:
+            stack = np.stack([expert[suffix] for expert in experts])
+            transposed = self.model_type in ("gpt_oss", "llama4_text")
+            if transposed and suffix.startswith("weight") and stack.ndim == 3:
+                stack = stack.mT.copy()
+            stacked = name + f"_{suffix}".removeprefix("_weight")
+            self.tensors[self.prefix + (stacked if module == name else f"{module}.{suffix}")] = (
+                stack
+            )
+        return np.stack(values)

@@ -1,11 +1,12 @@
-"""Every family in every scheme and layout, against the formulas in `synthetic`."""
+"""Every family in every layout, against the formulas in `synthetic`."""
 
 import tracemalloc
 
 import numpy as np
 import pytest
 from support import get, put, relative_error
-from synthetic import BF16, COMPRESSED_FP8, FP8, LAYER, MODEL_TYPES, Model
+from synthetic import LAYER, MODEL_TYPES, Model
+from writers import BF16, COMPRESSED_FP8, FP8
 
 import cumoe
 from cumoe.checkpoints import moe_layers
@@ -60,7 +61,7 @@ def test_sizes_that_cut_through_blocks(model_type, tmp_path):
 
 
 def test_unquantized_shared_expert_beside_fp8(device, tmp_path):
-    model = Model("deepseek_v3", quantization=FP8, quantize_shared=False)
+    model = Model("deepseek_v3", quantization=FP8, unquantized="gate$|shared")
     assert_loads(model, model.save(tmp_path), device)
     layer = cumoe.load(tmp_path, LAYER)
     assert (layer.experts.act_format, layer.shared.act_format) == (cumoe.FP8_GROUP, None)

@@ -6,9 +6,11 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
+from refusals import assert_refused, mutated
 from safetensors.numpy import save_file
 from support import relative_error
-from synthetic import BF16, COMPRESSED_FP8, FP8, LAYER, Model
+from synthetic import LAYER, Model
+from writers import BF16, FP8
 
 import cumoe
 
@@ -32,14 +34,6 @@ def folder(model, tmp_path):
 def assert_same(model, source):
     y = cumoe.load(source, LAYER, act_format=None)(model.x)
     assert relative_error(y, model.output()) < 1e-5
-
-
-def assert_refused(source, kind, *phrases, layer=LAYER, **keywords):
-    with pytest.raises(kind) as caught:
-        cumoe.load(source, layer, **keywords)
-    message = str(caught.value)
-    assert "\n" not in message
-    assert [phrase for phrase in phrases if phrase not in message] == [], message
 
 
 def edit_index(folder, **shards):
@@ -232,22 +226,6 @@ def test_wrong_config(model, keys, phrases, tmp_path):
     assert_refused(model.save(tmp_path), ValueError, *phrases)
 
 
-@pytest.mark.parametrize(
-    ("quantization", "name"),
-    [
-        ({"quant_method": "gptq", "bits": 4}, "'gptq'"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "'fp8 by tensor'"),
-        (
-            COMPRESSED_FP8 | {"config_groups": {"all": {"weights": {"strategy": "channel"}}}},
-            "'compressed-tensors float-quantized by channel'",
-        ),
-    ],
-)
-def test_unknown_scheme(model, quantization, name, tmp_path):
-    model.config["quantization_config"] = quantization
-    assert_refused(model.save(tmp_path), ValueError, name, "known: unquantized, fp8 by block")
-
-
 # Wrong requests.
 
 
@@ -265,6 +243,8 @@ def test_layer_without_tensors(folder):
 def test_wrong_arguments(folder):
     assert_refused(folder, TypeError, "layer is '1'", layer="1")
     assert_refused(folder, TypeError, "act_format is 'fp8'", act_format="fp8")
+    assert_refused(folder, TypeError, "format", "Format", format="mxfp4")
+    assert_refused(folder, ValueError, "quantized already", "MXFP4", format=cumoe.MXFP4)
     assert_refused(folder, ValueError, "revision", revision="main")
     assert_refused(folder / "absent", ValueError, "device is 'gpu'", device="gpu")
     assert_refused(None, TypeError, "source is None")
@@ -274,19 +254,6 @@ def test_wrong_arguments(folder):
 
 
 # Anything else.
-
-
-def mutated(value, rng):
-    """A JSON value with one part, at any depth, replaced or removed."""
-    if not isinstance(value, dict | list) or not value or rng.random() < 0.1:
-        return rng.choice([None, True, -1, 0, 3, 2**64, 0.5, float("nan"), "", "F32", [], [[]], {}])
-    value = value.copy()
-    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    if rng.random() < 0.2:
-        del value[key]
-    else:
-        value[key] = mutated(value[key], rng)
-    return value
 
 
 @pytest.mark.parametrize("file", ["config.json", INDEX, SHARD])

@@ -9,7 +9,8 @@ import pytest
 from huggingface_hub.utils import httpx
 from huggingface_hub.utils._http import default_client_factory, hf_request_event_hook
 from support import relative_error
-from synthetic import FP8, LAYER, Model
+from synthetic import LAYER, Model
+from writers import FP8
 
 import cumoe
 from cumoe.checkpoints import hub as hub_module

@@ -7,15 +7,33 @@ from safetensors.numpy import load_file
 from support import VECTORS, get, put, relative_error
 
 import cumoe
-from cumoe.formats import BF16
+from cumoe.formats import BF16, FP16
+from cumoe.qarray import storage
 
-FP8_FOLDER = VECTORS / "checkpoints/deepseek_v3_fp8_block"
-UNQUANTIZED = ["granite_moe_bf16", "llama4_bf16", "qwen3_moe_bf16"]
+LIMITS = {None: 0.015, "int8": 0.03, "e4m3": 0.06, "e2m1": 0.22}
+"""By the element of the activations."""
+
+# Each folder's weights, its activations, and whether their scales are static.
+FOLDERS = {
+    "deepseek_v3_fp8_block": (cumoe.FP8_BLOCK, cumoe.FP8_GROUP, False),
+    "gpt_oss_mxfp4": (cumoe.MXFP4, None, False),
+    "granite_moe_bf16": (BF16, None, False),
+    "llama4_bf16": (BF16, None, False),
+    "mixtral_awq": (cumoe.INT4, None, False),
+    "mixtral_fp8_static": (cumoe.FP8_TENSOR, cumoe.FP8_TENSOR, True),
+    "mixtral_gptq_int8_actorder": (cumoe.Format("int8", (1, 64)), None, False),
+    "qwen2_moe_gptq_int4": (cumoe.INT4, None, False),
+    "qwen3_moe_bf16": (BF16, None, False),
+    "qwen3_moe_nvfp4_ct": (cumoe.NVFP4, cumoe.NVFP4, True),
+    "qwen3_moe_nvfp4_modelopt": (cumoe.NVFP4, cumoe.NVFP4, True),
+    "qwen3_moe_w4a16_ct": (cumoe.INT4, None, False),
+    "qwen3_moe_w8a8_int8_ct": (cumoe.INT8_ROW, cumoe.INT8_ROW, False),
+}
 
 
-def error_of(layer, expected, device):
+def error_of(layer, expected, device, dtype=BF16):
     """The error of the layer's output, once its routing is seen to match."""
-    x = put(expected["x"] if device == "cpu" else expected["x"].astype(BF16), device)
+    x = put(expected["x"] if device == "cpu" else expected["x"].astype(dtype), device)
     ids, weights = (get(part) for part in layer.route(x))
     order = np.argsort(ids)
     np.testing.assert_array_equal(np.take_along_axis(ids, order, 1), expected["topk_ids"])
@@ -25,25 +43,42 @@ def error_of(layer, expected, device):
     return relative_error(get(layer(x)), expected["output"])
 
 
-@pytest.mark.parametrize("name", UNQUANTIZED)
-def test_unquantized(name, device):
+def test_every_folder_is_listed():
+    assert sorted(FOLDERS) == sorted(path.name for path in (VECTORS / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_unquantized_activations(name, device):
     folder = VECTORS / "checkpoints" / name
-    layer = cumoe.load(folder, 1, device=device)
-    assert layer.experts.act_format is None
-    error = error_of(layer, load_file(folder / "expected.safetensors"), device)
-    assert error < (1e-5 if device == "cpu" else 0.015)
+    layer = cumoe.load(folder, 1, device=device, act_format=None)
+    assert storage(layer.experts.up) == FOLDERS[name][0]
+    dtype = FP16 if layer.router.weight.dtype == FP16 else BF16
+    error = error_of(layer, load_file(folder / "expected.safetensors"), device, dtype)
+    assert error < (1e-5 if device == "cpu" else LIMITS[None])
 
 
-def test_block_fp8(device):
-    layer = cumoe.load(FP8_FOLDER, 1, device=device)
-    assert layer.experts.up.format == cumoe.FP8_BLOCK
-    assert layer.experts.act_format == layer.shared.act_format == cumoe.FP8_GROUP
-    assert error_of(layer, load_file(FP8_FOLDER / "expected.safetensors"), device) < 0.06
+@pytest.mark.parametrize("name", FOLDERS)
+def test_the_checkpoints_own_activations(name, device):
+    folder, (_, act_format, static) = VECTORS / "checkpoints" / name, FOLDERS[name]
+    layer, expected = (
+        cumoe.load(folder, 1, device=device),
+        load_file(folder / "expected.safetensors"),
+    )
+    for experts in [layer.experts] if layer.shared is None else [layer.experts, layer.shared]:
+        assert experts.act_format == act_format
+        assert (experts.input_scale is not None) == (experts.hidden_scale is not None) == static
+    error = error_of(layer, expected, device)
+    assert error < LIMITS[act_format and act_format.element]
+    if act_format is not None:
+        assert error > 0.7 * relative_error(expected["output_act_quant"], expected["output"])
 
 
-def test_block_fp8_with_unquantized_activations():
-    layer = cumoe.load(FP8_FOLDER, 1, act_format=None)
-    assert error_of(layer, load_file(FP8_FOLDER / "expected.safetensors"), "cpu") < 1e-5
+@pytest.mark.gpu
+def test_a_gpu_holds_only_what_the_kernels_read():
+    layer = cumoe.load(VECTORS / "checkpoints/mixtral_gptq_int8_actorder", 1, device="cuda")
+    for weights in (layer.experts.gate, layer.experts.up, layer.experts.down):
+        assert weights.group_index is None
+        assert weights.packed() is weights
 
 
 def test_published_granite_by_name(device):

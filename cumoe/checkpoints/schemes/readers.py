@@ -1,0 +1,179 @@
+"""Readers of one projection's tensors. Each is a value, so that schemes can be compared."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import layouts
+from ...formats import MXFP4, UINT8, Format, ceil_div, data_shape, scale_shape
+from ...qarray import QArray
+from ..linear import Linear
+from ..stacking import stack_experts
+
+CODE_TYPES = {"e4m3": ["F8_E4M3"], "int8": ["I8"], "e2m1": ["U8"]}
+WORD_BITS = 32
+W4AFP8_GROUP = 128
+
+
+@dataclass(frozen=True)
+class Number:
+    """One scale for a whole matrix, read as `float32 [E]`. One that `divides` is inverted."""
+
+    suffix: str
+    divides: bool = False
+
+    def __call__(self, linear: Linear) -> NDArray[Any]:
+        numbers = linear.read_floats(self.suffix, ())
+        linear.refuse(self.suffix, np.abs(numbers) < np.finfo(numbers.dtype).tiny, "a scale of 0")
+        return 1 / numbers if self.divides else numbers
+
+
+@dataclass(frozen=True)
+class Plain:
+    """Codes that are laid out as a `QArray`'s, and so are read straight into one."""
+
+    format: Format
+    codes: str = "weight"
+    scale: str = "weight_scale"
+    zero: str | None = None
+    outer_scale: Number | None = None
+
+    def __call__(self, linear: Linear) -> QArray:
+        format = self.format
+        codes, blocks = data_shape(format, linear.shape), scale_shape(format, linear.shape)
+        return QArray(
+            linear.read(self.codes, codes, CODE_TYPES[format.element]).view(UINT8),
+            read_scales(linear, self.scale, format),
+            format,
+            zero=linear.read(self.zero, blocks, ["I8"]) if self.zero else None,
+            outer_scale=self.outer_scale(linear)[:, None, None] if self.outer_scale else None,
+        )
+
+
+def read_scales(linear: Linear, suffix: str, format: Format) -> NDArray[Any]:
+    """The scale of each block, as a `QArray` of `format` holds it."""
+    blocks = scale_shape(format, linear.shape)
+    match format.scale:
+        case "e8m0":
+            scales = linear.read(suffix, blocks, ["U8", "F8_E8M0"]).view(UINT8)
+            linear.refuse(suffix, scales == 0xFF, "a NaN")
+        case "e4m3":
+            scales = linear.read(suffix, blocks, ["F8_E4M3", "U8"]).view(UINT8)
+            linear.refuse(suffix, scales & 0x7F == 0x7F, "a NaN")
+        case _ if format.block == (None, None):
+            scales = Number(suffix)(linear)[:, None, None]
+        case _:
+            scales = linear.read_floats(suffix, blocks)
+    return scales
+
+
+def read_mxfp4_blocks(linear: Linear) -> QArray:
+    """GPT-OSS's layout, which gives the bytes of each block an axis."""
+    blocks = scale_shape(MXFP4, linear.shape)
+    data = linear.read("blocks", (*blocks, 16), ["U8"]).reshape(len(linear), linear.shape[0], -1)
+    return QArray(data, read_scales(linear, "scales", MXFP4), MXFP4)
+
+
+@dataclass(frozen=True)
+class Converted(ABC):
+    """The base of the layouts that `cumoe.layouts` converts, which it does an expert at a time."""
+
+    def __call__(self, linear: Linear) -> QArray:
+        return stack_experts(linear, lambda expert: [self.convert(expert)])[0]
+
+    @abstractmethod
+    def convert(self, expert: Linear) -> QArray:
+        """One expert's weights, [N, K]."""
+
+
+@dataclass(frozen=True)
+class Grouped(Converted):
+    """Integers that are packed into words. A `group_size` of None is the whole row."""
+
+    bits: int
+    group_size: int | None
+    act_order: bool = False
+
+    def groups(self, columns: int) -> int:
+        return ceil_div(columns, self.group_size or columns)
+
+    def words(self, count: int) -> int:
+        return ceil_div(count * self.bits, WORD_BITS)
+
+    def group_index(self, expert: Linear, suffix: str) -> NDArray[Any] | None:
+        """Required under act-order. Other checkpoints may have it too, in order."""
+        if not (self.act_order or expert.has(suffix)):
+            return None
+        columns = expert.shape[1]
+        index = expert.read(suffix, (columns,), ["I32", "I64"])
+        outside = (index < 0) | (index >= self.groups(columns))
+        expert.refuse(suffix, outside, f"a group outside 0 to {self.groups(columns) - 1}")
+        return index.reshape(columns).astype(np.int32)
+
+
+@dataclass(frozen=True)
+class Gptq(Grouped):
+    version: int = 1
+
+    def convert(self, expert: Linear) -> QArray:
+        rows, columns = expert.shape
+        groups = self.groups(columns)
+        return layouts.from_gptq(
+            expert.read("qweight", (self.words(columns), rows), ["I32"])[0],
+            expert.read("qzeros", (groups, self.words(rows)), ["I32"])[0],
+            expert.read_floats("scales", (groups, rows), widen=False)[0],
+            self.group_index(expert, "g_idx"),
+            bits=self.bits,
+            group_size=self.group_size,
+            version=self.version,
+        )
+
+
+@dataclass(frozen=True)
+class Awq(Grouped):
+    def convert(self, expert: Linear) -> QArray:
+        rows, columns = expert.shape
+        groups = self.groups(columns)
+        return layouts.from_awq(
+            expert.read("qweight", (columns, self.words(rows)), ["I32"])[0],
+            expert.read("qzeros", (groups, self.words(rows)), ["I32"])[0],
+            expert.read_floats("scales", (groups, rows), widen=False)[0],
+        )
+
+
+@dataclass(frozen=True)
+class PackQuantized(Grouped):
+    symmetric: bool = True
+
+    def convert(self, expert: Linear) -> QArray:
+        rows, columns = expert.shape
+        groups = self.groups(columns)
+        if expert.has("weight_shape"):
+            shape = expert.read("weight_shape", (2,), ["I64", "I32"])
+            expert.refuse("weight_shape", shape != expert.shape, "another shape than config.json's")
+        zero_point = None
+        if not self.symmetric:
+            zero_point = expert.read("weight_zero_point", (self.words(rows), groups), ["I32"])[0]
+        return layouts.from_compressed_tensors(
+            expert.read("weight_packed", (rows, self.words(columns)), ["I32"])[0],
+            expert.read_floats("weight_scale", (rows, groups), widen=False)[0],
+            zero_point,
+            self.group_index(expert, "weight_g_idx"),
+            bits=self.bits,
+            columns=columns,
+            group_size=self.group_size,
+        )
+
+
+@dataclass(frozen=True)
+class W4afp8(Converted):
+    def convert(self, expert: Linear) -> QArray:
+        rows, columns = expert.shape
+        groups = ceil_div(columns, W4AFP8_GROUP)
+        return layouts.from_w4afp8(
+            expert.read("weight", (rows, ceil_div(columns, 2)), ["I8"])[0],
+            expert.read_floats("weight_scale_inv", (rows, groups), widen=False)[0],
+        )

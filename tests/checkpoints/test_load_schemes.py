@@ -1,0 +1,436 @@
+"""Every quantization scheme, as `writers` lays it out, against the formulas in `synthetic`."""
+
+import json
+import random
+import tracemalloc
+from functools import partial
+
+import numpy as np
+import pytest
+import writers as w
+from refusals import assert_refused, mutated
+from support import assert_same_bits, get, put, relative_error
+from synthetic import EXPERTS, LAYER, MODEL_TYPES, Model
+from writers import BF16, Writer, arguments, compressed, gptq_writer, packed_writer
+
+import cumoe
+from cumoe import FP8_GROUP, FP8_ROW, FP8_TENSOR, INT8_ROW, MXFP8, NVFP4, Format
+from cumoe.formats import PRESETS
+
+LIMITS = {None: 0.015, "int8": 0.03, "e4m3": 0.06, "e2m1": 0.22}
+"""By the element of the activations."""
+
+UP = "model.layers.1.mlp.experts.3.up_proj"
+INT8 = {"dtype": np.int8}
+
+# Each writer, and the activations that it asks for.
+SCHEMES = {
+    "fp8 block ue8m0": (w.FP8.but(scale_fmt="ue8m0"), Format("e4m3", (1, 128), "e8m0")),
+    "fp8 tensor dynamic": (w.FP8_DYNAMIC, FP8_TENSOR),
+    "fp8 tensor static": (w.FP8_STATIC, FP8_TENSOR),
+    **{
+        f"gptq v{1 + v2} {bits} bits": (gptq_writer(bits, 64, sym=False, v2=v2), None)
+        for bits in (2, 3, 4, 8)
+        for v2 in (False, True)
+    },
+    "gptq symmetric": (w.GPTQ, None),
+    "gptq whole rows": (gptq_writer(group=-1), None),
+    "gptq act-order": (gptq_writer(group=32, sym=False, desc_act=True), None),
+    "gptq act-order 3 bits": (gptq_writer(3, 64, desc_act=True), None),
+    "awq": (w.AWQ, None),
+    "awq old keys": (
+        Writer(
+            {"quant_method": "awq", "w_bit": 4, "q_group_size": 64, "version": "GEMM"}, w.AWQ.draw
+        ),
+        None,
+    ),
+    "modelopt fp8": (w.MODELOPT_FP8, FP8_TENSOR),
+    "modelopt nvfp4": (w.MODELOPT_NVFP4, NVFP4),
+    "w4afp8": (w.W4AFP8, FP8_TENSOR),
+    "mixed precision": (Writer({"quant_algo": "MIXED_PRECISION"}, w.w4afp8), FP8_TENSOR),
+    "ct fp8 block": (w.COMPRESSED_FP8, FP8_GROUP),
+    "ct fp8 channel": (w.COMPRESSED_FP8_ROWS, FP8_ROW),
+    "ct fp8 tensor static": (
+        compressed(
+            "float-quantized",
+            arguments("float", 8, "tensor"),
+            arguments("float", 8, "tensor", dynamic=False),
+            partial(w.by_tensor, scale_shape=(1,), static=True),
+        ),
+        FP8_TENSOR,
+    ),
+    "ct fp8 weights only": (
+        compressed(
+            "naive-quantized",
+            arguments("float", 8, "channel"),
+            None,
+            partial(w.by_row, scale_shape=(-1,)),
+        ),
+        None,
+    ),
+    "ct int8 channel": (
+        compressed(
+            "int-quantized",
+            arguments("int", 8, "channel"),
+            w.INT8_TOKENS,
+            partial(w.by_row, **INT8),
+        ),
+        INT8_ROW,
+    ),
+    "ct int8 group with zeros": (
+        compressed(
+            "int-quantized",
+            arguments("int", 8, "group", group_size=64, symmetric=False),
+            None,
+            partial(w.eight_bits, block=(1, 64), zero=True, **INT8),
+        ),
+        None,
+    ),
+    "ct int8 asymmetric activations": (
+        compressed(
+            "int-quantized",
+            arguments("int", 8, "channel"),
+            arguments("int", 8, "tensor", symmetric=False),
+            partial(w.by_row, static=True, input_zero=True, **INT8),
+        ),
+        INT8_ROW,
+    ),
+    **{f"ct packed {bits} bits": (packed_writer(bits, 32, False), None) for bits in (2, 3, 4, 8)},
+    "ct packed channel": (packed_writer(8, -1), None),
+    "ct packed act-order": (packed_writer(group=64, act_order=True), None),
+    "ct packed w4a8": (packed_writer(inputs=w.FP8_TOKENS), FP8_ROW),
+    "ct nvfp4": (w.COMPRESSED_NVFP4, NVFP4),
+    "ct mxfp4": (w.COMPRESSED_MXFP4, None),
+    "ct mxfp8": (
+        compressed(
+            "mxfp8-quantized",
+            arguments("float", 8, "group", group_size=32),
+            arguments("float", 8, "group", group_size=32, dynamic=True),
+            w.mxfp8,
+        ),
+        MXFP8,
+    ),
+}
+
+
+def quantized(writer, model_type="qwen3_moe", **keywords):
+    return Model(model_type, hidden=256, quantization=writer, **keywords)
+
+
+def assert_loads(model, folder, device):
+    """With unquantized activations, and then with the checkpoint's. Returns the second layer."""
+    x, want = put(model.x if device == "cpu" else model.x.astype(BF16), device), model.output()
+    y = cumoe.load(folder, LAYER, device=device, act_format=None)(x)
+    assert relative_error(y, want) < (1e-5 if device == "cpu" else LIMITS[None])
+    layer = cumoe.load(folder, LAYER, device=device)
+    act_format = layer.experts.act_format
+    assert relative_error(layer(x), want) < LIMITS[act_format and act_format.element]
+    return layer
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_scheme(name, device, tmp_path):
+    writer, act_format = SCHEMES[name]
+    model = quantized(writer, "glm4_moe")
+    layer = assert_loads(model, model.save(tmp_path, shards=3), device)
+    assert layer.experts.act_format == act_format
+    assert isinstance(layer.shared.down, cumoe.QArray)
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "granitemoe", "llama4_text"])
+@pytest.mark.parametrize(
+    "name", ["modelopt fp8", "modelopt nvfp4", "ct fp8 channel", "ct mxfp4", "ct packed act-order"]
+)
+def test_stacked_experts(model_type, name, tmp_path):
+    model = quantized(SCHEMES[name][0], model_type)
+    assert_loads(model, model.save(tmp_path), "cpu")
+
+
+def test_gpt_oss_with_columns_that_are_no_multiple_of_128(device, tmp_path):
+    model = Model("gpt_oss", hidden=192, width=192, quantization=w.MXFP4)
+    assert assert_loads(model, model.save(tmp_path), device).experts.up.format == cumoe.MXFP4
+
+
+def test_one_scale_for_a_whole_stack(tmp_path):
+    model = quantized(w.MODELOPT_FP8, "llama4_text")
+    name = model.prefix + "experts.down_proj_scale"
+    model.down *= 2**-9 / model.tensors[name][:, None, None]
+    model.tensors[name] = np.array(2**-9, np.float32)
+    assert_loads(model, model.save(tmp_path), "cpu")
+
+
+@pytest.mark.parametrize("writer", [w.MODELOPT_FP8, w.MODELOPT_NVFP4], ids=["fp8", "nvfp4"])
+def test_modelopt_config_in_its_own_file(writer, tmp_path):
+    model = quantized(writer)
+    keys = {k: v for k, v in model.config.pop("quantization_config").items() if k != "quant_method"}
+    (model.save(tmp_path) / "hf_quant_config.json").write_text(json.dumps({"quantization": keys}))
+    assert_loads(model, tmp_path, "cpu")
+
+
+def test_scheme_inside_text_config(tmp_path):
+    model = quantized(w.COMPRESSED_FP8_ROWS, "llama4_text")
+    model.save(tmp_path)
+    nested = {"model_type": "llama4", "text_config": model.config}
+    (tmp_path / "config.json").write_text(json.dumps(nested))
+    assert_loads(model, tmp_path, "cpu")
+
+
+# Modules that differ.
+
+
+def by_module(default, **draws):
+    def draw(rng, module, shape):
+        chosen = next((draws[word] for word in draws if word in module), default)
+        return chosen(rng, module, shape)
+
+    return draw
+
+
+def test_gptq_dynamic_overrides(device, tmp_path):
+    dynamic = {
+        r"-:.*shared_expert\.": {},
+        r"+:model\.layers\.0\.": {"bits": 2},
+        r"+:model\.layers\.1\..*down_proj": {"bits": 8, "group_size": 32},
+        r".*_proj": {"group_size": 64},
+    }
+    draw = by_module(partial(w.gptq, group=64), down_proj=partial(w.gptq, bits=8, group=32))
+    writer = Writer(w.GPTQ.config | {"dynamic": dynamic}, draw)
+    model = quantized(writer, "qwen2_moe", unquantized="gate$|shared")
+    layer = assert_loads(model, model.save(tmp_path), device)
+    assert layer.experts.up.format == Format("int4", (1, 64))
+    assert layer.experts.down.format == Format("int8", (1, 32))
+    assert layer.shared.up.dtype == BF16
+
+
+def test_only_some_experts_have_zero_points_or_act_order(device, tmp_path):
+    draws = {".2.": partial(w.gptq, sym=False), ".5.": partial(w.gptq, desc_act=True)}
+    model = quantized(Writer(w.GPTQ.config, by_module(w.gptq, **draws)))
+    assert_loads(model, model.save(tmp_path), device)
+
+
+def test_symmetric_weights_in_order_carry_nothing_extra(tmp_path):
+    up = cumoe.load(quantized(w.GPTQ).save(tmp_path), LAYER).experts.up
+    assert (up.zero, up.group_index, up.scale.dtype) == (None, None, np.float16)
+
+
+def test_compressed_tensors_groups(device, tmp_path):
+    def group(writer, *targets):
+        own = {"targets": list(targets), "format": writer.config["format"]}
+        return writer.config["config_groups"]["group_0"] | own
+
+    shared = [f"model.layers.1.mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")]
+    groups = {
+        "others": group(w.COMPRESSED_FP8, "Linear"),
+        "attention": {"targets": ["re:.*self_attn"], "weights": {"type": "codebook"}},
+        "experts": group(w.COMPRESSED_NVFP4, "re:.*experts"),
+        "shared": group(w.COMPRESSED_FP8_ROWS, *shared),
+    }
+    config = w.COMPRESSED_FP8.config | {"format": "mixed-precision", "config_groups": groups}
+    draw = by_module(w.COMPRESSED_NVFP4.draw, shared=w.COMPRESSED_FP8_ROWS.draw)
+    model = quantized(Writer(config, draw), "glm4_moe")
+    layer = assert_loads(model, model.save(tmp_path), device)
+    assert (layer.experts.act_format, layer.shared.act_format) == (NVFP4, FP8_ROW)
+
+
+def test_w4afp8_shared_expert_is_block_fp8(tmp_path):
+    shared = cumoe.load(quantized(w.W4AFP8, "deepseek_v3").save(tmp_path), LAYER).shared
+    assert shared.up.format == cumoe.FP8_BLOCK
+    assert (shared.act_format, shared.input_scale) == (FP8_GROUP, None)
+
+
+@pytest.mark.parametrize("writer", [w.AWQ, w.MODELOPT_NVFP4], ids=["awq", "nvfp4"])
+def test_unquantized_shared_expert(writer, device, tmp_path):
+    model = quantized(writer, "qwen2_moe", unquantized="gate$|shared")
+    shared = assert_loads(model, model.save(tmp_path), device).shared
+    assert (shared.up.dtype, shared.act_format, shared.input_scale) == (BF16, None, None)
+
+
+def test_one_unquantized_projection(device, tmp_path):
+    model = quantized(w.FP8_STATIC, unquantized="gate$|down")
+    assert assert_loads(model, model.save(tmp_path), device).experts.act_format is None
+
+
+def test_quantized_router(tmp_path):
+    model = quantized(gptq_writer(8), unquantized="^$")
+    assert model.prefix + "gate.qweight" in model.tensors
+    assert_loads(model, model.save(tmp_path), "cpu")
+
+
+@pytest.mark.parametrize("writer", [None, w.GPTQ], ids=["bf16", "gptq"])
+def test_biases(writer, device, tmp_path):
+    model = quantized(writer, "qwen2_moe", biases=True)
+    assert_loads(model, model.save(tmp_path), device)
+
+
+def test_biases_of_zero_are_dropped(tmp_path):
+    model = quantized(w.GPTQ, biases=True)
+    model.tensors |= {n: t * 0 for n, t in model.tensors.items() if n.endswith("up_proj.bias")}
+    experts = cumoe.load(model.save(tmp_path), LAYER).experts
+    assert experts.up_bias is None
+    assert experts.gate_bias.shape == (EXPERTS, model.width)
+
+
+# Static activation scales.
+
+
+@pytest.mark.parametrize("name", ["fp8 tensor static", "modelopt nvfp4", "ct nvfp4", "w4afp8"])
+def test_static_scales_are_the_largest_of_each_gemm(name, tmp_path):
+    model = quantized(SCHEMES[name][0])
+    first, second = [], []
+    for key, tensor in model.tensors.items():
+        if ".input_" in key:
+            scale = 1 / tensor.item() if "global" in key else tensor.item()
+            (second if ".down_proj." in key or ".w2." in key else first).append(scale)
+    assert (len(first), len(second)) == (2 * EXPERTS, EXPERTS)
+    experts = cumoe.load(model.save(tmp_path), LAYER).experts
+    assert (experts.input_scale, experts.hidden_scale) == pytest.approx((max(first), max(second)))
+
+
+def test_a_given_act_format_is_dynamic_and_needs_no_static_scales(tmp_path):
+    model = quantized(w.FP8_STATIC)
+    del model.tensors[f"{UP}.input_scale"]
+    assert_refused(model.save(tmp_path), ValueError, f"has no tensor {UP}.input_scale")
+    experts = cumoe.load(tmp_path, LAYER, act_format=FP8_TENSOR).experts
+    assert (experts.input_scale, experts.hidden_scale) == (None, None)
+
+
+def test_a_scale_calibrated_on_weighted_tokens_is_not_used(tmp_path):
+    layer = cumoe.load(quantized(w.FP8_STATIC, "llama4_text").save(tmp_path), LAYER)
+    assert layer.experts.input_scale is None
+    assert None not in (layer.experts.hidden_scale, layer.shared.input_scale)
+
+
+# Quantizing while loading.
+
+
+def assert_quantized_as_a_whole(folder, format, device):
+    plain = cumoe.load(folder, LAYER)
+    layer = cumoe.load(folder, LAYER, device=device, format=format)
+    assert_same_bits(layer.router.weight, plain.router.weight)
+    for got, source in [(layer.experts, plain.experts), (layer.shared, plain.shared)]:
+        for name in ("gate", "up", "down") if source is not None else ():
+            want = cumoe.quantize(getattr(source, name), format)
+            assert getattr(got, name).format == format
+            assert_same_bits(cumoe.dequantize(get(getattr(got, name))), cumoe.dequantize(want))
+
+
+@pytest.mark.parametrize("format", PRESETS.values(), ids=str)
+def test_format(format, device, tmp_path):
+    assert_quantized_as_a_whole(Model("glm4_moe", hidden=256).save(tmp_path), format, device)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("format", [cumoe.FP8_BLOCK, NVFP4], ids=str)
+def test_format_gives_gate_and_up_their_own_scales(model_type, format, tmp_path):
+    assert_quantized_as_a_whole(Model(model_type, width=192).save(tmp_path), format, "cpu")
+
+
+def test_format_with_act_format(tmp_path):
+    folder = Model("qwen2_moe").save(tmp_path)
+    assert cumoe.load(folder, LAYER, format=cumoe.INT4).experts.act_format is None
+    layer = cumoe.load(folder, LAYER, format=cumoe.INT4, act_format=FP8_ROW)
+    assert layer.experts.act_format == layer.shared.act_format == FP8_ROW
+
+
+@pytest.mark.parametrize(("writer", "format"), [(None, cumoe.INT4), (w.GPTQ, None)])
+def test_experts_are_converted_one_at_a_time(writer, format, monkeypatch, tmp_path):
+    monkeypatch.setattr("synthetic.EXPERTS", 64)
+    model = quantized(writer, "qwen3_moe")
+    cumoe.load(model.save(tmp_path), LAYER, format=format)  # Imports are not the layer's.
+    tracemalloc.start()
+    try:
+        experts = cumoe.load(tmp_path, LAYER, format=format).experts
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * 3 * experts.up.data.nbytes
+
+
+# Wrong configs and tensors.
+
+
+def with_group(writer, **keys):
+    return writer.but(config_groups={"all": writer.config["config_groups"]["group_0"] | keys})
+
+
+@pytest.mark.parametrize(
+    ("writer", "phrases"),
+    [
+        (w.GPTQ.but(quant_method="bitsandbytes"), ['"bitsandbytes"', "awq", "gptq", "w4afp8"]),
+        (w.GPTQ.but(quant_method=None), ["quant_method is missing", "compressed-tensors"]),
+        (w.GPTQ.but(checkpoint_format="marlin"), ['"marlin"', "gptq, gptq_v2"]),
+        (w.GPTQ.but(bits=5), ["bits is 5", "2, 3, 4, 8"]),
+        (w.GPTQ.but(bits=8), ["qweight is [32, 128], but config.json implies [64, 128]"]),
+        (w.GPTQ.but(group_size=0), ["group_size is 0"]),
+        (w.GPTQ.but(dynamic={"+:(": {}}), ["dynamic", "not a regular expression"]),
+        (w.GPTQ.but(dynamic={r".*\.3\.up": {"bits": 8}}), [UP, "must be alike"]),
+        (w.AWQ.but(version="gemv"), ['"gemv"', "gemm"]),
+        (w.FP8.but(scale_fmt="e5m3"), ['"e5m3"', "ue8m0"]),
+        (w.MODELOPT_FP8.but(quant_algo="W4A16_AWQ"), ['"W4A16_AWQ"', "FP8", "NVFP4"]),
+        (w.COMPRESSED_FP8.but(format="marlin-24"), ['"marlin-24"', "pack-quantized"]),
+        (
+            with_group(w.COMPRESSED_FP8, weights=arguments("float", 8, "attn_head")),
+            ['"attn_head"', "tensor, channel, group, block"],
+        ),
+        (w.COMPRESSED_FP8.but(config_groups={}), ["no group targets", "experts.0.gate_proj"]),
+        (
+            w.COMPRESSED_FP8.but(
+                transform_config={"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
+            ),
+            ["R4", "transforms activations"],
+        ),
+    ],
+)
+def test_unknown_or_wrong_scheme(writer, phrases, tmp_path):
+    assert_refused(quantized(writer).save(tmp_path), ValueError, *phrases)
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix", "value", "cause"),
+    [
+        ("modelopt nvfp4", "weight_scale_2", 0, "a scale of 0"),
+        ("modelopt nvfp4", "weight_scale_2", np.nan, "NaN"),
+        ("modelopt nvfp4", "weight_scale_2", None, "has no tensor"),
+        ("modelopt nvfp4", "weight_scale", np.nan, "NaN"),
+        ("ct nvfp4", "weight_global_scale", 0, "a scale of 0"),
+        ("ct nvfp4", "input_global_scale", np.inf, "infinity"),
+        ("fp8 tensor static", "weight_scale", 0, "a scale of 0"),
+        ("ct mxfp4", "weight_scale", 255, "NaN"),
+        ("awq", "scales", np.inf, "infinity"),
+        ("gptq act-order", "g_idx", 8, "a group outside 0 to 7"),
+        ("gptq act-order", "g_idx", None, "has no tensor"),
+        ("ct packed act-order", "weight_g_idx", -1, "a group outside"),
+        ("ct packed 4 bits", "weight_zero_point", None, "has no tensor"),
+        ("ct packed 4 bits", "weight_shape", 255, "another shape"),
+    ],
+)
+def test_a_broken_tensor_names_its_expert(name, suffix, value, cause, tmp_path):
+    model = quantized(SCHEMES[name][0])
+    if value is None:
+        del model.tensors[f"{UP}.{suffix}"]
+    else:
+        model.tensors[f"{UP}.{suffix}"].flat[-1] = value
+    assert_refused(model.save(tmp_path), ValueError, f"{UP}.{suffix}", cause)
+
+
+def test_a_broken_stack_names_its_expert(tmp_path):
+    model = quantized(w.MODELOPT_NVFP4, "llama4_text")
+    model.tensors[model.prefix + "experts.down_proj_scale_2"][5] = 0
+    assert_refused(model.save(tmp_path), ValueError, "down_proj_scale_2, in expert 5,")
+
+
+@pytest.mark.parametrize(
+    "name", ["gptq act-order", "awq", "modelopt nvfp4", "ct nvfp4", "ct packed w4a8", "ct mxfp8"]
+)
+def test_mutated_schemes_load_or_raise_errors_of_our_own(name, tmp_path):
+    model, rng, messages = Model("qwen3_moe", quantization=SCHEMES[name][0]), random.Random(0), []
+    path = model.save(tmp_path) / "config.json"
+    for _ in range(100):
+        change = {"quantization_config": mutated(model.quantization.config, rng)}
+        path.write_text(json.dumps(model.config | change))
+        try:
+            cumoe.load(tmp_path, LAYER)
+        except ValueError as error:
+            messages.append(str(error))
+    assert len(messages) > 30
+    assert [m for m in messages if str(tmp_path) not in m or "\n" in m] == []
