@@ -1,9 +1,9 @@
 """Times cumoe beside its peers: `python -m benchmarks`. The method is in docs/performance.md.
 
-What is measured    suites, problems, router, ours, peers/
+What is measured    suites, problems, formats, router, ours, peers/
 How it is measured  timing, measure, ceilings
-Who runs when       run, workers, machine, lazy
-What comes out      report, tables, docs
+Who runs when       run, workers, watchdog, machine, lazy
+What comes out      report, tables, summary, docs
 
 Only the worker processes need torch and a GPU, so a saved run can be rendered anywhere.
 """

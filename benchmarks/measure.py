@@ -1,18 +1,21 @@
-"""What a worker does with its rows: compile them all, and later check and time each."""
+"""What a worker does with a cell of a table: compile it, and later check and time it."""
 
 from __future__ import annotations
 
 import gc
 import traceback
-from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
+from benchmarks import watchdog
 from benchmarks.problems import Problem, Run, random_weight, tensors
 from benchmarks.report import Record
 from benchmarks.suites import Options, Row, Suite
 from benchmarks.timing import Replay, warm_up
+
+HANG_SECONDS = 15  # launched work takes milliseconds, even on a GPU that all workers share
 
 
 class Variant(NamedTuple):
@@ -24,70 +27,83 @@ class Variant(NamedTuple):
     trial_us: float
 
 
-def prepare(suite: Suite, rows: Sequence[Row]) -> None:
-    """Run everything once so that it compiles, then give the memory back to the other workers."""
-    for size in suite.sizes:
-        problem = suite.problem(size)
-        for row in rows:
-            for options in row.options(problem):
-                try:
-                    row.build(problem, options)()
-                    torch.cuda.synchronize()
-                except Exception as error:
-                    # `records` meets it again and reports it, unless a kernel has faulted. Then
-                    # the CUDA context is lost, and this raises with the error as its cause.
-                    error.add_note(f"in {row.name} {options} at size {size}")
-                    torch.cuda.synchronize()
-                torch.cuda.empty_cache()
-    del problem
+class WrongOutputError(ArithmeticError):
+    pass
+
+
+def prepare(suite: Suite, row: Row, size: int) -> None:
+    """Run every variant once, so that it compiles. Raises if none runs."""
+    problem, errors = _problem(suite, size), []
+    variants = row.options(problem)
+    for options in variants:
+        torch.cuda.empty_cache()
+        try:
+            row.build(problem, options)()
+        except Exception as error:
+            errors.append(error)
+            _finish_launches()  # a kernel's fault raises here, with `error` as its cause
+        _finish_launches()
+    if len(errors) == len(variants):
+        raise errors[-1]
+
+
+def release() -> None:
+    """Give the memory back to the other workers."""
     warm_up()
+    _problem.cache_clear()
     random_weight.cache_clear()
+    gc.collect()
     torch.cuda.empty_cache()
     gc.freeze()  # graph capture collects garbage, slowly with this many objects
 
 
-def records(suite: Suite, rows: Sequence[Row]) -> Iterator[Record]:
-    """One record for each size and row."""
-    for size in suite.sizes:
-        problem = suite.problem(size)
-        for row in rows:
-            key = {"suite": suite.name, "size": size, "row": row.name}
-            yield key | problem.work() | _measure(row, problem, suite.tolerance)
-
-
-def _measure(row: Row, problem: Problem, tolerance: float) -> Record:
+def record(suite: Suite, row: Row, size: int, sustained: bool) -> Record:
     """Pick the fastest correct variant, and time it afresh so that a lucky trial does not count."""
+    problem = _problem(suite, size)
+    variants = row.options(problem)
     best: Variant | None = None
-    failures = []
-    for options in row.options(problem):
+    failures: list[str] = []
+    for number, options in enumerate(variants, 1):
         try:
-            variant = _try(row, problem, options, tolerance)
+            variant = _try(row, problem, options, suite.tolerance, trial=len(variants) > 1)
+        except WrongOutputError as error:
+            failures.append(f"{options or ''} {error}".lstrip())
         except Exception:
-            failures.append(f"{options}: {traceback.format_exc(limit=-6)}")
-            continue
-        if best is None or variant.trial_us < best.trial_us:
-            best = variant
-    if best is None:
-        return {"failures": failures}
-    return best.facts | {
-        "options": best.options,
-        "burst_us": best.replay.burst(),
-        "sustained_us": best.replay.sustained(),
-        "failures": failures,
-    }
+            if best is None and number == len(variants):
+                raise
+            failures.append(f"{options}\n{traceback.format_exc(limit=-6)}")
+            _finish_launches()
+        else:
+            best = variant if best is None or variant.trial_us < best.trial_us else best
+    found: Record = problem.work() | {"failures": failures}
+    if best is not None:
+        found |= best.facts | {"options": best.options, "burst_us": best.replay.burst()}
+        if sustained:
+            found["sustained_us"] = best.replay.sustained()
+    return found
 
 
-def _try(row: Row, problem: Problem, options: Options, tolerance: float) -> Variant:
+@lru_cache(maxsize=1)
+def _problem(suite: Suite, size: int) -> Problem:
+    return suite.problem(size)
+
+
+def _finish_launches() -> None:
+    with watchdog.limit(HANG_SECONDS):
+        torch.cuda.synchronize()
+
+
+def _try(row: Row, problem: Problem, options: Options, tolerance: float, trial: bool) -> Variant:
     run = row.build(problem, options)
     replay = Replay(run)
     facts: Record = {}
     if row.checked:
         facts["error"] = error = problem.error(replay.output())
         if not error <= tolerance:  # NaN fails too
-            raise ArithmeticError(f"relative error {error:.3g}, over {tolerance}")
+            raise WrongOutputError(f"relative error {error:.3g}, over {tolerance}")
     if row.ours:  # peers allocate theirs beforehand, where this cannot see it
         facts["scratch_bytes"] = _scratch_bytes(run)
-    return Variant(options, replay, facts, replay.burst())
+    return Variant(options, replay, facts, replay.burst() if trial else 0.0)
 
 
 def _scratch_bytes(run: Run) -> int:

@@ -2,24 +2,56 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 from torch import Tensor
 
 import cumoe
-from benchmarks.problems import FP8, Gemm, Moe, Quantize, Run, Weight
+import cumoe.tiles
+from benchmarks.problems import (
+    HIDDEN_PEAK,
+    INPUT_PEAK,
+    Gemm,
+    Moe,
+    Quantize,
+    Run,
+    Weight,
+    per_weight,
+)
 
-# For each format of a problem: that of the weights, and that of the activations beside them.
-FORMATS = {"bf16": (None, None), "fp8_block": (cumoe.FP8_BLOCK, cumoe.FP8_GROUP)}
+
+def _preset(name: str | None) -> cumoe.Format | None:
+    return None if name is None else getattr(cumoe, name.upper())
 
 
-def _wrap(data: Tensor, scale: Tensor | None, format: cumoe.Format | None) -> Tensor | cumoe.QArray:
-    return data if format is None else cumoe.QArray(data, scale, format)
+def _input(p: Moe | Gemm) -> Tensor | cumoe.QArray:
+    return p.x if p.x_scale is None else cumoe.QArray(p.x, p.x_scale, _preset(p.act_format))
 
 
-def _experts(gate_up: Weight, down: Weight) -> cumoe.Experts:
-    weight_format, act_format = FORMATS[down.format]
-    w13, w2 = (_wrap(w.data, w.scale, weight_format) for w in (gate_up, down))
-    inner = down.shape[2]
-    return cumoe.Experts(w13[:, :inner], w13[:, inner:], w2, act_format=act_format)
+def _weight(w: Weight) -> Tensor | cumoe.QArray:
+    if w.scale is None:
+        return w.data
+    extras = {name: getattr(w, name) for name in ("zero", "outer_scale", "group_index")}
+    return cumoe.QArray(w.data, w.scale, _preset(w.format), **extras)
+
+
+@per_weight
+def _experts(
+    gate_up: Weight,
+    down: Weight,
+    act_format: str | None,
+    input_scale: float | None,
+    hidden_scale: float | None,
+) -> cumoe.Experts:
+    w13, inner = _weight(gate_up), down.shape[2]
+    return cumoe.Experts(
+        w13[:, :inner],
+        w13[:, inner:],
+        _weight(down),
+        act_format=_preset(act_format),
+        input_scale=input_scale,
+        hidden_scale=hidden_scale,
+    )
 
 
 def _route(p: Moe) -> tuple[Tensor, Tensor]:
@@ -34,14 +66,20 @@ def _route(p: Moe) -> tuple[Tensor, Tensor]:
     )
 
 
-def moe(p: Moe) -> Run:
-    """The whole layer, from logits to output."""
-    _, act_format = FORMATS[p.w2.format]
-    x, experts = _wrap(p.x, p.x_scale, act_format), _experts(p.w13, p.w2)
+def moe(p: Moe, architecture: int | None = None) -> Run:
+    """The whole layer, from logits to output. `architecture` forces an older GPU's main loop."""
+
+    def limits() -> AbstractContextManager[object]:
+        return nullcontext() if architecture is None else cumoe.tiles.limited_to(architecture)
+
+    x, scales = _input(p), (p.static_scale(INPUT_PEAK), p.static_scale(HIDDEN_PEAK))
+    with limits():
+        experts = _experts(p.w13, p.w2, p.act_format, *scales)
 
     def run() -> Tensor:
-        ids, weights = _route(p)
-        return cumoe.moe(x, experts, ids, weights, expert_offset=p.first_expert)
+        with limits():
+            ids, weights = _route(p)
+            return cumoe.moe(x, experts, ids, weights, expert_offset=p.first_expert)
 
     return run
 
@@ -52,15 +90,13 @@ def routing(p: Moe) -> Run:
 
 
 def gemm(p: Gemm) -> Run:
-    weight_format, act_format = FORMATS[p.w.format]
-    a = _wrap(p.x, p.x_scale, act_format)
-    w = _wrap(p.w.data[0], None if p.w.scale is None else p.w.scale[0], weight_format)
+    a, w = _input(p), _weight(p.w)[0].packed()
     return lambda: cumoe.matmul(a, w)
 
 
 def quantize(p: Quantize) -> Run:
-    def run() -> tuple[Tensor, Tensor]:
-        q = cumoe.quantize(p.x, cumoe.FP8_GROUP)
-        return q.data.view(FP8), q.scale
+    def run() -> tuple[Tensor, ...]:
+        q = cumoe.quantize(p.x, _preset(p.format))
+        return (q.data, q.scale) if q.outer_scale is None else (q.data, q.scale, q.outer_scale)
 
     return run

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Literal
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, wraps
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from benchmarks import formats
+from benchmarks.formats import FORMATS, Quantized
 from benchmarks.router import Router
 
-Format = Literal["bf16", "fp8_block", "fp8_row"]
-Output = Tensor | tuple[Tensor, Tensor]
+Output = Tensor | tuple[Tensor, ...]
 Run = Callable[[], Output]
+T = TypeVar("T")
 
 DEVICE = "cuda"
-FP8 = torch.float8_e4m3fn
+
+# What calibration would find as the largest input of each GEMM of a layer, rounded up.
+INPUT_PEAK, HIDDEN_PEAK = 8.0, 32.0
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -36,66 +40,69 @@ def relative_error(out: Tensor, reference: Tensor) -> float:
     return float((out.float() - reference).norm() / reference.norm())
 
 
-def quantize_fp8(x: Tensor, rows: int, cols: int) -> tuple[Tensor, Tensor]:
-    """E4M3 values and one float32 scale for each `rows` x `cols` block of a matrix."""
-    blocks = x.view(x.shape[0] // rows, rows, -1, cols)
-    scale = blocks.abs().amax((1, 3), keepdim=True) / 448
-    return (blocks / scale).to(FP8).view(x.shape), scale[:, 0, :, 0].contiguous()
-
-
-def apply_scale(values: Tensor, scale: Tensor | None) -> Tensor:
-    """A float32 matrix from values and block scales; the shapes give the block size."""
-    if scale is None:
-        return values.float()
-    rows, cols = scale.shape
-    blocks = values.float().view(rows, values.shape[0] // rows, cols, -1)
-    return (blocks * scale.float()[:, None, :, None]).view(values.shape)
-
-
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A stack of [N, K] matrices, one for each expert, with their scales if quantized."""
+    """A stack of [N, K] matrices, one for each expert, with the fields of `Quantized`."""
 
-    format: Format
+    format: str  # "bf16", or one of `FORMATS`
     data: Tensor
     scale: Tensor | None
+    outer_scale: Tensor | None
+    zero: Tensor | None
+    group_index: Tensor | None
+    derived: dict[Hashable, Any] = field(default_factory=dict)  # see `per_weight`
 
     @property
     def shape(self) -> tuple[int, int, int]:
         experts, n, k = self.data.shape
-        return experts, n, k
+        return experts, n, k * (2 if self.data.dtype == torch.uint8 else 1)
 
     @property
     def expert_bytes(self) -> int:
-        return self.data[0].nbytes + (0 if self.scale is None else self.scale[0].nbytes)
+        return sum(part.nbytes for part in self._matrix(0) if part is not None)
 
     def dequantize(self, expert: int) -> Tensor:
-        return apply_scale(self.data[expert], None if self.scale is None else self.scale[expert])
+        return formats.dequantize(self._matrix(expert), self.format)
+
+    def _matrix(self, expert: int) -> Quantized:
+        stacks = (getattr(self, name) for name in Quantized._fields)
+        return Quantized._make(None if stack is None else stack[expert] for stack in stacks)
 
 
-def _random_matrix(format: Format, n: int, k: int) -> tuple[Tensor, Tensor | None]:
-    w = randn(n, k) * k**-0.5
-    if format == "bf16":
-        return w.bfloat16(), None
-    if format == "fp8_block":
-        return quantize_fp8(w, 128, 128)
-    return quantize_fp8(w, 1, k)
+def per_weight(function: Callable[..., T]) -> Callable[..., T]:
+    """Cache `function(weight, *args)` in the weight, so that a repacked copy is freed with it."""
+
+    @wraps(function)
+    def cached(w: Weight, *args: Hashable) -> T:
+        if (key := (function, *args)) not in w.derived:
+            w.derived[key] = function(w, *args)
+        return w.derived[key]
+
+    return cached
 
 
 @lru_cache(maxsize=2)
-def random_weight(format: Format, experts: int, n: int, k: int) -> Weight:
+def random_weight(
+    format: str, experts: int, n: int, k: int, zeros: bool = False, act_order: bool = False
+) -> Weight:
     """Normal weights of variance 1/K, rounded to `format`."""
+
+    def matrix() -> Quantized:
+        w = randn(n, k).mul_(k**-0.5)
+        q = Quantized(w.bfloat16()) if format == "bf16" else formats.quantize(w, format, zeros)
+        return formats.shuffle_columns(q) if act_order else q
+
     torch.manual_seed(n + 3 * k)
-    data, scales = zip(*(_random_matrix(format, n, k) for _ in range(experts)), strict=True)
-    return Weight(format, torch.stack(data), None if scales[0] is None else torch.stack(scales))
+    parts = zip(*(matrix() for _ in range(experts)), strict=True)
+    return Weight(format, *(None if part[0] is None else torch.stack(part) for part in parts))
 
 
-def random_input(format: Format, m: int, k: int) -> tuple[Tensor, Tensor | None]:
-    """Normal activations: FP8 with scales beside FP8 weights, otherwise BF16."""
+def random_input(format: str | None, m: int, k: int) -> tuple[Tensor, Tensor | None]:
+    """Normal activations: codes and scales in `format`, or BF16."""
     torch.manual_seed(m)
-    if format in ("fp8_block", "fp8_row"):
-        return quantize_fp8(randn(m, k), 1, 128 if format == "fp8_block" else k)
-    return randn(m, k).bfloat16(), None
+    x = randn(m, k)
+    q = Quantized(x.bfloat16()) if format is None else formats.quantize(x, format)
+    return q.data, q.scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,13 +110,19 @@ class Moe:
     """One rank's share of a SwiGLU MoE layer, from router logits to a BF16 [T, H] output."""
 
     x: Tensor  # [T, H]
-    x_scale: Tensor | None
+    x_scale: Tensor | None  # None unless `x` is in `act_format` already
     logits: Tensor  # float32 [T, router.experts]
     bias: Tensor | None
     w13: Weight  # [local experts, 2I, H], gate rows first
     w2: Weight  # [local experts, H, I]
     router: Router
-    first_expert: int = 0
+    first_expert: int
+    act_format: str | None  # what each GEMM's input is rounded to; the reference leaves it
+
+    def static_scale(self, peak: float) -> float | None:
+        """A GEMM's input scale, where checkpoints fix it: per-tensor FP8's, or NVFP4's outer."""
+        largest = {"fp8_tensor": 448, "nvfp4": 448 * 6}
+        return peak / largest[self.act_format] if self.act_format in largest else None
 
     @property
     def tokens(self) -> int:
@@ -143,7 +156,7 @@ class Moe:
     @cached_property
     def reference(self) -> Tensor:
         weights = self.router.route(self.logits, self.bias)[0]
-        x = apply_scale(self.x, self.x_scale)
+        x = formats.dequantize(Quantized(self.x, self.x_scale), self.act_format)
         out = torch.zeros_like(x)
         for expert in (e for e, count in enumerate(self.counts) if count):
             token, slot = torch.where(self.local_ids == expert)
@@ -172,19 +185,27 @@ class Moe:
 
 
 def random_moe(
-    tokens: int, format: Format, router: Router, hidden: int, inner: int, local: range | None = None
+    tokens: int,
+    format: str,
+    router: Router,
+    hidden: int,
+    inner: int,
+    local: range | None = None,
+    act_format: str | None = None,
+    quantized_input: bool = False,
+    **weight_options: bool,
 ) -> Moe:
     """Normal logits, redrawn until no token is near a tie and the rank has its share, +-2%."""
     local = local or range(router.experts)
-    w13 = random_weight(format, len(local), 2 * inner, hidden)
-    w2 = random_weight(format, len(local), hidden, inner)
-    x, x_scale = random_input(format, tokens, hidden)
+    w13 = random_weight(format, len(local), 2 * inner, hidden, **weight_options)
+    w2 = random_weight(format, len(local), hidden, inner, **weight_options)
+    x, x_scale = random_input(act_format if quantized_input else None, tokens, hidden)
     while True:
         bias = 0.01 * randn(router.experts) if router.groups > 1 else None
         logits = randn(tokens, router.experts)
         while (tied := router.route(logits, bias)[2] < 1e-5).any():
             logits[tied] = randn(int(tied.sum()), router.experts)
-        moe = Moe(x, x_scale, logits, bias, w13, w2, router, local.start)
+        moe = Moe(x, x_scale, logits, bias, w13, w2, router, local.start, act_format)
         if abs(sum(moe.counts) - moe.expected_rows) <= 0.02 * moe.expected_rows:
             return moe
 
@@ -196,10 +217,12 @@ class Gemm:
     x: Tensor
     x_scale: Tensor | None
     w: Weight
+    act_format: str | None  # that of `x`
 
     @cached_property
     def reference(self) -> Tensor:
-        return apply_scale(self.x, self.x_scale) @ self.w.dequantize(0).T
+        x = formats.dequantize(Quantized(self.x, self.x_scale), self.act_format)
+        return x @ self.w.dequantize(0).T
 
     def error(self, out: Output) -> float:
         assert isinstance(out, Tensor)
@@ -210,27 +233,31 @@ class Gemm:
         return {"bytes": self.w.expert_bytes + self.x.nbytes + 2 * m * n, "flops": 2 * m * n * k}
 
 
-def random_gemm(m: int, format: Format, n: int, k: int) -> Gemm:
+def random_gemm(m: int, format: str, n: int, k: int, act_format: str | None = None) -> Gemm:
     w = random_weight(format, 1, n, k)
-    return Gemm(*random_input(format, m, k), w)
+    return Gemm(*random_input(act_format, m, k), w, act_format)
 
 
 @dataclass(frozen=True, eq=False)
 class Quantize:
-    """BF16 to E4M3 with a float32 scale for each 128 values; the error is the round trip's."""
+    """BF16 to the first fields of `Quantized`, with dynamic scales. The error is a round trip's."""
 
     x: Tensor
+    format: str
 
     def error(self, out: Output) -> float:
-        values, scale = out
-        return relative_error(apply_scale(values, scale), self.x.float())
+        return relative_error(formats.dequantize(Quantized(*out), self.format), self.x.float())
 
     def work(self) -> dict[str, int]:
-        return {"bytes": self.x.numel() * 3 + self.x.numel() // 128 * 4, "flops": 0}
+        format, count = FORMATS[self.format], self.x.numel()
+        rows, columns = format.block_shape(*self.x.shape)
+        scale_bytes = 1 if format.scale.itemsize == 1 else 4  # float scales come out in float32
+        written = count * format.bits // 8 + count // (rows * columns) * scale_bytes
+        return {"bytes": format.passes * self.x.nbytes + written, "flops": 0}
 
 
-def random_quantize(m: int, k: int) -> Quantize:
-    return Quantize(random_input("bf16", m, k)[0])
+def random_quantize(m: int, format: str, k: int) -> Quantize:
+    return Quantize(random_input(None, m, k)[0], format)
 
 
 Problem = Moe | Gemm | Quantize

@@ -1,15 +1,16 @@
-"""A run as plain data, as it is saved in JSON, and the figures that follow from it."""
+"""Results as plain data, as they are saved in JSON, and the figures that follow from them."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
-# One row at one size. Always: suite, size, row, bytes, flops, failures. If a variant was correct:
-# options, burst_us, sustained_us and, where they apply, error and scratch_bytes.
+# One row at one size. Always: size, row, failures. Unless its worker was lost: bytes, flops. If a
+# variant was correct: options, burst_us and, where they apply, sustained_us, error, scratch_bytes.
 Record = dict[str, Any]
 
 
@@ -20,85 +21,110 @@ class RowEntry(TypedDict):
     missing: list[str]  # the distributions for want of which it was not run
 
 
-class SuiteEntry(TypedDict):
-    sizes: list[int]
-    rate: str
-    rows: list[RowEntry]
-
-
 @dataclass
-class Report:
+class Results:
+    """One run of one suite, with the machine and the ceilings of that run."""
+
     card: str
     versions: dict[str, str]
-    suites: dict[str, SuiteEntry]  # what was asked for; `records` is what came back
+    sizes: list[int]
+    rate: str | None
+    brief: bool
+    rows: list[RowEntry]  # what was asked for; `records` is what came back
     ceilings: dict[str, float] = field(default_factory=dict)
-    compile_s: dict[str, float] = field(default_factory=dict)
-    lost: dict[str, str] = field(default_factory=dict)  # why, for each worker that did not finish
-    total_s: float = 0.0
     records: list[Record] = field(default_factory=list)
 
-    @classmethod
-    def load(cls, path: Path) -> Report:
-        try:
-            return cls(**json.loads(path.read_text(encoding="utf-8")))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{path} is not a saved benchmark run: {error}") from error
-
-    def save(self, path: Path) -> None:
-        """Replace the file in one step, so that a run killed at any moment leaves valid JSON."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f"{path.name}.tmp")
-        draft.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
-        draft.replace(path)
-
-    def at(self, suite: str, size: int) -> dict[str, Record]:
+    def at(self, size: int) -> dict[str, Record]:
         """A column of a table: its records, by row name."""
-        return {r["row"]: r for r in self.records if (r["suite"], r["size"]) == (suite, size)}
+        return {record["row"]: record for record in self.records if record["size"] == size}
 
-    def problem_fact(self, suite: str, size: int, key: str) -> int | None:
+    def problem_fact(self, size: int, key: str) -> int | None:
         """A count that belongs to the problem, and so is the same in every row's record."""
-        return next((record.get(key) for record in self.at(suite, size).values()), None)
+        return next((record[key] for record in self.at(size).values() if key in record), None)
 
-    def floor_us(self, suite: str, size: int) -> float | None:
+    @property
+    def gb_s(self) -> float | None:
+        return self.ceilings.get("read_gb_s")
+
+    @property
+    def tflops(self) -> float | None:
+        return self.ceilings.get(f"{self.rate}_burst_tflops")
+
+    def floor_us(self, size: int) -> float | None:
         """The time that the card's bandwidth or its arithmetic alone would take."""
-        moved, flops = (self.problem_fact(suite, size, key) for key in ("bytes", "flops"))
-        ceilings = self.ceilings_of(suite)
-        if moved is None or flops is None or ceilings is None:
+        moved, flops = (self.problem_fact(size, key) for key in ("bytes", "flops"))
+        if not (moved and self.gb_s) or (flops and not self.tflops):
             return None
-        gb_s, tflops = ceilings
-        return max(moved / gb_s / 1e3, flops / tflops / 1e6)
+        return max(moved / self.gb_s / 1e3, flops / self.tflops / 1e6 if flops else 0)
 
-    def ceilings_of(self, suite: str) -> tuple[float, float] | None:
-        """The GB/s and TFLOP/s behind a suite's floor."""
-        gb_s = self.ceilings.get("read_gb_s")
-        tflops = self.ceilings.get(f"{self.suites[suite]['rate']}_burst_tflops")
-        return None if gb_s is None or tflops is None else (gb_s, tflops)
+    def ours(self, size: int) -> Record | None:
+        """cumoe's record of the whole job, right or wrong."""
+        return next(iter(self._compared(size, ours=True)), None)
 
-    def compared(self, suite: str, size: int, key: str, *, ours: bool) -> list[float]:
-        """`key` of cumoe's row, or of the peers' rows, that did the whole job correctly."""
-        column = self.at(suite, size)
-        rows = (r for r in self.suites[suite]["rows"] if r["compared"] and r["ours"] == ours)
-        return [column[r["name"]][key] for r in rows if key in column.get(r["name"], {})]
+    def fastest_peer(self, size: int, key: str = "burst_us") -> Record | None:
+        """Of the peers that did the whole job correctly; `key` may also be "sustained_us"."""
+        timed = (record for record in self._compared(size, ours=False) if key in record)
+        return min(timed, key=lambda record: record[key], default=None)
 
-    def speed_ratio(self, suite: str, size: int, key: str) -> float | None:
-        """The fastest peer's time over cumoe's; `key` is "burst_us" or "sustained_us"."""
-        mine, theirs = (self.compared(suite, size, key, ours=side) for side in (True, False))
-        return min(theirs) / mine[0] if mine and theirs else None
+    def speed_ratio(self, size: int, key: str = "burst_us") -> float | None:
+        """The fastest peer's time over cumoe's."""
+        return _ratio((self.fastest_peer(size, key) or {}).get(key), self._our(size, key))
 
-    def error_ratio(self, suite: str, size: int) -> float | None:
+    def floor_ratio(self, size: int) -> float | None:
+        """cumoe's burst time over the floor."""
+        return _ratio(self._our(size, "burst_us"), self.floor_us(size))
+
+    def bandwidth_share(self, size: int) -> float | None:
+        """The share of the read bandwidth that cumoe reaches, in a job with no arithmetic."""
+        return None if self.rate else _ratio(1, self.floor_ratio(size))
+
+    def error_ratio(self, size: int) -> float | None:
         """cumoe's error over the largest of the peers'."""
-        mine, theirs = (self.compared(suite, size, "error", ours=side) for side in (True, False))
-        return mine[0] / max(theirs) if mine and any(theirs) else None
+        errors = (record.get("error", 0) for record in self._compared(size, ours=False))
+        return _ratio(self._our(size, "error"), max(errors, default=None))
 
     def our_failures(self) -> list[str]:
         """Where cumoe was asked to run and gave no correct output."""
         return [
-            f"{name}: {row['name']} at {size}"
-            for name, suite in self.suites.items()
-            for row in suite["rows"]
-            for size in suite["sizes"]
-            if row["ours"] and "burst_us" not in self.at(name, size).get(row["name"], {})
+            f"{row['name']} at {size}"
+            for row in self.rows
+            for size in self.sizes
+            if row["ours"] and "burst_us" not in self.at(size).get(row["name"], {})
         ]
+
+    def _compared(self, size: int, *, ours: bool) -> list[Record]:
+        names = [row["name"] for row in self.rows if row["compared"] and row["ours"] == ours]
+        return [record for name, record in self.at(size).items() if name in names]
+
+    def _our(self, size: int, key: str) -> float | None:
+        return (self.ours(size) or {}).get(key)
+
+
+def _ratio(over: float | None, under: float | None) -> float | None:
+    return None if over is None or not under else over / under
+
+
+def load(path: Path) -> dict[str, Results]:
+    """The results in a file, by suite."""
+    try:
+        suites = json.loads(path.read_text(encoding="utf-8"))["suites"]
+        return {name: Results(**fields) for name, fields in suites.items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a saved benchmark run: {error!r}") from error
+
+
+def save(report: Mapping[str, Results], path: Path) -> None:
+    """Replace the file in one step, so that a run killed at any moment leaves valid JSON."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.tmp")
+    suites = {name: asdict(results) for name, results in report.items()}
+    draft.write_text(json.dumps({"suites": suites}, indent=1) + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def merged(old: Mapping[str, Results], new: Mapping[str, Results]) -> dict[str, Results]:
+    """`old`, with the suites that `new` has got to in place of its own."""
+    return {**old, **{name: results for name, results in new.items() if results.records}}
 
 
 def card_slug(card: str) -> str:

@@ -1,65 +1,88 @@
-"""One run: a job for each worker of each suite, and their results gathered into a report."""
+"""One run: the cells of its suites shared among workers, and their results gathered."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from pathlib import Path
+from dataclasses import dataclass
 
 from benchmarks import machine
 from benchmarks.lazy import lazy
-from benchmarks.report import Record, Report, RowEntry, SuiteEntry
+from benchmarks.report import Results, RowEntry
 from benchmarks.suites import Row, Suite
+from benchmarks.summary import last_lines
 from benchmarks.tables import time_cell
-from benchmarks.workers import Job, Lost, Ready, Result, run_jobs
+from benchmarks.workers import Job, Lost, Ready, Result, Step, Task, run_jobs
 
-CEILINGS = Job("ceilings", lazy("ceilings.prepare"), lazy("ceilings.records"))
+MEMORY_SHARE = 0.8  # of the card, for the workers that compile side by side
+RELEASE = Step(lazy("measure.release"), 60)
 CREDITED = (
     "cumoe", "cupy-cuda12x", "cupy-cuda13x", "torch", "triton",
     "sgl-deep-gemm", "sglang", "humming-kernels", "vllm",
 )  # fmt: skip
 
 
-def new_report(suites: Sequence[Suite], card: str) -> Report:
-    """A report that says what will be run, and has no results yet."""
-    entries = {
-        suite.name: SuiteEntry(
-            sizes=list(suite.sizes), rate=suite.rate, rows=[_entry(row) for row in suite.rows]
+@dataclass(frozen=True)
+class Settings:
+    sustained: bool = True
+    compile_limit: float | None = None  # seconds for one cell, in place of its row's own
+    turn_limit: float = 30
+
+
+def new_results(suites: Sequence[Suite], card: str) -> dict[str, Results]:
+    """For each suite, what will be run, with no records yet."""
+    versions = machine.versions(CREDITED)
+    return {
+        suite.name: Results(
+            card, versions, list(suite.sizes), suite.rate, suite.brief, [*map(_entry, suite.rows)]
         )
         for suite in suites
     }
-    return Report(card, machine.versions(CREDITED), entries)
 
 
-def jobs(suites: Sequence[Suite]) -> list[Job]:
-    """The ceilings, then each suite in order, so that a run cut short has whole tables."""
-    installed = (suite.keep(lambda row: not machine.missing(row.needs)) for suite in suites)
-    return [CEILINGS, *(_job(suite, rows) for suite in installed for rows in suite.workers)]
+def jobs(suites: Sequence[Suite], settings: Settings) -> list[Job]:
+    """The ceilings, then the suites in order, so that a run cut short has whole tables."""
+    cells: dict[str, list[tuple[Suite, Row, int]]] = {}
+    for suite in suites:
+        rows = [row for row in suite.rows if not machine.missing(row.needs)]
+        for size in suite.sizes:
+            for row in rows:
+                label = row.process.format(suite=suite.name, row=row.name)
+                cells.setdefault(label, []).append((suite, row, size))
+    rates = sorted({suite.rate for suite in suites if suite.rate})
+    return [
+        Job("ceilings", [_ceiling(name, settings) for name in ("read", *rates)], RELEASE, 1),
+        *(_job(label, shared, settings) for label, shared in cells.items()),
+    ]
 
 
 def collect(
-    report: Report, jobs: Sequence[Job], path: Path, compile_limit: float, turn_limit: float
+    report: dict[str, Results], jobs: Sequence[Job], gigabytes: float, save: Callable[[], None]
 ) -> None:
-    """Run the jobs, printing each result and saving the report as it grows."""
-    started = time.monotonic()
-    report.save(path)
-    with closing(run_jobs(jobs, compile_limit, turn_limit)) as events:
-        for job, event in events:
-            match event:
-                case Ready(seconds):
-                    report.compile_s[job.label] = seconds
-                    print(f"{job.label}: compiled in {seconds:.0f} s", flush=True)
-                case Lost(reason):
-                    report.lost[job.label] = reason
-                    print(f"{job.label}: LOST: {reason}", flush=True)
-                case Result(ceilings) if job is CEILINGS:
-                    report.ceilings |= ceilings
-                case Result(record):
-                    report.records.append(record)
-                    print(_progress(record), flush=True)
-            report.total_s = time.monotonic() - started
-            report.save(path)
+    """Run the jobs, printing each result as it is added to the report, and saving that."""
+    with closing(run_jobs(jobs, gigabytes * MEMORY_SHARE)) as events:
+        for event in events:
+            print(*_take(report, event), sep="\n", flush=True)
+            save()
+
+
+def _take(report: dict[str, Results], event: Ready | Result | Lost) -> Iterator[str]:
+    """Enter an event in the report, and describe it."""
+    match event:
+        case Ready(label, seconds):
+            yield f"{label}: compiled in {seconds:.0f} s"
+        case Result(str(), ceilings):
+            for results in report.values():
+                results.ceilings |= ceilings
+            yield ", ".join(f"{name} {value:.1f}" for name, value in ceilings.items())
+        case Lost(str(name), reason):
+            yield f"ceiling {name}: FAILED\n{last_lines(reason)}"
+        case Result((suite, row, size), found):
+            report[suite].records.append({"size": size, "row": row} | found)
+            yield f"{suite}: {row} at {size}: {time_cell(found)}"
+            yield from map(last_lines, found["failures"])
+        case Lost(key, reason):
+            yield from _take(report, Result(key, {"failures": [reason]}))
 
 
 def _entry(row: Row) -> RowEntry:
@@ -67,11 +90,23 @@ def _entry(row: Row) -> RowEntry:
     return RowEntry(name=row.name, ours=row.ours, compared=row.compared, missing=missing)
 
 
-def _job(suite: Suite, rows: Sequence[Row]) -> Job:
-    prepare, records = lazy("measure.prepare", suite, rows), lazy("measure.records", suite, rows)
-    return Job(f"{suite.name}: {rows[0].name}", prepare, records)
+def _ceiling(name: str, settings: Settings) -> Task:
+    prepare = Step(lazy("ceilings.prepare", name), settings.compile_limit or 60)
+    result = Step(lazy("ceilings.measure", name, settings.sustained), settings.turn_limit)
+    return Task(name, name, prepare, result)
 
 
-def _progress(record: Record) -> str:
-    line = f"{record['suite']}: {record['row']} at {record['size']}: {time_cell(record)}"
-    return "\n".join([line, *(f"FAILED {failure}" for failure in record["failures"])])
+def _job(label: str, cells: Sequence[tuple[Suite, Row, int]], settings: Settings) -> Job:
+    gigabytes = max(row.gigabytes or suite.gigabytes for suite, row, _ in cells)
+    return Job(label, [_cell(*cell, settings) for cell in cells], RELEASE, gigabytes)
+
+
+def _cell(suite: Suite, row: Row, size: int, settings: Settings) -> Task:
+    return Task(
+        (suite.name, row.name, size),
+        f"{suite.name}: {row.name}",
+        Step(
+            lazy("measure.prepare", suite, row, size), settings.compile_limit or row.compile_limit
+        ),
+        Step(lazy("measure.record", suite, row, size, settings.sustained), settings.turn_limit),
+    )

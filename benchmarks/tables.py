@@ -1,33 +1,33 @@
-"""A suite's results as a Markdown table, with notes on where they come from."""
+"""Results as Markdown tables, with notes on where they come from."""
 
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
-from benchmarks.report import Record, Report, RowEntry
+from benchmarks.report import Record, Results, RowEntry
+from benchmarks.suites import SUITES, family
 
 SUSTAINED_SHOWN_ABOVE = 0.02  # a smaller difference from the burst time is noise
 
 Line = list[str]
 
 
-def render(report: Report, suite: str) -> str:
-    sizes, rows = report.suites[suite]["sizes"], report.suites[suite]["rows"]
-    lines = [
-        [suite, *map(str, sizes), "rel. L2 error"],
-        ["---", *["--:"] * (len(sizes) + 1)],
-        *_lines(report, suite, _problem_cells),
-        *(_row_line(report, suite, row) for row in rows if not row["missing"]),
-        *_lines(report, suite, _summary_cells),
-    ]
-    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    notes = (textwrap.fill(note, 100, break_on_hyphens=False) for note in _notes(report, suite))
-    return "\n\n".join([table, *notes])
+def render(report: Mapping[str, Results]) -> dict[str, str]:
+    """The text for each family of suites: a table a suite, or one for all that are brief."""
+    place = {name: number for number, name in enumerate(SUITES)}
+    families: dict[str, dict[str, Results]] = {}
+    for name in sorted(report, key=lambda name: place.get(name, len(place))):
+        families.setdefault(family(name), {})[name] = report[name]
+    return {name: _family(name, suites) for name, suites in families.items()}
 
 
-def microseconds(value: float) -> str:
-    return f"{value:.1f}" if value < 100 else f"{value:.0f}"
+def microseconds(value: float | None) -> str:
+    return number(value, ".1f" if value is not None and value < 100 else ".0f")
+
+
+def number(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
 
 
 def time_cell(record: Record | None) -> str:
@@ -36,64 +36,130 @@ def time_cell(record: Record | None) -> str:
         return "no result"
     if "burst_us" not in record:
         return "failed"
-    burst, sustained = record["burst_us"], record["sustained_us"]
+    burst = record["burst_us"]
+    sustained = record.get("sustained_us", burst)
     if abs(sustained / burst - 1) > SUSTAINED_SHOWN_ABOVE:
         return f"{microseconds(burst)} / {microseconds(sustained)}"
     return microseconds(burst)
 
 
-def _row_line(report: Report, suite: str, row: RowEntry) -> Line:
-    records = [report.at(suite, size).get(row["name"]) for size in report.suites[suite]["sizes"]]
+def not_run(results: Results) -> str:
+    """A sentence that names the peers that are not installed, or nothing if all are."""
+    rows = [row for row in results.rows if row["missing"]]
+    names = "; ".join(row["name"] for row in rows)
+    missing = ", ".join(sorted({name for row in rows for name in row["missing"]}))
+    return f"Not run: {names}. Not installed: {missing}." if rows else ""
+
+
+def _family(name: str, suites: Mapping[str, Results]) -> str:
+    if all(results.brief for results in suites.values()):
+        tables = [_overview(name, suites)]
+    else:
+        tables = [_table(*suite) for suite in suites.items()]
+    notes = (textwrap.fill(note, 100, break_on_hyphens=False) for note in _notes(suites))
+    return "\n\n".join([*map(_markdown, tables), *notes])
+
+
+def _markdown(lines: list[Line]) -> str:
+    head, *body = lines
+    rule = ["---", *["--:"] * (len(head) - 1)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (head, rule, *body))
+
+
+def _table(name: str, results: Results) -> list[Line]:
+    """A line for each row, and a column for each size."""
+    return [
+        [name, *map(str, results.sizes), "rel. L2 error"],
+        *_lines(results, _problem_cells),
+        *(_row_line(results, row) for row in results.rows if not row["missing"]),
+        *_lines(results, _comparison_cells),
+    ]
+
+
+def _overview(name: str, suites: Mapping[str, Results]) -> list[Line]:
+    """A line for each suite and size, without the columns that would be empty."""
+    lines = [
+        {name: suite.rpartition("/")[2]} | _overview_cells(results, size)
+        for suite, results in suites.items()
+        for size in results.sizes
+    ]
+    labels = [label for label in lines[0] if any(line[label] for line in lines)]
+    return [labels, *([line[label] for label in labels] for line in lines)]
+
+
+def _overview_cells(results: Results, size: int) -> dict[str, str]:
+    ours, peer = results.ours(size), results.fastest_peer(size)
+    failed = [row for row, record in results.at(size).items() if "burst_us" not in record]
+    unfinished = ", ".join(f"{row} failed" for row in failed if row != (ours or {}).get("row"))
+    return {
+        "tokens": str(size),
+        "floor": microseconds(results.floor_us(size)),
+        "cumoe": time_cell(ours),
+        "cumoe / floor": number(results.floor_ratio(size), ".2f"),
+        "of read bandwidth": number(results.bandwidth_share(size), ".0%"),
+        "rel. L2 error": number((ours or {}).get("error"), ".4f"),
+        "fastest peer": f"{peer['row']}: {time_cell(peer)}" if peer else unfinished,
+        "**fastest peer / cumoe**": _speed_cell(results, size),
+        "cumoe error / largest peer error": number(results.error_ratio(size), ".2f"),
+    }
+
+
+def _row_line(results: Results, row: RowEntry) -> Line:
+    records = [results.at(size).get(row["name"]) for size in results.sizes]
     errors = [record["error"] for record in records if record and "error" in record]
     ends = dict.fromkeys(f"{end(errors):.4f}" for end in (min, max) if errors)
     return [row["name"], *map(time_cell, records), "-".join(ends)]
 
 
-def _problem_cells(report: Report, suite: str, size: int) -> dict[str, str]:
-    floor = report.floor_us(suite, size)
+def _problem_cells(results: Results, size: int) -> dict[str, str]:
     return {
-        "active experts": _number(report.problem_fact(suite, size, "active_experts"), "d"),
-        "local rows": _number(report.problem_fact(suite, size, "local_rows"), "d"),
-        "floor": "" if floor is None else microseconds(floor),
+        "active experts": number(results.problem_fact(size, "active_experts"), "d"),
+        "local rows": number(results.problem_fact(size, "local_rows"), "d"),
+        "floor": microseconds(results.floor_us(size)),
     }
 
 
-def _summary_cells(report: Report, suite: str, size: int) -> dict[str, str]:
-    burst, sustained = (report.speed_ratio(suite, size, k) for k in ("burst_us", "sustained_us"))
-    scratch = report.compared(suite, size, "scratch_bytes", ours=True)
+def _comparison_cells(results: Results, size: int) -> dict[str, str]:
+    scratch = (results.ours(size) or {}).get("scratch_bytes")
     return {
-        "**fastest peer / cumoe**": "" if burst is None else f"**{burst:.3f}** / {sustained:.3f}",
-        "cumoe error / largest peer error": _number(report.error_ratio(suite, size), ".2f"),
-        "cumoe scratch, MB": f"{scratch[0] / 1e6:.1f}" if scratch else "",
+        "**fastest peer / cumoe**": _speed_cell(results, size),
+        "cumoe / floor": number(results.floor_ratio(size), ".2f"),
+        "cumoe error / largest peer error": number(results.error_ratio(size), ".2f"),
+        "cumoe scratch, MB": "" if scratch is None else f"{scratch / 1e6:.1f}",
     }
 
 
-def _lines(
-    report: Report, suite: str, cells: Callable[[Report, str, int], dict[str, str]]
-) -> list[Line]:
+def _speed_cell(results: Results, size: int) -> str:
+    burst, sustained = (results.speed_ratio(size, key) for key in ("burst_us", "sustained_us"))
+    if burst is None:
+        return ""
+    return f"**{burst:.3f}**" + ("" if sustained is None else f" / {sustained:.3f}")
+
+
+def _lines(results: Results, cells: Callable[[Results, int], dict[str, str]]) -> list[Line]:
     """A line for each label of `cells` that has a figure at some size."""
-    columns = [cells(report, suite, size) for size in report.suites[suite]["sizes"]]
+    columns = [cells(results, size) for size in results.sizes]
     by_label = {label: [column[label] for column in columns] for label in columns[0]}
     return [[label, *figures, ""] for label, figures in by_label.items() if any(figures)]
 
 
-def _number(value: float | None, style: str) -> str:
-    return "" if value is None else format(value, style)
+def _notes(suites: Mapping[str, Results]) -> Iterator[str]:
+    """Each note once. One that does not hold for every suite names those that it holds for."""
+    for describe in (not_run, _machine, _floor):
+        holds_for: dict[str, list[str]] = {}
+        for name, results in suites.items():
+            holds_for.setdefault(describe(results), []).append(name.rpartition("/")[2])
+        for note, names in holds_for.items():
+            if note:
+                yield note if len(names) == len(suites) else f"For {', '.join(names)}: {note}"
 
 
-def _notes(report: Report, suite: str) -> Iterator[str]:
-    if skipped := not_run(report, suite):
-        yield skipped
-    versions = (f"{name} {version}" for name, version in report.versions.items())
-    machine = ", ".join([report.card, *versions]) + "."
-    if ceilings := report.ceilings_of(suite):
-        machine += " The floor uses {:.0f} GB/s and {:.0f} TFLOP/s.".format(*ceilings)
-    yield machine
+def _machine(results: Results) -> str:
+    versions = (f"{name} {version}" for name, version in results.versions.items())
+    return ", ".join([results.card, *versions]) + "."
 
 
-def not_run(report: Report, suite: str) -> str:
-    """A sentence that names the peers that are not installed, or nothing if all are."""
-    rows = [row for row in report.suites[suite]["rows"] if row["missing"]]
-    names = "; ".join(row["name"] for row in rows)
-    missing = ", ".join(sorted({name for row in rows for name in row["missing"]}))
-    return f"Not run: {names}. Not installed: {missing}." if rows else ""
+def _floor(results: Results) -> str:
+    ceilings = {"GB/s": results.gb_s, "TFLOP/s": results.tflops}
+    used = " and ".join(f"{value:.0f} {unit}" for unit, value in ceilings.items() if value)
+    return f"The floor uses {used}." if used else ""

@@ -75,9 +75,9 @@ class Replay:
         return self._start.elapsed_time(self._stop) * 1e3
 
     def output(self) -> Output:
-        """What a replay writes over an output filled with NaN."""
+        """What a replay writes over an output filled with NaN, or its largest integer."""
         for tensor in tensors(self._output):
-            tensor.fill_(torch.nan)
+            tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
         self._once()
         return self._output
 

@@ -1,6 +1,6 @@
 """Runs jobs in a process each: they prepare side by side, then take turns on an idle machine.
 
-A job that crashes or hangs loses only the results it had yet to give.
+A task that raises, crashes or hangs is lost, and a new process takes over the rest of its job.
 """
 
 from __future__ import annotations
@@ -10,104 +10,206 @@ import os
 import signal
 import time
 import traceback
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+from benchmarks import watchdog
+
+CONTEXT_GIGABYTES = 0.7  # what a process holds on the GPU with no tensors
+
+
+@dataclass(frozen=True)
+class Step:
+    """A function that can be pickled, and the seconds that it may take."""
+
+    function: Callable[[], Any]
+    limit: float
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    key: Any  # for the caller
+    series: str  # once a task hangs, the others of its series are not tried
+    prepare: Step  # slow, and run beside other jobs
+    result: Step  # run with the machine to itself
 
 
 @dataclass(frozen=True)
 class Job:
-    """Two functions that can be pickled: a slow one, and one that needs the machine to itself."""
-
     label: str
-    prepare: Callable[[], None]
-    results: Callable[[], Iterable[Any]]
+    tasks: Sequence[Task]
+    release: Step  # gives back the memory that preparing took
+    gigabytes: float  # about the most that it takes
 
 
 @dataclass(frozen=True)
 class Ready:
+    label: str
     seconds: float
 
 
 @dataclass(frozen=True)
 class Result:
+    key: Any
     value: Any
 
 
 @dataclass(frozen=True)
 class Lost:
+    key: Any
     reason: str
 
 
-@dataclass(frozen=True)
-class Done:
-    pass
+Event = Ready | Result | Lost
 
 
-Event = Ready | Result | Lost | Done
+def run_jobs(jobs: Sequence[Job], gigabytes: float) -> Generator[Event]:
+    """A `Result` or a `Lost` for every task. Closing the generator stops every process.
 
-
-def run_jobs(
-    jobs: Sequence[Job], prepare_limit: float, turn_limit: float
-) -> Generator[tuple[Job, Event]]:
-    """What happens to each job, as it happens. Closing the generator stops every process.
-
-    All jobs together get `prepare_limit` seconds to prepare, and each gets `turn_limit` after that.
+    As many jobs prepare at once as fit in `gigabytes`.
     """
-    workers: list[_Worker] = []
-    try:
-        workers.extend(_Worker(job) for job in jobs)
-        deadline = time.monotonic() + prepare_limit
-        ready = []
-        for worker in workers:
-            event = worker.receive(deadline)
-            yield worker.job, event
-            if isinstance(event, Ready):
-                ready.append(worker)
-            else:
+    with TemporaryDirectory() as folder:
+        workers = [_Worker(job, Path(folder, f"{i}.log")) for i, job in enumerate(jobs)]
+        try:
+            yield from _prepare(workers, gigabytes)
+            for worker in workers:
+                yield from worker.take_turn()
+        finally:
+            for worker in workers:
                 worker.stop()
-        for worker in ready:
-            deadline = time.monotonic() + turn_limit
-            worker.give_turn()
-            while isinstance(event := worker.receive(deadline), Result):
-                yield worker.job, event
-            yield worker.job, event
-            worker.stop()
-    finally:
-        for worker in workers:
-            worker.stop()
+
+
+def _prepare(workers: Sequence[_Worker], gigabytes: float) -> Iterator[Event]:
+    waiting, busy = deque(workers), list[_Worker]()
+
+    def fits(worker: _Worker) -> bool:
+        contexts = (len(workers) - len(waiting) + 1) * CONTEXT_GIGABYTES
+        return contexts + sum(other.job.gigabytes for other in [*busy, worker]) <= gigabytes
+
+    while waiting or busy:
+        while waiting and (not busy or fits(waiting[0])):
+            busy.append(waiting.popleft())
+            busy[-1].begin_preparing()
+        signalled = wait([handle for worker in busy for handle in worker.handles])
+        for worker in [w for w in busy if any(handle in signalled for handle in w.handles)]:
+            for event in worker.continue_preparing():
+                if isinstance(event, Ready):
+                    busy.remove(worker)
+                yield event
 
 
 class _Worker:
-    """The parent's end of a job's process."""
+    """Takes a job through its steps, in one process after another if need be."""
 
-    def __init__(self, job: Job) -> None:
-        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-        self.job = job
+    def __init__(self, job: Job, log: Path) -> None:
+        self.job, self._log = job, log
+        self._unprepared, self._unfinished = deque(job.tasks), list(job.tasks)
+        self._process: _Process | None = None
+
+    @property
+    def handles(self) -> list[Any]:
+        """What `wait` signals when a step is over."""
+        assert self._process is not None
+        return self._process.handles
+
+    def begin_preparing(self) -> None:
+        self._started = time.monotonic()
+        self._prepare_next()
+
+    def continue_preparing(self) -> Iterator[Event]:
+        """Take the outcome of one step, and start the next."""
+        task, outcome = self._preparing, self._outcome()
+        # A task that found the memory taken by other workers may yet run in its turn.
+        if task and isinstance(outcome, _Failure) and "out of memory" not in outcome.reason:
+            yield from self._lose(task, outcome)
+        if task and (self._unprepared or self._process):
+            self._prepare_next()
+        else:
+            yield Ready(self.job.label, time.monotonic() - self._started)
+
+    def take_turn(self) -> Iterator[Event]:
+        while self._unfinished:
+            task = self._unfinished[0]
+            self._start(task.result)
+            if isinstance(outcome := self._outcome(), _Failure):
+                yield from self._lose(task, outcome)
+            else:
+                self._unfinished.remove(task)
+                yield Result(task.key, outcome)
+        self.stop()
+
+    def stop(self) -> None:
+        if self._process:
+            self._process.stop()
+        self._process = None
+
+    def _prepare_next(self) -> None:
+        self._preparing = self._unprepared.popleft() if self._unprepared else None
+        self._start(self._preparing.prepare if self._preparing else self.job.release)
+
+    def _start(self, step: Step) -> None:
+        self._process = self._process or _Process(self._log)
+        self._process.start(step)
+
+    def _outcome(self) -> Any:
+        assert self._process is not None
+        if isinstance(outcome := self._process.outcome(), _Failure):
+            self.stop()  # after a fault or a failed capture, its CUDA state cannot be trusted
+        return outcome
+
+    def _lose(self, task: Task, failure: _Failure) -> Iterator[Lost]:
+        series = [other for other in self._unfinished if other.series == task.series]
+        for lost in series[series.index(task) :] if failure.hung else [task]:
+            self._unfinished.remove(lost)
+            with suppress(ValueError):
+                self._unprepared.remove(lost)
+            yield Lost(lost.key, failure.reason if lost is task else "not tried, after a hang")
+
+
+@dataclass(frozen=True)
+class _Failure:
+    reason: str
+    hung: bool = False
+
+
+class _Process:
+    """The parent's end of a process that runs one step at a time."""
+
+    def __init__(self, log: Path) -> None:
+        # CUDA does not survive a fork, but the server only imports torch, once for all workers.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch"])
+        self._log = log
+        self._log.write_text("")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(job, theirs))
+        self._process = context.Process(target=_serve, args=(theirs, log))
         self._process.start()
         theirs.close()
+        self.handles = [self._pipe, self._process.sentinel]  # a compiler may keep the pipe open
 
-    def give_turn(self) -> None:
-        with suppress(ConnectionError):  # if it has died, `receive` says so
-            self._pipe.send("go")
+    def start(self, step: Step) -> None:
+        with suppress(ConnectionError):  # if it has died, `outcome` says so
+            self._pipe.send(step)
 
-    def receive(self, deadline: float) -> Event:
-        try:
-            if self._pipe.poll(max(0, deadline - time.monotonic())):
+    def outcome(self) -> Any:
+        """The step's value, or a `_Failure`."""
+        wait(self.handles)
+        with suppress(EOFError, ConnectionError):
+            if self._pipe.poll():
                 return self._pipe.recv()
-        except (EOFError, ConnectionError):
-            self.stop()
-            return Lost(f"the process ended with status {self._process.exitcode}")
-        return Lost("it ran out of time")
+        self._process.join(5)
+        hung, stack = watchdog.read(self._log)
+        ending = "it ran out of time" if hung else f"it ended with status {self._process.exitcode}"
+        return _Failure("\n".join([*stack, ending]), hung)
 
     def stop(self) -> None:
         """Kill the process and any compilers it started, and wait until its memory is free."""
-        if self._pipe.closed:
-            return
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()  # it may not have made its group yet
@@ -115,16 +217,17 @@ class _Worker:
         self._pipe.close()
 
 
-def _serve(job: Job, pipe: Connection) -> None:
+def _serve(pipe: Connection, log: Path) -> None:
     os.setpgrp()
+    watchdog.report_to(log)
+    with suppress(EOFError, ConnectionError):  # the parent may be gone
+        while True:
+            pipe.send(_run(pipe.recv()))
+
+
+def _run(step: Step) -> Any:
     try:
-        started = time.monotonic()
-        job.prepare()
-        pipe.send(Ready(time.monotonic() - started))
-        pipe.recv()
-        for value in job.results():
-            pipe.send(Result(value))
-        pipe.send(Done())
+        with watchdog.limit(step.limit):
+            return step.function()
     except Exception:
-        with suppress(ConnectionError):  # the parent may be gone
-            pipe.send(Lost(traceback.format_exc()))
+        return _Failure(traceback.format_exc())

@@ -1,6 +1,7 @@
-"""The parts of the benchmark that need neither torch nor a GPU."""
+"""The parts of the benchmark that need no GPU."""
 
 import ast
+import faulthandler
 import os
 import subprocess
 import sys
@@ -10,29 +11,45 @@ from pathlib import Path
 
 import pytest
 
+import cumoe
 from benchmarks import __main__ as cli
-from benchmarks import docs, machine, run, tables
-from benchmarks.report import Report, card_slug
-from benchmarks.suites import SUITES, select
-from benchmarks.workers import Job, Lost, Result, run_jobs
+from benchmarks import docs, machine, run, summary, tables
+from benchmarks.report import card_slug, load, save
+from benchmarks.suites import SUITES, family, select
+from benchmarks.workers import Job, Lost, Ready, Result, Step, Task, run_jobs
 
 ROOT = Path(__file__).parents[1]
 SUITE = "deepseek-v3-fp8"
-CEILINGS = {"read_gb_s": 2000.0, "fp8_burst_tflops": 1000.0}
+CEILINGS = {"read_gb_s": 2000.0, "fp8_burst_tflops": 1000.0, "bf16_burst_tflops": 500.0}
 
 
 def record(row, size, burst=None, sustained=None, **facts):
-    """100 us of reading, and 1 us of arithmetic a token. With no time, the row has failed."""
-    key = {"suite": SUITE, "size": size, "row": row, "bytes": 2 * 10**8, "flops": size * 10**9}
+    """100 us of reading, and 1 us of FP8 arithmetic a token. With no time, the row has failed."""
+    key = {"size": size, "row": row, "bytes": 2 * 10**8, "flops": size * 10**9}
     if burst is None:
         return key | {"failures": ["relative error nan"]}
     return key | {"burst_us": burst, "sustained_us": sustained or burst, "failures": []} | facts
 
 
-def cells(report):
-    lines = [line for line in tables.render(report, SUITE).splitlines() if line.startswith("|")]
+def cells(report, name=SUITE):
+    lines = [line for line in tables.render(report)[name].splitlines() if line.startswith("|")]
     rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     return {label: figures for label, *figures in rows}
+
+
+def filled(names, sizes=(), card="NVIDIA H100"):
+    """A report in which cumoe takes 125 us and every peer 250."""
+    report = run.new_results(select(names, sizes, []), card)
+    for results in report.values():
+        results.ceilings = CEILINGS
+        facts = {"error": 0.01} | ({} if results.rate else {"flops": 0})
+        results.records = [
+            record(row["name"], size, 125 if row["ours"] else 250, **facts)
+            for row in results.rows
+            for size in results.sizes
+            if not row["missing"]
+        ]
+    return report
 
 
 @pytest.fixture
@@ -41,10 +58,14 @@ def no_humming(monkeypatch):
 
 
 @pytest.fixture
+def all_peers(monkeypatch):
+    monkeypatch.setattr(machine, "missing", lambda names: [])
+
+
+@pytest.fixture
 def report(no_humming):
-    report = run.new_report(select([SUITE], [1, 512], []), "NVIDIA H100")
-    report.ceilings = CEILINGS
-    report.records = [
+    report = filled([SUITE], [1, 512])
+    report[SUITE].records = [
         record("cumoe", 1, 40, error=0.02, scratch_bytes=1_500_000),
         record("cumoe", 512, 800, 1000, error=0.03, scratch_bytes=64_000_000),
         record("cumoe router alone", 1, 3),
@@ -78,6 +99,7 @@ def page(tmp_path, monkeypatch):
         ("SGLang router alone", ["5.0", "no result", ""]),
         # The faster "exact" and "alone" rows do not count, and at 512 two peers share the lead.
         ("**fastest peer / cumoe**", ["**1.250** / 1.262", "**0.900** / 0.950", ""]),
+        ("cumoe / floor", ["0.40", "1.56", ""]),
         ("cumoe error / largest peer error", ["0.80", "1.25", ""]),
         ("cumoe scratch, MB", ["1.5", "64.0", ""]),
     ],
@@ -86,22 +108,65 @@ def test_table_line(report, label, expected):
     assert cells(report)[label] == expected
 
 
+def test_burst_only_results_have_one_ratio(report):
+    for each in report[SUITE].records:
+        each.pop("sustained_us", None)
+    assert cells(report)["**fastest peer / cumoe**"] == ["**1.250**", "**0.900**", ""]
+
+
 def test_ratios_are_left_out_with_no_peer_to_compare(report):
-    report.records = [r for r in report.records if "cumoe" in r["row"] or "exact" in r["row"]]
+    results = report[SUITE]
+    results.records = [r for r in results.records if "cumoe" in r["row"] or "exact" in r["row"]]
     assert not [label for label in cells(report) if "peer" in label]
 
 
-def test_floor_is_left_out_without_ceilings(report):
-    report.ceilings = {}
+@pytest.mark.parametrize("ceilings", [{}, {"read_gb_s": 2000.0}])
+def test_floor_is_left_out_without_its_ceilings(report, ceilings):
+    report[SUITE].ceilings = ceilings
     assert "floor" not in cells(report)
+
+
+def test_brief_suites_share_a_table_and_say_whose_machine_is_whose(all_peers):
+    report = filled(["quantize/NVFP4"], card="card B") | filled(["quantize/INT8_ROW"])
+    lines = cells(report, "quantize")
+    assert list(lines) == ["quantize", "---", "INT8_ROW", "NVFP4"]
+    assert lines["NVFP4"] == ["8192", "100", "125", "1.25", "80%", "0.0100", "", "", ""]
+    assert lines["INT8_ROW"][-3:] == ["Humming: 250", "**2.000** / 2.000", "1.00"]
+    assert "For NVFP4: card B" in tables.render(report)["quantize"]
+
+
+def test_summary_has_a_line_a_size_and_groups_failures(report):
+    assert [line.split() for line in summary.render(report).splitlines()[1:]] == [
+        [SUITE],
+        ["1", "40.0", "0.40", "50.0", "1.250", "0.80", "DeepGEMM", "masked"],
+        ["512", "800", "1.56", "720", "0.900", "1.25", "DeepGEMM", "masked"],
+    ]
+    report[SUITE].records.append(record("SGLang Triton", 1))
+    where = f"{SUITE}: DeepGEMM mega at 1; {SUITE}: SGLang Triton at 1"
+    assert summary.failures(report) == f"FAILED {where}\n    relative error nan"
+
+
+def test_summary_of_everything_is_short(all_peers):
+    assert len(summary.render(filled([]))) < 5000
 
 
 def test_missing_peer_gets_a_note_and_no_job(report):
     assert "Humming indexed" not in cells(report)
     note = "Not run: Humming indexed; Humming grouped. Not installed: humming-kernels."
-    assert note in tables.render(report, SUITE)
-    labels = [job.label for job in run.jobs(select([SUITE], [], ["humming", "SGLang router"]))]
-    assert labels == ["ceilings", f"{SUITE}: SGLang router alone"]
+    assert note in tables.render(report)[SUITE]
+    _, job = run.jobs(select([SUITE], [1], ["humming", "SGLang router"]), run.Settings())
+    assert [task.key for task in job.tasks] == [(SUITE, "SGLang router alone", 1)]
+
+
+def test_every_cell_is_in_one_job_and_only_the_rates_in_use_are_measured(all_peers):
+    ceilings, *jobs = run.jobs(select([], [], []), run.Settings())
+    wanted = [
+        (s.name, row.name, size) for s in SUITES.values() for row in s.rows for size in s.sizes
+    ]
+    assert sorted(task.key for job in jobs for task in job.tasks) == sorted(wanted)
+    assert [task.key for task in ceilings.tasks] == ["read", "bf16", "fp8"]
+    ceilings, _ = run.jobs(select(["quantize"], [], ["cumoe"]), run.Settings())
+    assert [task.key for task in ceilings.tasks] == ["read"]
 
 
 def test_missing_names_only_what_is_not_installed():
@@ -113,6 +178,14 @@ def test_select_restricts_suites_sizes_and_rows():
     (suite,) = select([], [64, 8, 64], ["MEGA"])
     assert (suite.name, suite.sizes) == (SUITE, [8, 64])
     assert [row.name for row in suite.rows] == ["DeepGEMM mega"]
+    chosen = select(["mixtral-int4", "quantize/INT4"], [], [])
+    assert [s.name for s in chosen] == ["mixtral-int4/w4a16", "mixtral-int4/w4a8", "quantize/INT4"]
+
+
+def test_every_preset_has_a_quantizer_suite():
+    presets = [name for name in cumoe.__all__ if isinstance(getattr(cumoe, name), cumoe.Format)]
+    suites = {suite.name for suite in select(["quantize"], [], [])}
+    assert suites == {f"quantize/{name}" for name in presets}
 
 
 @pytest.mark.parametrize("suite", SUITES.values(), ids=SUITES)
@@ -120,11 +193,48 @@ def test_suite_is_well_formed(suite):
     assert len({row.name for row in suite.rows}) == len(suite.rows)
     assert [row.name for row in suite.rows if row.ours and row.compared] == ["cumoe"]
     assert all(row.checked for row in suite.rows if row.compared)
-    assert "TABLE" in docs.fill(docs.PAGE.read_text(encoding="utf-8"), suite.name, "TABLE")
+    assert "TABLE" in docs.fill(docs.PAGE.read_text(encoding="utf-8"), family(suite.name), "TABLE")
     paths = [path for row in suite.rows for path in (row.function, row.variants)]
     for *module, function in (path.split(".") for path in paths if isinstance(path, str)):
         source = ROOT.joinpath("benchmarks", *module).with_suffix(".py").read_text()
         assert function in [getattr(node, "name", None) for node in ast.parse(source).body]
+
+
+@pytest.fixture
+def small_problem(monkeypatch):
+    """Makes a suite's problem on the CPU, with small matrices."""
+    pytest.importorskip("torch")
+    from benchmarks import problems
+
+    monkeypatch.setattr(problems, "DEVICE", "cpu")
+    sides = {"hidden": 256, "inner": 128, "n": 128, "k": 256}
+
+    def make(suite):
+        smaller = {name: sides[name] for name in sides.keys() & suite.problem.keywords.keys()}
+        return suite.problem(128, **({} if family(suite.name) == "quantize" else smaller))
+
+    yield make
+    problems.random_weight.cache_clear()
+
+
+@pytest.mark.parametrize("suite", SUITES.values(), ids=SUITES)
+def test_cumoe_on_the_cpu_agrees_with_the_benchmarks_reference(small_problem, suite):
+    problem, row = small_problem(suite), suite.rows[0]
+    out = row.build(problem, *row.options(problem))()
+    assert 0 < problem.error(out) <= suite.tolerance
+    if suite.rate is None:
+        passes = 2 if suite.name.endswith(("FP8_TENSOR", "NVFP4")) else 1
+        moved = passes * problem.x.nbytes + out[0].nbytes + out[1].nbytes
+        assert problem.work()["bytes"] == moved
+
+
+@pytest.mark.parametrize(
+    "suite", select(["mixtral-formats", "gpt-oss-20b-mxfp4"], [], []), ids=lambda s: s.name
+)
+def test_random_weights_have_the_variance_asked_for(small_problem, suite):
+    w = small_problem(suite).w13.dequantize(1)
+    assert float(w.square().mean()) * w.shape[1] == pytest.approx(1, rel=0.06)
+    assert abs(float(w.mean() / w.std())) < 0.02
 
 
 @pytest.mark.parametrize(
@@ -153,20 +263,20 @@ def test_broken_markers_leave_the_page_untouched(page, slot):
 
 def test_from_json_rewrites_the_docs_unless_told_not_to(report, page, tmp_path):
     saved, before = tmp_path / "run.json", page.read_text()
-    report.save(saved)
+    save(report, saved)
     assert cli.main(["--from-json", str(saved), "--no-docs"]) == 0
     assert page.read_text() == before
     assert cli.main(["--from-json", str(saved)]) == 0
-    assert page.read_text() == docs.fill(before, SUITE, tables.render(report, SUITE))
+    assert page.read_text() == docs.fill(before, SUITE, tables.render(report)[SUITE])
 
 
 def test_from_json_needs_no_torch(report, tmp_path):
-    report.save(tmp_path / "run.json")
+    save(report, tmp_path / "run.json")
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     command = ["-m", "benchmarks", "--from-json", tmp_path / "run.json", "--no-docs"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     output = subprocess.check_output([sys.executable, *command], cwd=ROOT, env=environment)
-    assert tables.render(report, SUITE) in output.decode()
+    assert tables.render(report)[SUITE] in output.decode()
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"records": []}'])
@@ -176,48 +286,112 @@ def test_from_json_rejects_other_files(tmp_path, capsys, text):
     assert "not a saved benchmark run" in capsys.readouterr().err
 
 
-# Workers are fresh processes, so these jobs are made of functions that any of them can import.
-NOTHING = partial(time.sleep, 0)
-HANG = partial(time.sleep, 600)
+@pytest.fixture
+def fake_run(all_peers, page, monkeypatch):
+    """Runs the command with these events in place of workers, and raises any exception."""
 
+    def main(events, *argv):
+        def run_jobs(*_):
+            for event in events:
+                if isinstance(event, BaseException):
+                    raise event
+                yield event
 
-@pytest.mark.parametrize(
-    ("records", "status"),
-    [
-        pytest.param([record("cumoe", 1, 40), record("cumoe router alone", 1, 3)], 0, id="right"),
-        pytest.param([record("cumoe", 1), record("cumoe router alone", 1, 3)], 1, id="wrong"),
-        pytest.param([record("cumoe", 1, 40)], 1, id="missing"),
-    ],
-)
-def test_exit_status_depends_on_cumoe_alone(no_humming, page, monkeypatch, records, status):
-    records = [*records, record("DeepGEMM mega", 1)]
+        monkeypatch.setattr(run, "run_jobs", run_jobs)
+        return cli.main(["--sizes", "1", *argv])
+
     monkeypatch.setattr(cli, "RESULTS", page.parent)
-    monkeypatch.setattr(machine, "card", lambda: "NVIDIA H100")
-    monkeypatch.setattr(run, "jobs", lambda _: [Job("all", NOTHING, partial(list, records))])
-    assert cli.main(["--suite", SUITE, "--sizes", "1"]) == status
-    saved = Report.load(page.parent / "h100.json")
-    assert saved.records == records
-    assert tables.render(saved, SUITE) in page.read_text()
+    monkeypatch.setattr(machine, "card", lambda: machine.Card("NVIDIA H100", 85))
+    return main
+
+
+def result(suite, row, *times):
+    return Result((suite, row, 1), record(row, 1, *times))
 
 
 @pytest.mark.parametrize(
-    ("prepare", "results", "kept", "reason"),
+    ("ours", "status"),
     [
-        pytest.param(partial(int, "x"), list, [], "ValueError", id="raises while preparing"),
-        pytest.param(partial(os._exit, 7), list, [], "status 7", id="dies while preparing"),
-        pytest.param(NOTHING, partial(map, int, "5x"), [5], "ValueError", id="raises in its turn"),
-        pytest.param(NOTHING, HANG, [], "out of time", id="hangs in its turn"),
+        pytest.param([result("dense-w4a16", "cumoe", 40)], 0, id="right"),
+        pytest.param([result("dense-w4a16", "cumoe")], 1, id="wrong"),
+        pytest.param([Lost(("dense-w4a16", "cumoe", 1), "it ran out of time")], 1, id="lost"),
+        pytest.param([], 1, id="missing"),
     ],
 )
-def test_a_lost_worker_takes_no_other_with_it(prepare, results, kept, reason):
-    jobs = [Job("bad", prepare, results), Job("good", NOTHING, partial(range, 2))]
-    events = list(run_jobs(jobs, prepare_limit=60, turn_limit=2))
-    assert [event.value for _, event in events if isinstance(event, Result)] == [*kept, 0, 1]
-    ((job, lost),) = [(job, event) for job, event in events if isinstance(event, Lost)]
-    assert job.label == "bad"
-    assert reason in lost.reason
+def test_exit_status_depends_on_cumoe_alone(fake_run, page, capsys, ours, status):
+    lost = Lost(("dense-w4a16", "Marlin", 1), "Traceback\nOSError: no nvcc")
+    assert fake_run([*ours, lost], "--suite", "dense-w4a16") == status
+    saved, output = load(page.parent / "h100.json"), capsys.readouterr().out
+    assert len(saved["dense-w4a16"].records) == len(ours) + 1
+    assert tables.render(saved)["dense-w4a16"] in page.read_text()
+    assert "Marlin at 1\n    Traceback\n    OSError: no nvcc\n" in output
+    assert summary.render(saved) in output
 
 
-def test_a_worker_that_hangs_while_preparing_is_given_up():
-    events = run_jobs([Job("slow", HANG, list)], prepare_limit=0.5, turn_limit=60)
-    assert [event for _, event in events] == [Lost("it ran out of time")]
+def test_a_run_replaces_only_the_suites_that_it_got_to(fake_run, page):
+    old, path = filled(["mixtral-int4", "dense-w4a16"], [1], "old card"), page.parent / "h100.json"
+    save(old, path)
+    events = [Result("read", {"read_gb_s": 7.0}), result("mixtral-int4/w4a8", "cumoe", 33)]
+    assert fake_run([*events, KeyboardInterrupt()], "--suite", "mixtral-int4") == 1
+    saved = load(path)
+    new = saved.pop("mixtral-int4/w4a8")
+    assert (new.card, new.ceilings, len(new.records)) == ("NVIDIA H100", {"read_gb_s": 7.0}, 1)
+    assert saved == {name: old[name] for name in ("mixtral-int4/w4a16", "dense-w4a16")}
+
+    assert fake_run(events, "--suite", "mixtral-int4/w4a8") == 0
+    assert "For w4a16: old card" in page.read_text()
+
+
+def test_a_file_that_is_no_saved_run_is_not_overwritten(fake_run, page):
+    before = page.read_text()
+    assert fake_run([], "--json", str(page)) == 1
+    assert page.read_text() == before
+
+
+# Workers are fresh processes, so these jobs are made of functions that any of them can import.
+NOTHING = Step(partial(time.sleep, 0), 60)
+
+
+def job(label, *tasks, gigabytes=1):
+    return Job(label, tasks, NOTHING, gigabytes)
+
+
+def good(key, series):
+    return Task(key, series, NOTHING, Step(partial(str, key), 60))
+
+
+@pytest.mark.parametrize("phase", ["prepare", "result"])
+@pytest.mark.parametrize(
+    ("step", "reason", "lost"),
+    [
+        pytest.param(Step(partial(int, "x"), 60), "ValueError", ["bad"], id="raises"),
+        pytest.param(Step(partial(os._exit, 7), 60), "status 7", ["bad"], id="exits"),
+        pytest.param(Step(faulthandler._sigsegv, 60), "in _run", ["bad"], id="crashes"),
+        pytest.param(
+            Step(partial(time.sleep, 600), 0.3), "out of time", ["bad", "same row"], id="hangs"
+        ),
+    ],
+)
+def test_a_bad_task_costs_no_other_row(phase, step, reason, lost):
+    bad = Task("bad", "a", **{"prepare": NOTHING, "result": NOTHING, phase: step})
+    tasks = [good("earlier", "a"), bad, good("other row", "b"), good("same row", "a")]
+    events = list(run_jobs([job("first", *tasks), job("second", good("other job", "c"))], 80))
+    reasons = {event.key: event.reason for event in events if isinstance(event, Lost)}
+    assert list(reasons) == lost
+    assert reason in reasons["bad"]
+    kept = [key for key in ("earlier", "other row", "same row", "other job") if key not in lost]
+    assert [event.value for event in events if isinstance(event, Result)] == kept
+
+
+def test_a_task_that_is_short_of_memory_while_preparing_gets_its_turn():
+    short = Step(partial(int, "out of memory"), 60)
+    *_, last = run_jobs([job("only", Task("key", "a", short, Step(partial(abs, -1), 60)))], 80)
+    assert last == Result("key", 1)
+
+
+@pytest.mark.parametrize(("gigabytes", "order"), [(80, ["quick", "slow"]), (9, ["slow", "quick"])])
+def test_jobs_prepare_side_by_side_only_if_they_fit(gigabytes, order):
+    slow = Task("slow", "a", Step(partial(time.sleep, 2), 60), NOTHING)
+    jobs = [job("slow", slow, gigabytes=10), job("quick", good("quick", "b"))]
+    events = list(run_jobs(jobs, gigabytes))
+    assert [event.label for event in events if isinstance(event, Ready)] == order

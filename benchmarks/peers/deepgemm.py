@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from benchmarks.formats import FP8
 from benchmarks.peers import glue
 from benchmarks.peers.sglang_loader import ops
-from benchmarks.problems import FP8, Gemm, Moe, Run, Weight, empty
+from benchmarks.problems import Gemm, Moe, Run, Weight, empty, per_weight
 
 import deep_gemm  # isort: skip  (needs torch's libraries loaded first)
 
@@ -102,7 +102,7 @@ def contiguous(p: Moe, tile: int = 128, exact: bool = False, gemms_only: bool = 
     return gemms
 
 
-@lru_cache(maxsize=1)
+@per_weight
 def _mega_weights(w13: Weight, w2: Weight) -> tuple[Any, Any]:
     return deep_gemm.transform_weights_for_mega_moe_sm90((w13.data, w13.scale), (w2.data, w2.scale))
 

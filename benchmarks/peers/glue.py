@@ -94,7 +94,7 @@ def sort(p: Moe, ids: Tensor, tile: int = 1) -> Layout:
 def align(p: Moe, ids: Tensor, tile: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The three tables an indexed GEMM reads, and a [T, top_k] tensor that is -1 if remote.
 
-    With all experts local these come from SGLang, whose total has a second, unused word.
+    With all experts local these come from SGLang, whose total has a second word for Marlin.
     """
     if p.local_experts < p.router.experts:
         layout = sort(p, ids, tile)

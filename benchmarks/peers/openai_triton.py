@@ -1,10 +1,9 @@
-"""OpenAI's triton_kernels (`matmul_ogs`), from vLLM's wheel, for BF16 weights."""
+"""OpenAI's triton_kernels (`matmul_ogs`), from vLLM's wheel, for BF16 and MXFP4 weights."""
 
 from __future__ import annotations
 
 import sys
 from dataclasses import replace
-from functools import lru_cache
 from importlib.metadata import distribution
 from typing import Any
 from unittest.mock import patch
@@ -13,16 +12,18 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
 from benchmarks.peers import glue
-from benchmarks.problems import Moe, Run, Weight, empty
+from benchmarks.problems import Moe, Run, Weight, empty, per_weight
 
 # The package imports itself by its top-level name.
 sys.path.insert(0, str(distribution("vllm").locate_file("vllm/third_party")))
 
 from triton_kernels import matmul_ogs as ogs
-from triton_kernels import routing
+from triton_kernels import routing, tensor
 from triton_kernels.matmul_ogs_details import opt_flags
+from triton_kernels.tensor_details import layout
 
 Config = dict[str, Any]
 
@@ -55,6 +56,36 @@ TUNED: dict[str, dict[int, list[tuple[int, Config, Config]]]] = {
                   {"n": 256, "k": 64, "warps": 8, "stages": 4, "subtile": 4, "persistent": True}),
         ],
     },
+    "mxfp4": {
+        1: [
+            (16, {"n": 128, "k": 256, "warps": 4, "stages": 4},
+                 {"n": 128, "k": 128, "warps": 4, "stages": 4}),
+            (16, {"n": 256, "k": 128, "warps": 8, "stages": 4},
+                 {"n": 128, "k": 128, "warps": 4, "stages": 6}),
+        ],
+        64: [
+            (16, {"n": 128, "k": 128, "warps": 4, "stages": 4},
+                 {"n": 128, "k": 128, "warps": 4, "stages": 3, "group": 1}),
+            (16, {"n": 128, "k": 128, "warps": 4, "stages": 6},
+                 {"n": 256, "k": 128, "warps": 8, "stages": 4}),
+        ],
+        1024: [
+            (64, {"n": 256, "k": 64, "warps": 4, "stages": 4},
+                 {"n": 256, "k": 64, "warps": 4, "stages": 4}),
+            (128, {"n": 128, "k": 128, "warps": 4, "stages": 3},
+                  {"n": 128, "k": 128, "warps": 4, "stages": 3}),
+            (64, {"n": 256, "k": 128, "warps": 4, "stages": 3},
+                 {"n": 256, "k": 128, "warps": 4, "stages": 3}),
+        ],
+        8192: [
+            (128, {"n": 128, "k": 128, "warps": 4, "stages": 3},
+                  {"n": 128, "k": 128, "warps": 4, "stages": 3}),
+            (128, {"n": 128, "k": 128, "warps": 4, "stages": 3, "group": 4},
+                  {"n": 128, "k": 128, "warps": 4, "stages": 3, "group": 4}),
+            (128, {"n": 128, "k": 128, "warps": 4, "stages": 3, "group": 16},
+                  {"n": 128, "k": 128, "warps": 4, "stages": 3, "group": 16}),
+        ],
+    },
 }  # fmt: skip
 
 
@@ -68,21 +99,40 @@ def _swiglu(gate_up):
 SWIGLU = ogs.FusedActivation(ogs.FnSpecs("plain_swiglu", _swiglu, ()), (), 2)
 
 
-@lru_cache(maxsize=4)
-def _repack(w: Weight, parts: int) -> tuple[Tensor, ogs.PrecisionConfig]:
-    """[E, K, N] weights with the parts of N interleaved."""
-    interleaved = w.data.unflatten(1, (parts, -1)).transpose(1, 2).flatten(1, 2).contiguous()
-    return interleaved.mT, ogs.PrecisionConfig()
+@per_weight
+def _repack(w: Weight, parts: int, warps: int | None) -> tuple[Any, ogs.PrecisionConfig]:
+    """[E, K, N] weights with the parts of N interleaved; MXFP4 is swizzled for `warps` warps."""
+
+    def interleave(t: Tensor) -> Tensor:
+        return t.unflatten(1, (parts, -1)).transpose(1, 2).flatten(1, 2).contiguous()
+
+    if w.scale is None:
+        return interleave(w.data).mT, ogs.PrecisionConfig()
+    values = tensor.wrap_torch_tensor(interleave(w.data).mT, tensor.FP4)
+    values = tensor.convert_layout(values, layout.HopperMXValueLayout, mx_axis=1)
+    # The kernel reads scales without a mask, so they must fill its last tile (up to 256 x 256).
+    _, n, groups = w.scale.shape
+    scale = pad(interleave(w.scale.view(torch.uint8)), (0, -groups % 8, 0, -n % 256))
+    scale = tensor.convert_layout(
+        tensor.wrap_torch_tensor(scale.mT), layout.HopperMXScaleLayout, mx_axis=1, num_warps=warps
+    )
+    return values, ogs.PrecisionConfig(weight_scale=scale)
 
 
 def stock(p: Moe) -> Run:
-    """The package's own router, heuristics and combine."""
-    (w13, up), (w2, down) = _repack(p.w13, 2), _repack(p.w2, 1)
+    """The package's own router, heuristics and combine; for MXFP4, with vLLM's Hopper settings."""
+    mxfp4 = p.w13.format == "mxfp4"
+    warps = 8 if mxfp4 else None
+    (w13, up), (w2, down) = _repack(p.w13, 2, warps), _repack(p.w2, 1, warps)
 
     def run() -> Tensor:
         data, gather, scatter = routing.routing(p.logits, p.router.top_k)
-        act = ogs.matmul_ogs(p.x, w13, None, data, gather, None, up, fused_activation=SWIGLU)
-        return ogs.matmul_ogs(act, w2, None, data, None, scatter, down, gammas=data.gate_scal)
+        opt_flags.update_opt_flags_constraints({"split_k": 1} if mxfp4 else {})
+        try:
+            act = ogs.matmul_ogs(p.x, w13, None, data, gather, None, up, fused_activation=SWIGLU)
+            return ogs.matmul_ogs(act, w2, None, data, None, scatter, down, gammas=data.gate_scal)
+        finally:
+            opt_flags.reset_opt_flags_constraints()
 
     return run
 
@@ -182,7 +232,9 @@ def tuned(p: Moe, tile: int, up: Config, down: Config, combine: str) -> Run:
 
     `combine` is "gather" or "sum" for one of the other peers' two ways, or "own" for the package's.
     """
-    w13, w2 = _repack(p.w13, 2), _repack(p.w2, 1)
+    mxfp4 = p.w13.format == "mxfp4"
+    w13 = _repack(p.w13, 2, up["warps"] if mxfp4 else None)
+    w2 = _repack(p.w2, 1, down["warps"] if mxfp4 else None)
     up_flags = _flags(tile, **up)
     down_flags = replace(_flags(tile, **down), fused_scatter=combine == "sum")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -25,13 +27,19 @@ def moe(p: Moe) -> Run:
     return run
 
 
-def gemm(p: Gemm) -> Run:
-    """`torch._scaled_mm` with block scales, which need M padded to a multiple of four."""
+def bf16_gemm(p: Gemm) -> Run:
+    """cuBLAS on weights that were dequantized beforehand."""
+    return partial(torch.mm, p.x, p.w.dequantize(0).bfloat16().T)
+
+
+def fp8_gemm(p: Gemm, fast_accum: bool = False) -> Run:
+    """`torch._scaled_mm` with row or block scales. Block scales need M padded to four."""
     assert p.x_scale is not None and p.w.scale is not None
-    m = len(p.x)
-    rows = torch.arange(m + -m % 4, device=p.x.device) % m
-    x, scale = p.x[rows], p.x_scale[rows].T.contiguous().T
+    m, x, scale = len(p.x), p.x, p.x_scale
+    if p.w.format == "fp8_block":
+        rows = torch.arange(m + -m % 4, device=x.device) % m
+        x, scale = x[rows], scale[rows].T.contiguous().T
     w, w_scale = p.w.data[0].T, p.w.scale[0].T
     return lambda: torch._scaled_mm(
-        x, w, scale, w_scale, out_dtype=torch.bfloat16, use_fast_accum=False
+        x, w, scale, w_scale, out_dtype=torch.bfloat16, use_fast_accum=fast_accum
     )[:m]

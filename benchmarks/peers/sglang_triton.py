@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import triton.language as tl
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.peers import glue
 from benchmarks.peers.sglang_loader import ops, sglang_root
-from benchmarks.problems import Moe, Run, Weight, empty
+from benchmarks.problems import Moe, Run, Weight, empty, per_weight
 
 Config = dict[str, int]
 
@@ -52,7 +52,7 @@ def candidates(p: Moe) -> list[dict[str, Any]]:
     return found
 
 
-@lru_cache(maxsize=1)
+@per_weight
 def _interleaved(w13: Weight) -> Tensor:
     return w13.data.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).contiguous()
 
