@@ -1,83 +1,195 @@
 // v = activation(gate, up) in float32, then stored, quantized or measured as STEP says.
 // `quantize` alone is the identity with no gate. Inputs are [matrices, rows, columns] of In.
 //
-// A warp owns a segment of a row, and leaves at once if the row is dead. Memory bound.
-// FP8_GROUP takes one pass, since half a warp holds a whole group. Other blocks span warps:
-// fill_scales.cu sets their scales, `measure` raises those that are dynamic, and `encode` follows.
+//   store          v, rounded to In
+//   runs           dynamic scales and codes, where a few lanes hold a block of WIDTH columns
+//   patches        the same, where a thread block holds a block in its registers
+//   long_patches   the same, where it takes rounds: all but the last are read again, from L2
+//   measure        raises the scales that fill_scales.cu has cleared; many patches may share one
+//   encode         codes, for scales that are in memory
+//   encode_whole   codes, for the scale of the whole matrix
+//
+// A warp owns a segment of a row, or a thread block a patch. Dead rows are not read. Memory bound.
 // Reference: cumoe.reference.activate and cumoe.reference.quantize.
 //
-// Constants: In; KIND, GATED; STEP; RUN, the neighbouring columns sure to share a scale; ALIGNED.
+// Constants: In; KIND, GATED; STEP; CODE, SCALE; ALIGNED; WIDTH, the columns of a block, with 0 for
+// all of them, or in the steps by patches those of a segment.
 #include "activation.cuh"
-#include "blocks.cuh"
+#include "patch.cuh"
 #include "ptx/grid.cuh"
 #include "row_groups.cuh"
+#include "runs.cuh"
 
-static_assert(RUN == 1 || RUN == 8 || RUN == 128);
+// As cumoe.gpu.passes.Step.
+enum class Step { store, runs, patches, long_patches, measure, encode, encode_whole };
 
-enum class Step { store, quantize_groups, measure, encode };  // as cumoe.gpu.passes.Step
+// A float32 for each matrix: its outer scale, or its only one.
+struct WholeScale {
+  Matrices given;  // or null, for `value`
+  float value;
+  Matrices kept;  // the result's copy, or null if that is made already
+};
 
 struct PassParams {
   Extent extent;
+  Patches patches;
   Matrices gate, up, out;
-  BlockScales blocks;
+  Blocks scales;
+  Divisor block_columns;
+  WholeScale whole;
+  float unit;  // 1 over the largest code
   RowGroups groups;
   ActivationParams activation;
 };
 
-// Positive floats order as their bits do, and a maximum is the same in any order. Looking first
-// spares most of the atomics where many warps share a scale.
-DEVICE void raise_to(float& scale, float least) {
-  if (least > scale) atomicMax(reinterpret_cast<int*>(&scale), __float_as_int(least));
-}
+constexpr Step step = Step(STEP);
+constexpr bool BY_PATCHES =
+    step == Step::patches || step == Step::long_patches || step == Step::measure;
+constexpr bool ACTIVATED = GATED || Kind(KIND) != Kind::identity;
 
-DEVICE void measure(const BlockScales& blocks, const Segment& s, int piece, const Eight<float>& v) {
-  if constexpr (RUN == 1) {
-    UNROLL for (int i = 0; i < 8; ++i)
-      raise_to(scale_of<float>(blocks, s, piece, i), scale_for(fabsf(v.at[i])));
+using Rule = Quantizer<CodeType(CODE), ScaleType(SCALE)>;
+using Stored = Rule::Stored;
+constexpr bool HAS_WHOLE_SCALE = Rule::Scale::NEEDS_OUTER || step == Step::encode_whole;
+
+// Values that need no arithmetic stay as they were read, in half the registers.
+template <bool> struct HeldAs { using Type = In; };
+template <> struct HeldAs<true> { using Type = float; };
+using Values = Pieces<HeldAs<ACTIVATED>::Type>;
+
+template <class T>
+DEVICE void read_values(const PassParams& p, const Segment& s, int expert, Pieces<T>& values) {
+  if constexpr (!ACTIVATED) {
+    s.load(p.up, values);
   } else {
-    const float least = RUN == 128 ? group_scale(v) : scale_for(amax_of(v));
-    if (s.column(piece) % RUN == 0) raise_to(scale_of<float>(blocks, s, piece), least);
-  }
-}
-
-DEVICE Eight<e4m3> encode(Eight<float> v, const Eight<float>& scales) {
-  if constexpr (RUN == 1) {
-    UNROLL for (int i = 0; i < 8; ++i) v.at[i] *= __frcp_rn(scales.at[i]);
-    return narrow<e4m3>(v);
-  } else {
-    return encode(v, scales.at[0]);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(256, 2) activate_quantize(const PassParams p) {
-  ptx::griddep_launch_dependents();
-  ptx::griddep_wait();
-  constexpr Step step = Step(STEP);
-  const Segment s(p.extent, blockIdx.x);
-  const int expert = s.exists ? owner_of(p.groups, s.row) : -1;
-  if (expert < 0) return;
-
-  Pieces<In> gate, up;
-  Pieces<float> scales;
-  if (GATED) s.load(p.gate, gate);
-  s.load(p.up, up);
-  if (step == Step::encode)
-    UNROLL for (int piece = 0; piece < PIECES; ++piece)
-      scales[piece] = scales_of<float, RUN>(p.blocks, s, piece);
-  const Activation<Kind(KIND)> activation(p.activation, expert);
-
-  UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-    Eight<float> v = widen(up[piece]);
-    if (GATED || Kind(KIND) != Kind::identity) {
-      const Eight<float> g = GATED ? widen(gate[piece]) : v;
+    Pieces<In> gate, up;
+    if (GATED) s.load(p.gate, gate);
+    s.load(p.up, up);
+    const Activation<Kind(KIND)> activation(p.activation, expert);
+    UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+      const Eight<float> u = widen(up[piece]), g = GATED ? widen(gate[piece]) : u;
       UNROLL for (int i = 0; i < 8; ++i) {
-        const float y = GATED ? activation(g.at[i], v.at[i]) : activation(v.at[i]);
-        v.at[i] = (ALIGNED ? 0 : i) < s.valid(piece) ? y : 0.f;  // padding must not reach an amax
+        const float v = GATED ? activation(g.at[i], u.at[i]) : activation(u.at[i]);
+        const bool is_padding = (ALIGNED ? 0 : i) >= s.valid(piece);  // it must not reach an amax
+        values[piece].at[i] = is_padding ? 0.f : v;
       }
     }
-    if (step == Step::store) s.store(p.out, piece, narrow<In>(v));
-    if (step == Step::quantize_groups) quantize_group(s, piece, v, p.out, p.blocks.scales);
-    if (step == Step::measure) measure(p.blocks, s, piece, v);
-    if (step == Step::encode) s.store(p.out, piece, encode(v, scales[piece]));
   }
+}
+
+DEVICE float whole_scale(const WholeScale& whole, int matrix) {
+  if (!HAS_WHOLE_SCALE) return 1.f;
+  return whole.given.data ? element<float>(whole.given, matrix, 0, 0) : whole.value;
+}
+
+// One thread of each matrix calls it, whether or not its row is dead.
+DEVICE void keep(const WholeScale& whole, int matrix) {
+  if (HAS_WHOLE_SCALE && whole.kept.data)
+    element<float>(whole.kept, matrix, 0, 0) = whole_scale(whole, matrix);
+}
+
+// Positive floats order as their bits do, and a maximum is the same in any order.
+DEVICE void raise_to(float& scale, float least) {
+  atomicMax(reinterpret_cast<int*>(&scale), __float_as_int(least));
+}
+
+DEVICE void raise_to(u8& scale, u8 least) {
+  const u64 address = reinterpret_cast<u64>(&scale);
+  u32* word = reinterpret_cast<u32*>(address & ~3ull);
+  const int shift = address % 4 * 8;
+  for (u32 seen = __ldcg(word); u8(seen >> shift) < least;)
+    seen = atomicCAS(word, seen, seen & ~(0xffu << shift) | u32(least) << shift);
+}
+
+DEVICE void encode_blocks(const PassParams& p, const Rule& rule, const Segment& s,
+                          const Values& values) {
+  Stored scales[PIECES][8];
+  UNROLL for (int piece = 0; piece < PIECES; ++piece)
+    load_entries<Stored, WIDTH>(p.scales, s, piece, scales[piece]);
+  UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+    Eight<float> v = widen(values[piece]);
+    float inverse;
+    UNROLL for (int i = 0; i < 8; ++i) {
+      if (i == 0 || WIDTH % 8) inverse = rule.inverse_of(scales[piece][i]);
+      v.at[i] = ptx::mul_rn(v.at[i], inverse);
+    }
+    s.store(p.out, piece, Rule::Code::encode(v));
+  }
+}
+
+// A template, so that only the step in use is compiled.
+template <Step S> DEVICE void run_segment(const PassParams& p) {
+  const Segment s(p.extent, blockIdx.x);
+  ptx::griddep_wait();
+  if (!s.exists) return;
+  if (s.row == 0 && s.first == 0) keep(p.whole, s.matrix);
+  const int expert = owner_of(p.groups, s.row);
+  if (expert < 0) return;
+
+  Values values;
+  read_values(p, s, expert, values);
+  const Rule rule(p.unit, whole_scale(p.whole, s.matrix));
+  if constexpr (S == Step::runs) {
+    quantize_runs<S == Step::runs ? WIDTH : 8>(rule, s, values, p.out, p.scales.entries);
+  } else if constexpr (S == Step::encode) {
+    encode_blocks(p, rule, s, values);
+  } else if constexpr (S == Step::encode_whole) {
+    const float inverse = ptx::rcp_rn(rule.outer);
+    UNROLL for (int i = 0; i < PIECES; ++i) s.store(p.out, i, Rule::encode(values[i], inverse));
+  } else {
+    UNROLL for (int i = 0; i < PIECES; ++i) s.store(p.out, i, narrow<In>(widen(values[i])));
+  }
+}
+
+// Reads the thread's segment in a round. That of a dead row is made empty.
+DEVICE Segment read_round(const PassParams& p, const Patch& patch, int round, Values& values) {
+  Segment s = patch.segment<BY_PATCHES ? WIDTH / (8 * PIECES) : 32>(p.patches, round);
+  const int expert = s.exists ? owner_of(p.groups, s.row) : -1;
+  if (expert < 0) s.end = 0;
+  read_values(p, s, max(expert, 0), values);
+  return s;
+}
+
+template <Step S> DEVICE void run_patch(const PassParams& p) {
+  // `measure` runs backwards, and so leaves in L2 what the next pass reads first.
+  const u32 number = S == Step::measure ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const Patch patch(p.patches, p.extent.columns, number);
+  ptx::griddep_wait();
+  const bool is_first = threadIdx.x == 0;
+  if (is_first && patch.top == 0 && patch.left == 0) keep(p.whole, patch.matrix);
+  if (p.patches.rows_own_scales && owner_of(p.groups, patch.top) < 0) return;
+
+  const int last = S == Step::patches ? 0 : p.patches.rounds - 1;
+  Values values;
+  Segment s;
+  float amax = AMAX_FLOOR;
+  NO_UNROLL for (int round = 0; round <= last; ++round) {
+    s = read_round(p, patch, round, values);
+    UNROLL for (int i = 0; i < PIECES; ++i) amax = amax_of(values[i], amax);
+  }
+
+  const Rule rule(p.unit, whole_scale(p.whole, patch.matrix));
+  const Stored scale = rule.scale_for(block_max(amax));
+  if (is_first) {
+    Stored& stored = entry<Stored>(p.scales, patch.matrix, patch.top, patch.left / p.block_columns);
+    if (S == Step::measure) raise_to(stored, scale);
+    else stored = scale;
+  }
+  if constexpr (S != Step::measure) {
+    const float inverse = rule.inverse_of(scale);
+    NO_UNROLL for (int round = last; round >= 0; --round) {
+      if (round < last) s = read_round(p, patch, round, values);
+      UNROLL for (int i = 0; i < PIECES; ++i) s.store(p.out, i, Rule::encode(values[i], inverse));
+    }
+  }
+}
+
+// Left alone, the compiler spends registers on overlap within a warp; more warps hide more.
+constexpr bool IS_LEAN = ALIGNED && sizeof(In) == 2 && step != Step::encode;
+constexpr int BLOCKS_PER_SM = BY_PATCHES ? 1 : IS_LEAN ? 4 : 2;
+
+extern "C" __global__ void __launch_bounds__(BY_PATCHES ? 1024 : 256, BLOCKS_PER_SM)
+    activate_quantize(const __grid_constant__ PassParams p) {
+  ptx::griddep_launch_dependents();
+  if constexpr (BY_PATCHES) run_patch<step>(p);
+  else run_segment<step>(p);
 }

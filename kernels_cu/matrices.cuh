@@ -1,9 +1,21 @@
 // A stack of matrices, with any strides.
 #pragma once
 
-struct Extent {
-  int matrices, rows, columns;
+// Divides numbers below 2^31 in three instructions. Made by cumoe.gpu.segments.divisor.
+struct Divisor {
+  int value, multiplier, shift;
 };
+
+DEVICE int operator/(u32 n, const Divisor& d) {
+  return (__umulhi(n, u32(d.multiplier)) + n) >> d.shift;
+}
+
+// Takes the last digit off `n`, counting in base `d`.
+DEVICE int pop_digit(u32& n, const Divisor& d) {
+  const u32 whole = n;
+  n = whole / d;
+  return whole - n * d.value;
+}
 
 // Strides are in bytes.
 struct Matrices {
@@ -11,7 +23,18 @@ struct Matrices {
   i64 matrix_stride, row_stride, column_stride;
 };
 
-template <class T> DEVICE T& element(const Matrices& x, int matrix, int row, int column) {
+template <class T> DEVICE T& element(const Matrices& x, u32 matrix, u32 row, u32 column) {
   return *reinterpret_cast<T*>(x.data + matrix * x.matrix_stride + row * x.row_stride +
                                column * x.column_stride);
+}
+
+// One `T` for each block of a quantized stack of matrices, such as its scale.
+struct Blocks {
+  Matrices entries;
+  Divisor rows;
+};
+
+// The entry of the `index`th block along a row.
+template <class T> DEVICE T& entry(const Blocks& blocks, int matrix, int row, int index) {
+  return element<T>(blocks.entries, matrix, row / blocks.rows, index);
 }

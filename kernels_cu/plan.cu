@@ -9,11 +9,12 @@
 // unmarked. With QUANTIZE, the blocks after the sorters quantize the layer's input to FP8_GROUP.
 //
 // Constants: Id; Entry, the type of the expert map, if MAPPED; LAYER; In and ALIGNED, if QUANTIZE.
+#include "fp8.cuh"
 #include "gemm/tile_list.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
+#include "runs.cuh"
 #include "scan.cuh"
-#include "segment.cuh"
 
 // The ids, [T, k], and how they become local experts. Strides are in elements.
 struct PlanIds {
@@ -196,8 +197,7 @@ DEVICE void quantize_input(const PlanInput& input, int block) {
   if (!s.exists) return;
   Pieces<In> x;
   s.load(input.x, x);
-  UNROLL for (int piece = 0; piece < PIECES; ++piece)
-    quantize_group(s, piece, widen(x[piece]), input.codes, input.scales);
+  quantize_runs<128>(Fp8Quantizer(FP8_UNIT), s, x, input.codes, input.scales);
 }
 
 // A few tokens leave the memory idle until the GEMM has its tile list. Meanwhile these blocks share

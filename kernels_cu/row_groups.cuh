@@ -15,6 +15,6 @@ DEVICE int owner_of(const RowGroups& groups, int row) {
     const int middle = (low + high) / 2;
     (groups.starts[middle] <= row ? low : high) = middle;
   }
-  const i64 place = i64(row) - groups.starts[low];
-  return place >= 0 && place < groups.counts[low] ? low : -1;
+  const i64 place = i64(row) - groups.starts[low], count = groups.counts[low];
+  return (place >= 0) & (place < count) ? low : -1;  // with no branch, both loads go out at once
 }

@@ -3,30 +3,33 @@
 
 // `words` comes first so that copies move whole registers. Copied as narrow elements, a load would
 // be unpacked, and so awaited, before the next is issued.
-template <class T> union alignas(sizeof(T) > 1 ? 16 : 8) Eight {
-  u32 words[2 * sizeof(T)];
-  T at[8];
+template <class T, int N> union alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
+  u32 words[N * sizeof(T) / 4];
+  T at[N];
 };
 
-template <class T> DEVICE bool is_whole(const T* p, int valid) {
-  return valid >= 8 && reinterpret_cast<u64>(p) % alignof(Eight<T>) == 0;
+template <class T> using Eight = Vector<T, 8>;
+
+template <int N, class T> DEVICE bool is_whole(const T* p, int valid) {
+  return valid >= N && reinterpret_cast<u64>(p) % alignof(Vector<T, N>) == 0;
 }
 
 // `valid` counts the elements from `p` to the row's end, and may be negative. The rest read as 0.
-template <class T> DEVICE Eight<T> load8(const T* p, int valid) {
-  if (is_whole(p, valid)) return *reinterpret_cast<const Eight<T>*>(p);
-  Eight<T> v = {};
-  UNROLL for (int i = 0; i < 8; ++i)
+// Eight 4-bit codes are four bytes.
+template <class T, int N = 8> DEVICE Vector<T, N> load8(const T* p, int valid) {
+  if (is_whole<N>(p, valid)) return *reinterpret_cast<const Vector<T, N>*>(p);
+  Vector<T, N> v = {};
+  UNROLL for (int i = 0; i < N; ++i)
     if (i < valid) v.at[i] = p[i];
   return v;
 }
 
-template <class T> DEVICE void store8(T* p, int valid, const Eight<T>& v) {
-  if (is_whole(p, valid)) {
-    *reinterpret_cast<Eight<T>*>(p) = v;
+template <class T, int N> DEVICE void store8(T* p, int valid, const Vector<T, N>& v) {
+  if (is_whole<N>(p, valid)) {
+    *reinterpret_cast<Vector<T, N>*>(p) = v;
     return;
   }
-  UNROLL for (int i = 0; i < 8; ++i)
+  UNROLL for (int i = 0; i < N; ++i)
     if (i < valid) p[i] = v.at[i];
 }
 
@@ -57,8 +60,10 @@ template <class T> DEVICE Eight<T> narrow(const Eight<float>& v) {
   Eight<T> rounded;
   UNROLL for (int i = 0; i < 2 * sizeof(T); ++i) {
     const float* x = v.at + i * 4 / sizeof(T);
-    if constexpr (is_same<T, e4m3>)
+    if constexpr (is_same<T, __nv_fp8_e4m3>)
       rounded.words[i] = __nv_fp8x4_e4m3(float4{x[0], x[1], x[2], x[3]}).__x;
+    else if constexpr (is_same<T, __nv_fp8_e5m2>)
+      rounded.words[i] = __nv_fp8x4_e5m2(float4{x[0], x[1], x[2], x[3]}).__x;
     else if constexpr (is_same<T, float>)
       rounded.at[i] = x[0];
     else

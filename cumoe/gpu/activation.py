@@ -22,12 +22,15 @@ def activate(
     groups: Groups | None = None,
     format: Format | None = None,
     scale: Array | float | None = None,
+    outer_scale: Array | float | None = None,
     out: Operand | None = None,
 ) -> Operand:
     """See `cumoe.activate`."""
     activation = map_arrays(lambda x: packing.contiguous(x, FP32), activation)
     passes = Passes(up, groups, gate, activation.kind, activation_params(activation))
-    return passes.store(out) if format is None else passes.quantize(format, scale, out)
+    if format is None:
+        return passes.store(out)
+    return passes.quantize(format, scale, outer_scale, out)
 
 
 def activation_params(activation: Activation) -> Any:

@@ -1,38 +1,66 @@
 """The passes of kernels_cu/activate_quantize.cu, which `activate` and `quantize` share."""
 
+import math
 from enum import IntEnum
 from typing import Any
 
 import cupy
 import numpy as np
 
-from .. import packing
 from ..activations import KINDS
-from ..formats import FP8_GROUP, FP32, UINT8, DType, Format, ceil_div, scale_shape
-from ..groups import Groups
+from ..formats import (
+    ELEMENTS,
+    FP8_TENSOR,
+    FP32,
+    LARGEST,
+    SCALES,
+    UINT8,
+    DType,
+    Format,
+    ceil_div,
+    data_shape,
+    has_outer_scale,
+    outer_shape,
+    scale_dtype,
+    scale_shape,
+)
+from ..groups import MAX_ROWS, Groups
 from ..interop.dlpack import Array
 from ..qarray import QArray
 from ..runtime.compile import Kernel, cuda_kernel
-from ..runtime.launch import address, launch
+from ..runtime.launch import launch
 from ..runtime.sources import struct
 from . import segments
+from .patches import Patches, patches
 
-LEAST_SCALE = float(np.float32(1e-10) * (1 / np.float32(448)))
-"""The dynamic scale of a block of zeros, as in kernels_cu/fp8.cuh."""
+Static = Array | float | None
+
+_RUN_WIDTHS = (8, 16, 32, 64, 128, 256)
+"""The blocks of one row that lanes of a warp can share."""
 
 
 class Step(IntEnum):
-    """What a pass does with its values."""
+    """What a pass does with its values: see the kernel."""
 
     STORE = 0
-    QUANTIZE_GROUPS = 1
-    MEASURE = 2
-    ENCODE = 3
+    RUNS = 1
+    PATCHES = 2
+    LONG_PATCHES = 3
+    MEASURE = 4
+    ENCODE = 5
+    ENCODE_WHOLE = 6
+
+
+def codec_constants(format: Format) -> dict[str, int]:
+    """What names the codecs of a format in kernels_cu/codecs.cuh."""
+    return {"CODE": list(ELEMENTS).index(format.element), "SCALE": list(SCALES).index(format.scale)}
 
 
 def pass_kernel(
-    dtype: DType, kind: str, gated: bool, step: Step, run: int, aligned: bool
+    dtype: DType, kind: str, gated: bool, step: Step, format: Format, width: int, aligned: bool
 ) -> Kernel:
+    """The block of `format` plays no part, nor does its element where no codes are written."""
+    constants = codec_constants(format) | ({"CODE": 0} if step == Step.MEASURE else {})
     return cuda_kernel(
         "activate_quantize.cu",
         "activate_quantize",
@@ -40,19 +68,22 @@ def pass_kernel(
         KIND=KINDS.index(kind),
         GATED=gated,
         STEP=int(step),
-        RUN=run,
+        **constants,
+        WIDTH=width,
         ALIGNED=aligned,
     )
 
 
-def fill_scales_kernel(given: DType) -> Kernel:
-    return cuda_kernel("fill_scales.cu", "fill_scales", Given=given)
+def fill_scales_kernel(given: DType, format: Format) -> Kernel:
+    scale = codec_constants(format)["SCALE"]
+    return cuda_kernel("fill_scales.cu", "fill_scales", Given=given, SCALE=scale)
 
 
 class Passes:
     """The live rows of `up`, or of an activation of `gate` and `up`, ready to be written out.
 
-    `activation` is the `ActivationParams` of `kind`.
+    `activation` is the `ActivationParams` of `kind`. An `out` may have gaps between its rows, and
+    scales with any strides. With one, nothing is allocated unless the inputs' columns are strided.
     """
 
     def __init__(
@@ -71,48 +102,108 @@ class Passes:
         if gate is not None:
             self.held.append(segments.readable(gate))
             params.gate = segments.matrices(self.held[-1])
-        if groups is not None:
-            self.held += packing.contiguous(groups.starts), packing.contiguous(groups.counts)
-            params.groups = struct("RowGroups")(*map(address, self.held[-2:]), len(groups))
+        params.groups = segments.row_groups(groups, self.held)
         if activation is not None:
             params.activation = activation
 
     def store(self, out: Array | None) -> Array:
         out = cupy.empty(self.shape, self.dtype) if out is None else out
         self.params.out = segments.matrices(segments.stacked(out))
-        self._run(Step.STORE)
+        self._by_segments(Step.STORE, FP8_TENSOR)
         return out
 
-    def quantize(self, format: Format, scale: Array | float | None, out: QArray | None) -> QArray:
-        if out is None:
-            scales = cupy.empty(scale_shape(format, self.shape), FP32)
-            out = QArray(cupy.empty(self.shape, UINT8), scales, format)
+    def quantize(
+        self, format: Format, scale: Static, outer_scale: Static, out: QArray | None
+    ) -> QArray:
+        out = _empty(self.shape, format) if out is None else out
         self.params.out = segments.matrices(segments.stacked(out.data))
-        self.params.blocks = segments.block_scales(segments.stacked(out.scale), format, self.shape)
-        if scale is None and format == FP8_GROUP:
-            self._run(Step.QUANTIZE_GROUPS)
-            return out
-        self._fill_scales(out, LEAST_SCALE if scale is None else scale)
-        if scale is None:
-            self._run(Step.MEASURE, segments.scale_run(format))
-        self._run(Step.ENCODE, segments.scale_run(format))
+        largest = LARGEST[format.element]
+        if has_outer_scale(format):
+            self._find_whole_scale(out.outer_scale, outer_scale, largest * LARGEST[format.scale])
+
+        if scale is None and format.block[0] == 1 and format.block[1] in _RUN_WIDTHS:
+            self._aim(out.scale, format, largest)
+            self._by_segments(Step.RUNS, format, segments.block_width(format))
+        elif scale is None and (cut := self._whole_patches(format)):
+            self._aim(out.scale, format, largest)
+            self._by_patches(
+                Step.LONG_PATCHES if cut.may_take_rounds else Step.PATCHES, format, cut
+            )
+        elif format.block == (None, None) and format.scale == "float32":
+            self._find_whole_scale(out.scale, scale, largest)
+            self._by_segments(Step.ENCODE_WHOLE, format)
+        else:
+            self._find_scales(out.scale, format, scale, largest)
+            self._by_segments(Step.ENCODE, format, segments.block_width(format))
         return out
 
-    def _run(self, step: Step, run: int = 128) -> None:
-        params = self.params
-        aligned = segments.is_aligned(self.shape[-1], params.gate, params.up, params.out)
-        kernel = pass_kernel(self.dtype, self.kind, self.gated, step, run, aligned)
-        launch(kernel, self.blocks, segments.THREADS, params)
+    def _whole_patches(self, format: Format) -> Patches | None:
+        """The patches, if each is a block and has the bytes of its codes to itself."""
+        cut = patches(self.shape, format.block)
+        return None if cut.split or cut.params.columns * format.bits % 8 else cut
 
-    def _fill_scales(self, out: QArray, scale: Array | float) -> None:
-        params = struct("FillScalesParams")(segments.extent(out.scale.shape))
-        params.scales = address(out.scale)
-        if out.format.block[0] == 1:
-            params.groups = self.params.groups
-        if isinstance(scale, float):
-            params.value, dtype = scale, FP32
+    def _find_whole_scale(self, kept: Array, given: Static, largest: float) -> None:
+        """Have the next pass find each matrix's scale. It copies a static one, to save a launch."""
+        whole = struct("WholeScale")()
+        is_readable = isinstance(given, float) or (given is not None and given.dtype == FP32)
+        if not is_readable or not self.blocks:
+            self._find_scales(kept, FP8_TENSOR, given, largest)
+            whole.given = segments.matrices(segments.stacked(kept))
         else:
-            scale = segments.stacked(cupy.broadcast_to(scale, out.scale.shape))
-            params.given, dtype = segments.matrices(scale), scale.dtype
-        blocks = ceil_div(out.scale.size, segments.THREADS)
-        launch(fill_scales_kernel(dtype), blocks, segments.THREADS, params)
+            whole.kept = segments.matrices(segments.stacked(kept))
+            whole.given, whole.value = self._given(given, kept.shape)
+        self.params.whole = whole
+
+    def _find_scales(self, scales: Array, format: Format, given: Static, largest: float) -> None:
+        """Put the scales in memory, and aim the next pass at them."""
+        self._aim(scales, format, largest)
+        *leading, rows, columns = scales.shape
+        params = struct("FillScalesParams")(
+            math.prod(leading), segments.divisor(rows), segments.divisor(columns)
+        )
+        params.scales = self.params.scales.entries
+        params.given, params.value = self._given(0.0 if given is None else given, scales.shape)
+        if format.block[0] == 1:
+            params.groups = self.params.groups
+        kernel = fill_scales_kernel(getattr(given, "dtype", FP32), format)
+        blocks = ceil_div(segments.countable(scales.size, self.shape), segments.THREADS)
+        launch(kernel, blocks, segments.THREADS, params)
+        if given is None:
+            self._by_patches(Step.MEASURE, format, patches(self.shape, format.block))
+
+    def _given(self, given: Array | float, shape: tuple[int, ...]) -> tuple[Any, float]:
+        """A static scale as `Matrices` of `shape`, or else as a number."""
+        if isinstance(given, float):
+            return struct("Matrices")(), given
+        self.held.append(segments.stacked(cupy.broadcast_to(given, shape)))
+        return segments.matrices(self.held[-1]), 0.0
+
+    def _aim(self, scales: Array, format: Format, largest: float) -> None:
+        """Name the scales of the next pass, and what they map an amax to."""
+        self.params.scales = segments.blocks(segments.stacked(scales), format.block[0])
+        self.params.block_columns = segments.divisor(segments.block_width(format) or MAX_ROWS)
+        self.params.unit = 1 / np.float32(largest)
+
+    def _by_segments(self, step: Step, format: Format, width: int = 0) -> None:
+        kernel = self._kernel(step, format, width, self.shape[-1])
+        launch(kernel, self.blocks, segments.THREADS, self.params)
+
+    def _by_patches(self, step: Step, format: Format, cut: Patches) -> None:
+        self.params.patches = cut.params
+        columns = math.gcd(self.shape[-1], cut.params.columns)
+        kernel = self._kernel(step, format, cut.segment_columns, columns)
+        launch(kernel, cut.count, cut.threads, self.params)
+
+    def _kernel(self, step: Step, format: Format, width: int, columns: int) -> Kernel:
+        aligned = segments.is_aligned(columns, self.params.gate, self.params.up, self.params.out)
+        return pass_kernel(self.dtype, self.kind, self.gated, step, format, width, aligned)
+
+
+def _empty(shape: tuple[int, ...], format: Format) -> QArray:
+    outer = outer_shape(format, shape)
+    return QArray(
+        cupy.empty(data_shape(format, shape), UINT8),
+        cupy.empty(scale_shape(format, shape), scale_dtype(format)),
+        format,
+        outer_scale=None if outer is None else cupy.empty(outer, FP32),
+    )

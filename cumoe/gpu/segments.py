@@ -1,11 +1,12 @@
 """Arrays as the kernels that stream over rows take them: see kernels_cu/segment.cuh."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 from .. import packing
-from ..formats import Format, block_shape, ceil_div
-from ..groups import MAX_ROWS
+from ..formats import Format, ceil_div
+from ..groups import MAX_ROWS, Groups
 from ..interop.dlpack import Array
 from ..runtime.launch import address
 from ..runtime.sources import struct
@@ -30,16 +31,33 @@ def matrices(x: Array) -> Any:
     return struct("Matrices")(address(x), *(0, *x.strides)[-3:])
 
 
+@lru_cache(4096)
+def divisor(value: int) -> Any:
+    """The `Divisor` of a size. One of 0, which nothing is divided by, counts as 1."""
+    value = max(value, 1)
+    shift = (value - 1).bit_length()
+    return struct("Divisor")(value, 2**32 * (2**shift - value) // value + 1, shift)
+
+
 def extent(shape: tuple[int, ...]) -> Any:
-    return struct("Extent")(math.prod(shape[:-2]), *shape[-2:])
+    *leading, rows, columns = shape
+    segments = ceil_div(columns, SEGMENT_COLUMNS)
+    return struct("Extent")(math.prod(leading), columns, divisor(rows), divisor(segments))
+
+
+def countable(count: int, shape: tuple[int, ...]) -> int:
+    """`count`, a number of parts of an array, once it is known to fit the kernels' 32 bits."""
+    if max(count, *shape) > MAX_ROWS:
+        raise ValueError(
+            f"{list(shape)} has over {MAX_ROWS} rows, columns or blocks; split the array"
+        )
+    return count
 
 
 def block_count(shape: tuple[int, ...], threads: int = THREADS) -> int:
     """The thread blocks that give each segment a warp."""
     segments = math.prod(shape[:-1]) * ceil_div(shape[-1], SEGMENT_COLUMNS)
-    if max(segments, shape[-1]) > MAX_ROWS:
-        raise ValueError(f"{list(shape)} has over {MAX_ROWS} rows or columns; split the array")
-    return ceil_div(segments, threads // 32)
+    return ceil_div(countable(segments, shape), threads // 32)
 
 
 def is_aligned(columns: int, *arrays: Any) -> bool:
@@ -51,12 +69,19 @@ def is_aligned(columns: int, *arrays: Any) -> bool:
     return not bits and columns % 8 == 0
 
 
-def block_scales(scale: Array, format: Format, shape: tuple[int, ...]) -> Any:
-    """The `BlockScales` of the stacked scales of an array of `shape`."""
-    sides = map(min, block_shape(format, shape), shape[-2:])
-    return struct("BlockScales")(matrices(scale), *sides)
+def blocks(entries: Array, block_rows: int | None) -> Any:
+    """The `Blocks` of stacked scales or zero points."""
+    return struct("Blocks")(matrices(entries), divisor(min(block_rows or MAX_ROWS, MAX_ROWS)))
 
 
-def scale_run(format: Format) -> int:
-    """How many neighbouring columns are sure to share a scale: 128, 8 or 1."""
-    return next(run for run in (128, 8, 1) if (format.block[1] or run) % run == 0)
+def block_width(format: Format) -> int:
+    """The columns of a block, as the kernels take them: 0 for a whole row."""
+    return min(format.block[1] or 0, MAX_ROWS)
+
+
+def row_groups(groups: Groups | None, held: list[Array]) -> Any:
+    """The `RowGroups`. Its arrays join `held`, which must outlive the launch."""
+    if groups is None:
+        return struct("RowGroups")()
+    held += packing.contiguous(groups.starts), packing.contiguous(groups.counts)
+    return struct("RowGroups")(*map(address, held[-2:]), len(groups))

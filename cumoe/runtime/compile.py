@@ -6,11 +6,11 @@ from typing import Any
 
 import cupy
 
-from ..formats import BF16, E4M3, FP16, FP32, INT32, DType
+from ..formats import BF16, E4M3, FP16, FP32, INT8, INT32, INT64, UINT8, DType
 from . import sources
 
 _TYPES = {BF16: "bf16", FP16: "f16", FP32: "float", E4M3: "e4m3", INT32: "int"}
-_TYPES[cupy.dtype("int64")] = "i64"
+_TYPES |= {INT64: "i64", INT8: "i8", UINT8: "u8"}
 
 
 def options(architecture: int) -> tuple[str, ...]:

@@ -1,4 +1,6 @@
-"""The kernels of `quantize`, `dequantize` and `activate` compile with no GPU."""
+"""The kernels of `quantize`, `dequantize`, `activate` and `reorder` compile with no GPU."""
+
+import re
 
 import pytest
 
@@ -6,24 +8,76 @@ pytest.importorskip("cupy")
 
 from offline import compile_offline
 
-from cumoe.formats import BF16, FP16, FP32
+from cumoe import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, INT4, INT8_ROW, MXFP4, MXFP8, NVFP4, Format
+from cumoe.formats import BF16, FP16, FP32, INT8, UINT8
 from cumoe.gpu.passes import Step, fill_scales_kernel, pass_kernel
-from cumoe.gpu.quantization import dequantize_kernel
+from cumoe.gpu.quantization import ActOrder, dequantize_kernel
+from cumoe.gpu.reordering import reorder_kernel
+from cumoe.runtime.device import ARCHITECTURES
 
-KERNELS = [
-    pass_kernel(BF16, "identity", False, Step.QUANTIZE_GROUPS, 128, True),
-    pass_kernel(BF16, "identity", False, Step.MEASURE, 128, True),
-    pass_kernel(FP16, "identity", False, Step.ENCODE, 8, True),
-    pass_kernel(FP32, "relu2", False, Step.MEASURE, 1, False),
-    pass_kernel(FP32, "swiglu_step", True, Step.ENCODE, 1, False),
-    pass_kernel(BF16, "swiglu", True, Step.QUANTIZE_GROUPS, 128, True),
-    pass_kernel(FP16, "geglu", True, Step.STORE, 128, False),
-    fill_scales_kernel(BF16),
-    dequantize_kernel(FP32, BF16, 128, True),
-    dequantize_kernel(FP16, FP32, 1, False),
+E5M2_TENSOR = Format("e5m2", (None, None))
+
+
+def quantizer(step, format, width):
+    return pass_kernel(BF16, "identity", False, step, format, width, True)
+
+
+# The instructions and registers within which each keeps up with an H100's memory. A thread has 32
+# elements, and that memory leaves it time for over 700 instructions.
+BUDGETS = {
+    "FP8_GROUP": (quantizer(Step.RUNS, FP8_GROUP, 128), 360, 48),
+    "INT4": (quantizer(Step.RUNS, INT4, 128), 480, 48),
+    "MXFP4": (quantizer(Step.RUNS, MXFP4, 32), 600, 48),
+    "NVFP4": (quantizer(Step.RUNS, NVFP4, 16), 640, 48),
+    "INT8_ROW": (quantizer(Step.PATCHES, INT8_ROW, 1024), 520, 40),
+    "FP8_BLOCK": (quantizer(Step.PATCHES, FP8_BLOCK, 128), 400, 40),
+    "amax": (quantizer(Step.MEASURE, FP8_TENSOR, 1024), 320, 32),
+}
+
+# Between them these have every instruction that an architecture might lack.
+PORTABLE = [
+    pass_kernel(BF16, "swiglu", True, Step.RUNS, NVFP4, 16, True),
+    pass_kernel(FP16, "identity", False, Step.LONG_PATCHES, E5M2_TENSOR, 1024, True),
+    quantizer(Step.MEASURE, MXFP8, 128),
+    dequantize_kernel(MXFP8, UINT8, BF16),
+    fill_scales_kernel(BF16, MXFP4),
+    reorder_kernel(True, True),
+]
+
+OTHERS = [
+    quantizer(Step.ENCODE_WHOLE, FP8_TENSOR, 0),
+    pass_kernel(FP16, "identity", False, Step.RUNS, NVFP4, 16, True),
+    pass_kernel(FP32, "swiglu_step", True, Step.ENCODE, INT4, 3, False),
+    pass_kernel(BF16, "swiglu", True, Step.PATCHES, INT8_ROW, 1024, True),
+    pass_kernel(FP16, "geglu", True, Step.STORE, FP8_TENSOR, 0, False),
+    dequantize_kernel(NVFP4, UINT8, FP16, outer=BF16),
+    dequantize_kernel(INT4, FP16, BF16, zero=UINT8, act_order=ActOrder.GROUP_INDEX),
+    dequantize_kernel(INT8_ROW, FP32, FP32, zero=INT8, act_order=ActOrder.ORDER, aligned=False),
+    reorder_kernel(False, False),
 ]
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+def assert_no_spills(compiled):
+    assert set(re.findall(r"(\d+) bytes (?:stack|spill)", compiled.log)) == {"0"}
+
+
+@pytest.mark.parametrize(("kernel", "instructions", "registers"), BUDGETS.values(), ids=BUDGETS)
+def test_presets_are_lean(kernel, instructions, registers, tmp_path):
+    compiled = compile_offline(kernel)
+    assert_no_spills(compiled)
+    assert int(re.search(r"Used (\d+) registers", compiled.log)[1]) <= registers
+    sass = compiled.sass(tmp_path).split("\n$__internal")[0]  # without the reciprocal's slow path
+    assert len(re.findall(r"/\*[0-9a-f]{4}\*/ +(?!NOP)\S", sass)) <= instructions
+    assert sass.index("ACQBULK") < sass.index("LDG")
+    assert ".CONSTANT" not in sass
+
+
+@pytest.mark.parametrize("kernel", OTHERS, ids=str)
 def test_compiles_without_spills(kernel):
-    assert " 0 bytes stack frame, 0 bytes spill stores" in compile_offline(kernel).log
+    assert_no_spills(compile_offline(kernel))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("kernel", PORTABLE, ids=str)
+def test_compiles_for_every_architecture(kernel, architecture):
+    assert compile_offline(kernel, architecture=architecture).cubin.startswith(b"\x7fELF")
