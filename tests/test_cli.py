@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from support import ROOT, VECTORS
 
-from cumoe.cli import machine, main
+from cumoe.cli import demo, machine, main
+from cumoe.formats import PRESETS
 
 FP8_FOLDER = VECTORS / "checkpoints/deepseek_v3_fp8_block"
 BF16_FOLDER = VECTORS / "checkpoints/qwen3_moe_bf16"
@@ -57,6 +58,55 @@ def test_run_a_checkpoint(folder, k, experts, least, most, device, capsys):
     assert (len(load), sum(load)) == (experts, 50 * k)
     assert number(report["Time"]) > 0
     assert least < number(report["Error"]) < most
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (VECTORS / "checkpoints").iterdir()))
+def test_run_every_scheme(name, device, capsys):
+    folder = VECTORS / "checkpoints" / name
+    status, report, errors = cumoe(capsys, "run", folder, "--layer", 1, "--device", device)
+    assert (status, errors) == (0, [])
+    assert ("static scales" in report["Layer"]) == ("static" in name or "nvfp4" in name)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_run_with_a_format(name, device, capsys):
+    status, report, errors = cumoe(
+        capsys, "run", BF16_FOLDER, "--layer", 1, "--format", name.lower(), "--device", device
+    )
+    assert (status, errors) == (0, [])
+    assert f"{name} weights, unquantized activations" in report["Layer"]
+    assert number(report["Error"]) < 0.015
+    bound = float(report["Loss"].split()[-1])
+    assert bound / 10 < number(report["Loss"]) < bound
+
+
+@pytest.mark.parametrize(
+    ("options", "weights", "activations"),
+    [
+        ("--act-format none", "FP8_BLOCK", "unquantized"),
+        ("--format mxfp4", "MXFP4", "unquantized"),
+        ("--format INT4 --act-format fp8-row", "INT4", "FP8_ROW"),
+        ("--format int8_row --act-format int8_row", "INT8_ROW", "INT8_ROW"),
+        ("--format nvfp4 --act-format nvfp4", "NVFP4", "NVFP4"),
+    ],
+)
+def test_run_the_demo_in_other_formats(options, weights, activations, device, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "CPU_SIZE", (256, 128))
+    monkeypatch.setattr(demo, "FULL_SIZE", demo.CPU_SIZE)
+    status, report, errors = cumoe(capsys, "run", *options.split(), "--device", device)
+    assert (status, errors) == (0, [])
+    assert f"{weights} weights, {activations} activations" in report["Layer"]
+    assert ("Loss" in report) == ("--format" in options)
+
+
+def test_weights_that_lose_too_much_fail(monkeypatch, capsys):
+    module = import_module("cumoe.checkpoints.block")
+    quantize = module.quantize
+    monkeypatch.setattr(module, "quantize", lambda x, format: quantize(x + x, format))
+    arguments = "run", BF16_FOLDER, "--layer", 1, "--format", "int4", "--device", "cpu"
+    status, _, (error,) = cumoe(capsys, *arguments)
+    assert status == 1
+    assert "the loss" in error
 
 
 def test_run_defaults_to_the_first_moe_layer(capsys):
@@ -107,6 +157,9 @@ def test_a_wrong_output_fails(rows, factor, cause, monkeypatch, capsys):
         (["run", "--tokens", "many"], "--tokens"),
         (["run", "--tokens", 0], "--tokens is 0"),
         (["run", "--layer", 3], "name one too"),
+        (["run", "--format", "fp4"], "known: fp8_tensor"),
+        (["run", "--act-format", "bf8"], "nvfp4, none, checkpoint"),
+        (["run", FP8_FOLDER, "--format", "mxfp4"], "quantized already"),
         (["run", "--device", "gpu"], "device is 'gpu'"),
         (["run", "--device", "cuda:99"], "cumoe info"),
         (["run", FP8_FOLDER, "--layer", 0], "layer 0 is dense"),
@@ -125,6 +178,13 @@ def test_info_names_what_is_installed(capsys):
     assert status == 0
     assert f"numpy {np.__version__}" in report["Core"]
     assert (report["Missing"] == "nothing") == report["Device"].startswith("cuda:")
+
+
+def test_info_lists_the_architectures_that_the_kernels_are_compiled_for(capsys):
+    pytest.importorskip("cupy")
+    architectures = import_module("cumoe.runtime.device").ARCHITECTURES
+    _, report, _ = cumoe(capsys, "info")
+    assert report["Supports"].split(", ") == [f"sm_{number}" for number in architectures]
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from .. import __version__
+from ..formats import PRESETS, Format
 from .info import info
 from .run import run
 
@@ -26,6 +27,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _format(name: str, *others: str) -> Format:
+    if (format := PRESETS.get(name.upper().replace("-", "_"))) is None:
+        known = ", ".join([*map(str.lower, PRESETS), *others])
+        raise argparse.ArgumentTypeError(f"{name!r} is not a format; known: {known}")
+    return format
+
+
+def _act_format(name: str) -> Format | Literal["checkpoint"] | None:
+    if name.lower() == "checkpoint":
+        return "checkpoint"
+    return None if name.lower() == "none" else _format(name, "none", "checkpoint")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,6 +63,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     runner.add_argument(
         "--tokens", type=int, default=256, metavar="T", help="the batch size (default: %(default)s)"
+    )
+    runner.add_argument(
+        "--format",
+        type=_format,
+        metavar="NAME",
+        help=f"quantize unquantized weights to one of: {', '.join(map(str.lower, PRESETS))}",
+    )
+    runner.add_argument(
+        "--act-format",
+        type=_act_format,
+        default="checkpoint",
+        metavar="NAME",
+        help="quantize activations to one of those, or none "
+        "(default: as the checkpoint does; with --format, none)",
     )
     runner.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if one is usable)")
     command("info", "Say what is installed, what is missing and how to get it.").set_defaults(

@@ -29,4 +29,5 @@ def info() -> None:
     say("Driver", f"for CUDA {driver}" if driver else "none")
     problems = machine.gpu_problems()
     say("Device", machine.describe("cpu" if problems else "cuda"))
+    say("Supports", ", ".join(f"sm_{number}" for number in machine.ARCHITECTURES))
     say("Missing", *problems or ["nothing"])

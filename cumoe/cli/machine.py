@@ -8,6 +8,9 @@ from ..values import check_device
 
 CUPY = ("cupy-cuda12x", "cupy-cuda13x", "cupy")
 
+ARCHITECTURES = (80, 86, 89, 90, 100, 120)
+"""Those of `runtime.device`, which cannot be imported without CuPy."""
+
 
 def version(package: str) -> str | None:
     try:
@@ -47,7 +50,10 @@ def gpu_problems() -> list[str]:
     """Why the kernels cannot run on the current GPU, each with the way out. Empty if they can."""
     problems = missing_packages()
     if driver_version() is None:
-        return ["no NVIDIA driver was found; the kernels need one, and a Hopper GPU", *problems]
+        return [
+            "no NVIDIA driver was found; the kernels need one, and an Ampere GPU or a later one",
+            *problems,
+        ]
     if problems:
         return problems
     try:

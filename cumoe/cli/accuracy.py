@@ -1,0 +1,73 @@
+"""How far a layer's output is from float32, and how far it may be."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..experts import Experts
+from ..formats import FP32, NVFP4, Format
+from ..interop.dlpack import Array
+from ..layer import MoE
+from .report import say
+
+CHECKED_TOKENS = 16
+"""The reference decodes every expert that a token uses, so it gets a sample."""
+
+ROUNDED_BOUND = 0.015
+"""Rounding the activations to BF16 errs by about 0.005."""
+
+BOUNDS = {"int8": 0.06, "e4m3": 0.06, "e5m2": 0.12, "e2m1": 0.3, "int4": 0.4}
+"""By element, for quantizing either the weights or the activations: see docs/checkpoints.md."""
+
+NVFP4_BOUND = 0.22
+"""Its scales fit a block more closely than MXFP4's powers of two."""
+
+
+def check_output(moe: MoE, x: Array, y: Array) -> Array:
+    """Compare `y` with the same weights in float32. Returns that reference, for the sample."""
+    shared = None if moe.shared is None else _exact(moe.shared)
+    sample = _sample(len(x))
+    want = replace(moe, experts=_exact(moe.experts), shared=shared)(x[sample].astype(FP32))
+    formats = (experts.act_format for experts in (moe.experts, moe.shared) if experts is not None)
+    bound = max(map(_bound, formats))
+    _check("Error", y[sample], want, bound, f"the float32 reference on {len(sample)} tokens")
+    if not np.isfinite(y.astype(FP32)).all():
+        raise ValueError("run: the output holds a NaN or an infinity")
+    return want
+
+
+def check_weights(unquantized: MoE, format: Format, x: Array, reference: Array) -> None:
+    """Compare the `reference` of weights in `format` with that of the weights as they were."""
+    want = unquantized(x[_sample(len(x))].astype(FP32))
+    _check("Loss", reference, want, _bound(format), f"the weights before {format}")
+
+
+def _bound(format: Format | None) -> float:
+    if format is None:
+        return ROUNDED_BOUND
+    return NVFP4_BOUND if format == NVFP4 else BOUNDS[format.element]
+
+
+def _exact(experts: Experts) -> Experts:
+    """With unquantized activations, unless their scales are static.
+
+    Those were calibrated on other tokens than ours, and the values that they clip are no error.
+    """
+    return (
+        replace(experts, act_format=None)
+        if experts.input_scale is experts.hidden_scale is None
+        else experts
+    )
+
+
+def _sample(tokens: int) -> Array:
+    return np.linspace(0, tokens - 1, min(tokens, CHECKED_TOKENS)).round().astype(int)
+
+
+def _check(label: str, got: Array, want: Array, bound: float, against: str) -> None:
+    want = want.astype(np.float64)
+    distance = np.linalg.norm(got.astype(np.float64) - want)
+    error = distance and distance / np.linalg.norm(want)
+    say(label, f"{error:.4f} against {against}; bound {bound}")
+    if not error <= bound:
+        raise ValueError(f"run: the {label.lower()}, {error:.4f}, is over the bound of {bound}")
