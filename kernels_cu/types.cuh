@@ -6,6 +6,7 @@
 #include <cuda_fp8.h>
 
 using u8 = unsigned char;
+using i8 = signed char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -14,6 +15,14 @@ using i64 = long long;
 using bf16 = __nv_bfloat16;
 using f16 = __half;
 using e4m3 = __nv_fp8_e4m3;
+using e5m2 = __nv_fp8_e5m2;
+struct e2m1;  // these two are only ever packed
+struct u4;
+
+struct e8m0 {
+  u8 exponent;
+  __device__ operator float() const { return __uint_as_float(u32(exponent) << 23); }
+};
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
