@@ -21,6 +21,7 @@ from .groups import Groups, Plan
 from .layer import MoE
 from .qarray import QArray
 from .router import Router
+from .tracing import trace
 from .verbs import (
     activate,
     combine,
@@ -70,5 +71,6 @@ __all__ = [
     "plan",
     "quantize",
     "route",
+    "trace",
     "workspace_size",
 ]

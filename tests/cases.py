@@ -1,14 +1,100 @@
 """Random inputs, in NumPy, and the limits that results on them must meet."""
 
+from dataclasses import dataclass, replace
+
 import formulas
 import numpy as np
 from support import ROUNDOFF, assert_rows_close, relative_error
 
 import cumoe
-from cumoe.formats import BF16, FP16, FP32, INT32
+from cumoe import (
+    FP8_BLOCK,
+    FP8_GROUP,
+    FP8_ROW,
+    FP8_TENSOR,
+    INT4,
+    INT8_GROUP,
+    INT8_ROW,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Format,
+)
+from cumoe.formats import BF16, FP16, FP32, INT8, INT32, UINT8, DType
 
-PRESETS = [cumoe.FP8_TENSOR, cumoe.FP8_ROW, cumoe.FP8_GROUP, cumoe.FP8_BLOCK]
-STORAGES = [BF16, FP16, cumoe.FP8_BLOCK]
+PRESETS = [FP8_TENSOR, FP8_ROW, FP8_GROUP, FP8_BLOCK]
+STORAGES = [BF16, FP16, FP8_BLOCK]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A pair of formats, and what else the weights have.
+
+    Attributes:
+        zero: Zero points: "whole" or "fractional".
+        scales: The type that float scales are stored in.
+        outer: An outer scale for each row.
+        negative: Half of the scales are negative.
+        static: The experts have static activation scales.
+        ragged: K is a multiple of 64 but not of 128, as 2880 is.
+    """
+
+    weights: Format
+    activations: Format | DType
+    zero: str | None = None
+    act_order: bool = False
+    scales: DType = FP32
+    outer: bool = False
+    negative: bool = False
+    static: bool = False
+    ragged: bool = False
+
+    @property
+    def act_format(self):
+        return self.activations if isinstance(self.activations, Format) else None
+
+
+E5M2_TENSOR = Format("e5m2", (None, None))
+UE8M0_GROUP, UE8M0_BLOCK = (replace(f, scale="e8m0") for f in (FP8_GROUP, FP8_BLOCK))
+INT4_32, INT4_64, INT4_ROW = (Format("int4", (1, columns)) for columns in (32, 64, None))
+INT8_64 = Format("int8", (1, 64))
+
+FORMAT_ROWS = {
+    "fp8tensor_x_fp8tensor_static": Row(FP8_TENSOR, FP8_TENSOR, static=True),
+    "fp8tensor_x_fp8tensor_dynamic": Row(FP8_TENSOR, FP8_TENSOR, ragged=True),
+    "fp8row_x_fp8row": Row(FP8_ROW, FP8_ROW, scales=BF16, negative=True),
+    "fp8block_x_fp8group": Row(FP8_BLOCK, FP8_GROUP, negative=True, ragged=True),
+    "ue8m0block_x_ue8m0group": Row(UE8M0_BLOCK, UE8M0_GROUP),
+    "fp8block_x_bf16": Row(FP8_BLOCK, BF16, ragged=True),
+    "fp8row_x_fp16": Row(FP8_ROW, FP16),
+    "mxfp8_x_mxfp8": Row(MXFP8, MXFP8),
+    "mxfp8_x_bf16": Row(MXFP8, BF16, ragged=True),
+    "e5m2_x_fp8tensor": Row(E5M2_TENSOR, FP8_TENSOR),
+    "fp8tensor_x_e5m2": Row(FP8_TENSOR, E5M2_TENSOR),
+    "int8row_x_int8row": Row(INT8_ROW, INT8_ROW, negative=True, ragged=True),
+    "int8g128_x_int8row": Row(INT8_GROUP, INT8_ROW),
+    "int8row_x_bf16": Row(INT8_ROW, BF16, scales=BF16),
+    "int8g64_zero_order_x_fp16": Row(INT8_64, FP16, "whole", act_order=True, scales=FP16),
+    "int4g128_x_bf16": Row(INT4, BF16, scales=BF16, negative=True, ragged=True),
+    "int4g32_zero_x_fp16": Row(INT4_32, FP16, "whole", scales=FP16, negative=True),
+    "int4g64_zero_order_x_bf16": Row(INT4_64, BF16, "whole", act_order=True, ragged=True),
+    "int4row_x_fp16": Row(INT4_ROW, FP16, scales=FP16, ragged=True),
+    "int4g128_x_fp8tensor_static": Row(INT4, FP8_TENSOR, scales=BF16, static=True),
+    "int4g128_zero_order_x_fp8row": Row(INT4, FP8_ROW, "whole", act_order=True, negative=True),
+    "int4g32_x_fp8group": Row(INT4_32, FP8_GROUP, scales=FP16, ragged=True),
+    "int4row_zero_x_int8row": Row(INT4_ROW, INT8_ROW, "whole", scales=FP16),
+    "int4row_fraction_x_int8row": Row(INT4_ROW, INT8_ROW, "fractional", scales=FP16),
+    "int4g128_zero_outer_x_int8row": Row(INT4, INT8_ROW, "whole", scales=FP16, outer=True),
+    "mxfp4_x_bf16": Row(MXFP4, BF16, ragged=True),
+    "mxfp4_x_fp16": Row(MXFP4, FP16),
+    "mxfp4_x_fp8row": Row(MXFP4, FP8_ROW, ragged=True),
+    "mxfp4_x_fp8group": Row(MXFP4, FP8_GROUP, ragged=True),
+    "nvfp4_x_bf16": Row(NVFP4, BF16, negative=True, ragged=True),
+    "nvfp4_x_fp16": Row(NVFP4, FP16),
+    "nvfp4_x_nvfp4_static": Row(NVFP4, NVFP4, static=True),
+    "nvfp4_x_nvfp4_dynamic": Row(NVFP4, NVFP4, ragged=True),
+}
+"""The pairs of docs/formats.md, named weights first. A new format needs a line here."""
 
 ACTIVATIONS = {
     "swiglu": cumoe.SWIGLU,
@@ -34,17 +120,46 @@ def matrix(rng, shape, storage=BF16, size=1.0):
     if not isinstance(storage, cumoe.Format):
         return x.astype(storage)
     q = cumoe.quantize(x, storage)
-    factors = 2 ** rng.uniform(-1, 1, q.scale.shape)
-    return cumoe.QArray(q.data, (q.scale * factors).astype(FP32), storage)
+    if storage.scale == "e8m0":
+        return replace(q, scale=(q.scale + rng.integers(-1, 2, q.scale.shape)).astype(UINT8))
+    if storage.scale == "e4m3":  # whose largest is in use, so they can only shrink
+        outer = q.outer_scale * 2 ** rng.uniform(0, 1, q.outer_scale.shape)
+        scale = (q.scale - rng.integers(0, 9, q.scale.shape)).clip(1)
+        return replace(q, scale=scale.astype(UINT8), outer_scale=outer.astype(FP32))
+    return replace(q, scale=(q.scale * 2 ** rng.uniform(-1, 1, q.scale.shape)).astype(FP32))
 
 
-def tokens(rng, count, hidden, storage=BF16):
+def weights(rng, shape, row, size=1.0):
+    """A `matrix` with all that the weights of a `Row` have, different for each expert."""
+    format = row.weights
+    q = matrix(rng, shape, format, size)
+    scale, parts = q.scale, {}
+    if format.element in ("int4", "int8"):  # Use the whole range, which `quantize` does not.
+        parts["data"], scale = rng.integers(0, 256, q.data.shape, UINT8), scale / 2
+    if row.zero is not None:
+        low, high, dtype = (0, 16, UINT8) if format.bits == 4 else (-128, 128, INT8)
+        parts["zero"] = rng.integers(low, high, scale.shape).astype(dtype)
+    if row.zero == "fractional":
+        parts["zero"] = (parts["zero"] + rng.integers(0, 4, scale.shape) / 4).astype(FP32)
+    if row.act_order:
+        groups = np.broadcast_to(np.arange(shape[-1]) // format.block[1], q.shape[:-2] + shape[-1:])
+        parts["group_index"] = rng.permuted(groups, axis=-1).astype(INT32, order="C")
+    if row.outer:
+        parts["outer_scale"] = (size * 2 ** rng.uniform(-6, -4, (*shape[:-1], 1))).astype(FP16)
+        scale = scale / parts["outer_scale"]
+    if row.negative:
+        flipped = scale | 0x80 if format.scale == "e4m3" else -scale
+        scale = np.where(rng.random(scale.shape) < 0.5, flipped, scale)
+    return replace(q, scale=scale.astype(row.scales if scale.dtype == FP32 else UINT8), **parts)
+
+
+def tokens(rng, count, hidden, storage=BF16, act_format=FP8_GROUP, static=None):
     """An input for experts in `storage`. Its size varies with the token and along each row."""
     sizes = 2 ** rng.uniform(-1, 1, (count, -(-hidden // 128))).repeat(128, 1)[:, :hidden]
     x = rng.standard_normal((count, hidden)) * sizes
     if isinstance(storage, cumoe.Format) and count:
         # Keep clear of the middle of two codes, where float32 and float64 round differently.
-        x = 0.6 * x + 0.4 * formulas.round_trip(x, cumoe.FP8_GROUP)
+        x = 0.6 * x + 0.4 * formulas.round_trip(x, act_format, static)
     return x.astype(activation_type(storage))
 
 

@@ -20,7 +20,17 @@ def has_gpu():
     return cupy.cuda.is_available()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every format at every size")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: compiles many kernels; needs --exhaustive")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+        pytest.skip("needs --exhaustive")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
 

@@ -2,12 +2,51 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from cumoe import QArray
 
-E4M3 = ml_dtypes.float8_e4m3fn
+
+def _floats(exponent_bits, mantissa_bits, finite):
+    """The value of each code of a small float type that has `finite` magnitudes; NaN for others."""
+    exponent, mantissa = np.divmod(
+        np.arange(2 ** (exponent_bits + mantissa_bits)), 2**mantissa_bits
+    )
+    bias = 2 ** (exponent_bits - 1) - 1
+    sizes = ((exponent > 0) + mantissa / 2**mantissa_bits) * 2.0 ** (exponent.clip(1) - bias)
+    sizes[finite:] = np.nan
+    return np.concatenate([sizes, -sizes])
+
+
+CODES = {
+    "e4m3": _floats(4, 3, 127),
+    "e5m2": _floats(5, 2, 124),
+    "e2m1": _floats(2, 1, 8),
+    "int8": np.r_[0.0:128, -128.0:0],
+    "int4": np.arange(16.0) - 8,
+    "e8m0": np.append(2.0 ** np.arange(-127, 128), np.nan),
+}
+"""The value of every code. That of INT4 is for the default zero point."""
+CODES["e5m2"][[124, 252]] = np.inf, -np.inf
+
+
+def _finite(element):
+    """The finite values of an element type in ascending order, and their codes."""
+    codes = np.flatnonzero(np.isfinite(CODES[element]))
+    finite, first = np.unique(CODES[element][codes], return_index=True)
+    return finite, codes[first]
+
+
+def largest(element):
+    return _finite(element)[0][-1]
+
+
+def nearest(x, element):
+    """The values of an element type that are nearest to `x`. A tie goes to the even code."""
+    finite, codes = _finite(element)
+    above = np.searchsorted(finite, x).clip(1, len(finite) - 1)
+    middle = (finite[above - 1] + finite[above]) / 2
+    return finite[above - ((x < middle) | ((x == middle) & (codes[above] % 2 == 1)))]
 
 
 def blocks(shape, format):
@@ -21,29 +60,54 @@ def blocks(shape, format):
             )
 
 
+def _each_element(by_block, format, shape, group_index=None):
+    rows, columns = (side or max(n, 1) for side, n in zip(format.block, shape[-2:], strict=True))
+    groups = np.arange(shape[-1]) // columns if group_index is None else group_index[..., None, :]
+    by_row = by_block[..., np.arange(shape[-2]) // rows, :]
+    return np.take_along_axis(by_row, np.broadcast_to(groups, shape), -1)
+
+
 def values(x):
     """The values of an array or a `QArray`."""
     if not isinstance(x, QArray):
         return np.asarray(x).astype(np.float64)
-    result = x.data.view(E4M3).astype(np.float64)
-    for scale, block in blocks(x.shape, x.format):
-        result[block] *= x.scale[scale].astype(np.float64)
+    format, codes = x.format, x.data
+    if format.element in ("int4", "e2m1"):
+        codes = np.stack([codes % 16, codes // 16], -1).reshape(x.shape)
+    result = CODES[format.element][codes]
+    if x.zero is not None:
+        zero = values(x.zero) - (8 if format.element == "int4" else 0)
+        result -= _each_element(zero, format, x.shape, x.group_index)
+    scale = values(x.scale) if format.scale == "float32" else CODES[format.scale][x.scale]
+    result *= _each_element(scale, format, x.shape, x.group_index)
+    if x.outer_scale is not None:
+        result *= values(x.outer_scale)
+    if x.order is not None:
+        np.put_along_axis(result, x.order[..., None, :], result.copy(), -1)
     return result
 
 
-def dynamic_scale(block):
-    return np.maximum(np.abs(block).max((-2, -1), keepdims=True), 1e-10) / 448
+def dynamic_scale(block, element="e4m3"):
+    return np.maximum(np.abs(block).max((-2, -1), keepdims=True), 1e-10) / largest(element)
 
 
-def round_trip(x, format):
-    """`x` after quantizing and dequantizing."""
-    if format is None:
+def round_trip(x, format, static=None):
+    """`x` after quantizing and dequantizing. `static` is the scale, or that of E4M3 scales."""
+    if format is None or not x.size:
         return x
-    result = np.empty_like(x)
-    for _, block in blocks(x.shape, format):
-        scale = dynamic_scale(x[block])
-        result[block] = (x[block] / scale).astype(E4M3).astype(np.float64) * scale
-    return result
+    scale = np.abs(x)
+    for axis, side in zip((-2, -1), format.block, strict=True):
+        scale = np.maximum.reduceat(scale, range(0, x.shape[axis], side or x.shape[axis]), axis)
+    scale = np.maximum(scale, 1e-10) / largest(format.element)
+    if format.scale == "e4m3":
+        outer = dynamic_scale(scale) if static is None else values(static).item()
+        scale = np.maximum(nearest(scale / outer, "e4m3"), 2.0**-9) * outer
+    elif static is not None:
+        scale[...] = values(static).item()
+    if format.scale == "e8m0":
+        scale = 2 ** np.ceil(np.log2(scale))
+    scale = _each_element(scale, format, x.shape)
+    return nearest(x / scale, format.element) * scale
 
 
 def sigmoid(x):
@@ -102,21 +166,26 @@ def _apart(*rankings):
 def moe(x, experts, ids, weights):
     """The layer, for ids that are local already."""
     format = experts.act_format
-    tokens = values(x) if isinstance(x, QArray) else round_trip(values(x), format)
-    total = np.zeros(x.shape)
+    tokens = values(x)
+    if not isinstance(x, QArray):
+        tokens = round_trip(tokens, format, experts.input_scale)
+    token, slot = np.nonzero((ids >= 0) & (ids < len(experts)))
+    owners, weight = ids[token, slot].astype(int), values(weights)[token, slot, None]
+    before, after = (weight, 1) if experts.weight_on_input else (1, weight)
+    rows = before * tokens[token]
 
     def linear(rows, w, bias, e):
         return rows @ values(w[e]).T + (0 if bias is None else values(bias[e]))
 
-    for e in range(len(experts)):
-        token, slot = np.nonzero(ids == e)
-        if len(token) == 0:
-            continue
-        weight = values(weights)[token, slot, None]
-        before, after = (weight, 1) if experts.weight_on_input else (1, weight)
-        rows = before * tokens[token]
-        gate = None if experts.gate is None else linear(rows, experts.gate, experts.gate_bias, e)
-        up = linear(rows, experts.up, experts.up_bias, e)
-        hidden = round_trip(activate(gate, up, experts.activation, e), format)
-        np.add.at(total, token, after * linear(hidden, experts.down, experts.down_bias, e))
+    hidden, y = np.zeros((len(rows), experts.up.shape[1])), np.zeros(rows.shape)
+    for e in np.unique(owners):
+        own = rows[owners == e]
+        gate = None if experts.gate is None else linear(own, experts.gate, experts.gate_bias, e)
+        up = linear(own, experts.up, experts.up_bias, e)
+        hidden[owners == e] = activate(gate, up, experts.activation, e)
+    hidden = round_trip(hidden, format, experts.hidden_scale)
+    for e in np.unique(owners):
+        y[owners == e] = linear(hidden[owners == e], experts.down, experts.down_bias, e)
+    total = np.zeros(x.shape)
+    np.add.at(total, token, after * y)
     return total

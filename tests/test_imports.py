@@ -19,7 +19,7 @@ LAYERS = [
     ["__init__"],
     ["checkpoints"],
     ["layer"],
-    ["layouts", "router"],
+    ["layouts", "router", "tracing"],
     ["verbs"],
     ["gpu", "reference"],
     ["runtime"],

@@ -27,7 +27,8 @@ def matmul(
         batched    [B, M, K]  [B, N, K]  [B, N]  [B, M, N]
         grouped    [R, K]     [E, N, K]  [E, N]  [R, N]
 
-    On a GPU both sides are 16-bit floats, and `a` is converted to the type of `w`, or both are FP8.
+    NumPy takes any pair of types and formats. A GPU takes those of docs/formats.md, and lists them
+    if it is given another. If both sides are 16-bit floats, `a` is converted to the type of `w`.
 
     Args:
         groups: The rows of `a` that each `w[e]` multiplies. Dead rows are not written.
