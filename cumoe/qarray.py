@@ -1,5 +1,6 @@
 """Quantized arrays: codes, scales and a format that travel together."""
 
+import sys
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, Self, TypeAlias
@@ -45,7 +46,7 @@ class QArray(Value):
         order: `int32 [..., K]`, in place of `group_index`: stored column `j` is column `order[j]`,
             and the blocks are those of the stored columns.
 
-    Codes or scales in their own 8-bit type are viewed as `uint8`. Slicing gives a view of `data`.
+    Codes or scales in their own narrow type are viewed as `uint8`. Slicing gives a view of `data`.
     A slice that cuts through blocks gets a finer block, with the same scales repeated.
     """
 
@@ -60,6 +61,8 @@ class QArray(Value):
 
     def __post_init__(self) -> None:
         checks.instance("QArray", "format", self.format, Format)
+        if self.format.element == "e2m1" and _is_torch_fp4(self.data):
+            object.__setattr__(self, "data", self.data.view(sys.modules["torch"].uint8))
         self._as_bytes("data", ELEMENTS[self.format.element] if self.format.bits == 8 else UINT8)
         if self.data.ndim < 2:
             raise ValueError(f"QArray: data is {list(self.data.shape)}, but must be [..., N, K]")
@@ -231,6 +234,11 @@ def sorted_by_group(q: QArray) -> QArray:
     order = xp.argsort(groups, kind="stable").astype(INT32)
     data = packing.take_columns(q.data, order, q.format.bits)
     return replace(q, data=data, group_index=None, order=order)
+
+
+def _is_torch_fp4(x: Any) -> bool:
+    """torch has a type for two E2M1 codes in a byte, and NumPy and CuPy have none."""
+    return dlpack.framework(x) == "torch" and str(x.dtype) == "torch.float4_e2m1fn_x2"
 
 
 def _full_index(index: Any, ndim: int) -> list[Any]:

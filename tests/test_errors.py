@@ -9,7 +9,7 @@ import pytest
 from support import get, put
 
 import cumoe
-from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, SWIGLU
+from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, INT4, NVFP4, SWIGLU
 from cumoe.formats import BF16, FP32, INT32, UINT8
 
 
@@ -24,6 +24,8 @@ def a(device, rng):
         "weights": weights,
         "plan": cumoe.plan(ids, 4),
         "q": cumoe.quantize(x, FP8_GROUP),
+        "int4": cumoe.quantize(x, INT4),
+        "nvfp4": cumoe.quantize(x, NVFP4),
         "router": cumoe.Router(x[:4], 2),
         "one": cases.experts(rng, count=1),
     }
@@ -66,6 +68,10 @@ WRONG_TYPES = {
         lambda a: a.moe(dtype=FP32, out=a.zeros(6, 256))
     ),
     "QArray: data is bfloat16": lambda a: cumoe.QArray(a.x, a.q.scale, FP8_GROUP),
+    "QArray: scale is float32; convert it to uint8 or float8_e4m3fn": (
+        lambda a: replace(a.nvfp4, scale=a.zeros(6, 16, dtype=FP32))
+    ),
+    "QArray: zero is int32": lambda a: replace(a.int4, zero=a.ids),
     "QArray: cannot index": lambda a: a.q[0],
     "Experts: weight_on_input is 1": lambda a: replace(a.experts, weight_on_input=1),
     "MoE: router is a ndarray": lambda a: cumoe.MoE(a.x, a.experts),
@@ -82,6 +88,18 @@ WRONG_VALUES = {
     "quantize: with groups, x is [4, 128, 256]": (
         lambda a: cumoe.quantize(a.experts.up, FP8_ROW, groups=a.plan.groups)
     ),
+    "quantize: INT4 packs two codes to a byte": lambda a: cumoe.quantize(a.x[:, 1:], INT4),
+    "NVFP4 takes a static scale as outer_scale=": lambda a: cumoe.quantize(a.x, NVFP4, scale=1),
+    "INT4 takes a static scale as scale=": lambda a: cumoe.quantize(a.x, INT4, outer_scale=1),
+    "quantize: outer_scale is [6, 1], but must broadcast to [1, 1]": (
+        lambda a: cumoe.quantize(a.x, NVFP4, outer_scale=a.zeros(6, 1))
+    ),
+    "quantize: out needs an outer_scale": (
+        lambda a: cumoe.quantize(a.x, NVFP4, out=replace(a.nvfp4, outer_scale=None))
+    ),
+    "quantize: out.zero is set": (
+        lambda a: cumoe.quantize(a.x, INT4, out=replace(a.int4, zero=a.zeros(6, 2)))
+    ),
     "route: logits is [256], but must be [T, E]": lambda a: cumoe.route(a.x[0], 2),
     "route: k is 257, but must be from 1 to 256": lambda a: cumoe.route(a.x, 257),
     "route: score is 'relu'; known: softmax, sigmoid": lambda a: cumoe.route(a.x, 2, score="relu"),
@@ -97,6 +115,9 @@ WRONG_VALUES = {
     "dispatch: x is [5, 256], but must be [T=6, H]": lambda a: cumoe.dispatch(a.x[1:], a.plan),
     "dispatch: x is in FP8_BLOCK": lambda a: cumoe.dispatch(
         cumoe.QArray(a.q.data, a.q.scale[:1], FP8_BLOCK), a.plan
+    ),
+    "dispatch: x has zero points": (
+        lambda a: cumoe.dispatch(replace(a.int4, zero=a.zeros(6, 2)), a.plan)
     ),
     "combine: y is [6, 256], but must be [R=12, H]": (
         lambda a: cumoe.combine(a.x, a.plan, a.weights)
@@ -125,9 +146,29 @@ WRONG_VALUES = {
     "batch_invariant cannot hold": lambda a: a.moe(
         experts=replace(a.experts, act_format=FP8_TENSOR), batch_invariant=True
     ),
+    "moe: tokens share dynamic scales in NVFP4": lambda a: a.moe(
+        experts=replace(a.experts, act_format=NVFP4, input_scale=1), batch_invariant=True
+    ),
     "workspace_size: tokens is -1": lambda a: cumoe.workspace_size(a.experts, -1, 2),
     "Format: block is (0, 128)": lambda a: cumoe.Format("e4m3", (0, 128)),
     "in FP8_ROW needs [6, 1]": lambda a: cumoe.QArray(a.q.data, a.q.scale, FP8_ROW),
+    "Format: element is 'fp4'; known: e4m3": lambda a: cumoe.Format("fp4", (1, 32)),
+    "Format: scale is 'ue8m0'; known: float32": lambda a: cumoe.Format("e2m1", (1, 32), "ue8m0"),
+    "QArray: zero is for integer codes": lambda a: replace(a.q, zero=a.zeros(6, 2)),
+    "QArray: zero is [6, 1]": lambda a: replace(a.int4, zero=a.zeros(6, 1)),
+    "QArray: outer_scale is [6], but must broadcast to [6, 1]": (
+        lambda a: replace(a.q, outer_scale=a.zeros(6))
+    ),
+    "QArray: group_index is [128]": (
+        lambda a: replace(a.int4, group_index=a.zeros(128, dtype=INT32))
+    ),
+    "give group_index or order": lambda a: replace(a.int4, group_index=a.ids, order=a.ids),
+    "columns 1:256:1 split bytes": lambda a: a.int4[:, 1:],
+    "Experts: input_scale is for quantized": lambda a: replace(a.experts, input_scale=1),
+    "Experts: hidden_scale is [4], but all experts share one": (
+        lambda a: replace(a.experts, act_format=FP8_TENSOR, hidden_scale=a.zeros(4))
+    ),
+    "Experts: input_scale is 0": lambda a: replace(a.experts, act_format=NVFP4, input_scale=0),
     "Activation: 'geglu' has no limit": lambda a: cumoe.Activation("geglu", limit=7),
     "Experts: down is [4, 128, 256], but must be [E=4, H=256, I=128]": (
         lambda a: replace(a.experts, down=a.experts.up)
@@ -168,6 +209,11 @@ def test_read_only_out():
     assert_raises(ValueError, "read-only", lambda: cumoe.matmul(np.eye(2), np.eye(2), out=out))
 
 
+def test_an_order_that_repeats_a_column():
+    q, order = cumoe.quantize(np.eye(2), INT4), np.zeros(2, INT32)
+    assert_raises(ValueError, "each of the 2 columns once", lambda: replace(q, order=order))
+
+
 def test_a_gpu_that_is_not_there():
     q = cumoe.quantize(np.eye(2), FP8_ROW)
     assert_raises(OSError, "cumoe info", lambda: q.to("cuda:99"))
@@ -184,18 +230,18 @@ class TestOnGpu:
         assert_raises(ValueError, "out[1] is on cpu", lambda: cumoe.route(a.x, 2, out=out))
 
     def test_what_the_kernels_lack_raises_before_any_launch(self, a):
-        from cumoe.runtime.launch import trace
-
         floats = a.zeros(6, 256, dtype=FP32)
+        odd_blocks = cumoe.QArray(a.q.data, a.zeros(6, 6), cumoe.Format("e4m3", (1, 48)))
         calls = [
             lambda: cumoe.matmul(floats, floats),
-            lambda: cumoe.matmul(a.x, a.q),
+            lambda: cumoe.matmul(a.int4, a.q),
+            lambda: cumoe.matmul(a.x, odd_blocks),
             lambda: cumoe.route(floats, 2, n_groups=64),
             lambda: a.moe(x=floats),
             lambda: a.moe(workspace=a.zeros(16, dtype=UINT8)),
             lambda: a.layer()(floats),
         ]
         for call in calls:
-            with trace() as launches, pytest.raises((TypeError, ValueError)):
+            with cumoe.trace() as launches, pytest.raises((TypeError, ValueError)):
                 call()
             assert launches == []
