@@ -55,7 +55,7 @@ class Results:
         moved, flops = (self.problem_fact(size, key) for key in ("bytes", "flops"))
         if not (moved and self.gb_s) or (flops and not self.tflops):
             return None
-        return max(moved / self.gb_s / 1e3, flops / self.tflops / 1e6 if flops else 0)
+        return max(moved / self.gb_s / 1e3, (_ratio(flops, self.tflops) or 0) / 1e6)
 
     def ours(self, size: int) -> Record | None:
         """cumoe's record of the whole job, right or wrong."""

@@ -191,7 +191,8 @@ class _Process:
         self._process = context.Process(target=_serve, args=(theirs, log))
         self._process.start()
         theirs.close()
-        self.handles = [self._pipe, self._process.sentinel]  # a compiler may keep the pipe open
+        # The pipe alone would not show its death, since a compiler may keep that open.
+        self.handles: list[Any] = [self._pipe, self._process.sentinel]
 
     def start(self, step: Step) -> None:
         with suppress(ConnectionError):  # if it has died, `outcome` says so
@@ -210,6 +211,7 @@ class _Process:
 
     def stop(self) -> None:
         """Kill the process and any compilers it started, and wait until its memory is free."""
+        assert self._process.pid is not None
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()  # it may not have made its group yet
