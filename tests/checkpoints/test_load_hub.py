@@ -1,6 +1,7 @@
 """Loading by name, through the real client, from a Hub that lives in the test."""
 
 import hashlib
+import json
 import shutil
 
 import huggingface_hub as hf
@@ -10,7 +11,7 @@ from huggingface_hub.utils import httpx
 from huggingface_hub.utils._http import default_client_factory, hf_request_event_hook
 from support import relative_error
 from synthetic import LAYER, Model
-from writers import FP8
+from writers import COMPRESSED_FP8, FP8, MODELOPT_NVFP4
 
 import cumoe
 from cumoe.checkpoints import hub as hub_module
@@ -216,3 +217,20 @@ def test_only_pickles(hub):
         file.unlink()
     (hub.folders["main"] / "pytorch_model.bin").write_text("never read")
     assert_refused(ValueError, "only pickled weights")
+
+
+def test_an_unknown_scheme_is_refused_before_a_weight_is_downloaded(hub, model):
+    model.config["quantization_config"] = COMPRESSED_FP8.but(format="marlin-24").config
+    (hub.folders["main"] / "config.json").write_text(json.dumps(model.config))
+    assert_refused(ValueError, "marlin-24")
+    assert PIECE_BYTES not in hub.ranges
+
+
+def test_modelopt_config_in_its_own_file(hub, disconnect, tmp_path):
+    model = Model("qwen3_moe", quantization=MODELOPT_NVFP4)
+    own = {"quantization": model.config.pop("quantization_config")}
+    hub.folders["main"] = model.save(tmp_path / "nvfp4")
+    (tmp_path / "nvfp4/hf_quant_config.json").write_text(json.dumps(own))
+    assert_loads(model)
+    disconnect()
+    assert_loads(model)

@@ -86,6 +86,15 @@ SCHEMES = {
         ),
         None,
     ),
+    "ct int4 in bytes": (
+        compressed(
+            "naive-quantized",
+            arguments("int", 4, "group", group_size=128, symmetric=False),
+            w.FP8_TOKENS,
+            partial(w.eight_bits, block=(1, 128), zero=True, narrow=True, **INT8),
+        ),
+        FP8_ROW,
+    ),
     "ct int8 asymmetric activations": (
         compressed(
             "int-quantized",
@@ -396,6 +405,7 @@ def test_unknown_or_wrong_scheme(writer, phrases, tmp_path):
         ("ct nvfp4", "input_global_scale", np.inf, "infinity"),
         ("fp8 tensor static", "weight_scale", 0, "a scale of 0"),
         ("ct mxfp4", "weight_scale", 255, "NaN"),
+        ("ct int4 in bytes", "weight", -9, "more than 4 bits"),
         ("awq", "scales", np.inf, "infinity"),
         ("gptq act-order", "g_idx", 8, "a group outside 0 to 7"),
         ("gptq act-order", "g_idx", None, "has no tensor"),

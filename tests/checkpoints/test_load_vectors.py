@@ -1,4 +1,4 @@
-"""Loaded layers against transformers' outputs; see tests/vectors/README.md."""
+"""Loaded layers against other projects' outputs; see tests/vectors/README.md."""
 
 import numpy as np
 import pytest
@@ -31,8 +31,9 @@ FOLDERS = {
 }
 
 
-def error_of(layer, expected, device, dtype=BF16):
+def error_of(layer, expected, device):
     """The error of the layer's output, once its routing is seen to match."""
+    dtype = FP16 if layer.router.weight.dtype == FP16 else BF16
     x = put(expected["x"] if device == "cpu" else expected["x"].astype(dtype), device)
     ids, weights = (get(part) for part in layer.route(x))
     order = np.argsort(ids)
@@ -52,8 +53,7 @@ def test_unquantized_activations(name, device):
     folder = VECTORS / "checkpoints" / name
     layer = cumoe.load(folder, 1, device=device, act_format=None)
     assert storage(layer.experts.up) == FOLDERS[name][0]
-    dtype = FP16 if layer.router.weight.dtype == FP16 else BF16
-    error = error_of(layer, load_file(folder / "expected.safetensors"), device, dtype)
+    error = error_of(layer, load_file(folder / "expected.safetensors"), device)
     assert error < (1e-5 if device == "cpu" else LIMITS[None])
 
 
@@ -71,6 +71,32 @@ def test_the_checkpoints_own_activations(name, device):
     assert error < LIMITS[act_format and act_format.element]
     if act_format is not None:
         assert error > 0.7 * relative_error(expected["output_act_quant"], expected["output"])
+
+
+@pytest.mark.parametrize(
+    ("preset", "format", "act_format"),
+    [
+        ("fp8", cumoe.FP8_TENSOR, cumoe.FP8_TENSOR),
+        ("fp8_block", cumoe.FP8_BLOCK, cumoe.FP8_GROUP),
+        ("fp8_dynamic", cumoe.FP8_ROW, cumoe.FP8_ROW),
+        ("mxfp4", cumoe.MXFP4, cumoe.MXFP4),
+        ("mxfp8", cumoe.MXFP8, cumoe.MXFP8),
+        ("w2a16", cumoe.INT4, None),
+        ("w3a16", cumoe.INT4, None),
+        ("w4a16_asym", cumoe.INT4, None),
+        ("w4afp8", cumoe.INT4, cumoe.FP8_ROW),
+        ("w8a16", cumoe.INT8_GROUP, None),
+    ],
+    ids=str,
+)
+def test_compressed_tensors_presets(preset, format, act_format):
+    folder = VECTORS / "compressed_tensors" / preset
+    experts, expected = cumoe.load(folder, 0).experts, load_file(folder / "expected.safetensors")
+    assert (experts.up.format, experts.act_format) == (format, act_format)
+    for name in ("gate", "up", "down"):
+        weights = getattr(experts, name)[0]
+        y = cumoe.matmul(expected["x"][:, : weights.shape[1]], weights)
+        assert relative_error(y, expected[name]) < 1e-5
 
 
 @pytest.mark.gpu

@@ -70,13 +70,13 @@ def calibrated(rng, module, largest_code):
 
 
 def eight_bits(rng, module, shape, *, block, dtype=E4M3, suffix="weight_scale", **extras):
-    largest, size = (448, 64) if dtype is E4M3 else (127, 32)
+    largest, size = (448, 64) if dtype is E4M3 else (7, 4) if extras.get("narrow") else (127, 32)
     codes = (rng.normal(size=shape) * size).clip(-largest, largest).astype(dtype)
     scale = scales(rng, shape, block, size)
     tensors = {"weight": codes, suffix: scale.reshape(extras.get("scale_shape", scale.shape))}
     values = codes.astype(np.float64)
     if extras.get("zero"):
-        tensors["weight_zero_point"] = rng.integers(-9, 9, scale.shape, np.int8)
+        tensors["weight_zero_point"] = rng.integers(-3, 4, scale.shape, np.int8)
         values -= spread(tensors["weight_zero_point"], shape, block)
     if extras.get("static"):
         tensors["input_scale"] = calibrated(rng, module, largest)

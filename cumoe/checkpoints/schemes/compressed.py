@@ -8,7 +8,7 @@ from ...qarray import QArray
 from ..config import Config
 from ..linear import Linear
 from .integers import BITS
-from .readers import Number, PackQuantized, Plain
+from .readers import Narrowed, Number, PackQuantized, Plain
 from .scheme import Method, Scheme
 
 # By `type` and `num_bits`.
@@ -63,12 +63,14 @@ def refuse_rotations(config: Config) -> None:
 # The weights.
 
 
-def unpacked(weights: Config) -> Plain:
+def unpacked(weights: Config) -> Plain | Narrowed:
+    """A byte for each code, however few bits it has."""
     kind = weights.choice("type", ELEMENTS)
-    weights.one_of("num_bits", [8] if kind == "float" else BITS, 8)  # Always stored in a byte.
-    block = block_of(weights, "tensor", "channel", "group", "block")
+    bits = weights.one_of("num_bits", [8] if kind == "float" else BITS, 8)
+    format = Format(ELEMENTS[kind][8], block_of(weights, "tensor", "channel", "group", "block"))
     has_zero = kind == "int" and not weights.flag("symmetric", True)
-    return Plain(Format(ELEMENTS[kind][8], block), zero="weight_zero_point" if has_zero else None)
+    stored = Plain(format, zero="weight_zero_point" if has_zero else None)
+    return stored if bits == 8 else Narrowed(stored)
 
 
 def pack_quantized(weights: Config) -> PackQuantized:

@@ -1,14 +1,15 @@
 """Readers of one projection's tensors. Each is a value, so that schemes can be compared."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ... import layouts
-from ...formats import MXFP4, UINT8, Format, ceil_div, data_shape, scale_shape
+from ...formats import MXFP4, UINT8, ZEROS, Format, ceil_div, data_shape, scale_shape
+from ...packing import pack_codes
 from ...qarray import QArray
 from ..linear import Linear
 from ..stacking import stack_experts
@@ -87,6 +88,24 @@ class Converted(ABC):
     @abstractmethod
     def convert(self, expert: Linear) -> QArray:
         """One expert's weights, [N, K]."""
+
+
+@dataclass(frozen=True)
+class Narrowed(Converted):
+    """Signed codes of up to 4 bits that are stored in a byte each, as INT4."""
+
+    stored: Plain
+
+    def convert(self, expert: Linear) -> QArray:
+        wide, middle = self.stored(expert), ZEROS["int4"]
+        codes = wide.data + middle  # Bytes wrap, so this is right for negative codes too.
+        expert.refuse(self.stored.codes, codes >= 2 * middle, "a code of more than 4 bits")
+        return QArray(
+            pack_codes(codes[0], 4),
+            wide.scale[0],
+            replace(wide.format, element="int4"),
+            zero=None if wide.zero is None else wide.zero[0].view(UINT8) + middle,
+        )
 
 
 @dataclass(frozen=True)
