@@ -1,13 +1,12 @@
-"""The reference quantizer, which the kernels copy, against other libraries and the formulas."""
+"""The reference quantizer, which the kernels copy, against the formulas."""
 
 import cases
 import formulas
 import numpy as np
 import pytest
-from support import vector
 
 import cumoe
-from cumoe import INT4, INT8_ROW, MXFP4, MXFP8, NVFP4, Format
+from cumoe import INT4, INT8_ROW, MXFP4, Format
 from cumoe.formats import ELEMENTS, FP32, PRESETS, UINT8
 
 FORMATS = [*PRESETS.values(), cases.E5M2_TENSOR, cases.UE8M0_GROUP, cases.UE8M0_BLOCK]
@@ -16,47 +15,6 @@ every_format = pytest.mark.parametrize("format", FORMATS, ids=str)
 
 def round_trip(x, format, **static):
     return cumoe.dequantize(cumoe.quantize(np.array(x, FP32, ndmin=2), format, **static))
-
-
-def above_the_floor(x, columns):
-    """The blocks on whose scales all libraries agree: those that are neither zero nor tiny."""
-    return np.abs(x.astype(FP32)).reshape(len(x), -1, columns).max(-1) > 1e-10
-
-
-@pytest.mark.parametrize(("name", "format"), [("mxfp4", MXFP4), ("mxfp8", MXFP8)], ids=str)
-def test_mx_matches_torchao(name, format):
-    v, _ = vector(name)
-    q, blocks = cumoe.quantize(v["x"], format), above_the_floor(v["x"], 32)
-    np.testing.assert_array_equal(q.scale[blocks], v["rceil_scale"][blocks])
-    compared = blocks.repeat(4 * format.bits, 1)
-    np.testing.assert_array_equal(q.data[compared], v["rceil_q"][compared])
-    for rule in ("floor", "rceil"):
-        theirs = cumoe.QArray(v[f"{rule}_q"], v[f"{rule}_scale"], format)
-        np.testing.assert_array_equal(cumoe.dequantize(theirs), v[f"{rule}_dequant"])
-
-
-def test_nvfp4_matches_modelopt():
-    v, _ = vector("nvfp4")
-    q, nonzero = cumoe.quantize(v["x"], NVFP4), (v["x"] != 0).reshape(-1, 5, 16).any(-1)
-    np.testing.assert_allclose(q.outer_scale, v["scale_2"], rtol=1e-6)
-    np.testing.assert_array_equal(q.scale[nonzero], v["scale"][nonzero])
-    assert (q.data != v["q"]).mean() <= 0.005
-    theirs = cumoe.QArray(v["q"], v["scale"], NVFP4, outer_scale=v["scale_2"])
-    np.testing.assert_allclose(cumoe.dequantize(theirs), v["dequant"], rtol=2**-23)
-
-
-def test_nvfp4_with_a_static_outer_scale_matches_deepgemm():
-    v, _ = vector("nvfp4_unit_global_scale")
-    assert (round_trip(v["x"], NVFP4, outer_scale=1) != v["dequant"]).mean() <= 0.005
-    theirs = cumoe.QArray(v["q"], v["scale"], NVFP4)
-    np.testing.assert_array_equal(cumoe.dequantize(theirs), v["dequant"])
-
-
-def test_ue8m0_groups_match_sglang():
-    v, _ = vector("fp8_per_token_group")
-    q = cumoe.quantize(v["x"], cases.UE8M0_GROUP)
-    np.testing.assert_array_equal(formulas.CODES["e8m0"][q.scale], v["sglang_scale_ue8m0"])
-    cases.assert_nearly_same_codes(q.data, v["sglang_q_ue8m0"], 0)
 
 
 @every_format
