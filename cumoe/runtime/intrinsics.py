@@ -1,4 +1,7 @@
-"""The instructions that Numba has no name for: what `kernels_cu/ptx` is to raw CUDA. sm_90."""
+"""The instructions that Numba has no name for: what `kernels_cu/ptx` is to raw CUDA.
+
+They need sm_80. The two of dependent launch need sm_90, and `NumbaKernel` drops them before it.
+"""
 
 from typing import Any
 

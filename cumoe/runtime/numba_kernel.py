@@ -70,6 +70,8 @@ class NumbaKernel(Kernel):
         gpu = SimpleNamespace(compute_capability=capability)
         with mock.patch("numba.cuda.dispatcher.get_current_device", lambda: gpu):
             ptx, _ = cuda.compile(function, signature, device=False, abi="numba", cc=capability)
+        if architecture < 90:  # where a kernel starts only when the last has ended
+            ptx = re.sub(r"griddepcontrol\.\w+;", "", ptx)
         (mangled,) = re.findall(r"\.entry (\w+)", ptx)
         return str(ptx).replace(mangled, self.name)
 

@@ -10,6 +10,7 @@ from offline import compile_offline
 
 from cumoe.formats import BF16, FP16, FP32, INT32, INT64
 from cumoe.gpu.combination import combine_kernel
+from cumoe.runtime.device import ARCHITECTURES
 
 KERNELS = [
     combine_kernel(BF16, BF16),
@@ -26,3 +27,9 @@ def test_combine_compiles(kernel, tmp_path):
     sass = compiled.sass(tmp_path)
     assert sass.index("ACQBULK") < sass.index("LDG")
     assert ".CONSTANT" not in sass
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_combine_compiles_for_every_architecture(architecture):
+    compiled = compile_offline(KERNELS[2], architecture=architecture)
+    assert compiled.cubin.startswith(b"\x7fELF")

@@ -9,6 +9,7 @@ pytest.importorskip("cupy")
 from offline import compile_offline
 
 from cumoe.gpu.dispatching import dispatch_kernel
+from cumoe.runtime.device import ARCHITECTURES
 
 
 @pytest.mark.parametrize("word_bytes", [1, 2, 4, 8, 16])
@@ -18,3 +19,9 @@ def test_dispatch_compiles(word_bytes, tmp_path):
     sass = compiled.sass(tmp_path)
     assert sass.index("ACQBULK") < sass.index("LDG")
     assert ".CONSTANT" not in sass
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_dispatch_compiles_for_every_architecture(architecture):
+    compiled = compile_offline(dispatch_kernel(16), architecture=architecture)
+    assert compiled.cubin.startswith(b"\x7fELF")

@@ -12,6 +12,7 @@ pytest.importorskip("cupy")
 from cumoe.formats import BF16, FP16, FP32
 from cumoe.gpu.routing import route_kernel
 from cumoe.runtime import numba_kernel
+from cumoe.runtime.device import ARCHITECTURES
 from cumoe.runtime.numba_kernel import NumbaKernel, link
 
 GROUPED = {"n_groups": 8, "top_groups": 4}
@@ -48,6 +49,15 @@ def test_the_largest_rules_compile(kernel):
     assert link(ptx)[0].startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_compiles_for_every_architecture(architecture):
+    ptx = USUAL["deepseek-v3"].ptx(architecture)
+    assert ("griddepcontrol.wait" in ptx) == (architecture >= 90)
+    cubin, log = link(ptx, architecture)
+    assert cubin.startswith(b"\x7fELF")
+    assert f"sm_{architecture}" in log
+
+
 def test_rules_beyond_the_kernel_are_refused():
     with pytest.raises(ValueError, match="n_groups is 64"):
         route_kernel(128, 2, n_groups=64)
@@ -60,7 +70,7 @@ def compiled(tmp_path, monkeypatch):
     """An empty cache, and the list of kernels compiled since."""
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cache"))
     kernels, ptx = [], NumbaKernel.ptx
-    monkeypatch.setattr(NumbaKernel, "ptx", lambda self: kernels.append(self) or ptx(self))
+    monkeypatch.setattr(NumbaKernel, "ptx", lambda self, a: kernels.append(self) or ptx(self, a))
     return kernels
 
 
@@ -92,9 +102,9 @@ def test_a_cache_that_cannot_be_written_still_gives_a_cubin(compiled, tmp_path):
     assert SMALL.cubin().startswith(b"\x7fELF")
 
 
-def test_the_key_covers_settings_source_and_versions(monkeypatch):
-    paths = {SMALL.cache_path(), route_kernel(1, 1).cache_path()}
+def test_the_key_covers_settings_architecture_source_and_versions(monkeypatch):
+    paths = {SMALL.cache_path(), SMALL.cache_path(80), route_kernel(1, 1).cache_path()}
     for part in "_source_digest", "_toolchain":
         monkeypatch.setattr(numba_kernel, part, lambda *_: "changed")
         paths.add(SMALL.cache_path())
-    assert len(paths) == 4
+    assert len(paths) == 5
