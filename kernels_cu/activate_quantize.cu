@@ -5,7 +5,7 @@
 //   runs           dynamic scales and codes, where a few lanes hold a block of WIDTH columns
 //   patches        the same, where a thread block holds a block in its registers
 //   long_patches   the same, where it takes rounds: all but the last are read again, from L2
-//   measure        raises the scales that fill_scales.cu has cleared; many patches may share one
+//   measure        dynamic scales only; where patches share one, fill_scales.cu has cleared it
 //   encode         codes, for scales that are in memory
 //   encode_whole   codes, for the scale of the whole matrix
 //
@@ -171,7 +171,7 @@ template <Step S> DEVICE void run_patch(const PassParams& p) {
   const Stored scale = rule.scale_for(block_max(amax));
   if (is_first) {
     Stored& stored = entry<Stored>(p.scales, patch.matrix, patch.top, patch.left / p.block_columns);
-    if (S == Step::measure) raise_to(stored, scale);
+    if (S == Step::measure && p.patches.split) raise_to(stored, scale);
     else stored = scale;
   }
   if constexpr (S != Step::measure) {
@@ -185,7 +185,7 @@ template <Step S> DEVICE void run_patch(const PassParams& p) {
 
 // Left alone, the compiler spends registers on overlap within a warp; more warps hide more.
 constexpr bool IS_LEAN = ALIGNED && sizeof(In) == 2 && step != Step::encode;
-constexpr int BLOCKS_PER_SM = BY_PATCHES ? 1 : IS_LEAN ? 4 : 2;
+constexpr int BLOCKS_PER_SM = BY_PATCHES || WIDTH % 8 ? 1 : IS_LEAN ? 4 : 2;
 
 extern "C" __global__ void __launch_bounds__(BY_PATCHES ? 1024 : 256, BLOCKS_PER_SM)
     activate_quantize(const __grid_constant__ PassParams p) {

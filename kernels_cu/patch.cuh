@@ -9,6 +9,7 @@ struct Patches {
   Divisor down, across;  // the patches of a matrix
   Divisor segments;      // in a row of a patch
   int rounds;
+  int split;            // several patches lie in one block
   int rows_own_scales;  // a patch is a block of one row, so a dead one has no scale
 };
 

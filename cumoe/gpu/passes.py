@@ -157,19 +157,26 @@ class Passes:
     def _find_scales(self, scales: Array, format: Format, given: Static, largest: float) -> None:
         """Put the scales in memory, and aim the next pass at them."""
         self._aim(scales, format, largest)
+        if given is not None:
+            self._fill_scales(scales, format, given)
+            return
+        cut = patches(self.shape, format.block)
+        if cut.split:
+            self._fill_scales(scales, format, 0.0)
+        self._by_patches(Step.MEASURE, format, cut)
+
+    def _fill_scales(self, scales: Array, format: Format, given: Array | float) -> None:
         *leading, rows, columns = scales.shape
         params = struct("FillScalesParams")(
             math.prod(leading), segments.divisor(rows), segments.divisor(columns)
         )
-        params.scales = self.params.scales.entries
-        params.given, params.value = self._given(0.0 if given is None else given, scales.shape)
+        params.scales = segments.matrices(segments.stacked(scales))
+        params.given, params.value = self._given(given, scales.shape)
         if format.block[0] == 1:
             params.groups = self.params.groups
         kernel = fill_scales_kernel(getattr(given, "dtype", FP32), format)
         blocks = ceil_div(segments.countable(scales.size, self.shape), segments.THREADS)
         launch(kernel, blocks, segments.THREADS, params)
-        if given is None:
-            self._by_patches(Step.MEASURE, format, patches(self.shape, format.block))
 
     def _given(self, given: Array | float, shape: tuple[int, ...]) -> tuple[Any, float]:
         """A static scale as `Matrices` of `shape`, or else as a number."""
@@ -192,7 +199,7 @@ class Passes:
         self.params.patches = cut.params
         columns = math.gcd(self.shape[-1], cut.params.columns)
         kernel = self._kernel(step, format, cut.segment_columns, columns)
-        launch(kernel, cut.count, cut.threads, self.params)
+        launch(kernel, cut.blocks, cut.threads, self.params)
 
     def _kernel(self, step: Step, format: Format, width: int, columns: int) -> Kernel:
         aligned = segments.is_aligned(columns, self.params.gate, self.params.up, self.params.out)

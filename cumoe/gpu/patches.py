@@ -27,7 +27,7 @@ class Patches(NamedTuple):
     """A launch by patches. If they are `split`, several share the scale of one block."""
 
     params: Any
-    count: int
+    blocks: int
     threads: int
     segment_columns: int
     split: bool
@@ -64,6 +64,7 @@ def patches(shape: tuple[int, ...], block: Block) -> Patches:
         across=divisor(across),
         segments=divisor(ceil_div(columns, segment)),
         rounds=rounds,
+        split=split,
         rows_own_scales=block[0] == 1,
     )
     count = countable(math.prod(leading) * down * across, shape)

@@ -5,6 +5,7 @@ import formulas
 import numpy as np
 import pytest
 from cases import ACTIVATIONS
+from quantized import PRESETS, assert_follows_formulas, assert_same_parts, dirty_qarray, ue8m0
 from support import ROUNDOFF, dirty, get, is_dirty, put, strided, vector, wide
 
 import cumoe
@@ -58,31 +59,65 @@ def test_parameters_for_each_expert_and_dead_rows(device, rng):
     assert is_dirty(get(out)[~live])
 
 
-@pytest.mark.parametrize("format", cases.PRESETS, ids=str)
-def test_quantized_on_the_way_out(format, device, rng):
-    gate, up = cases.matrix(rng, (2, 37, 328), BF16, 2)
-    got = cumoe.activate(put(gate, device), put(up, device), cumoe.SWIGLU, format=format)
-    cases.assert_quantized(get(got), formulas.activate(wide(gate), wide(up), cumoe.SWIGLU))
+@pytest.mark.parametrize("format", PRESETS, ids=str)
+@pytest.mark.parametrize("counts", [[3, 0, 9, 1], [3, 0, 130, 1]], ids=["few", "many"])
+def test_quantized_on_the_way_out(format, counts, device, rng):
+    groups, live = cases.groups(counts, gap=2)
+    activation = cases.per_expert_activation(4)
+    gate, up = cases.matrix(rng, (2, len(live), 1168), BF16, 2)
+    want = np.zeros(up.shape)
+    for expert, (start, count) in enumerate(zip(groups.starts, counts, strict=True)):
+        rows = slice(start, start + count)
+        want[rows] = formulas.activate(wide(gate[rows]), wide(up[rows]), activation, expert)
+    gate[~live] = up[~live] = 1e30
+    out = dirty_qarray(up.shape, format, device)
+    arguments = put((gate, up, activation), device)
+    assert cumoe.activate(*arguments, groups=put(groups, device), format=format, out=out) is out
+    assert_follows_formulas(out, want, live)
+    assert is_dirty(get(out.data)[~live])
 
 
-@pytest.mark.parametrize("static", [False, True], ids=["by group", "static"])
-def test_masked_and_quantized_matches_sglang(static, device):
+@pytest.mark.parametrize(
+    ("format", "columns", "static"),
+    [
+        (cumoe.INT8_ROW, 101, {}),
+        (cumoe.FP8_ROW, 33000, {}),
+        (cumoe.FP8_TENSOR, 272, {"scale": 0.01}),
+        (cumoe.NVFP4, 102, {"outer_scale": 0.002}),
+    ],
+    ids=str,
+)
+def test_an_exact_activation_gives_the_bits_of_the_reference(format, columns, static, device, rng):
+    """The product of three BF16 values is exact in float32."""
+    gate, up = cases.matrix(rng, (2, 3, columns), BF16, 2)
+    got = cumoe.activate(*put((gate, up), device), cumoe.RELU2, format=format, **static)
+    exact = formulas.activate(wide(gate), wide(up), cumoe.RELU2).astype(FP32)
+    assert_same_parts(got, cumoe.quantize(exact, format, **static))
+
+
+@pytest.mark.parametrize(
+    ("format", "suffix"),
+    [(cumoe.FP8_GROUP, ""), (ue8m0(cumoe.FP8_GROUP), "_ue8m0"), (cumoe.FP8_TENSOR, "_static")],
+    ids=["by group", "ue8m0", "static"],
+)
+def test_masked_and_quantized_matches_sglang(format, suffix, device):
     v, _ = vector("ep_silu_and_mul_masked_post_quant")
-    both = put(v["input"].reshape(32, 512), device)
+    both, static = put(v["input"].reshape(32, 512), device), suffix == "_static"
     groups = cumoe.Groups(np.arange(0, 32, 8, dtype=INT32), v["masked_m"])
     got = cumoe.activate(
         both[:, :256],
         both[:, 256:],
         cumoe.SWIGLU,
         groups=put(groups, device),
-        format=cumoe.FP8_TENSOR if static else cumoe.FP8_GROUP,
+        format=format,
         scale=put(v["static_scale"], device) if static else None,
     )
     got, live = get(got), np.arange(8) < v["masked_m"][:, None]
-    want = v["output_static" if static else "output"]
-    cases.assert_nearly_same_codes(got.data[live.ravel()], want[live], 0.01)
+    cases.assert_nearly_same_codes(got.data[live.ravel()], v["output" + suffix][live], 0.01)
     if not static:
-        np.testing.assert_allclose(got.scale[live.ravel()], v["output_scale"][live], rtol=1e-5)
+        scale = got.scale[live.ravel()]
+        scale = formulas.CODES["e8m0"][scale] if suffix else scale
+        np.testing.assert_allclose(scale, v["output_scale" + suffix][live], rtol=1e-5)
 
 
 @pytest.mark.parametrize("format", [None, cumoe.FP8_GROUP], ids=str)

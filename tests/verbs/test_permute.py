@@ -4,6 +4,7 @@ import cases
 import formulas
 import numpy as np
 import pytest
+from quantized import PRESETS, dirty_qarray
 from support import ROUNDOFF, assert_same_bits, dirty, get, is_dirty, put, strided, vector, wide
 
 import cumoe
@@ -108,12 +109,23 @@ def test_dispatch_fills_only_live_rows(hidden, dtype, layout, device, rng):
     assert is_dirty(get(out)[~live])
 
 
-@pytest.mark.parametrize("format", cases.PRESETS[:3], ids=str)
+@pytest.mark.parametrize("format", [f for f in PRESETS if f != cumoe.FP8_BLOCK], ids=str)
 def test_dispatch_moves_scales_with_their_codes(format, device, rng):
     x = cases.matrix(rng, (37, 328), format)
     plan = cumoe.plan(rng.integers(0, 4, (37, 3), INT32), 4)
-    got = get(cumoe.dispatch(put(x, device), put(plan, device)))
-    assert got.format == format
+    for out in (None, dirty_qarray((111, 328), format, device)):
+        got = get(cumoe.dispatch(put(x, device), put(plan, device), out=out))
+        assert got.format == format
+        np.testing.assert_array_equal(formulas.values(got), formulas.values(x)[plan.slots // 3])
+
+
+@pytest.mark.gpu
+def test_the_kernel_moves_zero_points_and_outer_scales_of_rows(rng):
+    from cumoe import gpu
+
+    x = cases.weights(rng, (37, 328), cases.FORMAT_ROWS["int4g128_zero_outer_x_int8row"])
+    plan = cumoe.plan(rng.integers(0, 4, (37, 3), INT32), 4)
+    got = get(gpu.dispatch(*put((x, plan), "cuda")))
     np.testing.assert_array_equal(formulas.values(got), formulas.values(x)[plan.slots // 3])
 
 
