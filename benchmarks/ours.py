@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor
 
 import cumoe
-import cumoe.tiles
 from benchmarks.problems import (
     HIDDEN_PEAK,
     INPUT_PEAK,
@@ -70,7 +69,7 @@ def moe(p: Moe, architecture: int | None = None) -> Run:
     """The whole layer, from logits to output. `architecture` forces an older GPU's main loop."""
 
     def limits() -> AbstractContextManager[object]:
-        return nullcontext() if architecture is None else cumoe.tiles.limited_to(architecture)
+        return nullcontext() if architecture is None else cumoe.limited_to(architecture)
 
     x, scales = _input(p), (p.static_scale(INPUT_PEAK), p.static_scale(HIDDEN_PEAK))
     with limits():

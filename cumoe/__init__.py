@@ -21,6 +21,7 @@ from .groups import Groups, Plan
 from .layer import MoE
 from .qarray import QArray
 from .router import Router
+from .tiles import limited_to
 from .tracing import trace
 from .verbs import (
     activate,
@@ -65,6 +66,7 @@ __all__ = [
     "dequantize",
     "dispatch",
     "layouts",
+    "limited_to",
     "load",
     "matmul",
     "moe",

@@ -11,7 +11,7 @@ from .groups import MAX_EXPERTS
 from .interop import dlpack
 from .interop.dlpack import Array
 from .interop.scopes import scope
-from .qarray import Operand, QArray, check_operand, packed, sorted_by_group
+from .qarray import Operand, QArray, check_operand, packed, repack
 from .values import Value, first_array, map_arrays, on_gpu, view
 
 
@@ -131,7 +131,7 @@ def _update(copy: Any, source: Any) -> None:
     if copy is source:
         return
     if isinstance(source, QArray):
-        source = sorted_by_group(source)
+        source = repack(source)
     if isinstance(copy, Experts | QArray | Activation):
         for name, part in copy._fields.items():
             _update(part, source._fields[name])

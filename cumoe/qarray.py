@@ -26,6 +26,7 @@ from .formats import (
 from .interop import dlpack
 from .interop.dlpack import Array
 from .interop.scopes import scope
+from .scaling import with_gemm_scales
 from .values import Value, common_array, map_arrays, on_gpu, view
 
 
@@ -177,7 +178,8 @@ class QArray(Value):
         """This array laid out as the GPU's GEMM reads it: `self`, if it is so already.
 
         Rows are aligned to 16 bytes, and act-order columns are sorted by group, which turns
-        `group_index` into `order`. On the CPU this does nothing.
+        `group_index` into `order`. Scales may be transposed in memory, or repeated for a finer
+        block. The values stay the same. On the CPU this does nothing.
         """
         if not on_gpu(self):
             return self
@@ -189,12 +191,8 @@ class QArray(Value):
     @cached_property
     def _packed(self) -> "QArray | None":
         """The copy that the GEMM reads, or None if it reads this array."""
-        q = sorted_by_group(self)
-        data = packing.aligned(q.data)
-        order = None if q.order is None else packing.contiguous(q.order)
-        if data is self.data and order is self.order:
-            return None
-        return replace(q, data=data, order=order)
+        copy = repack(self)
+        return None if all(v is self._fields[name] for name, v in copy._fields.items()) else copy
 
 
 Operand: TypeAlias = Array | QArray
@@ -218,6 +216,13 @@ def packed(x: Operand) -> Operand:
     if not isinstance(x, QArray):
         return packing.aligned(x)
     return x if x._packed is None else x._packed
+
+
+def repack(q: QArray) -> QArray:
+    """`q.packed()`, made afresh. It shares the arrays that need no change."""
+    q = with_gemm_scales(sorted_by_group(q))
+    order = None if q.order is None else packing.contiguous(q.order)
+    return replace(q, data=packing.aligned(q.data), order=order)
 
 
 def sorted_by_group(q: QArray) -> QArray:

@@ -1,73 +1,169 @@
 """The shapes of the GEMM's tiles, and the choice among them. Nothing here touches a GPU."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import NamedTuple
 
-from .formats import ceil_div
-
-STEP_BYTES = 128
-"""The part of K in one stage of the pipeline."""
+from .formats import BF16, E2M1, E4M3, E5M2, FP32, INT8, UINT4, DType, ceil_div
+from .scaling import Scaling
 
 HALF_ROWS = 128
 """A tile has two halves of this many weight rows."""
 
+WHOLE_ROW = 2**30
+"""The columns of a scale's group, where it spans K."""
 
-@dataclass(frozen=True)
-class Tile:
+_SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+_MAX_STAGES = 8
+
+
+class Gpu(NamedTuple):
+    """What the GEMM may use: wgmma, TMA and clusters; FP8 tensor cores; shared memory."""
+
+    hopper: bool
+    fp8: bool
+    shared_bytes: int
+
+    @staticmethod
+    def of(architecture: int, shared_bytes: int | None = None) -> "Gpu":
+        shared_bytes = shared_bytes or 1024 * _SHARED_KB[architecture]
+        return Gpu(architecture == 90, architecture >= 89, shared_bytes)
+
+
+_limits: ContextVar[Gpu | None] = ContextVar("limits", default=None)
+
+
+@contextmanager
+def limited_to(architecture: int) -> Iterator[None]:
+    """Within the block, multiply with no more than an sm_80, 86, 89, 90, 100 or 120 GPU has."""
+    if architecture not in _SHARED_KB:
+        known = ", ".join(map(str, _SHARED_KB))
+        raise ValueError(f"limited_to: architecture is {architecture!r}; known: {known}")
+    token = _limits.set(Gpu.of(architecture))
+    try:
+        yield
+    finally:
+        _limits.reset(token)
+
+
+def within_limits(gpu: Gpu) -> Gpu:
+    limits = _limits.get()
+    return gpu if limits is None else Gpu(*map(min, gpu, limits))  # type: ignore[arg-type]
+
+
+class Operands(NamedTuple):
+    """The types of a GEMM's two sides: see kernels_cu/gemm/params.cuh."""
+
+    weight: DType
+    scaling: Scaling = Scaling.NONE
+    scale: DType = FP32
+    group: int = WHOLE_ROW
+    zero: DType | None = None
+    factors: bool = False
+    token: DType = BF16
+    token_groups: bool = False
+
+    @property
+    def weight_bits(self) -> int:
+        return 4 if self.weight in (UINT4, E2M1) else 8 * self.weight.itemsize
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of one row in one step along K."""
+        return 64 if self.weight_bits < 8 * self.token.itemsize else 128
+
+    @property
+    def plain_fp8(self) -> bool:
+        """FP8 on both sides, with no scale for each row and step."""
+        return {self.token, self.weight} <= {E4M3, E5M2} and self.scaling != Scaling.TABLE
+
+
+class Tile(NamedTuple):
     """
     Attributes:
         rows: The most token rows in a tile. Narrower loops run those with fewer.
-        stages: The depth of the pipeline.
         cluster: The blocks that share each load of weights.
-        resident: The blocks that fit on an SM. With two, the next GEMM loads while this one ends.
         max_splits: The most blocks that may share one tile's K.
     """
 
     rows: int
-    stages: int
-    cluster: int
-    resident: int
-    max_splits: int
+    cluster: int = 1
+    max_splits: int = 4
 
     @property
     def box_rows(self) -> int:
         """The token rows in one TMA load."""
-        return min(self.rows, 32)
-
-    def shared_bytes(self, scaled: bool) -> int:
-        """Room for `struct Shared` in kernels_cu/gemm/pipeline.cuh, which checks it."""
-        ring = self.stages * (2 * HALF_ROWS + self.rows) * STEP_BYTES
-        staging = min(self.rows, 64) * 256
-        scales = (16 if scaled else 1) * (self.rows + 4) * 4
-        return ring + staging + scales + 640
+        return 8 if self.rows <= 32 else 32
 
     def most_pieces(self, rows: int, experts: int) -> int:
         """The most tiles' worth of rows that any division of `rows` among the experts makes."""
         return ceil_div(rows, self.rows) + min(experts, rows)
 
 
-DECODE = Tile(rows=16, stages=3, cluster=1, resident=2, max_splits=8)
-WIDE = Tile(rows=128, stages=4, cluster=2, resident=1, max_splits=4)
-WIDE_ROW_SCALES = Tile(rows=96, stages=4, cluster=2, resident=1, max_splits=4)
+THIN = Tile(rows=8, max_splits=1)
+"""For kernels_cu/gemv.cu. All others are for kernels_cu/gemm.cu."""
+
+NARROW = Tile(rows=32, max_splits=8)
 
 
-@dataclass(frozen=True)
-class Problem:
-    """What the host knows of a GEMM.
+class Pipeline(NamedTuple):
+    """How a block spends its shared memory."""
+
+    stages: int
+    staging_rows: int
+    shared_bytes: int
+
+
+@cache
+def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
+    """The deepest that fits. It sizes `Shared` in kernels_cu/gemm/pipeline.cuh, which checks."""
+    columns = operands.weight_bytes * 8 // operands.weight_bits
+    table = 2 * HALF_ROWS * max(columns // operands.group, 1)
+    stage = 2 * HALF_ROWS * operands.weight_bytes + tile.rows * columns * operands.token.itemsize
+    stage += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
+    stage += 16 if operands.zero is None else table * operands.zero.itemsize
+    staging_rows = min(tile.rows, 64 if gpu.hopper else 32)
+    token_scales = 16 * 4 * (tile.rows + 4 if operands.token.itemsize == 1 else 1)
+    queue_and_barriers = 1040
+    fixed = staging_rows * 256 + token_scales + queue_and_barriers
+    stages = min((gpu.shared_bytes - fixed) // stage, _MAX_STAGES)
+    return Pipeline(stages, staging_rows, fixed + stages * stage)
+
+
+class Problem(NamedTuple):
+    """What the host knows of the GEMMs that share a tile list.
 
     Attributes:
         rows: The most rows that all experts have together.
         most_rows: The most that one expert is expected to have.
-        row_scales: The weights' scales differ within 128 rows, which takes more registers.
+        thin: Whether `THIN` may serve: every K is a multiple of 32, and the order of sums is free.
     """
 
     experts: int
     rows: int
     most_rows: int
-    row_scales: bool = False
+    gemms: tuple[Operands, ...]
+    thin: bool = True
 
 
-def choose_tile(problem: Problem) -> Tile:
+def choose_tile(problem: Problem, gpu: Gpu) -> Tile:
     """Any tile gives the right result for any routing; this one should give it soonest."""
-    if problem.most_rows <= DECODE.rows or problem.rows <= 4 * problem.experts:
-        return DECODE
-    return WIDE_ROW_SCALES if problem.row_scales else WIDE
+    if problem.thin and problem.most_rows <= 4:
+        return THIN
+    if problem.most_rows <= NARROW.rows or problem.rows <= NARROW.rows // 2 * problem.experts:
+        return NARROW
+    return min((widest_tile(operands, gpu) for operands in problem.gemms), key=lambda t: t.rows)
+
+
+@cache
+def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
+    """Registers bound the rows, and so does room for two stages."""
+    if gpu.hopper:
+        whole_integers = operands.weight == INT8 and operands.scaling == Scaling.NONE
+        roomy = operands.token.itemsize == 2 or operands.plain_fp8
+        roomy = roomy or (whole_integers and not operands.token_groups)
+        return Tile(rows=128 if roomy else 96, cluster=2)
+    widths = (96, 64) if operands.token.itemsize == 2 else (64,)
+    return next((Tile(n) for n in widths if pipeline(Tile(n), operands, gpu).stages >= 2), NARROW)

@@ -5,8 +5,8 @@
 // in shared memory, which tells each ranker how many of an expert's slots come before its run. The
 // rankers then place their runs independently, 32 slots at a time. Reference: cumoe.reference.plan.
 //
-// For a fused LAYER the result is the GEMMs' tile list instead of groups, and dead rows stay
-// unmarked. With QUANTIZE, the blocks after the sorters quantize the layer's input to FP8_GROUP.
+// For a fused LAYER it also builds the GEMMs' tile list, and one more group with all live rows;
+// dead rows stay unmarked. With QUANTIZE, further blocks quantize the layer's input to FP8_GROUP.
 //
 // Constants: Id; Entry, the type of the expert map, if MAPPED; LAYER; In and ALIGNED, if QUANTIZE.
 #include "fp8.cuh"
@@ -154,10 +154,10 @@ DEVICE int sum_counts(const PlanParams& p, Table table) {
     }
     const int start = scan.exclusive(exists ? reserved(p.layout, wanted) : 0);
     if (exists) table.start(expert) = start;
-    if (!LAYER && exists && blockIdx.x == 0) {
+    if (exists && blockIdx.x == 0) {
       p.layout.starts[expert] = start;
       p.layout.counts[expert] = kept(p.layout, wanted);
-      p.layout.overflow[expert] = wanted - kept(p.layout, wanted);
+      if (!LAYER) p.layout.overflow[expert] = wanted - kept(p.layout, wanted);
     }
   }
   return scan.total;
@@ -249,7 +249,9 @@ extern "C" __global__ void __launch_bounds__(1024, 1) plan(const PlanParams p) {
   rank(p, run, table, warp);
 
   if (!LAYER) mark_dead_rows(p, table, used);
-  if (LAYER && blockIdx.x == 0)
+  if (LAYER && blockIdx.x == 0) {
+    if (threadIdx.x == 0) p.layout.starts[p.ids.experts] = 0, p.layout.counts[p.ids.experts] = used;
     build_tile_list(p.tiles, p.ids.experts,
                     [&](int expert) { return int2{table.start(expert), table.total(expert)}; });
+  }
 }

@@ -10,7 +10,6 @@ using i8 = signed char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
-using i8 = signed char;
 using i64 = long long;
 using bf16 = __nv_bfloat16;
 using f16 = __half;

@@ -53,7 +53,7 @@ def test_run_a_checkpoint(folder, k, experts, least, most, device, capsys):
     assert (status, errors) == (0, [])
     assert list(report) == ["Device", "Layer", "Kernels", "Load", "Time", "Error"]
     assert ("CPU" if device == "cpu" else "cuda:") in report["Device"]
-    assert ("reference" if device == "cpu" else "gemm") in report["Kernels"]
+    assert ("reference" if device == "cpu" else "gem") in report["Kernels"]
     load = [int(count) for count in report["Load"].partition(":")[2].split()]
     assert (len(load), sum(load)) == (experts, 50 * k)
     assert number(report["Time"]) > 0

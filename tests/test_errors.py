@@ -231,10 +231,9 @@ class TestOnGpu:
 
     def test_what_the_kernels_lack_raises_before_any_launch(self, a):
         floats = a.zeros(6, 256, dtype=FP32)
-        odd_blocks = cumoe.QArray(a.q.data, a.zeros(6, 6), cumoe.Format("e4m3", (1, 48)))
+        odd_blocks = cumoe.QArray(a.q.data, a.zeros(6, 7), cumoe.Format("e4m3", (1, 40)))
         calls = [
             lambda: cumoe.matmul(floats, floats),
-            lambda: cumoe.matmul(a.int4, a.q),
             lambda: cumoe.matmul(a.x, odd_blocks),
             lambda: cumoe.route(floats, 2, n_groups=64),
             lambda: a.moe(x=floats),

@@ -26,6 +26,7 @@ LAYERS = [
     ["tiles"],
     ["experts"],
     ["activations", "groups", "qarray"],
+    ["scaling"],
     ["checks", "packing", "values"],
     ["formats", "interop"],
 ]

@@ -1,22 +1,30 @@
-"""Launching kernels_cu/gemm.cu, for `matmul` and for the fused layer."""
+"""Launching kernels_cu/gemm.cu and gemv.cu, for `matmul` and for the fused layer."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from .. import tiles
 from ..activations import IDENTITY, KINDS, Activation
-from ..formats import E4M3, DType
+from ..formats import UINT8, DType, ceil_div
 from ..runtime import device
 from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.launch import launch
 from ..runtime.sources import struct
 from ..runtime.tensor_map import TensorMap, tensor_map
-from ..tiles import HALF_ROWS, Tile
+from ..tiles import HALF_ROWS, THIN, Gpu, Operands, Tile
 from .activation import activation_params
 from .operands import Weights
 from .scratch import Scratch
 
-_THREADS = 384
 _BAND_BYTES = 16
+_GEMM_THREADS = 384
+_GEMV_THREADS = 256
+_GEMV_RESIDENT = 2
+
+
+def current_gpu() -> Gpu:
+    index = device.current()
+    return tiles.within_limits(Gpu.of(device.architecture(index), device.shared_bytes(index)))
 
 
 class Work:
@@ -28,60 +36,97 @@ class Work:
     """
 
     def __init__(
-        self, scratch: Scratch, tile: Tile, rows: int, experts: int, gemms: int, split: bool = True
+        self,
+        scratch: Scratch,
+        gpu: Gpu,
+        tile: Tile,
+        rows: int,
+        experts: int,
+        gemms: int = 1,
+        split: bool = True,
     ) -> None:
-        self.tile, self.rows = tile, rows
+        self.gpu, self.tile, self.rows = gpu, tile, rows
         self.blocks = device.multiprocessors(device.current()) // tile.cluster * tile.cluster
-        capacity, counters = tile.most_pieces(rows, experts), 1 + self.blocks
+        capacity, counters = tile.most_pieces(rows, experts), (tile != THIN) * (1 + self.blocks)
         bands, pieces = scratch.take(capacity * _BAND_BYTES), scratch.take(4)
         first = scratch.take(4 * gemms * counters)
-        partials = scratch.take(4 * self.blocks * tile.rows * 2 * HALF_ROWS)
+        partials = scratch.take((tile != THIN) * 4 * self.blocks * tile.rows * 2 * HALF_ROWS)
         self.tile_list = struct("TileList")(
             bands, pieces, first, gemms * counters, tile.rows, capacity
         )
         splits = tile.max_splits if split else 1
         self.schedules = [
-            struct("Schedule")(bands, pieces, first + 4 * i * counters, partials, splits, i > 0)
+            struct("Schedule")(
+                bands, pieces, first + 4 * i * counters, partials, splits, i > 0, capacity
+            )
             for i in range(gemms)
         ]
 
 
+class Epilogue(NamedTuple):
+    """Where a GEMM's rows come from, and what becomes of its sums."""
+
+    result: DType
+    activation: str = "identity"
+    gated: bool = False
+    gather: bool = False
+    weighted: bool = False
+    biased: bool = False
+
+
+def _constants(operands: Operands, epilogue: Epilogue) -> dict[str, DType | int]:
+    return {
+        "Token": operands.token,
+        "Weight": operands.weight,
+        "Result": epilogue.result,
+        "TOKEN_GROUPS": operands.token_groups,
+        "SCALING": int(operands.scaling),
+        "Scale": operands.scale,
+        "GROUP": operands.group,
+        "Zero": UINT8 if operands.zero is None else operands.zero,
+        "ZEROS": operands.zero is not None,
+        "FACTORS": operands.factors,
+        "ACTIVATION": KINDS.index(epilogue.activation),
+        "GATED": epilogue.gated,
+        "GATHER": epilogue.gather,
+        "WEIGHTED": epilogue.weighted,
+        "BIASED": epilogue.biased,
+    }
+
+
 @cache
-def gemm_kernel(
-    tile: Tile,
-    element: DType,
-    result: DType,
-    *,
-    activation: str = "identity",
-    gated: bool = False,
-    gather: bool = False,
-    weighted: bool = False,
-    biased: bool = False,
-    row_scales: bool = False,
-) -> CudaKernel:
+def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) -> CudaKernel:
+    pipeline = tiles.pipeline(tile, operands, gpu)
     return cuda_kernel(
         "gemm.cu",
         "gemm",
-        Element=element,
-        Result=result,
+        **_constants(operands, epilogue),
+        HOPPER=gpu.hopper,
         ROWS=tile.rows,
-        STAGES=tile.stages,
+        TOKENS_AS_M=operands.plain_fp8 and tile.rows == HALF_ROWS,
         CLUSTER=tile.cluster,
-        RESIDENT=tile.resident,
         BOX_ROWS=tile.box_rows,
-        SHARED_BYTES=tile.shared_bytes(element == E4M3),
-        ACTIVATION=KINDS.index(activation),
-        GATED=gated,
-        GATHER=gather,
-        WEIGHTED=weighted,
-        BIASED=biased,
-        ROW_SCALES=row_scales,
+        STAGES=pipeline.stages,
+        STAGING_ROWS=pipeline.staging_rows,
+        SHARED_BYTES=pipeline.shared_bytes,
     )
+
+
+@cache
+def gemv_kernel(operands: Operands, epilogue: Epilogue, splits: int) -> CudaKernel:
+    return cuda_kernel("gemv.cu", "gemv", **_constants(operands, epilogue), SPLITS=splits)
+
+
+def gemv_splits(operands: Operands, columns: int) -> int:
+    """The warps that share a row: up to eight, each with 256 bytes of it or more."""
+    batches = ceil_div(columns * operands.weight_bits, 8 * 256)
+    return min(1 << batches.bit_length() - 1, 8)
 
 
 def gemm(
     work: Work,
     index: int,
+    operands: Operands,
     tokens: Any,
     weights: Weights,
     out: Any,
@@ -89,29 +134,29 @@ def gemm(
     activation: Activation = IDENTITY,
 ) -> None:
     """Launch GEMM `index` of `work`, from a `Tokens` to an `Output` of type `result`."""
-    tile, gather = work.tile, bool(tokens.slots)
-    kernel = gemm_kernel(
-        tile,
-        weights.element,
-        result,
-        activation=activation.kind,
-        gated=weights.gated,
-        gather=gather,
-        weighted=bool(tokens.slot_weights),
-        biased=weights.biased,
-        row_scales=weights.row_scales,
+    tile, gpu, (features, columns) = work.tile, work.gpu, weights.shape
+    gated, gather = len(weights.matrices) == 2, tokens.slots_per_token > 0
+    epilogue = Epilogue(
+        result, activation.kind, gated, gather, bool(tokens.slot_weights), weights.biased
     )
-    maps = (TensorMap * 3)(*weights.maps)
-    if not gather:
-        sizes = tokens.row_bytes, work.rows, 1
-        maps[2] = tensor_map(tokens.data, sizes, (tokens.stride, tokens.stride), tile.box_rows)
     params = struct("GemmParams")(
         tokens,
         weights.halves,
-        weights.features,
+        features,
+        columns,
         activation_params(activation),
         out,
         work.schedules[index],
     )
-    shared = tile.shared_bytes(weights.element == E4M3)
-    launch(kernel, work.blocks, _THREADS, maps, params, shared=shared)
+    if tile == THIN:
+        kernel = gemv_kernel(operands, epilogue, gemv_splits(operands, columns))
+        launch(kernel, _GEMV_RESIDENT * work.blocks, _GEMV_THREADS, params)
+        return
+
+    maps = (TensorMap * 3)(*weights.maps(operands.weight_bytes) if gpu.hopper else ())
+    if gpu.hopper and not gather:
+        sizes = columns * operands.token.itemsize, work.rows, 1
+        maps[2] = tensor_map(tokens.data, sizes, (tokens.stride,) * 2, (128, tile.box_rows))
+    kernel = gemm_kernel(operands, epilogue, tile, gpu)
+    shared = tiles.pipeline(tile, operands, gpu).shared_bytes
+    launch(kernel, work.blocks, _GEMM_THREADS, maps, params, shared=shared)

@@ -14,8 +14,10 @@ from ..qarray import Operand, QArray, packed, storage
 from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.launch import address, launch
 from ..runtime.sources import struct
-from .gemm import Work, gemm
-from .operands import check_pair, element, tokens_of, weights_of
+from .gemm import Work, current_gpu, gemm
+from .operands import Weights, check_pair, is_plain, tokens_of
+from .quantization import dequantize
+from .reordering import reorder
 from .scratch import Scratch
 
 
@@ -30,33 +32,41 @@ def matmul(
 ) -> Array:
     """See `cumoe.matmul`."""
     check_pair("matmul", "a and w", storage(a), storage(w))
+    default = BF16 if isinstance(a, QArray) else a.dtype
     if out is None:
-        dtype = dtype or (BF16 if isinstance(a, QArray) else a.dtype)
-        out = cupy.empty((*a.shape[:-1], w.shape[-2]), dtype)
+        out = cupy.empty((*a.shape[:-1], w.shape[-2]), dtype or default)
     if not out.size:
         return out
 
-    rows, experts = math.prod(a.shape[:-1]), math.prod(w.shape[:-2])
-    a, w = as_rows(a, element(w)), packed(w)
-    bias = None if bias is None else packing.contiguous(bias, FP32)
-    weights = weights_of((w, bias))
-    most_rows = rows // experts if groups is None else rows
-    problem = tiles.Problem(experts, rows, most_rows, weights.row_scales)
-    tile = tiles.choose_tile(problem)
+    rows, experts, gpu = math.prod(a.shape[:-1]), math.prod(w.shape[:-2]), current_gpu()
+    weights = Weights(((packed(w), None if bias is None else packing.contiguous(bias, FP32)),))
+    half = weights.half_type(default)
+    if isinstance(a, QArray) and not (is_plain(a) and weights.takes(a.format, gpu)):
+        a = dequantize(a, half, groups=groups)
+    a = as_rows(a, half)
+    if weights.order is not None:
+        a = reorder(a, weights.order, groups, out=packing.empty_aligned(a.shape, half))
 
-    Work(measure := Scratch(), tile, rows, experts, gemms=1)
-    memory = cupy.empty(measure.size, UINT8)
-    work = Work(Scratch(address(memory)), tile, rows, experts, gemms=1)
-    _build_tile_list(work, groups, experts)
-    output = struct("Output")(address(out), stride=weights.features)
-    gemm(work, 0, tokens_of(a), weights, output, out.dtype)
+    operands = weights.by(storage(a))
+    most_rows = rows // experts if groups is None else rows
+    problem = tiles.Problem(experts, rows, most_rows, (operands,), a.shape[1] % 32 == 0)
+    tile = tiles.choose_tile(problem, gpu)
+    Work(measure := Scratch(), gpu, tile, rows, experts)
+    work = Work(scratch := Scratch(cupy.empty(measure.size, UINT8)), gpu, tile, rows, experts)
+    if tile == tiles.THIN and groups is None and most_rows <= tile.rows:
+        work.schedules[0] = struct("Schedule")(capacity=experts, rows=most_rows)
+    else:
+        _build_tile_list(work, groups, experts)
+    output = struct("Output")(address(out), stride=weights.shape[0])
+    gemm(work, 0, operands, tokens_of(a), weights, output, out.dtype)
+    del scratch  # it had to outlive the launches
     return out
 
 
-def as_rows(a: Operand, wanted: DType) -> Operand:
-    """`a` as one packed matrix of `wanted` elements. A copy of activations is never kept."""
+def as_rows(a: Operand, half: DType) -> Operand:
+    """`a` as one aligned matrix, of `half` unless it is quantized. No copy is kept."""
     if not isinstance(a, QArray):
-        return packing.aligned(a.astype(wanted, copy=False).reshape(-1, a.shape[-1]))
+        return packing.aligned(a.astype(half, copy=False).reshape(-1, a.shape[-1]))
     data, scale, format = a.data, packing.float32(a.scale), a.format
     if a.ndim == 3:
         steps = scale.shape[-1]

@@ -13,6 +13,7 @@ from ..runtime.compile import Kernel, cuda_kernel
 from ..runtime.launch import address, launch
 from ..runtime.sources import struct
 from . import segments
+from .scratch import Matrix
 from .strides import row_stride
 
 MAX_SORTERS = 32
@@ -105,8 +106,9 @@ def plan_layer(
     *,
     rows: int,
     slots: int,
+    groups: tuple[int, int],
     tile_list: Any,
-    quantize: tuple[Array, int, int, int] | None = None,
+    quantize: tuple[Array, Matrix] | None = None,
     head_start: Array | None = None,
 ) -> None:
     """The compact plan of a fused layer, its tile list and its quantized input, in one launch.
@@ -114,9 +116,9 @@ def plan_layer(
     Args:
         rows: The address of `int32 [T * k]`, for each slot's row or -1.
         slots: The address of `int32 [T * k]`, for each live row's slot.
+        groups: Those of two `int32 [E + 1]`, for the starts and counts of each expert, then of all.
         tile_list: The `TileList` to build.
-        quantize: `(x, codes, codes_stride, scales)`, to quantize `x [T, H]` to `FP8_GROUP`: the
-            address of the codes, the bytes between their rows, and that of contiguous scales.
+        quantize: An array `[T, H]`, and a matrix in `FP8_GROUP` to fill from it.
         head_start: Aligned weights `[E, N, K]` that the next kernel reads, to begin fetching.
     """
     max_threads = MAX_THREADS if quantize is None else MAX_QUANTIZING_THREADS
@@ -124,20 +126,19 @@ def plan_layer(
     params = struct("PlanParams")(
         _ids(ids, num_experts, expert_offset, expert_map), split[1:], rows, slots, tiles=tile_list
     )
-    if head_start is not None and head_start.strides[1] == head_start.shape[2] * head_start.itemsize:
-        expert_bytes = head_start.shape[1] * head_start.strides[1]
-        params.head_start = address(head_start), head_start.strides[0], expert_bytes, HEAD_START_BLOCKS
+    params.layout.starts, params.layout.counts = groups
+    if head_start is not None and (first := head_start[0]).flags.c_contiguous:
+        stride = head_start.strides[0]
+        params.head_start = address(head_start), stride, first.nbytes, HEAD_START_BLOCKS
     if quantize is None:
         _launch(plan_kernel(ids.dtype, _dtype(expert_map), True), split, params)
         return
-    x, codes, codes_stride, scales = quantize
-    x = segments.readable(x)
-    scales_stride = ceil_div(x.shape[1], 128) * FP32.itemsize
+    x, out = segments.readable(quantize[0]), quantize[1]
     params.input = struct("PlanInput")(
         segments.extent(x.shape),
         segments.matrices(x),
-        (codes, 0, codes_stride, 1),
-        (scales, 0, scales_stride, FP32.itemsize),
+        (out.data, 0, out.stride, 1),
+        (out.scales, 0, out.groups * FP32.itemsize, FP32.itemsize),
     )
     aligned = segments.is_aligned(x.shape[1], params.input.x, params.input.codes)
     kernel = plan_kernel(ids.dtype, _dtype(expert_map), True, x.dtype, aligned)

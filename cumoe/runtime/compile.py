@@ -6,11 +6,24 @@ from typing import Any
 
 import cupy
 
-from ..formats import BF16, E4M3, FP16, FP32, INT8, INT32, INT64, UINT8, DType
+from .. import formats
+from ..formats import DType
 from . import sources
 
-_TYPES = {BF16: "bf16", FP16: "f16", FP32: "float", E4M3: "e4m3", INT32: "int"}
-_TYPES |= {INT64: "i64", INT8: "i8", UINT8: "u8"}
+_TYPES = {
+    formats.BF16: "bf16",
+    formats.FP16: "f16",
+    formats.FP32: "float",
+    formats.E4M3: "e4m3",
+    formats.E5M2: "e5m2",
+    formats.E8M0: "e8m0",
+    formats.E2M1: "e2m1",
+    formats.UINT4: "u4",
+    formats.UINT8: "u8",
+    formats.INT8: "i8",
+    formats.INT32: "int",
+    formats.INT64: "i64",
+}
 
 
 def options(architecture: int) -> tuple[str, ...]:

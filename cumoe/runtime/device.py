@@ -27,6 +27,12 @@ def multiprocessors(index: int) -> int:
 
 
 @cache
+def shared_bytes(index: int) -> int:
+    """The most that one block may have."""
+    return int(cupy.cuda.Device(index).attributes["MaxSharedMemoryPerBlockOptin"])
+
+
+@cache
 def architecture(index: int) -> int:
     """The compute capability, as in `sm_90`."""
     found = int(cupy.cuda.Device(index).compute_capability)

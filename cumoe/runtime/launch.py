@@ -53,8 +53,7 @@ def launch(kernel: Kernel, blocks: int, threads: int, *arguments: Any, shared: i
 @cache
 def _loaded(kernel: Kernel, index: int) -> Any:
     loaded = kernel.load(device.architecture(index))
-    limit = cupy.cuda.Device(index).attributes["MaxSharedMemoryPerBlockOptin"]
-    loaded.max_dynamic_shared_size_bytes = limit - loaded.shared_size_bytes
+    loaded.max_dynamic_shared_size_bytes = device.shared_bytes(index) - loaded.shared_size_bytes
     return loaded
 
 

@@ -8,22 +8,26 @@ from cuda.bindings import driver
 
 from .device import ok
 
-BOX_BYTES = 128
+_SWIZZLES = {
+    64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+}
 
 TensorMap = ctypes.c_uint8 * 128
 
 
 @lru_cache(4096)
 def tensor_map(
-    pointer: int, sizes: tuple[int, int, int], strides: tuple[int, int], box_rows: int
+    pointer: int, sizes: tuple[int, int, int], strides: tuple[int, int], box: tuple[int, int]
 ) -> Any:
-    """A map of a stack of matrices of bytes, whose boxes are `box_rows` by 128 bytes, swizzled.
+    """A map of a stack of matrices of bytes, which loads in swizzled boxes.
 
     What lies past an edge loads as zero.
 
     Args:
         sizes: The bytes in a row, the rows in a matrix, and the matrices.
         strides: The bytes between rows and between matrices, both multiples of 16.
+        box: The bytes in a row of a box, 64 or 128, and its rows.
     """
     encoded = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -31,10 +35,10 @@ def tensor_map(
         pointer,
         [driver.cuuint64_t(size) for size in sizes],
         [driver.cuuint64_t(stride) for stride in strides],
-        [driver.cuuint32_t(side) for side in (BOX_BYTES, box_rows, 1)],
+        [driver.cuuint32_t(side) for side in (*box, 1)],
         [driver.cuuint32_t(1) for _ in sizes],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        _SWIZZLES[box[0]],
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

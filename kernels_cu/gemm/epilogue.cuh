@@ -2,7 +2,8 @@
 // shared memory into whole rows, which is where FP8 results find their scale.
 #pragma once
 #include "fp8.cuh"
-#include "gemm/mainloop.cuh"
+#include "gemm/decoders.cuh"
+#include "gemm/sums.cuh"
 
 constexpr bool REQUANTIZED = is_same<Result, e4m3>;
 constexpr int RESULT_HALVES = GATED ? 1 : 2;
@@ -18,10 +19,9 @@ template <Side M> DEVICE void finish_sums(const GemmParams& p, const Tile& tile,
     UNROLL for (int i = base; i < base + 8; ++i) {
       UNROLL for (int half = 0; half < 2; ++half) {
         float& sum = sums.at[half][i];
-        if (WEIGHTED) sum *= p.tokens.slot_weights[p.tokens.slots[tile.row + min(sums.row(i), rows - 1)]];
-        const int feature = tile.first_feature(half) + sums.feature(i);
-        if (const float* bias = p.halves[half].bias; BIASED && bias && feature < p.features)
-          sum += bias[i64(tile.expert) * p.features + feature];
+        if (DECODED && TOKEN_BITS == 16) sum *= POWER<SHRINK<Token>>;
+        const int row = tile.row + min(sums.row(i), rows - 1);
+        sum = finish_sum(p, tile.expert, half, tile.first_feature(half) + sums.feature(i), row, sum);
         if (!GATED) sum = activation(sum);
       }
       if (GATED) sums.at[0][i] = activation(sums.at[0][i], sums.at[1][i]);
@@ -43,7 +43,7 @@ DEVICE uint4& staged(Shared& s, int row, int chunk) { return s.staging[row][chun
 
 // Each warp writes out eight staged rows, which are the tile's from `first` on. Half a warp has a row.
 DEVICE void store_rows(Shared& s, const GemmParams& p, int tile_row, int first, int rows, int first_feature) {
-  if (first >= rows) return;
+  if (first >= rows || threadIdx.x / 32 * 8 >= STAGING_ROWS) return;
   const int chunk = lane_id() % 16, feature = first_feature + 8 * chunk, valid = p.features - feature;
   uint4 loaded[4];
   UNROLL for (int pass = 0; pass < 4; ++pass)
@@ -90,9 +90,15 @@ DEVICE void store_half(Shared& s, const GemmParams& p, int tile_row, int rows, i
     sync_consumers();
     UNROLL for (int row = 0; row < STAGING_ROWS && first + row < WIDEST_N; row += 16) {
       const float* v = &sums.at[half][(first + row) / 2];
-      ptx::stmatrix<true>(&staged(s, row + matrix / 2 * 8 + lane_id() % 8, 2 * warp + matrix % 2),
-                          {pack<Staged>(v[0], v[1]), pack<Staged>(v[2], v[3]),
-                           pack<Staged>(v[4], v[5]), pack<Staged>(v[6], v[7])});
+      if constexpr (HOPPER)
+        ptx::stmatrix<true>(&staged(s, row + matrix / 2 * 8 + lane_id() % 8, 2 * warp + matrix % 2),
+                            {pack<Staged>(v[0], v[1]), pack<Staged>(v[2], v[3]),
+                             pack<Staged>(v[4], v[5]), pack<Staged>(v[6], v[7])});
+      else
+        UNROLL for (int i = 0; i < 8; ++i) {
+          uint4& chunk = staged(s, row + sums.row(i), sums.feature(i) / 8);
+          reinterpret_cast<Staged*>(&chunk)[sums.feature(i) % 8] = Staged(v[i]);
+        }
     }
     sync_consumers();
     store_rows(s, p, tile_row, first + 8 * warp, rows, first_feature);

@@ -1,144 +1,154 @@
-// The two consumer warpgroups' loops along K.
+// The consumers' loops along K.
 #pragma once
-#include "gemm/pipeline.cuh"
-#include "ptx/wgmma.cuh"
-
-// A thread's sums for each half of a tile. Which of the tile's two sides is wgmma's M decides what
-// they stand for. Each warpgroup takes 64 of that side's 128, and all of the other side.
-enum class Side { tokens, weights };
-
-template <Side M> struct Sums {
-  static constexpr int SIZE = (M == Side::tokens ? HALF_ROWS : WIDEST_N) / 2;
-  float at[2][SIZE] = {};
-
-  static DEVICE int m(int i) { return threadIdx.x / 32 * 16 + lane_id() / 4 + 8 * (i / 2 % 2); }
-  static DEVICE int n(int i) { return 8 * (i / 4) + 2 * (lane_id() % 4) + i % 2; }
-  static DEVICE int row(int i) { return M == Side::tokens ? m(i) : n(i); }
-  static DEVICE int feature(int i) { return M == Side::tokens ? n(i) : m(i); }
-
-  // Whether sum i may belong to one of the tile's rows. It is the same in every thread.
-  static DEVICE bool in_use(int i, int rows) { return M == Side::tokens || i / 8 * 16 < rows; }
-};
-
-template <int N, int SIZE> DEVICE void pin(float (&d)[SIZE]) {
-  UNROLL for (int i = 0; i < N / 2; ++i) ptx::pin(d[i]);
-}
-
-DEVICE const Stage& wait_for_stage(Shared& s, const Cursor& at) {
-  ptx::mbarrier_wait(s.full[at.stage], at.phase);
-  if (GATHER) ptx::fence_proxy_async();
-  return s.ring[at.stage];
-}
-
-template <int N, Side M, int SIZE>
-DEVICE void multiply_half(float (&d)[SIZE], const Stage& stage, int half, int warpgroup, bool add) {
-  const u64 tokens = ptx::descriptor(stage.tokens[M == Side::tokens ? 64 * warpgroup : 0]);
-  const u64 weights = ptx::descriptor(stage.weights[half][M == Side::tokens ? 0 : 64 * warpgroup]);
-  const u64 a = M == Side::tokens ? tokens : weights, b = M == Side::tokens ? weights : tokens;
-  UNROLL for (int k = 0; k < 4; ++k) ptx::wgmma<Element, N>(d, a + 2 * k, b + 2 * k, add || k);
-}
-
-// 16-bit operands add up in the tensor core. One step stays in flight while the next is issued.
-template <int N, Side M> DEVICE void accumulate(Shared& s, Cursor& at, int steps, Sums<M>& sums) {
-  const int warpgroup = uniform(threadIdx.x / 128);
-  int previous = 0;
-  pin<N>(sums.at[0]), pin<N>(sums.at[1]);
-  NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
-    const Stage& stage = wait_for_stage(s, at);
-    ptx::wgmma_fence();
-    UNROLL for (int half = 0; half < 2; ++half)
-      multiply_half<N, M>(sums.at[half], stage, half, warpgroup, true);
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<1>();
-    if (i > 0) release(s, previous);
-    previous = at.stage;
-  }
-  ptx::wgmma_wait<0>();
-  pin<N>(sums.at[0]), pin<N>(sums.at[1]);
-  release(s, previous);
-}
+#include "gemm/products.cuh"
 
 // FP8 products leave the tensor core after every step, to be scaled and added in float32: its own
-// accumulator keeps only about 14 bits. One warpgroup multiplies while the other adds.
-template <int N, Side M> DEVICE void start_products(float (&d)[N / 2], const Stage& stage, int half, int warpgroup) {
-  ptx::wgmma_fence();
-  multiply_half<N, M>(d, stage, half, warpgroup, false);
-  ptx::wgmma_commit();
-}
+// accumulator keeps only about 14 bits. INT8 ones stay there, unless their scales change along K.
+constexpr bool PROMOTED =
+    TOKEN_BITS == 8 && (!is_same<Token, i8> || IN_REGISTERS || TOKEN_GROUPS || BLOCK_SCALES || TABLE);
 
-template <int N> DEVICE void finish_products(float (&d)[N / 2]) {
-  ptx::wgmma_wait<0>();
-  pin<N>(d);
-}
-
-// Full tiles are bound by the tensor core, which idles if both warpgroups are between products. So
-// all but the additions happens while a product is in flight, the wait for the next step included.
-template <int N>
-DEVICE void accumulate_scaled(Shared& s, Cursor& at, int steps, Sums<Side::tokens>& sums, const GemmParams&, const Tile&) {
+// Both operands in shared memory. One step stays in flight while the next is issued.
+template <int N> DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
   const int warpgroup = uniform(threadIdx.x / 128);
+  Product totals[2][N / 2] = {};
+  int previous = 0;
+  pin<N>(totals);
+  NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
+    wait_for_stage(s, at);
+    begin_products();
+    UNROLL for (int half = 0; half < 2; ++half)
+      multiply_half<N, Side::weights>(totals[half], s.ring[at.stage], half, warpgroup, true);
+    commit_products();
+    await_products<1>();
+    release(s, previous, i > 0);
+    previous = at.stage;
+  }
+  await_products<0>();
+  pin<N>(totals);
+  release(s, previous);
+  UNROLL for (int half = 0; half < 2; ++half)
+    UNROLL for (int i = 0; i < N / 2; ++i) sums.at[half][i] = totals[half][i];
+}
+
+// 16-bit tokens, and weights through registers. One run is decoded while the last is multiplied,
+// but not across steps: ptxas would run out of registers. The sums stay as the decoder shrank them.
+template <int N>
+DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
+  NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
+    wait_for_stage(s, at);
+    WeightReader<> readers[2];
+    pin<N>(sums.at);
+    UNROLL for (int run = 0; run < RUNS; ++run) {
+      Run weights[2];
+      if (run > 1) await_products<1>();
+      UNROLL for (int half = 0; half < 2; ++half)
+        readers[half].read(weights[half], s, at.stage, half, run);
+      multiply_run<N>(sums.at, weights, s.ring[at.stage], run, true);
+      commit_products();
+    }
+    await_products<0>();
+    pin<N>(sums.at);
+    release(s, at.stage);
+  }
+}
+
+// Full FP8 tiles are bound by the tensor core, which idles if both warpgroups are between products.
+// So all but the additions happens while a product is in flight, the wait for the next step too.
+template <int N> DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::tokens>& sums) {
+  const int warpgroup = uniform(threadIdx.x / 128);
+  float products[1][N / 2];
   const auto next_factors = [&]() -> float4 {
     wait_for_stage(s, at);
-    const StepScales& scales = s.scales[at.slot];
-    const float upper = scales.tokens[sums.row(0)], lower = scales.tokens[sums.row(2)];
-    const float2 halves = reinterpret_cast<const float2&>(scales.halves);
-    return {upper * halves.x, lower * halves.x, upper * halves.y, lower * halves.y};
+    const float* tokens = s.token_scales[at.slot];
+    const float upper = TOKEN_GROUPS ? tokens[sums.row(0)] : 1.f;
+    const float lower = TOKEN_GROUPS ? tokens[sums.row(2)] : 1.f;
+    const float first = weight_scale(s, at.stage, 0, 0), second = weight_scale(s, at.stage, 1, 0);
+    return {upper * first, lower * first, upper * second, lower * second};
   };
-  float products[N / 2];
+  const auto start = [&](int stage, int half) {
+    begin_products();
+    multiply_half<N, Side::tokens>(products[0], s.ring[stage], half, warpgroup, false);
+    commit_products();
+  };
+  const auto finish = [&] { await_products<0>(), pin<N>(products); };
   const auto add = [&](int half, float upper, float lower) {
-    UNROLL for (int i = 0; i < N / 2; ++i) sums.at[half][i] += (i & 2 ? lower : upper) * products[i];
+    UNROLL for (int i = 0; i < N / 2; ++i) sums.at[half][i] += (i & 2 ? lower : upper) * products[0][i];
   };
 
   float4 factors = next_factors();
   NO_UNROLL for (int left = steps; left > 0; --left) {
     const int stage = at.stage;
     const float4 now = factors;
-    start_products<N, Side::tokens>(products, s.ring[stage], 0, warpgroup);
-    finish_products<N>(products);
+    start(stage, 0);
+    finish();
     add(0, now.x, now.y);
-    start_products<N, Side::tokens>(products, s.ring[stage], 1, warpgroup);
+    start(stage, 1);
     at.advance();
     if (left > 1) factors = next_factors();
-    finish_products<N>(products);
+    finish();
     release(s, stage);
     add(1, now.z, now.w);
   }
 }
 
 // With weights as M, a thread's products span N / 4 tokens and two rows of weights.
-template <int N>
-DEVICE void accumulate_scaled(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums, const GemmParams& p, const Tile& tile) {
+template <int N> DEVICE void read_token_scales(float (&to)[1][N / 4], const float* scales, float factor) {
+  UNROLL for (int j = 0; j < N / 8; ++j) {
+    const float2 pair = reinterpret_cast<const float2&>(scales[Sums<Side::weights>::row(4 * j)]);
+    to[0][2 * j] = factor * pair.x, to[0][2 * j + 1] = factor * pair.y;
+  }
+}
+
+// One warpgroup multiplies while the other decodes and adds.
+template <int N> DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
   const int warpgroup = uniform(threadIdx.x / 128);
-  float products[N / 2];
   NO_UNROLL for (int step = 0; step < steps; ++step, at.advance()) {
-    const Stage& stage = wait_for_stage(s, at);
-    const StepScales& scales = s.scales[at.slot];
+    wait_for_stage(s, at);
     UNROLL for (int half = 0; half < 2; ++half) {
-      start_products<N, Side::weights>(products, stage, half, warpgroup);
-      float by_row[2] = {1.f, 1.f}, by_token[N / 4];
-      if (ROW_SCALES) UNROLL for (int j = 0; j < 2; ++j) {
-        const int feature = tile.first_feature(half) + sums.feature(2 * j);
-        const i64 column = i64(tile.first_step + step) * p.halves[half].scales.step_stride;
-        by_row[j] = weight_scales(p, half, tile.expert, feature)[column];
+      Product products[1][N / 2];
+      WeightReader<> reader;
+      reader.start(s, at.stage, half);
+      if constexpr (IN_REGISTERS) {
+        Run weights[RUNS];
+        UNROLL for (int run = 0; run < RUNS; ++run) {
+          reader.read(weights[run], s, at.stage, half, run);
+          multiply_run<N>(products, weights + run, s.ring[at.stage], run, run > 0);
+        }
+      } else {
+        begin_products();
+        multiply_half<N, Side::weights>(products[0], s.ring[at.stage], half, warpgroup, false);
       }
-      UNROLL for (int j = 0; j < N / 8; ++j) {
-        const float by_half = ROW_SCALES ? 1.f : scales.halves[half];
-        const float2 pair = reinterpret_cast<const float2&>(scales.tokens[sums.row(4 * j)]);
-        by_token[2 * j] = by_half * pair.x, by_token[2 * j + 1] = by_half * pair.y;
+      commit_products();
+      float by_token[1][N / 4];
+      if (TOKEN_GROUPS) {
+        read_token_scales<N>(by_token, s.token_scales[at.slot], TABLE ? 1.f : reader.remaining[0]);
+        pin<N / 2>(by_token);
       }
-      pin<N / 2>(by_token);
-      finish_products<N>(products);
+      await_products<0>();
+      pin<N>(products);
       if (half == 1) release(s, at.stage);
-      UNROLL for (int i = 0; i < N / 2; ++i)
-        sums.at[half][i] += by_token[i / 4 * 2 + i % 2] * by_row[i / 2 % 2] * products[i];
+      UNROLL for (int i = 0; i < N / 2; ++i) {
+        const float by_row = TABLE || !TOKEN_GROUPS ? reader.remaining[i / 2 % 2] : 1.f;
+        const float factor = TOKEN_GROUPS ? by_row * by_token[0][i / 4 * 2 + i % 2] : by_row;
+        sums.at[half][i] += factor * products[0][i];
+      }
     }
   }
 }
 
+// A scale for a whole row is applied once. The last step's slot outlasts its stage.
+template <int N, Side M> DEVICE void scale_rows(Shared& s, const Cursor& at, Sums<M>& sums) {
+  const float* scales = s.token_scales[(at.slot - 1) & (SCALE_SLOTS - 1)];
+  UNROLL for (auto& half : sums.at)
+    UNROLL for (int i = 0; i < N / 2; ++i) half[i] *= scales[sums.row(i)];
+}
+
 // Runs the narrowest loop, from N on, that covers the tile's rows.
-template <int N, Side M>
-DEVICE void multiply(Shared& s, Cursor& at, const GemmParams& p, const Tile& tile, int rows, Sums<M>& sums) {
+template <int N, Side M> DEVICE void multiply(Shared& s, Cursor& at, int steps, int rows, Sums<M>& sums) {
   if constexpr (M == Side::weights && N < WIDEST_N)
-    if (rows > N) return multiply<(N < 16 ? 16 : N + 16)>(s, at, p, tile, rows, sums);
-  if constexpr (SCALED) accumulate_scaled<N>(s, at, uniform(tile.steps), sums, p, tile);
-  else accumulate<N>(s, at, uniform(tile.steps), sums);
+    if (rows > N) return multiply<(N < 16 ? 16 : N + 16)>(s, at, steps, rows, sums);
+  if constexpr (PROMOTED) add_promoted<N>(s, at, steps, sums);
+  else if constexpr (IN_REGISTERS) add_from_registers<N>(s, at, steps, sums);
+  else add_from_shared<N>(s, at, steps, sums);
+  if (TOKEN_SCALES && !TOKEN_GROUPS) scale_rows<N>(s, at, sums);
 }

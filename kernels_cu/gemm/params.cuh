@@ -1,20 +1,47 @@
-// What the host tells the GEMM, and what follows from its constants. Strides of scales and of the
-// output count elements; an axis that one scale spans has stride 0.
+// What the host tells a GEMM. Strides count bytes for codes, and elements for scales and for the
+// output. An axis that one scale spans has stride 0.
+//
+// Constants of the operands (cumoe/tiles.py):
+//   Token, Weight    the types of their codes
+//   TOKEN_GROUPS     8-bit tokens have a scale for each 128 columns, instead of each row
+//   SCALING          how the weights are scaled along K
+//   Scale, GROUP     the type of those scales, and the columns that share one
+//   Zero, ZEROS      the type of the zero points, if there are any
+//   FACTORS          each row of weights also has a float32 factor
+// and of the output (cumoe/gpu/gemm.py):
+//   Result           its type. An e4m3 Result is scaled by 1x128
+//   GATED            the two halves of the weights are gate and up
+//   ACTIVATION       a Kind
+//   GATHER           rows are found through their slots
+//   WEIGHTED         and multiplied by those slots' weights
+//   BIASED           a half has a bias
 #pragma once
 #include "activation.cuh"
 #include "gemm/tile_list.cuh"
-#include "ptx/copy.cuh"
+
+// A `block` scale spans 128 rows or a multiple. In a `table` each row has its own, and those of
+// neighbouring rows lie together, aligned to 16 bytes.
+enum class Scaling { none, block, table };  // as cumoe.tiles.Scaling
+
+constexpr bool BLOCK_SCALES = Scaling(SCALING) == Scaling::block;
+constexpr bool TABLE = Scaling(SCALING) == Scaling::table;
+
+template <class T> constexpr int BITS_OF = 8 * sizeof(T);
+template <> constexpr int BITS_OF<u4> = 4;
+template <> constexpr int BITS_OF<e2m1> = 4;
+
+constexpr int TOKEN_BITS = BITS_OF<Token>, WEIGHT_BITS = BITS_OF<Weight>;
 
 struct Scales {
-  const float* data;
+  const void* data;
   i64 expert_stride;
-  int row_stride, step_stride;
+  int row_stride, group_stride;
   int block_rows;
 };
 
 struct Tokens {
   const u8* data;
-  int stride, row_bytes;
+  int stride;
   Scales scales;
   const int* slots;           // GATHER: row r is token slots[r] / slots_per_token
   const float* slot_weights;  // WEIGHTED: row r is multiplied by slot_weights[slots[r]]
@@ -22,7 +49,10 @@ struct Tokens {
 };
 
 struct Weights {
-  Scales scales;
+  const u8* data;
+  i64 expert_stride;
+  int stride;
+  Scales scales, zeros, factors;
   const float* bias;  // [experts, features], or null
 };
 
@@ -35,55 +65,40 @@ struct Output {
 struct Schedule {
   const Band* bands;
   const int* pieces;
-  int* counters;    // zero at the start: tickets drawn, then arrivals at each split tile
-  void* partials;   // room for one tile for each block
+  int* counters;   // zero at the start: tickets drawn, then arrivals at each split tile
+  void* partials;  // room for one tile for each block
   int max_splits;
-  int early;  // the list and the weights are older than the previous kernel
+  int early;     // the list and the weights are older than the previous kernel
+  int capacity;  // of `bands`
+  int rows;      // with no `bands`: those of each of `capacity` experts
 };
 
 struct GemmParams {
   Tokens tokens;
   Weights halves[2];
-  int features;
+  int features, columns;
   ActivationParams activation;
   Output out;
   Schedule schedule;
 };
 
-struct TensorMaps {
-  ptx::TensorMap halves[2], tokens;
-};
+// The first of a row's scales.
+template <class T> DEVICE const T* row_of(const Scales& scales, int expert, int row) {
+  return static_cast<const T*>(scales.data) + expert * scales.expert_stride +
+         i64(row) * scales.row_stride;
+}
 
-constexpr bool SCALED = is_same<Element, e4m3>;
-constexpr int STEP_BYTES = 128;  // of K in one stage, which is also what one FP8 scale covers
-constexpr int HALF_ROWS = 128;
-constexpr int TILE_FEATURES = GATED ? HALF_ROWS : 2 * HALF_ROWS;
+// The token that a row of the GEMM stands for.
+DEVICE u32 token_of(const Tokens& tokens, int row) {
+  return GATHER ? __ldcg(tokens.slots + row) / u32(tokens.slots_per_token) : row;
+}
 
-// With tokens as wgmma's M side a thread needs two token scales, instead of one for every four
-// rows. So FP8 tiles that are nearly full run that way, and all others with tokens as N.
-constexpr bool TOKENS_AS_M = SCALED && ROWS == 128 && !ROW_SCALES;
-constexpr int WIDEST_N = TOKENS_AS_M ? ROWS - 32 : ROWS;
-
-constexpr int CONSUMERS = 256, TOKEN_LOADERS = 64, THREADS = 384;
-
-// One block's work: up to ROWS rows by two halves of weights, over a range of K.
-struct alignas(16) Tile {
-  int expert, row;
-  int rows;  // negative when there is no more work
-  int feature;
-  int first_step, steps;
-  int split, splits;  // which of the blocks that share this tile's K, and how many do
-  int partial;        // where the first of them leaves its sums
-  int multicast;      // the other block of the cluster has the same weights
-  int streamed;       // no other cluster will read them
-
-  // Half 1 is the same features of the second matrix, or the next features of the only one.
-  DEVICE int first_feature(int half) const { return feature + (GATED ? 0 : half * HALF_ROWS); }
-};
-
-// The scale of the first step of one row of weights. Rows past the end get the last row's.
-DEVICE const float* weight_scales(const GemmParams& p, int half, int expert, int feature) {
-  const Scales& scales = p.halves[half].scales;
-  const int block = min(feature, p.features - 1) / scales.block_rows;
-  return scales.data + expert * scales.expert_stride + i64(block) * scales.row_stride;
+// From a sum along K to the activation's input. What lies past the last feature gives 0.
+DEVICE float finish_sum(const GemmParams& p, int expert, int half, int feature, int row, float sum) {
+  const Weights& w = p.halves[half];
+  const bool exists = feature < p.features;
+  if (FACTORS) sum *= exists ? *row_of<float>(w.factors, expert, feature) : 0.f;
+  if (WEIGHTED) sum *= p.tokens.slot_weights[p.tokens.slots[row]];
+  if (BIASED && w.bias && exists) sum += w.bias[i64(expert) * p.features + feature];
+  return sum;
 }

@@ -1,45 +1,62 @@
 // Shared memory, and how the warps of a cluster hand it to each other.
 #pragma once
-#include "gemm/params.cuh"
+#include "gemm/tile.cuh"
+#include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 
 // The scheduler is at most one tile ahead of the loaders, and they are STAGES ahead at most.
-constexpr int QUEUE = 8;
+constexpr int QUEUE = 16;
 static_assert(QUEUE >= STAGES + 2);
 
-// Scales load eight steps at a time, so that a row's fill one sector, into a ring of their own.
+// Token scales load eight steps at a time, so that a row's fill one sector, into a ring of their own.
 constexpr int SCALE_RUN = 8, SCALE_SLOTS = 16;
 static_assert(SCALE_SLOTS >= SCALE_RUN + STAGES);
 
-constexpr int STAGING_ROWS = ROWS < 64 ? ROWS : 64;
+constexpr bool TOKEN_SCALES = TOKEN_BITS == 8;
 
+// What does not load by TMA is copied by the lanes of the loaders.
+constexpr bool TOKENS_BY_TMA = HOPPER && !GATHER;
+constexpr bool TOKEN_LANES_COPY = !TOKENS_BY_TMA || TOKEN_SCALES;
+constexpr bool WEIGHT_LANES_COPY = !HOPPER || BLOCK_SCALES || TABLE;
+
+// Rows are swizzled as TMA and wgmma do it, in chunks of 16 bytes.
 struct Stage {
-  u8 weights[2][HALF_ROWS][STEP_BYTES];
-  u8 tokens[ROWS][STEP_BYTES];
+  uint4 weights[2][HALF_ROWS][WEIGHT_BYTES / 16];
+  uint4 tokens[SLABS][ROWS][SLAB_BYTES / 16];
+
+  DEVICE uint4& weight_chunk(int half, u32 row, u32 chunk) {
+    return weights[half][row][chunk ^ (DECODED ? row / 2 % 4 : row % 8)];
+  }
+  DEVICE uint4& token_chunk(u32 row, u32 chunk) {
+    return tokens[chunk / 8][row][chunk % 8 ^ row % 8];
+  }
 };
 
-struct alignas(16) StepScales {
-  float tokens[ROWS], halves[2];
+template <class T, bool TABLED> struct alignas(16) StageScales {
+  T at[TABLED ? STEP_GROUPS : 1][2][TABLED ? HALF_ROWS : 1];
 };
 
 struct Shared {
   Stage ring[STAGES];
   uint4 staging[STAGING_ROWS][16];  // results on their way out: 128 16-bit features a row
-  StepScales scales[SCALED ? SCALE_SLOTS : 1];
+  StageScales<Scale, TABLE> scales[STAGES];
+  StageScales<Zero, ZEROS> zeros[STAGES];
+  alignas(16) float token_scales[SCALE_SLOTS][TOKEN_SCALES ? ROWS + 4 : 1];
   Tile queue[QUEUE];
   ptx::Barrier full[STAGES], empty[STAGES], queued[QUEUE], wanted;
 
   DEVICE void init_barriers() {
-    constexpr int TMA_LOADERS = GATHER ? 1 : 2, COPIERS = GATHER || SCALED ? TOKEN_LOADERS : 0;
-    UNROLL for (auto& barrier : full) ptx::mbarrier_init(barrier, TMA_LOADERS + COPIERS);
+    constexpr int LOADERS =
+        HOPPER + TOKENS_BY_TMA + 32 * WEIGHT_LANES_COPY + TOKEN_LOADERS * TOKEN_LANES_COPY;
+    UNROLL for (auto& barrier : full) ptx::mbarrier_init(barrier, LOADERS);
     UNROLL for (auto& barrier : empty) ptx::mbarrier_init(barrier, CLUSTER * CONSUMERS / 32);
     UNROLL for (auto& barrier : queued) ptx::mbarrier_init(barrier, 1);
     ptx::mbarrier_init(wanted, 1);
-    ptx::fence_mbarrier_init();
+    if (HOPPER) ptx::fence_mbarrier_init();
   }
 };
 
-static_assert(sizeof(Shared) <= SHARED_BYTES, "see Tile.shared_bytes in cumoe/tiles.py");
+static_assert(sizeof(Shared) <= SHARED_BYTES, "see shared_bytes in cumoe/tiles.py");
 
 // A warp's place in the ring, which runs on from tile to tile.
 struct Cursor {
@@ -70,9 +87,9 @@ DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
 DEVICE void sync_consumers() { ptx::bar_sync<1, CONSUMERS>(); }
 
 // A consumer warp is done with a stage. Both blocks of a cluster may write it, so both are told.
-DEVICE void release(Shared& s, int stage) {
+DEVICE void release(Shared& s, int stage, bool really = true) {
   __syncwarp();
-  if (lane_id() >= CLUSTER) return;
-  if (CLUSTER == 1) ptx::mbarrier_arrive(s.empty[stage]);
-  else ptx::mbarrier_arrive(s.empty[stage], lane_id());
+  really &= lane_id() < CLUSTER;
+  if (CLUSTER == 1) ptx::mbarrier_arrive(s.empty[stage], really);
+  else ptx::mbarrier_arrive_in(s.empty[stage], lane_id() % CLUSTER, really);
 }

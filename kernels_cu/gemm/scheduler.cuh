@@ -7,7 +7,7 @@
 #include "gemm/pipeline.cuh"
 
 // A split costs a round trip of the tile's sums through L2, which takes longer for more rows.
-constexpr int LEAST_SPLIT_STEPS = ROWS <= 16 ? 2 : 12;
+constexpr int LEAST_SPLIT_STEPS = ROWS <= 32 ? 2 : 12;
 
 // Cuts `piece` out of a band, in units of 16 rows. Neighbours run in lockstep, so they get equal
 // shares. Where full tiles have a faster loop, only the last two share; otherwise all do.
@@ -30,7 +30,7 @@ struct Scheduler {
   int clusters, steps, jobs_per_piece, whole_jobs, splits, tickets;
 
   DEVICE Scheduler(const GemmParams& p) : bands(p.schedule.bands), clusters(gridDim.x / CLUSTER) {
-    steps = ceil_div(p.tokens.row_bytes, STEP_BYTES);
+    steps = ceil_div(p.columns, STEP_COLUMNS);
     jobs_per_piece = ceil_div(p.features, CLUSTER * TILE_FEATURES);
     const int jobs = __ldcg(p.schedule.pieces) * jobs_per_piece, last_wave = jobs % clusters;
     const int useful = min(steps / LEAST_SPLIT_STEPS, p.schedule.max_splits);

@@ -1,7 +1,7 @@
 // Joins the sums of the blocks that shared a tile's K. The last to finish adds all of them, its own
 // included, in the order of K, so the result does not depend on who that is. Nobody waits.
 #pragma once
-#include "gemm/mainloop.cuh"
+#include "gemm/sums.cuh"
 
 // Returns whether this block now holds the whole tile's sums.
 template <Side M>
@@ -27,7 +27,7 @@ DEVICE bool join_splits(const Schedule& schedule, const Tile& tile, int rows, Su
   if (!ptx::bar_any<1, CONSUMERS>(last)) return false;
 
   // Each round is one trip to L2, so it loads as much as the free registers hold.
-  constexpr int ROUND_QUADS = RESIDENT == 1 ? 4 : 2, ROUND_SPLITS = 4;
+  constexpr int ROUND_QUADS = HOPPER ? 4 : 2, ROUND_SPLITS = ROWS <= 32 ? 8 : 4;
   UNROLL for (int q = 0; q < QUADS; q += ROUND_QUADS) {
     if (!in_use(q)) break;
     NO_UNROLL for (int split = 0; split < splits; split += ROUND_SPLITS) {

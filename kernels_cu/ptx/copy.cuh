@@ -1,4 +1,4 @@
-// Copies into shared memory and into L2. sm_90.
+// Loads, and copies into shared memory and into L2. TMA and stmatrix need sm_90.
 #pragma once
 #include "ptx/mbarrier.cuh"
 
@@ -37,6 +37,14 @@ DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& 
 DEVICE void bulk_prefetch(const void* from, int bytes) {
   if constexpr (__CUDA_ARCH__ >= 900)
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// Loads what will not be read again.
+DEVICE uint4 load_once(const void* from) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  return v;
 }
 
 DEVICE void cp_async_16(void* to, const void* from) {

@@ -22,8 +22,9 @@ DEVICE void cluster_sync() {
 
 // True in one lane of the warp. Unlike a test of the lane, it tells ptxas that only one runs.
 DEVICE bool elect() {
-  int elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  int elected = lane_id() == 0;
+  if constexpr (__CUDA_ARCH__ >= 900)
+    asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
 
@@ -58,5 +59,6 @@ template <int REGISTERS> DEVICE void setmaxnreg_dec() {
 
 // No instruction. The compiler must hold `x` in a register here, and forgets what it knew of it.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+template <class Integer> DEVICE void pin(Integer& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 }  // namespace ptx

@@ -22,4 +22,18 @@ DEVICE const void* mad_wide(u32 index, u32 stride, const void* base) {
   return address;
 }
 
+// Nibble i of `selector` picks byte i of the result from the eight of `low` and `high`. If the
+// nibble's top bit is set, it picks eight copies of that byte's top bit instead.
+DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(low) : "r"(low), "r"(high), "r"(selector));
+  return low;
+}
+
+// a * b + c on pairs of a 16-bit type. Subnormals count.
+template <class T> DEVICE u32 fma2(u32 a, u32 b, u32 c = 0x80008000) {
+  if constexpr (is_same<T, bf16>) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  return a;
+}
+
 }  // namespace ptx

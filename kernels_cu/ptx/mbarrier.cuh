@@ -1,4 +1,5 @@
-// Barriers in shared memory. A phase ends when its arrivals and its expected bytes are all in. sm_90.
+// Barriers in shared memory. A phase ends when its arrivals and its expected bytes are all in.
+// sm_80; bytes and clusters need sm_90.
 #pragma once
 
 namespace ptx {
@@ -19,19 +20,26 @@ DEVICE void fence_mbarrier_init() {
 
 // Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once.
 DEVICE void mbarrier_wait(Barrier& b, int parity) {
-  asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra L;}"
+#if __CUDA_ARCH__ >= 900
+#define POLL "mbarrier.try_wait"
+#else
+#define POLL "mbarrier.test_wait"
+#endif
+  asm volatile("{.reg .pred p; L: " POLL ".parity.shared::cta.b64 p, [%0], %1; @!p bra L;}"
                ::"r"(shared_address(&b)), "r"(parity) : "memory");
 }
 
-DEVICE void mbarrier_arrive(Barrier& b) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&b)) : "memory");
+// `really` becomes a predicate, which keeps main loops free of branches.
+DEVICE void mbarrier_arrive(Barrier& b, bool really = true) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
+               ::"r"(shared_address(&b)), "r"(int(really)) : "memory");
 }
 
 // Arrives in block `rank` of the cluster. It does not publish the caller's writes there.
-DEVICE void mbarrier_arrive(Barrier& b, int rank) {
-  asm volatile(
-      "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}"
-      ::"r"(shared_address(&b)), "r"(rank) : "memory");
+DEVICE void mbarrier_arrive_in(Barrier& b, int rank, bool really) {
+  asm volatile("{.reg .pred p; .reg .b32 a; setp.ne.b32 p, %2, 0; mapa.shared::cluster.u32 a, %0, %1;"
+               " @p mbarrier.arrive.shared::cluster.b64 _, [a];}"
+               ::"r"(shared_address(&b)), "r"(rank), "r"(int(really)) : "memory");
 }
 
 DEVICE void mbarrier_arrive_expect(Barrier& b, int bytes) {
@@ -45,7 +53,7 @@ DEVICE void cp_async_mbarrier_arrive(Barrier& b) {
                ::"r"(shared_address(&b)) : "memory");
 }
 
-// Writes `value` to `to` in block `rank` of the cluster, and arrives at `b` there when it is visible.
+// Writes `value` to `to` in block `rank` of the cluster, and then arrives at `b` there.
 template <class T> DEVICE void send(T& to, const T& value, Barrier& b, int rank) {
   static_assert(alignof(T) == 16);
   u32 data, barrier;

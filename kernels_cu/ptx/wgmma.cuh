@@ -1,9 +1,9 @@
-// Warpgroup matrix multiplication from shared memory. sm_90a.
+// Warpgroup matrix multiplication. sm_90a.
 //
 // Warp w of the four holds rows 16w to 16w + 15 of the result. With g = lane / 4 and t = lane % 4,
 // register i is row g + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * t + i % 2.
 #pragma once
-#include "ptx/mbarrier.cuh"
+#include "ptx/mma.cuh"
 
 namespace ptx {
 
@@ -21,47 +21,75 @@ template <int PENDING> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-#define REGISTERS_8 "%3, %4, %5, %6"
-#define REGISTERS_16 REGISTERS_8 ", %7, %8, %9, %10"
-#define REGISTERS_32 REGISTERS_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
-#define REGISTERS_48 REGISTERS_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
-#define REGISTERS_64 REGISTERS_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
-#define REGISTERS_80 REGISTERS_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
-#define REGISTERS_96 REGISTERS_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
-#define REGISTERS_112 REGISTERS_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
-#define REGISTERS_128 REGISTERS_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
-#define REGISTERS_144 REGISTERS_128 ", %67, %68, %69, %70, %71, %72, %73, %74"
-#define REGISTERS_160 REGISTERS_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
+#define REGISTERS_8 "%0, %1, %2, %3"
+#define REGISTERS_16 REGISTERS_8 ", %4, %5, %6, %7"
+#define REGISTERS_32 REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define REGISTERS_48 REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define REGISTERS_64 REGISTERS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define REGISTERS_80 REGISTERS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define REGISTERS_96 REGISTERS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define REGISTERS_112 REGISTERS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define REGISTERS_128 REGISTERS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 
-#define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define OPERANDS_8 FOUR(0)
-#define OPERANDS_16 OPERANDS_8, FOUR(4)
-#define OPERANDS_32 OPERANDS_16, FOUR(8), FOUR(12)
-#define OPERANDS_48 OPERANDS_32, FOUR(16), FOUR(20)
-#define OPERANDS_64 OPERANDS_48, FOUR(24), FOUR(28)
-#define OPERANDS_80 OPERANDS_64, FOUR(32), FOUR(36)
-#define OPERANDS_96 OPERANDS_80, FOUR(40), FOUR(44)
-#define OPERANDS_112 OPERANDS_96, FOUR(48), FOUR(52)
-#define OPERANDS_128 OPERANDS_112, FOUR(56), FOUR(60)
-#define OPERANDS_144 OPERANDS_128, FOUR(64), FOUR(68)
-#define OPERANDS_160 OPERANDS_144, FOUR(72), FOUR(76)
+#define FOUR(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define OPERANDS_8(c) FOUR(c, 0)
+#define OPERANDS_16(c) OPERANDS_8(c), FOUR(c, 4)
+#define OPERANDS_32(c) OPERANDS_16(c), FOUR(c, 8), FOUR(c, 12)
+#define OPERANDS_48(c) OPERANDS_32(c), FOUR(c, 16), FOUR(c, 20)
+#define OPERANDS_64(c) OPERANDS_48(c), FOUR(c, 24), FOUR(c, 28)
+#define OPERANDS_80(c) OPERANDS_64(c), FOUR(c, 32), FOUR(c, 36)
+#define OPERANDS_96(c) OPERANDS_80(c), FOUR(c, 40), FOUR(c, 44)
+#define OPERANDS_112(c) OPERANDS_96(c), FOUR(c, 48), FOUR(c, 52)
+#define OPERANDS_128(c) OPERANDS_112(c), FOUR(c, 56), FOUR(c, 60)
 
-// The inputs are listed as outputs so that they come first, and keep their numbers for every N.
-#define INSTRUCTION(n, types, transposes)                                                    \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n   \
-               types " {" REGISTERS_##n "}, %0, %1, p, 1, 1" transposes ";}"                 \
-               : "+l"(a), "+l"(b), "+r"(add), OPERANDS_##n)
+// The inputs are numbered after the sums: `add`, `b`, then the one or four of `a`.
+#define IN_SHARED(a0, a1, a2, a3) "%" #a0
+#define IN_REGISTERS(a0, a1, a2, a3) "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}"
+#define WIDTH(n, i, j, a0, a1, a2, a3, c, types, from, flags, ...)                              \
+  if constexpr (N == n)                                                                         \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #i ", 0; wgmma.mma_async.sync.aligned.m64n"  \
+                 #n types " {" REGISTERS_##n "}, " from(a0, a1, a2, a3) ", %" #j ", p" flags ";}" \
+                 : OPERANDS_##n(c) : "r"(add), "l"(b), __VA_ARGS__);
 
-#define WIDTH(n)                                                                             \
-  if constexpr (N == n && is_same<T, e4m3>) INSTRUCTION(n, "k32.f32.e4m3.e4m3", "");         \
-  if constexpr (N == n && is_same<T, bf16>) INSTRUCTION(n, "k16.f32.bf16.bf16", ", 0, 0");   \
-  if constexpr (N == n && is_same<T, f16>) INSTRUCTION(n, "k16.f32.f16.f16", ", 0, 0");
+#define TYPES(first, second, ...)                          \
+  if constexpr (is_same<A, first> && is_same<B, second>) { \
+    WIDTH(8, 4, 5, 6, 7, 8, 9, __VA_ARGS__)                \
+    WIDTH(16, 8, 9, 10, 11, 12, 13, __VA_ARGS__)           \
+    WIDTH(32, 16, 17, 18, 19, 20, 21, __VA_ARGS__)         \
+    WIDTH(48, 24, 25, 26, 27, 28, 29, __VA_ARGS__)         \
+    WIDTH(64, 32, 33, 34, 35, 36, 37, __VA_ARGS__)         \
+    WIDTH(80, 40, 41, 42, 43, 44, 45, __VA_ARGS__)         \
+    WIDTH(96, 48, 49, 50, 51, 52, 53, __VA_ARGS__)         \
+    WIDTH(112, 56, 57, 58, 59, 60, 61, __VA_ARGS__)        \
+    WIDTH(128, 64, 65, 66, 67, 68, 69, __VA_ARGS__)        \
+  }
 
 // d[64, N] = a[64, 32 bytes] @ b[N, 32 bytes].T + (add ? d : 0), in the first N / 2 registers.
-template <class T, int N, int SIZE> DEVICE void wgmma(float (&d)[SIZE], u64 a, u64 b, int add) {
-  static_assert((N == 8 || N % 16 == 0) && N <= 160 && N <= 2 * SIZE);
-  WIDTH(8) WIDTH(16) WIDTH(32) WIDTH(48) WIDTH(64) WIDTH(80)
-  WIDTH(96) WIDTH(112) WIDTH(128) WIDTH(144) WIDTH(160)
+template <class A, class B, int N, class D, int SIZE>
+DEVICE void wgmma(D (&d)[SIZE], u64 a, u64 b, int add) {
+  static_assert((N == 8 || N % 16 == 0) && N <= 128 && N <= 2 * SIZE);
+  TYPES(bf16, bf16, "+f", "k16.f32.bf16.bf16", IN_SHARED, ", 1, 1, 0, 0", "l"(a))
+  TYPES(f16, f16, "+f", "k16.f32.f16.f16", IN_SHARED, ", 1, 1, 0, 0", "l"(a))
+  TYPES(e4m3, e4m3, "+f", "k32.f32.e4m3.e4m3", IN_SHARED, ", 1, 1", "l"(a))
+  TYPES(e4m3, e5m2, "+f", "k32.f32.e4m3.e5m2", IN_SHARED, ", 1, 1", "l"(a))
+  TYPES(e5m2, e4m3, "+f", "k32.f32.e5m2.e4m3", IN_SHARED, ", 1, 1", "l"(a))
+  TYPES(e5m2, e5m2, "+f", "k32.f32.e5m2.e5m2", IN_SHARED, ", 1, 1", "l"(a))
+  TYPES(i8, i8, "+r", "k32.s32.s8.s8", IN_SHARED, "", "l"(a))
 }
+
+// The same with `a` in registers, which must not change until the product is complete.
+template <class A, class B, int N, int SIZE>
+DEVICE void wgmma(float (&d)[SIZE], const Fragment& a, u64 b, int add) {
+#define WORDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+  TYPES(bf16, bf16, "+f", "k16.f32.bf16.bf16", IN_REGISTERS, ", 1, 1, 0", WORDS)
+  TYPES(f16, f16, "+f", "k16.f32.f16.f16", IN_REGISTERS, ", 1, 1, 0", WORDS)
+  TYPES(e4m3, e4m3, "+f", "k32.f32.e4m3.e4m3", IN_REGISTERS, ", 1, 1", WORDS)
+}
+
+#undef IN_SHARED
+#undef IN_REGISTERS
+#undef WIDTH
+#undef TYPES
+#undef WORDS
 
 }  // namespace ptx

@@ -26,12 +26,11 @@ from support import (
 )
 
 import cumoe
-from cumoe import tiles
 from cumoe.formats import BF16, FP32, INT32, UINT8
 from cumoe.values import arrays
 
 EXPERTS = 3
-COUNTS = {"few": [5, 0, 7], "some": [33, 47, 40], "many": [129, 270, 150]}
+COUNTS = {"thin": [1, 0, 3], "few": [5, 0, 7], "some": [33, 47, 40], "many": [129, 270, 150]}
 """Each expert's rows, on both sides of each choice of a tile."""
 
 ON_EVERY_GPU = {
@@ -46,8 +45,8 @@ STEPS = {"e4m3": 2**-3, "e5m2": 2**-2, "e2m1": 2**-1, "int8": 2**-3}
 which sets the gap of INT8."""
 
 
-def everywhere(sizes):
-    """Every row on NumPy, on the GPU at `sizes`, and within sm_80's limits at one size."""
+def everywhere(test):
+    """Every row on NumPy, on the GPU, and within sm_80's limits."""
 
     def case(name, size, device, architecture, usual):
         marks = [pytest.mark.gpu] * (device == "cuda") + [pytest.mark.exhaustive] * (not usual)
@@ -56,18 +55,19 @@ def everywhere(sizes):
 
     found = []
     for i, name in enumerate(FORMAT_ROWS):
-        for j, size in enumerate(COUNTS):
+        for size in COUNTS:
             found.append(case(name, size, "cpu", None, size != "many"))
-            found.append(case(name, size, "cuda", None, size in sizes))
-            found.append(case(name, size, "cuda", 80, j == i % len(COUNTS)))
+            found.append(case(name, size, "cuda", None, size != "some"))
+            portable = size == "many" or (size == "few" and i % 3 == 0)
+            found.append(case(name, size, "cuda", 80, portable))
             for architecture, chosen in ON_EVERY_GPU.items():
                 if name in chosen:
                     found.append(case(name, size, "cuda", architecture, size == chosen[name]))
-    return pytest.mark.parametrize(("row", "size", "device", "architecture"), found)
+    return pytest.mark.parametrize(("row", "size", "device", "architecture"), found)(test)
 
 
 def limits_of(architecture):
-    return nullcontext() if architecture is None else tiles.limited_to(architecture)
+    return nullcontext() if architecture is None else cumoe.limited_to(architecture)
 
 
 def result_type(row, device):
@@ -133,7 +133,7 @@ def check_grouped(rng, row, device, counts, w):
     assert is_dirty(get(out)[~live])
 
 
-@everywhere(sizes=COUNTS)
+@everywhere
 def test_matmul_dense_batched_and_grouped(row, size, device, architecture, rng):
     m, k = COUNTS[size][-1], 1216 if row.ragged else 1152
     w = cases.weights(rng, (EXPERTS, 136 if device == "cpu" else 328, k), row, k**-0.5)
@@ -180,7 +180,7 @@ def rows(*names):
     return pytest.mark.parametrize("row", [FORMAT_ROWS[name] for name in names], ids=names)
 
 
-@everywhere(sizes=("few", "many"))
+@everywhere
 def test_moe(row, size, device, architecture, rng):
     x, experts, ids, weights = problem(rng, row, size)
     ids[1, 0] = -1

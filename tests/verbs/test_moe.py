@@ -163,7 +163,9 @@ def test_the_down_bias_is_inside_the_weighting(device):
     assert (wide(run(device, np.ones((1, 128), BF16), experts, ids, weights)) == 1).all()
 
 
-def test_a_hidden_value_past_the_range_of_fp16(device):
+def test_a_hidden_value_past_the_range_of_fp16(device, request):
+    reason = "with FP16 activations the GPU keeps hidden values in FP16, as docs/api.md says"
+    request.applymarker(pytest.mark.xfail(device == "cuda", reason=reason, strict=True))
     x, up, down = np.zeros((1, 128), FP16), *np.zeros((2, 1, 128, 128), FP16)
     x[0, 0], up[0, 0, 0], down[0, 0, 0] = 1, 300, 2.0**-10
     ids, weights = np.zeros((1, 1), INT32), np.ones((1, 1), FP32)

@@ -1,0 +1,106 @@
+"""The GEMMs of a layer, and the buffers between them."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from .. import tiles
+from ..experts import Experts
+from ..formats import BF16, FP8_GROUP, HALVES, INT32, DType
+from ..groups import Groups
+from ..qarray import storage
+from ..tiles import Gpu
+from .gemm import Work
+from .operands import Weights, check_pair, order_of, weight_types
+from .scratch import Matrix, Scratch
+
+
+class Network(NamedTuple):
+    """`firsts` is one GEMM, unless gate and up differ in their types or need their own tokens."""
+
+    firsts: tuple[Weights, ...]
+    second: Weights
+
+
+_networks: WeakKeyDictionary[Experts, Network] = WeakKeyDictionary()
+
+
+def network_of(experts: Experts) -> Network:
+    """Checked and described once for each packed `Experts`."""
+    if (network := _networks.get(experts)) is not None:
+        return network
+    gate = [] if experts.gate is None else [(experts.gate, experts.gate_bias)]
+    firsts = (*gate, (experts.up, experts.up_bias))
+    second = experts.down, experts.down_bias
+    for w, _ in (*firsts, second):
+        check_pair("moe", "the activations and weights", experts.act_format or BF16, storage(w))
+    types = {weight_types(w) for w, _ in firsts}
+    if {t.weight for t in types} == set(HALVES):
+        raise TypeError("moe: gate and up are bfloat16 and float16; convert one to the other")
+    fused = len(types) == 1 and all(order_of(w) is None for w, _ in firsts)
+    gemms = (Weights(firsts),) if fused else tuple(Weights((first,)) for first in firsts)
+    network = _networks[experts] = Network(gemms, Weights((second,)))
+    return network
+
+
+class Buffers:
+    """The layout of a workspace, and so the passes of a call. Any routing of the tokens fits.
+
+    Attributes:
+        takes_input, takes_hidden: Whether the GEMMs multiply those in `act_format`.
+        requantizes: Whether the first GEMM writes `quantized_hidden` itself.
+        input_type, hidden_type: What they multiply otherwise.
+
+    A buffer that the call does not need has no rows.
+    """
+
+    def __init__(
+        self,
+        scratch: Scratch,
+        experts: Experts,
+        gpu: Gpu,
+        tokens: int,
+        k: int,
+        half: DType = BF16,
+        invariant: bool = False,
+    ) -> None:
+        firsts, second = network_of(experts)
+        format, slots, count = experts.act_format, tokens * k, len(experts)
+        hidden, inner = second.shape
+        self.takes_input = all(first.takes(format, gpu) for first in firsts)
+        self.takes_hidden = second.takes(format, gpu)
+        self.input_type = firsts[0].half_type(firsts[-1].half_type(half))
+        self.hidden_type = half = second.half_type(half)
+        source = format if format and self.takes_input else self.input_type
+        self.second = second.by(format if format and self.takes_hidden else half)
+
+        gemms = (*(first.by(source) for first in firsts), self.second)
+        thin = not invariant and hidden % 32 == 0 and inner % 32 == 0
+        tile = tiles.choose_tile(tiles.Problem(count, slots, tokens, gemms, thin), gpu)
+        self.work = Work(scratch, gpu, tile, slots, count, len(gemms), split=not invariant)
+        self.requantizes = (
+            format == FP8_GROUP
+            and self.takes_hidden
+            and experts.hidden_scale is None
+            and len(firsts) == 1
+            and tile != tiles.THIN
+        )
+
+        self._scratch, self._experts = scratch, count
+        self.rows, self.slots = scratch.take(4 * slots), scratch.take(4 * slots)
+        self.ranges = scratch.take(4 * (count + 1)), scratch.take(4 * (count + 1))
+        self.quantized_input = Matrix(scratch, tokens if format else 0, hidden, format or half)
+        self.quantized_hidden = Matrix(scratch, slots if format else 0, inner, format or half)
+        self.hidden = Matrix(scratch, 0 if self.requantizes else slots, inner, half)
+        self.y = Matrix(scratch, slots, hidden, half)
+        self.gate = Matrix(scratch, slots if len(firsts) == 2 else 0, inner, half)
+        reorders = any(first.order is not None for first in firsts)
+        self.reordered_input = Matrix(scratch, reorders * slots, hidden, self.input_type)
+        self.reordered_hidden = Matrix(scratch, (second.order is not None) * slots, inner, half)
+
+    def groups(self) -> Groups:
+        return Groups(*(self._scratch.array(at, (self._experts,), INT32) for at in self.ranges))
+
+    def live(self) -> Groups:
+        """One group with the rows of all experts."""
+        ends = (at + INT32.itemsize * self._experts for at in self.ranges)
+        return Groups(*(self._scratch.array(at, (1,), INT32) for at in ends))

@@ -1,0 +1,100 @@
+// From packed codes to what the tensor cores multiply, in registers. Nothing here converts: bits
+// are moved to where they read as a tiny multiple of their value, and one product makes up the rest.
+#pragma once
+#include "gemm/params.cuh"
+#include "ptx/math.cuh"
+#include "vector.cuh"
+
+// A type of code. Floats say where the point lies once a code is at the top of a byte.
+template <class> struct Code;
+template <> struct Code<u4> { static constexpr int ZERO = 8, EXCESS = 0; };
+template <> struct Code<i8> { static constexpr int ZERO = 0, EXCESS = 128; };
+template <> struct Code<e2m1> { static constexpr int ZERO = 0, MANTISSA = 5, BIAS = 1; };
+template <> struct Code<e4m3> { static constexpr int ZERO = 0, MANTISSA = 3, BIAS = 7; };
+template <> struct Code<e5m2> { static constexpr int ZERO = 0, MANTISSA = 2, BIAS = 15; };
+
+template <class T> constexpr bool is_integer = is_same<T, u4> || is_same<T, i8>;
+
+template <int N> constexpr float POWER = __builtin_bit_cast(float, (127 + N) << 23);  // of two
+
+// A decoder gives 2^-SHRINK times each value, so that in BF16 the scale and the power of two fit
+// one factor. Scales may reach 2^42, and sums under 2^-78 vanish. In FP16 scales stay under 2^7.
+template <class Half> constexpr int SHRINK = is_same<Half, bf16> ? 48 : 0;
+
+// Decodes codes of type T that share a scale and a zero point to pairs of a 16-bit type.
+template <class Half, class T, bool ANY_ZERO = false> class Decoder {
+  static constexpr bool BF16 = is_same<Half, bf16>;
+  static constexpr int MANTISSA = BF16 ? 7 : 10, BIAS = BF16 ? 127 : 15;
+  static constexpr int LEAST = BIAS - 1 + MANTISSA;  // the bits 1 read as 2^-LEAST
+  static constexpr int FIRST = BF16 ? LEAST - SHRINK<Half> : BIAS;  // the largest useful power
+
+  // Where the zero point times the scale is exact, integers take one operation instead of two.
+  static constexpr bool FUSED = BF16 && !ANY_ZERO;
+
+  u32 factor, offset;
+
+  static DEVICE u32 both(float x) { return pack<Half>(x, x); }
+
+ public:
+  static constexpr int PAIRS = 16 / BITS_OF<T>;  // in a word
+
+  Decoder() = default;
+
+  DEVICE Decoder(float scale, float zero = Code<T>::ZERO) {
+    if constexpr (!is_integer<T>) {
+      factor = both(BF16 ? scale * POWER<BIAS - Code<T>::BIAS - SHRINK<Half>> : scale);
+    } else if constexpr (FUSED) {
+      factor = both(scale * POWER<FIRST>);
+      offset = ptx::fma2<Half>(factor, 0x10001u * (0x8000 | Code<T>::ZERO + Code<T>::EXCESS));
+    } else {
+      factor = both(scale * POWER<LEAST - FIRST - SHRINK<Half>>);
+      offset = both((zero + Code<T>::EXCESS) * -POWER<FIRST - LEAST>);
+    }
+  }
+
+  // Pair j of a word of codes.
+  DEVICE u32 operator()(u32 word, int j) const {
+    if constexpr (is_integer<T>) {
+      const u32 bits = BITS_OF<T> == 4
+          ? ptx::prmt(word & 0x0f0f0f0f, word >> 4 & 0x0f0f0f0f, 0x8480 + 0x0101 * j)
+          : ptx::prmt(word ^ 0x80808080, 0, 0x4140 + 0x0202 * j);
+      if (FUSED) return ptx::fma2<Half>(bits, factor, offset);
+      return ptx::fma2<Half>(ptx::fma2<Half>(bits, both(POWER<FIRST>), offset), factor);
+    } else {
+      constexpr int SHIFT = MANTISSA - Code<T>::MANTISSA;
+      constexpr u32 MASK = 0x10001u * (0x8000 | (BITS_OF<T> == 4 ? 0x70 : 0x7f) << SHIFT);
+      const u32 extended = BITS_OF<T> == 4 ? ptx::prmt(word << 4, word, 0xc480 + 0x1111 * j)
+                                           : ptx::prmt(word, 0, 0x9180 + 0x2222 * j);
+      u32 bits = extended << SHIFT & MASK;
+      if constexpr (!BF16) bits = ptx::fma2<Half>(bits, both(POWER<BIAS - Code<T>::BIAS>));
+      return ptx::fma2<Half>(bits, factor);
+    }
+  }
+};
+
+// Decodes four 4-bit codes at once to E4M3, by using them as the selector of `prmt`. That reads a
+// table of eight bytes, and gives 0 for a code with its top bit set if no byte has its own set. So
+// each half of the codes has a table, and that of the negative ones is stored halved.
+template <class T> class ByteDecoder {
+  static constexpr u32 NEGATIVE = is_same<T, u4> ? 0 : 0x8888;  // turns those codes into 0 to 7
+  uint2 positive, negative;
+
+ public:
+  // E2M1 is decoded at 2^(LIFT - drop) times its value.
+  static constexpr int LIFT = 6, MOST_DROP = 11;
+
+  DEVICE ByteDecoder(u32 drop = 0) {
+    if (is_same<T, u4>) {
+      positive = {0x44403800, 0x4e4c4a48};
+      negative = {0x65666768, 0x5c606264};
+    } else {
+      positive = {0x6c686000 - drop * 0x08080800, 0x7c787470 - drop * 0x08080808};
+      negative = {0x76747040 - drop * 0x04040400, 0x7e7c7a78 - drop * 0x04040404};
+    }
+  }
+
+  DEVICE u32 operator()(u32 codes) const {
+    return 2 * ptx::prmt(negative.x, negative.y, codes ^ NEGATIVE) +
+           ptx::prmt(positive.x, positive.y, codes ^ NEGATIVE ^ 0x8888);
+  }
+};

@@ -1,0 +1,104 @@
+// From a stage's weights to a thread's fragments. A run is the part of K that takes two fragments:
+// 64 bytes of a row of tokens. Codes are read in the order that checkpoints keep them in.
+#pragma once
+#include "gemm/decoders.cuh"
+#include "gemm/sums.cuh"
+#include "ptx/mma.cuh"
+
+constexpr int RUNS = 2 * SLABS, RUN_COLUMNS = 64 * 8 / TOKEN_BITS;
+
+using Run = Fragment[2];
+
+// The scale of one of a thread's rows, in a group of the step.
+DEVICE float weight_scale(const Shared& s, int stage, int half, int lower, int group = 0) {
+  if (!TABLE && !BLOCK_SCALES) return 1.f;
+  return float(s.scales[stage].at[TABLE ? group : 0][half][TABLE ? weight_row(lower) : 0]);
+}
+
+// Reads one half of a step, run by run. What it leaves of each row's scale is `remaining`.
+template <bool = DECODED, int = TOKEN_BITS> struct WeightReader;
+
+// Weights as wide as the tokens are multiplied as they are.
+template <int BITS> struct WeightReader<false, BITS> {
+  float remaining[2];
+
+  DEVICE void start(const Shared& s, int stage, int half) {
+    UNROLL for (int lower = 0; lower < 2; ++lower)
+      remaining[lower] = weight_scale(s, stage, half, lower);
+  }
+
+  DEVICE void read(Run& to, Shared& s, int stage, int half, int run) {
+    const int row = threadIdx.x / 32 * 16 + lane_id() % 16;
+    UNROLL for (int i = 0; i < 2; ++i)
+      ptx::ldmatrix(to[i], &s.ring[stage].weight_chunk(half, row, 4 * run + 2 * i + lane_id() / 16));
+  }
+};
+
+// Narrower weights become 16-bit ones, scaled. A thread takes every fourth pair of a row.
+template <bool D> struct WeightReader<D, D ? 16 : 0> {
+  static constexpr int GROUPS = GROUP < RUN_COLUMNS ? RUN_COLUMNS / GROUP : 1;
+  Decoder<Token, Weight, ZEROS> decoders[2][GROUPS];
+
+  DEVICE void read(Run& to, Shared& s, int stage, int half, int run) {
+    const int t = lane_id() % 4;
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      const int row = weight_row(lower);
+      if (run * RUN_COLUMNS % GROUP == 0)
+        UNROLL for (int i = 0; i < GROUPS; ++i) {
+          const int group = run * RUN_COLUMNS / GROUP + i;
+          const float scale = weight_scale(s, stage, half, lower, group);
+          if constexpr (ZEROS) decoders[lower][i] = {scale, float(s.zeros[stage].at[group][half][row])};
+          else decoders[lower][i] = {scale};
+        }
+      u32 words[2];
+      if constexpr (WEIGHT_BITS == 4) {
+        const uint4 all = s.ring[stage].weight_chunk(half, row, run);
+        const u32 mine = 0x40 + 0x11 * t;
+        words[0] = ptx::prmt(ptx::prmt(all.x, all.y, mine), ptx::prmt(all.z, all.w, mine), 0x5410);
+      } else {
+        UNROLL for (int i = 0; i < 2; ++i) {
+          const auto* all = reinterpret_cast<u16*>(&s.ring[stage].weight_chunk(half, row, 2 * run + i));
+          words[i] = ptx::prmt(all[t], all[4 + t], 0x5410);
+        }
+      }
+      constexpr int PAIRS = 16 / WEIGHT_BITS;
+      UNROLL for (int j = 0; j < 4; ++j)
+        to[j / 2][j % 2 * 2 + lower] = decoders[lower][j / 2 % GROUPS](words[j / PAIRS], j % PAIRS);
+    }
+  }
+};
+
+// 4-bit weights become E4M3, which is exact. The groups of an MXFP4 step are lowered from the
+// largest of them by their powers of two.
+template <bool D> struct WeightReader<D, D ? 8 : -1> {
+  using Bytes = ByteDecoder<Weight>;
+  static constexpr bool MX = is_same<Weight, e2m1>;
+  float remaining[2];
+  int drops[2][4] = {};
+
+  DEVICE void start(const Shared& s, int stage, int half) {
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      if constexpr (MX) {
+        int exponents[4], top = 0;
+        UNROLL for (int i = 0; i < 4; ++i) {
+          exponents[i] = reinterpret_cast<const u8*>(s.scales[stage].at[i][half])[weight_row(lower)];
+          top = max(top, exponents[i]);
+        }
+        UNROLL for (int i = 0; i < 4; ++i) drops[lower][i] = min(top - exponents[i], Bytes::MOST_DROP);
+        remaining[lower] = __int_as_float(top << 23) * POWER<-Bytes::LIFT>;
+      } else {
+        remaining[lower] = weight_scale(s, stage, half, lower);
+      }
+    }
+  }
+
+  DEVICE void read(Run& to, Shared& s, int stage, int half, int run) {
+    UNROLL for (int i = 0; i < 2; ++i)
+      UNROLL for (int lower = 0; lower < 2; ++lower) {
+        const Bytes decoder(drops[lower][2 * run + i]);
+        const uint4& chunk = s.ring[stage].weight_chunk(half, weight_row(lower), 2 * run + i);
+        UNROLL for (int j = 0; j < 2; ++j)
+          to[i][2 * j + lower] = decoder(reinterpret_cast<const u16*>(&chunk)[4 * j + lane_id() % 4]);
+      }
+  }
+};

@@ -1,0 +1,95 @@
+// The warp that fills the ring with weights, their scales and their zero points.
+#pragma once
+#include "gemm/pipeline.cuh"
+#include "ptx/math.cuh"
+
+// The next tile is asked for this many steps before the end, which hides the scheduler's latency.
+constexpr int LOOKAHEAD = 4;
+
+DEVICE void load_weight_boxes(Stage& stage, ptx::Barrier& full, const ptx::TensorMap* maps,
+                              const Tile& tile, int step) {
+  const u64 policy = tile.streamed ? ptx::EVICT_FIRST : ptx::EVICT_NORMAL;
+  ptx::mbarrier_arrive_expect(full, sizeof(stage.weights));
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int3 corner = {step * WEIGHT_BYTES, tile.first_feature(half), tile.expert};
+    if (CLUSTER == 1 || !tile.multicast)
+      ptx::tma_load(stage.weights[half], maps[half], corner, full, policy);
+    else if (half == cluster_rank())
+      ptx::tma_multicast(stage.weights[half], maps[half], corner, full, policy);
+  }
+}
+
+// The same without TMA. Like it, this gives zeros past every edge.
+DEVICE void copy_weights(Stage& stage, const GemmParams& p, const Tile& tile, int step) {
+  constexpr int CHUNKS = WEIGHT_BYTES / 16;
+  const int chunk = lane_id() % CHUNKS, byte = step * WEIGHT_BYTES + 16 * chunk;
+  const int bytes = max(min(p.columns * WEIGHT_BITS / 8 - byte, 16), 0);
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const Weights& w = p.halves[half];
+    const u8* column = w.data + tile.expert * w.expert_stride + (bytes ? byte : 0);
+#pragma unroll 4
+    for (int pass = 0; pass < HALF_ROWS; pass += 32 / CHUNKS) {
+      const int row = pass + lane_id() / CHUNKS, feature = tile.first_feature(half) + row;
+      ptx::cp_async_16(&stage.weight_chunk(half, row, chunk),
+                       ptx::mad_wide(min(feature, p.features - 1), w.stride, column),
+                       feature < p.features ? bytes : 0);
+    }
+  }
+}
+
+// Copies a tile's scales or zero points, step by step. Half a warp works on each half of the tile.
+template <class T, bool TABLED> struct ScaleLoader {
+  static constexpr int WIDTH = 16 / sizeof(T), CHUNKS = HALF_ROWS / WIDTH;
+  const int half = lane_id() / 16, lane = lane_id() % 16;
+  const T* first;
+  int stride, features, groups;
+
+  DEVICE ScaleLoader(Scales Weights::*member, const GemmParams& p, const Tile& tile) {
+    const Scales& scales = p.halves[half].*member;
+    const int feature = tile.first_feature(half);
+    features = p.features - feature;
+    const int row = features <= 0 ? 0 : TABLED ? feature : feature / scales.block_rows;
+    first = row_of<T>(scales, tile.expert, row);
+    stride = scales.group_stride;
+    groups = ceil_div(u32(p.columns), GROUP);
+  }
+
+  DEVICE void copy(StageScales<T, TABLED>& to, int step) const {
+    const int first_group = u32(step * STEP_COLUMNS) / GROUP;
+    if constexpr (!TABLED) {
+      if (lane == 0) ptx::cp_async_4(to.at[0][half], first + i64(first_group) * stride);
+    } else {
+      UNROLL for (int base = 0; base < STEP_GROUPS * CHUNKS; base += 16) {
+        const int group = (base + lane) / CHUNKS, feature = (base + lane) % CHUNKS * WIDTH;
+        const int count = first_group + group < groups ? max(min(features - feature, WIDTH), 0) : 0;
+        const T* from = count ? first + i64(first_group + group) * stride + feature : first;
+        if (group < STEP_GROUPS)
+          ptx::cp_async_16(&to.at[group][half][feature], from, count * sizeof(T));
+      }
+    }
+  }
+};
+
+// Weights need not wait for the previous kernel: the scheduler has, if they depend on it.
+DEVICE void load_weights(Shared& s, const ptx::TensorMap* maps, const GemmParams& p) {
+  if (HOPPER) ptx::prefetch_tensormap(maps[0]), ptx::prefetch_tensormap(maps[1]);
+  Cursor at;
+  for (TileReader reader; reader.next(s);) {
+    const Tile tile = *reader.tile;
+    const ScaleLoader<Scale, TABLE> scales(&Weights::scales, p, tile);
+    const ScaleLoader<Zero, ZEROS> zeros(&Weights::zeros, p, tile);
+    NO_UNROLL for (int i = 0, steps = uniform(tile.steps); i < steps; ++i, at.advance()) {
+      const int step = tile.first_step + i;
+      ptx::mbarrier_wait(s.empty[at.stage], at.phase ^ 1);
+      if (ptx::elect()) {
+        if (HOPPER) load_weight_boxes(s.ring[at.stage], s.full[at.stage], maps, tile, step);
+        if (i == max(steps - LOOKAHEAD, 0)) ptx::mbarrier_arrive(s.wanted);
+      }
+      if (!HOPPER) copy_weights(s.ring[at.stage], p, tile, step);
+      if (BLOCK_SCALES || TABLE) scales.copy(s.scales[at.stage], step);
+      if (ZEROS) zeros.copy(s.zeros[at.stage], step);
+      if (WEIGHT_LANES_COPY) ptx::cp_async_mbarrier_arrive(s.full[at.stage]);
+    }
+  }
+  ptx::griddep_launch_dependents();
+}

@@ -1,0 +1,65 @@
+// Products of a stage's weights and tokens. On Hopper they are wgmma's, and run in the background
+// from `begin_products` until `await_products`. Elsewhere they are mma.sync's, and end at once.
+#pragma once
+#include "gemm/fragments.cuh"
+#include "ptx/wgmma.cuh"
+
+template <bool CONDITION, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+
+using Product = Choice<is_same<Token, i8>, int, float>::Type;
+using Multiplied = Choice<DECODED, Token, Weight>::Type;  // the weights in the tensor core
+
+// Whether weights pass through registers on their way there.
+constexpr bool IN_REGISTERS = DECODED || !HOPPER;
+
+template <int N, class D, int HALVES, int SIZE> DEVICE void pin(D (&d)[HALVES][SIZE]) {
+  UNROLL for (auto& half : d)
+    UNROLL for (int i = 0; i < N / 2; ++i) ptx::pin(half[i]);
+}
+
+DEVICE void wait_for_stage(Shared& s, const Cursor& at) {
+  ptx::mbarrier_wait(s.full[at.stage], at.phase);
+  if (HOPPER && GATHER) ptx::fence_proxy_async();
+}
+
+DEVICE void begin_products() { if (HOPPER) ptx::wgmma_fence(); }
+DEVICE void commit_products() { HOPPER ? ptx::wgmma_commit() : __syncwarp(); }
+
+// Waits for all that were committed, but for the last PENDING commits.
+template <int PENDING> DEVICE void await_products() { if (HOPPER) ptx::wgmma_wait<PENDING>(); }
+
+// One half of a whole step, from shared memory. Each warpgroup takes 64 rows of side M.
+template <int N, Side M, class D, int SIZE>
+DEVICE void multiply_half(D (&d)[SIZE], const Stage& stage, int half, int warpgroup, bool add) {
+  const u64 tokens = ptx::descriptor(stage.tokens[0][M == Side::tokens ? 64 * warpgroup : 0]);
+  const u64 weights = ptx::descriptor(stage.weights[half][M == Side::tokens ? 0 : 64 * warpgroup]);
+  UNROLL for (int k = 0; k < 4; ++k) {
+    if (M == Side::tokens) ptx::wgmma<Token, Weight, N>(d, tokens + 2 * k, weights + 2 * k, add || k);
+    else ptx::wgmma<Weight, Token, N>(d, weights + 2 * k, tokens + 2 * k, add || k);
+  }
+}
+
+// One run of each of HALVES halves, from registers. It begins the products itself.
+template <int N, class D, int HALVES, int SIZE>
+DEVICE void multiply_run(D (&d)[HALVES][SIZE], const Run* weights, Stage& stage, int run, bool add) {
+  if constexpr (HOPPER) {
+    const u64 tokens = ptx::descriptor(stage.tokens[0]) + run / 2 * (ROWS * SLAB_BYTES / 16) + run % 2 * 4;
+    begin_products();
+    UNROLL for (int k = 0; k < 2; ++k)
+      UNROLL for (int half = 0; half < HALVES; ++half)
+        ptx::wgmma<Multiplied, Token, N>(d[half], weights[half][k], tokens + 2 * k, add || k);
+  } else {
+    const uint4* first = &stage.token_chunk(lane_id() % 8, 4 * run + lane_id() / 8);
+    UNROLL for (int row = 0; row < N; row += 8) {
+      Fragment tokens;
+      ptx::ldmatrix(tokens, first + row * (SLAB_BYTES / 16));
+      UNROLL for (int half = 0; half < HALVES; ++half) {
+        D* four = d[half] + row / 2;
+        if (!add) four[0] = four[1] = four[2] = four[3] = 0;
+        UNROLL for (int k = 0; k < 2; ++k)
+          ptx::mma<Multiplied, Token>(four, weights[half][k], tokens + 2 * k);
+      }
+    }
+  }
+}

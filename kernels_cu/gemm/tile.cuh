@@ -1,0 +1,38 @@
+// The shape of a tile, and what follows from it and the operands. See cumoe/tiles.py.
+//
+// Constants: ROWS, STAGES, CLUSTER, BOX_ROWS, STAGING_ROWS, SHARED_BYTES; TOKENS_AS_M; and HOPPER,
+// without which no instruction is newer than sm_80, or than sm_89 for FP8.
+#pragma once
+#include "gemm/params.cuh"
+
+constexpr int HALF_ROWS = 128;
+constexpr int TILE_FEATURES = GATED ? HALF_ROWS : 2 * HALF_ROWS;
+
+// A step is the part of K in one stage. Its tokens are one or two slabs of 128 bytes a row.
+constexpr int SLAB_BYTES = 128;
+constexpr bool DECODED = WEIGHT_BITS < TOKEN_BITS;
+constexpr int WEIGHT_BYTES = DECODED ? 64 : 128;
+constexpr int STEP_COLUMNS = WEIGHT_BYTES * 8 / WEIGHT_BITS;
+constexpr int SLABS = STEP_COLUMNS * TOKEN_BITS / 8 / SLAB_BYTES;
+constexpr int STEP_GROUPS = GROUP < STEP_COLUMNS ? STEP_COLUMNS / GROUP : 1;
+
+// With tokens as wgmma's M side a thread needs two token scales, instead of one for every four
+// rows. So FP8 tiles that are nearly full run that way, and all others with tokens as N.
+constexpr int WIDEST_N = TOKENS_AS_M ? ROWS - 32 : ROWS;
+
+constexpr int CONSUMERS = 256, TOKEN_LOADERS = 64, THREADS = 384;
+
+// One block's work: up to ROWS rows by two halves of weights, over a range of K.
+struct alignas(16) Tile {
+  int expert, row;
+  int rows;  // negative when there is no more work
+  int feature;
+  int first_step, steps;
+  int split, splits;  // which of the blocks that share this tile's K, and how many do
+  int partial;        // where the first of them leaves its sums
+  int multicast;      // the other block of the cluster has the same weights
+  int streamed;       // no other cluster will read them
+
+  // Half 1 is the same features of the second matrix, or the next features of the only one.
+  DEVICE int first_feature(int half) const { return feature + (GATED ? 0 : half * HALF_ROWS); }
+};
