@@ -138,19 +138,24 @@ class Problem(NamedTuple):
     Attributes:
         rows: The most rows that all experts have together.
         most_rows: The most that one expert is expected to have.
-        thin: Whether `THIN` may serve: every K is a multiple of 32, and the order of sums is free.
+        thin: Whether to use `THIN`.
     """
 
     experts: int
     rows: int
     most_rows: int
     gemms: tuple[Operands, ...]
-    thin: bool = True
+    thin: bool = False
+
+
+def is_thin(most_rows: int, *columns: int) -> bool:
+    """Whether `THIN` can serve GEMMs with these K, and is the fastest."""
+    return most_rows <= THIN.rows // 2 and all(k % 32 == 0 for k in columns)
 
 
 def choose_tile(problem: Problem, gpu: Gpu) -> Tile:
     """Any tile gives the right result for any routing; this one should give it soonest."""
-    if problem.thin and problem.most_rows <= 4:
+    if problem.thin:
         return THIN
     if problem.most_rows <= NARROW.rows or problem.rows <= NARROW.rows // 2 * problem.experts:
         return NARROW
@@ -165,5 +170,5 @@ def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
         roomy = operands.token.itemsize == 2 or operands.plain_fp8
         roomy = roomy or (whole_integers and not operands.token_groups)
         return Tile(rows=128 if roomy else 96, cluster=2)
-    widths = (96, 64) if operands.token.itemsize == 2 else (64,)
+    widths = (96, 64) if operands.weight_bits == 16 else (64,)
     return next((Tile(n) for n in widths if pipeline(Tile(n), operands, gpu).stages >= 2), NARROW)

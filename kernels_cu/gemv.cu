@@ -91,6 +91,15 @@ struct WeightRow {
   }
 };
 
+// Asks L2 for a warp's next batch, 128 bytes a lane, so that memory works while it decodes.
+DEVICE void prefetch_batch(const GemmParams& p, int expert, int first_feature, int step, int end) {
+  const int half = lane_id() / 8 % 2, feature = first_feature + lane_id() % (GATED ? 8 : 16);
+  const int byte = step * (STEP_COLUMNS * WEIGHT_BITS / 8) + lane_id() / 16 * 128;
+  const Weights& w = p.halves[half];
+  if (feature < p.features && byte < end / 8 * WEIGHT_BITS)
+    ptx::prefetch(w.data + expert * w.expert_stride + i64(feature) * w.stride + byte);
+}
+
 // A lane multiplies the codes of one token, and holds the sums of two. The last row repeats.
 struct TokenRows {
   const Token* codes;
@@ -126,7 +135,7 @@ DEVICE void add_step(float (&sums)[4], const GemmParams& p, const RowStep (&weig
     }
   }
   float by_token[2] = {1.f, 1.f};
-  if (TOKEN_BITS == 8 && step * STEP_COLUMNS < end)
+  if (TOKEN_BITS == 8)
     UNROLL for (int i = 0; i < 2; ++i)
       by_token[i] = tokens.scales[i][i64(step) * p.tokens.scales.group_stride] * POWER<SHRINK<Half> - TOKEN_LIFT>;
   UNROLL for (int i = 0; i < 4; ++i) {
@@ -161,12 +170,15 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void gemv(const __
   const u32 per_piece = ceil_div(p.features, BLOCK_FEATURES);
   Piece next = piece_at(p.schedule, blockIdx.x / per_piece);
   const u32 jobs = per_piece * (p.schedule.bands ? __ldcg(p.schedule.pieces) : p.schedule.capacity);
+  const auto first_feature = [&](u32 job) -> int {
+    return job % per_piece * BLOCK_FEATURES + warp / SPLITS * WARP_FEATURES;
+  };
   bool waited = !p.schedule.early;
 
   for (u32 job = blockIdx.x, turn = 0; job < jobs; job += gridDim.x, turn ^= 1) {
     const Piece piece = next;
     next = piece_at(p.schedule, (job + gridDim.x) / per_piece);
-    const int feature = job % per_piece * BLOCK_FEATURES + warp / SPLITS * WARP_FEATURES + lane_id() / 4;
+    const int feature = first_feature(job) + lane_id() / 4;
     const WeightRow rows[2] = {
         {p.halves[0], piece.expert, min(feature, p.features - 1)},
         {p.halves[1], piece.expert, min(GATED ? feature : feature + 8, p.features - 1)}};
@@ -177,9 +189,12 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void gemv(const __
       RowStep weights[BATCH][2];
       UNROLL for (int i = 0; i < BATCH; ++i)
         UNROLL for (int row = 0; row < 2; ++row) weights[i][row] = rows[row].load(step + i, end);
+      if (step + BATCH < last_step) prefetch_batch(p, piece.expert, first_feature(job), step + BATCH, end);
+      else if (job + gridDim.x < jobs) prefetch_batch(p, next.expert, first_feature(job + gridDim.x), first_step, end);
       if (!waited) ptx::griddep_wait();  // the first weights load while the last kernel ends
       waited = true;
-      UNROLL for (int i = 0; i < BATCH; ++i) add_step(sums, p, weights[i], tokens, step + i, end);
+      UNROLL for (int i = 0; i < BATCH; ++i)
+        if (i == 0 || step + i < last_step) add_step(sums, p, weights[i], tokens, step + i, end);
     }
 
     if (SPLITS > 1) {

@@ -40,20 +40,19 @@ def matmul(
 
     rows, experts, gpu = math.prod(a.shape[:-1]), math.prod(w.shape[:-2]), current_gpu()
     weights = Weights(((packed(w), None if bias is None else packing.contiguous(bias, FP32)),))
-    half = weights.half_type(default)
-    if isinstance(a, QArray) and not (is_plain(a) and weights.takes(a.format, gpu)):
+    most_rows = rows // experts if groups is None else rows
+    half, thin = weights.half_type(default), tiles.is_thin(most_rows, a.shape[-1])
+    if isinstance(a, QArray) and not (is_plain(a) and weights.takes(a.format, gpu, thin)):
         a = dequantize(a, half, groups=groups)
     a = as_rows(a, half)
     if weights.order is not None:
         a = reorder(a, weights.order, groups, out=packing.empty_aligned(a.shape, half))
 
     operands = weights.by(storage(a))
-    most_rows = rows // experts if groups is None else rows
-    problem = tiles.Problem(experts, rows, most_rows, (operands,), a.shape[1] % 32 == 0)
-    tile = tiles.choose_tile(problem, gpu)
+    tile = tiles.choose_tile(tiles.Problem(experts, rows, most_rows, (operands,), thin), gpu)
     Work(measure := Scratch(), gpu, tile, rows, experts)
     work = Work(scratch := Scratch(cupy.empty(measure.size, UINT8)), gpu, tile, rows, experts)
-    if tile == tiles.THIN and groups is None and most_rows <= tile.rows:
+    if thin and groups is None:
         work.schedules[0] = struct("Schedule")(capacity=experts, rows=most_rows)
     else:
         _build_tile_list(work, groups, experts)

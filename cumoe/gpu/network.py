@@ -66,15 +66,15 @@ class Buffers:
         firsts, second = network_of(experts)
         format, slots, count = experts.act_format, tokens * k, len(experts)
         hidden, inner = second.shape
-        self.takes_input = all(first.takes(format, gpu) for first in firsts)
-        self.takes_hidden = second.takes(format, gpu)
+        thin = not invariant and tiles.is_thin(tokens, hidden, inner)
+        self.takes_input = all(first.takes(format, gpu, thin) for first in firsts)
+        self.takes_hidden = second.takes(format, gpu, thin)
         self.input_type = firsts[0].half_type(firsts[-1].half_type(half))
         self.hidden_type = half = second.half_type(half)
         source = format if format and self.takes_input else self.input_type
         self.second = second.by(format if format and self.takes_hidden else half)
 
         gemms = (*(first.by(source) for first in firsts), self.second)
-        thin = not invariant and hidden % 32 == 0 and inner % 32 == 0
         tile = tiles.choose_tile(tiles.Problem(count, slots, tokens, gemms, thin), gpu)
         self.work = Work(scratch, gpu, tile, slots, count, len(gemms), split=not invariant)
         self.requantizes = (
@@ -82,7 +82,7 @@ class Buffers:
             and self.takes_hidden
             and experts.hidden_scale is None
             and len(firsts) == 1
-            and tile != tiles.THIN
+            and not thin
         )
 
         self._scratch, self._experts = scratch, count

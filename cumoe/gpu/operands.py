@@ -105,7 +105,7 @@ class Weights:
         """The 16-bit type of tokens that these weights are multiplied by."""
         return self.types.weight if self.types.weight in HALVES else preferred
 
-    def takes(self, format: Format | None, gpu: Gpu) -> bool:
+    def takes(self, format: Format | None, gpu: Gpu, thin: bool) -> bool:
         """Whether tokens in `format` reach the tensor cores as they are. Others are dequantized."""
         if format is None or format.scale != "float32" or self.order is not None:
             return False
@@ -113,6 +113,8 @@ class Weights:
             return False
         token, w = ELEMENTS[format.element], self.types
         if w.zero is not None or (token in _FP8 and not gpu.fp8):
+            return False
+        if thin and w.weight_bits == 4:  # each warp would decode as many tokens as weights
             return False
         if w.weight == E2M1:
             return bool(token == E4M3 and w.scale == E8M0 and w.group == 32)

@@ -30,25 +30,37 @@ template <int N> DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, S
     UNROLL for (int i = 0; i < N / 2; ++i) sums.at[half][i] = totals[half][i];
 }
 
-// 16-bit tokens, and weights through registers. One run is decoded while the last is multiplied,
-// but not across steps: ptxas would run out of registers. The sums stay as the decoder shrank them.
+// 16-bit tokens, and weights through registers. Each run is decoded while the last is multiplied.
+// No product outlasts its step, or ptxas would run out of registers. After the last step the next
+// stage is decoded in vain. The sums stay as the decoder shrank them.
 template <int N>
 DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
-  NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
-    wait_for_stage(s, at);
-    WeightReader<> readers[2];
+  WeightReader<> readers[2];
+  Run weights[2][2];
+  const auto read = [&](int run) {
+    UNROLL for (int half = 0; half < 2; ++half)
+      readers[half].read(weights[run % 2][half], s, at.stage, half, run);
+  };
+  wait_for_stage(s, at);
+  read(0);
+  NO_UNROLL for (int left = steps; left > 0; --left) {
+    const int stage = at.stage;
     pin<N>(sums.at);
     UNROLL for (int run = 0; run < RUNS; ++run) {
-      Run weights[2];
-      if (run > 1) await_products<1>();
-      UNROLL for (int half = 0; half < 2; ++half)
-        readers[half].read(weights[half], s, at.stage, half, run);
-      multiply_run<N>(sums.at, weights, s.ring[at.stage], run, true);
+      begin_products();
+      multiply_run<N>(sums.at, weights[run % 2], s.ring[stage], run, true);
       commit_products();
+      if (run == RUNS - 1) {
+        at.advance();
+        if (left > 1) wait_for_stage(s, at);
+      }
+      if (run > 0) await_products<1>();
+      read((run + 1) % RUNS);
     }
+    settle(weights[0][0]), settle(weights[0][1]);
     await_products<0>();
     pin<N>(sums.at);
-    release(s, at.stage);
+    release(s, stage);
   }
 }
 
@@ -99,37 +111,55 @@ template <int N> DEVICE void read_token_scales(float (&to)[1][N / 4], const floa
   }
 }
 
-// One warpgroup multiplies while the other decodes and adds.
-template <int N> DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
+template <class Reader>
+DEVICE void read_half(Reader& reader, Run (&weights)[RUNS], Shared& s, int stage, int half) {
+  reader.start(s, stage, half);
+  if constexpr (IN_REGISTERS)
+    UNROLL for (int run = 0; run < RUNS; ++run) {
+      reader.read(weights[run], s, stage, half, run);
+      settle(weights[run]);
+    }
+}
+
+// One warpgroup multiplies while the other adds. Each half is decoded while the last is multiplied.
+template <int N>
+DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
+  constexpr bool AHEAD = WGMMA && DECODED;
   const int warpgroup = uniform(threadIdx.x / 128);
-  NO_UNROLL for (int step = 0; step < steps; ++step, at.advance()) {
-    wait_for_stage(s, at);
+  WeightReader<> readers[2];
+  Run weights[2][RUNS];
+  const auto read = [&](int half) { read_half(readers[half], weights[half], s, at.stage, half); };
+  if (AHEAD) wait_for_stage(s, at), read(0);
+  NO_UNROLL for (int left = steps; left > 0; --left) {
+    const Cursor now = at;
+    if (!AHEAD) wait_for_stage(s, at);
     UNROLL for (int half = 0; half < 2; ++half) {
       Product products[1][N / 2];
-      WeightReader<> reader;
-      reader.start(s, at.stage, half);
-      if constexpr (IN_REGISTERS) {
-        Run weights[RUNS];
-        UNROLL for (int run = 0; run < RUNS; ++run) {
-          reader.read(weights[run], s, at.stage, half, run);
-          multiply_run<N>(products, weights + run, s.ring[at.stage], run, run > 0);
-        }
-      } else {
-        begin_products();
-        multiply_half<N, Side::weights>(products[0], s.ring[at.stage], half, warpgroup, false);
-      }
+      if (!AHEAD) read(half);
+      begin_products();
+      if constexpr (IN_REGISTERS)
+        UNROLL for (int run = 0; run < RUNS; ++run)
+          multiply_run<N>(products, weights[half] + run, s.ring[now.stage], run, run > 0);
+      else
+        multiply_half<N, Side::weights>(products[0], s.ring[now.stage], half, warpgroup, false);
       commit_products();
+
+      if (half == 1) at.advance();
+      if (AHEAD && half == 1 && left > 1) wait_for_stage(s, at);
+      if (AHEAD) read(1 - half);
+      const float(&by_row)[2] = readers[half].remaining;
       float by_token[1][N / 4];
       if (TOKEN_GROUPS) {
-        read_token_scales<N>(by_token, s.token_scales[at.slot], TABLE ? 1.f : reader.remaining[0]);
+        read_token_scales<N>(by_token, s.token_scales[now.slot], TABLE ? 1.f : by_row[0]);
         pin<N / 2>(by_token);
       }
+
       await_products<0>();
       pin<N>(products);
-      if (half == 1) release(s, at.stage);
+      if (half == 1) release(s, now.stage);
       UNROLL for (int i = 0; i < N / 2; ++i) {
-        const float by_row = TABLE || !TOKEN_GROUPS ? reader.remaining[i / 2 % 2] : 1.f;
-        const float factor = TOKEN_GROUPS ? by_row * by_token[0][i / 4 * 2 + i % 2] : by_row;
+        float factor = TABLE || !TOKEN_GROUPS ? by_row[i / 2 % 2] : 1.f;
+        if (TOKEN_GROUPS) factor *= by_token[0][i / 4 * 2 + i % 2];
         sums.at[half][i] += factor * products[0][i];
       }
     }

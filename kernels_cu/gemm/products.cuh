@@ -10,8 +10,10 @@ template <class A, class B> struct Choice<false, A, B> { using Type = B; };
 using Product = Choice<is_same<Token, i8>, int, float>::Type;
 using Multiplied = Choice<DECODED, Token, Weight>::Type;  // the weights in the tensor core
 
+constexpr bool WGMMA = HOPPER;
+
 // Whether weights pass through registers on their way there.
-constexpr bool IN_REGISTERS = DECODED || !HOPPER;
+constexpr bool IN_REGISTERS = DECODED || !WGMMA;
 
 template <int N, class D, int HALVES, int SIZE> DEVICE void pin(D (&d)[HALVES][SIZE]) {
   UNROLL for (auto& half : d)
@@ -20,14 +22,16 @@ template <int N, class D, int HALVES, int SIZE> DEVICE void pin(D (&d)[HALVES][S
 
 DEVICE void wait_for_stage(Shared& s, const Cursor& at) {
   ptx::mbarrier_wait(s.full[at.stage], at.phase);
-  if (HOPPER && GATHER) ptx::fence_proxy_async();
+  if (WGMMA && GATHER) ptx::fence_proxy_async();
 }
 
-DEVICE void begin_products() { if (HOPPER) ptx::wgmma_fence(); }
-DEVICE void commit_products() { HOPPER ? ptx::wgmma_commit() : __syncwarp(); }
+DEVICE void begin_products() { if (WGMMA) ptx::wgmma_fence(); }
+DEVICE void commit_products() { if (WGMMA) ptx::wgmma_commit(); }
 
 // Waits for all that were committed, but for the last PENDING commits.
-template <int PENDING> DEVICE void await_products() { if (HOPPER) ptx::wgmma_wait<PENDING>(); }
+template <int PENDING> DEVICE void await_products() { if (WGMMA) ptx::wgmma_wait<PENDING>(); }
+
+DEVICE void settle(const Run& run) { if (WGMMA) ptx::settle(run[0]), ptx::settle(run[1]); }
 
 // One half of a whole step, from shared memory. Each warpgroup takes 64 rows of side M.
 template <int N, Side M, class D, int SIZE>
@@ -40,12 +44,11 @@ DEVICE void multiply_half(D (&d)[SIZE], const Stage& stage, int half, int warpgr
   }
 }
 
-// One run of each of HALVES halves, from registers. It begins the products itself.
+// One run of each of HALVES halves, from registers.
 template <int N, class D, int HALVES, int SIZE>
 DEVICE void multiply_run(D (&d)[HALVES][SIZE], const Run* weights, Stage& stage, int run, bool add) {
-  if constexpr (HOPPER) {
+  if constexpr (WGMMA) {
     const u64 tokens = ptx::descriptor(stage.tokens[0]) + run / 2 * (ROWS * SLAB_BYTES / 16) + run % 2 * 4;
-    begin_products();
     UNROLL for (int k = 0; k < 2; ++k)
       UNROLL for (int half = 0; half < HALVES; ++half)
         ptx::wgmma<Multiplied, Token, N>(d[half], weights[half][k], tokens + 2 * k, add || k);

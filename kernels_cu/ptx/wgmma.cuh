@@ -21,6 +21,14 @@ template <int PENDING> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+// Has `a` computed before the next wait. ptxas would put that off until afterwards, when the tensor
+// core is idle, but keeps a store in its place, even one that never happens.
+DEVICE void settle(const Fragment& a) {
+  asm volatile("{.reg .pred p; .reg .b32 z; mov.b32 z, %%nctaid.z; setp.eq.b32 p, z, 0;"
+               " @p st.shared.v4.b32 [z], {%0, %1, %2, %3};}"
+               ::"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory");
+}
+
 #define REGISTERS_8 "%0, %1, %2, %3"
 #define REGISTERS_16 REGISTERS_8 ", %4, %5, %6, %7"
 #define REGISTERS_32 REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"

@@ -47,6 +47,7 @@ def forced(request, monkeypatch):
     def force(problem, gpu):
         return tile or choose(problem._replace(rows=10**9, most_rows=10**9), gpu)
 
+    monkeypatch.setattr(tiles, "is_thin", lambda *_: tile == tiles.THIN)
     monkeypatch.setattr(tiles, "choose_tile", force)
     with cumoe.limited_to(architecture):
         yield
