@@ -1,5 +1,6 @@
 """The shapes of the GEMM's tiles, and the choice among them. Nothing here touches a GPU."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -79,6 +80,18 @@ class Operands(NamedTuple):
         """FP8 on both sides, with no scale for each row and step."""
         return {self.token, self.weight} <= {E4M3, E5M2} and self.scaling != Scaling.TABLE
 
+    def promoted(self, gpu: Gpu) -> bool:
+        """Whether products leave the tensor core after each step, to be scaled and added.
+
+        Those of FP8 do, since its accumulator keeps only about 14 bits, unless the weights are
+        MXFP4, which takes enough registers and instructions to decode. Those of INT8 do if their
+        scales change along K.
+        """
+        if self.token.itemsize == 2:
+            return False
+        whole = self.weight == E2M1 or (self.token == INT8 and self.scaling == Scaling.NONE)
+        return not (whole and gpu.hopper) or self.token_groups
+
 
 class Tile(NamedTuple):
     """
@@ -95,7 +108,7 @@ class Tile(NamedTuple):
     @property
     def box_rows(self) -> int:
         """The token rows in one TMA load."""
-        return 8 if self.rows <= 32 else 32
+        return 8 if self.rows <= 32 else math.gcd(self.rows, 32)
 
     def most_pieces(self, rows: int, experts: int) -> int:
         """The most tiles' worth of rows that any division of `rows` among the experts makes."""
@@ -124,9 +137,9 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
     stage = 2 * HALF_ROWS * operands.weight_bytes + tile.rows * columns * operands.token.itemsize
     stage += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
     stage += 16 if operands.zero is None else table * operands.zero.itemsize
-    staging_rows = min(tile.rows, 64 if gpu.hopper else 32)
+    staging_rows = 64 if gpu.hopper and 64 <= tile.rows <= 128 else 32
     token_scales = 16 * 4 * (tile.rows + 4 if operands.token.itemsize == 1 else 1)
-    queue_and_barriers = 1040
+    queue_and_barriers = 1056
     fixed = staging_rows * 256 + token_scales + queue_and_barriers
     stages = min((gpu.shared_bytes - fixed) // stage, _MAX_STAGES)
     return Pipeline(stages, staging_rows, fixed + stages * stage)
@@ -165,10 +178,9 @@ def choose_tile(problem: Problem, gpu: Gpu) -> Tile:
 @cache
 def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
     """Registers bound the rows, and so does room for two stages."""
+    if gpu.hopper and operands.promoted(gpu):
+        return Tile(rows=128 if operands.plain_fp8 else 96, cluster=2)
     if gpu.hopper:
-        whole_integers = operands.weight == INT8 and operands.scaling == Scaling.NONE
-        roomy = operands.token.itemsize == 2 or operands.plain_fp8
-        roomy = roomy or (whole_integers and not operands.token_groups)
-        return Tile(rows=128 if roomy else 96, cluster=2)
-    widths = (96, 64) if operands.weight_bits == 16 else (64,)
+        return Tile(rows=144 if operands.weight_bytes == 64 else 128, cluster=2)
+    widths = (80, 64) if operands.weight_bits == 16 else (64,)
     return next((Tile(n) for n in widths if pipeline(Tile(n), operands, gpu).stages >= 2), NARROW)

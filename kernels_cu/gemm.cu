@@ -19,7 +19,7 @@
 #include "gemm/split_k.cuh"
 
 // Hopper moves registers from the producers to the consumers.
-constexpr int CONSUMER_REGISTERS = PROMOTED ? 224 : 216;
+constexpr int CONSUMER_REGISTERS = PROMOTED || ROWS > 128 ? 224 : 216;
 constexpr int PRODUCER_REGISTERS = 504 - 2 * CONSUMER_REGISTERS;
 
 struct TensorMaps {
@@ -30,7 +30,11 @@ template <Side M>
 DEVICE void compute_tile(Shared& s, Cursor& at, const GemmParams& p, const Tile& tile, int rows) {
   Sums<M> sums;
   multiply<(M == Side::tokens ? HALF_ROWS : 8)>(s, at, uniform(tile.steps), rows, sums);
-  if (join_splits(p.schedule, tile, rows, sums)) store_tile(s, p, tile, rows, sums);
+  Tile finished = tile;
+  finished.rows = rows;
+  sums.forget_places();
+  if (join_splits(s, p.schedule, finished, sums)) store_tile(s, p, finished, sums);
+  __syncwarp();  // or ptxas takes the loop over tiles for divergent, and uses no uniform registers
 }
 
 template <Side FULL = TOKENS_AS_M ? Side::tokens : Side::weights>

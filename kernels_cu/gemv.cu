@@ -24,9 +24,7 @@ constexpr bool PRESCALED = TABLE && GROUP < STEP_COLUMNS, POSTSCALED = !PRESCALE
 constexpr int VECTOR_GROUPS = GROUP < COLUMNS ? COLUMNS / GROUP : 1;
 constexpr int SCALES = PRESCALED ? LOADS * VECTOR_GROUPS : 1;
 
-template <class T> struct Widened { using Type = bf16; };
-template <> struct Widened<f16> { using Type = f16; };
-using Half = Widened<Token>::Type;
+using Half = Choice<is_same<Token, f16>, f16, bf16>;
 
 constexpr int TOKEN_LIFT = 40;  // makes up for most of the decoder's SHRINK
 
@@ -90,15 +88,6 @@ struct WeightRow {
     return loaded;
   }
 };
-
-// Asks L2 for a warp's next batch, 128 bytes a lane, so that memory works while it decodes.
-DEVICE void prefetch_batch(const GemmParams& p, int expert, int first_feature, int step, int end) {
-  const int half = lane_id() / 8 % 2, feature = first_feature + lane_id() % (GATED ? 8 : 16);
-  const int byte = step * (STEP_COLUMNS * WEIGHT_BITS / 8) + lane_id() / 16 * 128;
-  const Weights& w = p.halves[half];
-  if (feature < p.features && byte < end / 8 * WEIGHT_BITS)
-    ptx::prefetch(w.data + expert * w.expert_stride + i64(feature) * w.stride + byte);
-}
 
 // A lane multiplies the codes of one token, and holds the sums of two. The last row repeats.
 struct TokenRows {
@@ -170,15 +159,12 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void gemv(const __
   const u32 per_piece = ceil_div(p.features, BLOCK_FEATURES);
   Piece next = piece_at(p.schedule, blockIdx.x / per_piece);
   const u32 jobs = per_piece * (p.schedule.bands ? __ldcg(p.schedule.pieces) : p.schedule.capacity);
-  const auto first_feature = [&](u32 job) -> int {
-    return job % per_piece * BLOCK_FEATURES + warp / SPLITS * WARP_FEATURES;
-  };
   bool waited = !p.schedule.early;
 
   for (u32 job = blockIdx.x, turn = 0; job < jobs; job += gridDim.x, turn ^= 1) {
     const Piece piece = next;
     next = piece_at(p.schedule, (job + gridDim.x) / per_piece);
-    const int feature = first_feature(job) + lane_id() / 4;
+    const int feature = job % per_piece * BLOCK_FEATURES + warp / SPLITS * WARP_FEATURES + lane_id() / 4;
     const WeightRow rows[2] = {
         {p.halves[0], piece.expert, min(feature, p.features - 1)},
         {p.halves[1], piece.expert, min(GATED ? feature : feature + 8, p.features - 1)}};
@@ -189,8 +175,6 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void gemv(const __
       RowStep weights[BATCH][2];
       UNROLL for (int i = 0; i < BATCH; ++i)
         UNROLL for (int row = 0; row < 2; ++row) weights[i][row] = rows[row].load(step + i, end);
-      if (step + BATCH < last_step) prefetch_batch(p, piece.expert, first_feature(job), step + BATCH, end);
-      else if (job + gridDim.x < jobs) prefetch_batch(p, next.expert, first_feature(job + gridDim.x), first_step, end);
       if (!waited) ptx::griddep_wait();  // the first weights load while the last kernel ends
       waited = true;
       UNROLL for (int i = 0; i < BATCH; ++i)

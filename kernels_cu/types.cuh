@@ -30,6 +30,10 @@ struct e8m0 {
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
+template <bool, class A, class B> struct Chosen { using Type = A; };
+template <class A, class B> struct Chosen<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Choice = typename Chosen<FIRST, A, B>::Type;
+
 constexpr u32 ALL_LANES = ~0u;
 
 template <class T> DEVICE constexpr T ceil_div(T n, int step) { return (n + step - 1) / step; }

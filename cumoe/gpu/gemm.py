@@ -103,6 +103,7 @@ def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) ->
         **_constants(operands, epilogue),
         HOPPER=gpu.hopper,
         ROWS=tile.rows,
+        PROMOTED=operands.promoted(gpu),
         TOKENS_AS_M=operands.plain_fp8 and tile.rows == HALF_ROWS,
         CLUSTER=tile.cluster,
         BOX_ROWS=tile.box_rows,

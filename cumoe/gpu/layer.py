@@ -115,7 +115,10 @@ def _first_gemms(
     source: Operand | Matrix, experts: Experts, buffers: Buffers, scratch: Scratch, weights: Array
 ) -> None:
     firsts, k = network_of(experts).firsts, weights.shape[1]
-    fused, types = len(firsts) == 1, source.storage if isinstance(source, Matrix) else storage(source)
+    fused, types = (
+        len(firsts) == 1,
+        source.storage if isinstance(source, Matrix) else storage(source),
+    )
     hidden = buffers.quantized_hidden if buffers.requantizes else buffers.hidden
     outputs = (hidden,) if fused else (buffers.gate, hidden)
     for index, (first, out) in enumerate(zip(firsts, outputs, strict=True)):

@@ -37,6 +37,7 @@ template <int BITS> struct WeightReader<false, BITS> {
 // Narrower weights become 16-bit ones, scaled. A thread takes every fourth pair of a row.
 template <bool D> struct WeightReader<D, D ? 16 : 0> {
   static constexpr int GROUPS = GROUP < RUN_COLUMNS ? RUN_COLUMNS / GROUP : 1;
+  float remaining[2] = {1.f, 1.f};
   Decoder<Token, Weight, ZEROS> decoders[2][GROUPS];
 
   DEVICE void read(Run& to, Shared& s, int stage, int half, int run) {
@@ -68,18 +69,18 @@ template <bool D> struct WeightReader<D, D ? 16 : 0> {
   }
 };
 
-// 4-bit weights become E4M3, which is exact. The groups of an MXFP4 step are lowered from the
-// largest of them by their powers of two.
+// 4-bit weights become E4M3, which is exact. MXFP4 groups are lowered by their powers of two from
+// the largest that this reader has met in the row.
 template <bool D> struct WeightReader<D, D ? 8 : -1> {
   using Bytes = ByteDecoder<Weight>;
   static constexpr bool MX = is_same<Weight, e2m1>;
   float remaining[2];
-  int drops[2][4] = {};
+  int tops[2] = {}, drops[2][4] = {};
 
   DEVICE void start(const Shared& s, int stage, int half) {
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       if constexpr (MX) {
-        int exponents[4], top = 0;
+        int exponents[4], &top = tops[lower];
         UNROLL for (int i = 0; i < 4; ++i) {
           exponents[i] = reinterpret_cast<const u8*>(s.scales[stage].at[i][half])[weight_row(lower)];
           top = max(top, exponents[i]);

@@ -18,7 +18,7 @@ struct TokenLoader {
 
   // Calls `copy(offset in rows, address)` for each row, which starts `stride` bytes after the last.
   template <class Copy> DEVICE void for_each_row(const void* base, u32 stride, Copy copy) const {
-    constexpr int BATCH = PASSES <= 4 ? 1 : 4;
+    constexpr int BATCH = PASSES <= 4 ? 1 : PASSES % 4 ? 2 : 4;
     UNROLL for (int first = 0; first < PASSES; first += BATCH) {
       if (first > 0 && 8 * first >= rows) break;
       UNROLL for (int pass = first; pass < first + BATCH; ++pass)

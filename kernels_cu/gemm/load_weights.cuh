@@ -27,8 +27,15 @@ DEVICE void copy_weights(Stage& stage, const GemmParams& p, const Tile& tile, in
   UNROLL for (int half = 0; half < 2; ++half) {
     const Weights& w = p.halves[half];
     const u8* column = w.data + tile.expert * w.expert_stride + (bytes ? byte : 0);
-#pragma unroll 4
-    for (int pass = 0; pass < HALF_ROWS; pass += 32 / CHUNKS) {
+    if (bytes == 16 && tile.first_feature(half) + HALF_ROWS <= p.features) {
+      const u8* corner = column + i64(tile.first_feature(half) + lane_id() / CHUNKS) * w.stride;
+      UNROLL for (int row = 0; row < HALF_ROWS; row += 32 / CHUNKS) {
+        uint4* to = &stage.weight_chunk(half, row % 8 + lane_id() / CHUNKS, chunk);
+        ptx::cp_async_16(to + row / 8 * 8 * CHUNKS, ptx::mad_wide(row, w.stride, corner));
+      }
+      continue;
+    }
+    NO_UNROLL for (int pass = 0; pass < HALF_ROWS; pass += 32 / CHUNKS) {
       const int row = pass + lane_id() / CHUNKS, feature = tile.first_feature(half) + row;
       ptx::cp_async_16(&stage.weight_chunk(half, row, chunk),
                        ptx::mad_wide(min(feature, p.features - 1), w.stride, column),

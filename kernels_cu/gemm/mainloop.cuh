@@ -2,11 +2,6 @@
 #pragma once
 #include "gemm/products.cuh"
 
-// FP8 products leave the tensor core after every step, to be scaled and added in float32: its own
-// accumulator keeps only about 14 bits. INT8 ones stay there, unless their scales change along K.
-constexpr bool PROMOTED =
-    TOKEN_BITS == 8 && (!is_same<Token, i8> || IN_REGISTERS || TOKEN_GROUPS || BLOCK_SCALES || TABLE);
-
 // Both operands in shared memory. One step stays in flight while the next is issued.
 template <int N> DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
   const int warpgroup = uniform(threadIdx.x / 128);
@@ -30,38 +25,50 @@ template <int N> DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, S
     UNROLL for (int i = 0; i < N / 2; ++i) sums.at[half][i] = totals[half][i];
 }
 
-// 16-bit tokens, and weights through registers. Each run is decoded while the last is multiplied.
-// No product outlasts its step, or ptxas would run out of registers. After the last step the next
-// stage is decoded in vain. The sums stay as the decoder shrank them.
+template <int N> DEVICE void scale_half(float* sums, const float (&by_row)[2]) {
+  UNROLL for (int i = 0; i < N / 2; ++i) sums[i] *= by_row[i / 2 % 2];
+}
+
+// MXFP4 sums are in units of the largest scale of their row so far, which seldom grows.
+template <int N, class Reader>
+DEVICE void follow_scales(float* sums, Reader& reader, const Shared& s, int stage, int half) {
+  if constexpr (TOKEN_BITS == 8) {
+    const int before[2] = {reader.tops[0], reader.tops[1]};
+    reader.start(s, stage, half);
+    const int falls[2] = {reader.tops[0] - before[0], reader.tops[1] - before[1]};
+    const auto factor = [](int fall) { return __int_as_float(max(127 - fall, 0) << 23); };
+    if (__any_sync(ALL_LANES, falls[0] | falls[1]))
+      scale_half<N>(sums, {factor(falls[0]), factor(falls[1])});
+  }
+}
+
+// Weights through registers. Each run is decoded while the last is multiplied, but no product
+// outlasts its step, or ptxas would run out of registers. The sums of 16-bit tokens stay as the
+// decoder shrank them.
 template <int N>
 DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
+  constexpr int HALVES = HOPPER && N > 64 ? 1 : 2;  // at once: two use each load of tokens twice
   WeightReader<> readers[2];
-  Run weights[2][2];
-  const auto read = [&](int run) {
+  NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
+    wait_for_stage(s, at);
     UNROLL for (int half = 0; half < 2; ++half)
-      readers[half].read(weights[run % 2][half], s, at.stage, half, run);
-  };
-  wait_for_stage(s, at);
-  read(0);
-  NO_UNROLL for (int left = steps; left > 0; --left) {
-    const int stage = at.stage;
+      follow_scales<N>(sums.at[half], readers[half], s, at.stage, half);
     pin<N>(sums.at);
-    UNROLL for (int run = 0; run < RUNS; ++run) {
-      begin_products();
-      multiply_run<N>(sums.at, weights[run % 2], s.ring[stage], run, true);
+    UNROLL for (int turn = 0; turn < 2 * RUNS; turn += HALVES) {
+      const int run = turn / 2, first = turn % 2;
+      Run weights[HALVES];
+      if (turn > HALVES) await_products<1>();
+      UNROLL for (int i = 0; i < HALVES; ++i)
+        readers[first + i].read(weights[i], s, at.stage, first + i, run);
+      multiply_run<N, HALVES>(sums.at + first, weights, s.ring[at.stage], run, true);
       commit_products();
-      if (run == RUNS - 1) {
-        at.advance();
-        if (left > 1) wait_for_stage(s, at);
-      }
-      if (run > 0) await_products<1>();
-      read((run + 1) % RUNS);
     }
-    settle(weights[0][0]), settle(weights[0][1]);
     await_products<0>();
     pin<N>(sums.at);
-    release(s, stage);
+    release(s, at.stage);
   }
+  if (TOKEN_BITS == 8)
+    UNROLL for (int half = 0; half < 2; ++half) scale_half<N>(sums.at[half], readers[half].remaining);
 }
 
 // Full FP8 tiles are bound by the tensor core, which idles if both warpgroups are between products.
@@ -106,57 +113,41 @@ template <int N> DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums
 // With weights as M, a thread's products span N / 4 tokens and two rows of weights.
 template <int N> DEVICE void read_token_scales(float (&to)[1][N / 4], const float* scales, float factor) {
   UNROLL for (int j = 0; j < N / 8; ++j) {
-    const float2 pair = reinterpret_cast<const float2&>(scales[Sums<Side::weights>::row(4 * j)]);
+    const float2 pair = reinterpret_cast<const float2&>(scales[8 * j + 2 * (lane_id() % 4)]);
     to[0][2 * j] = factor * pair.x, to[0][2 * j + 1] = factor * pair.y;
   }
 }
 
-template <class Reader>
-DEVICE void read_half(Reader& reader, Run (&weights)[RUNS], Shared& s, int stage, int half) {
-  reader.start(s, stage, half);
-  if constexpr (IN_REGISTERS)
-    UNROLL for (int run = 0; run < RUNS; ++run) {
-      reader.read(weights[run], s, stage, half, run);
-      settle(weights[run]);
-    }
-}
-
-// One warpgroup multiplies while the other adds. Each half is decoded while the last is multiplied.
+// One warpgroup multiplies while the other decodes and adds.
 template <int N>
 DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
-  constexpr bool AHEAD = WGMMA && DECODED;
   const int warpgroup = uniform(threadIdx.x / 128);
-  WeightReader<> readers[2];
-  Run weights[2][RUNS];
-  const auto read = [&](int half) { read_half(readers[half], weights[half], s, at.stage, half); };
-  if (AHEAD) wait_for_stage(s, at), read(0);
-  NO_UNROLL for (int left = steps; left > 0; --left) {
-    const Cursor now = at;
-    if (!AHEAD) wait_for_stage(s, at);
+  NO_UNROLL for (int step = 0; step < steps; ++step, at.advance()) {
+    wait_for_stage(s, at);
     UNROLL for (int half = 0; half < 2; ++half) {
       Product products[1][N / 2];
-      if (!AHEAD) read(half);
-      begin_products();
-      if constexpr (IN_REGISTERS)
-        UNROLL for (int run = 0; run < RUNS; ++run)
-          multiply_run<N>(products, weights[half] + run, s.ring[now.stage], run, run > 0);
-      else
-        multiply_half<N, Side::weights>(products[0], s.ring[now.stage], half, warpgroup, false);
+      WeightReader<> reader;
+      reader.start(s, at.stage, half);
+      if constexpr (IN_REGISTERS) {
+        UNROLL for (int run = 0; run < RUNS; ++run) {
+          Run weights;
+          reader.read(weights, s, at.stage, half, run);
+          multiply_run<N, 1>(products, &weights, s.ring[at.stage], run, run > 0);
+        }
+      } else {
+        begin_products();
+        multiply_half<N, Side::weights>(products[0], s.ring[at.stage], half, warpgroup, false);
+      }
       commit_products();
-
-      if (half == 1) at.advance();
-      if (AHEAD && half == 1 && left > 1) wait_for_stage(s, at);
-      if (AHEAD) read(1 - half);
-      const float(&by_row)[2] = readers[half].remaining;
+      const float(&by_row)[2] = reader.remaining;
       float by_token[1][N / 4];
       if (TOKEN_GROUPS) {
-        read_token_scales<N>(by_token, s.token_scales[now.slot], TABLE ? 1.f : by_row[0]);
+        read_token_scales<N>(by_token, s.token_scales[at.slot], TABLE ? 1.f : by_row[0]);
         pin<N / 2>(by_token);
       }
-
       await_products<0>();
       pin<N>(products);
-      if (half == 1) release(s, now.stage);
+      if (half == 1) release(s, at.stage);
       UNROLL for (int i = 0; i < N / 2; ++i) {
         float factor = TABLE || !TOKEN_GROUPS ? by_row[i / 2 % 2] : 1.f;
         if (TOKEN_GROUPS) factor *= by_token[0][i / 4 * 2 + i % 2];
@@ -177,6 +168,7 @@ template <int N, Side M> DEVICE void scale_rows(Shared& s, const Cursor& at, Sum
 template <int N, Side M> DEVICE void multiply(Shared& s, Cursor& at, int steps, int rows, Sums<M>& sums) {
   if constexpr (M == Side::weights && N < WIDEST_N)
     if (rows > N) return multiply<(N < 16 ? 16 : N + 16)>(s, at, steps, rows, sums);
+  __builtin_assume(steps > 0);
   if constexpr (PROMOTED) add_promoted<N>(s, at, steps, sums);
   else if constexpr (IN_REGISTERS) add_from_registers<N>(s, at, steps, sums);
   else add_from_shared<N>(s, at, steps, sums);

@@ -44,6 +44,7 @@ struct Shared {
   alignas(16) float token_scales[SCALE_SLOTS][TOKEN_SCALES ? ROWS + 4 : 1];
   Tile queue[QUEUE];
   ptx::Barrier full[STAGES], empty[STAGES], queued[QUEUE], wanted;
+  int2 share;  // of the rows of a split tile
 
   DEVICE void init_barriers() {
     constexpr int LOADERS =

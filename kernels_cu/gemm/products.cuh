@@ -4,16 +4,11 @@
 #include "gemm/fragments.cuh"
 #include "ptx/wgmma.cuh"
 
-template <bool CONDITION, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
-
-using Product = Choice<is_same<Token, i8>, int, float>::Type;
-using Multiplied = Choice<DECODED, Token, Weight>::Type;  // the weights in the tensor core
-
-constexpr bool WGMMA = HOPPER;
+using Product = Choice<is_same<Token, i8>, int, float>;
+using Multiplied = Choice<DECODED, Token, Weight>;  // the weights in the tensor core
 
 // Whether weights pass through registers on their way there.
-constexpr bool IN_REGISTERS = DECODED || !WGMMA;
+constexpr bool IN_REGISTERS = DECODED || !HOPPER;
 
 template <int N, class D, int HALVES, int SIZE> DEVICE void pin(D (&d)[HALVES][SIZE]) {
   UNROLL for (auto& half : d)
@@ -22,16 +17,14 @@ template <int N, class D, int HALVES, int SIZE> DEVICE void pin(D (&d)[HALVES][S
 
 DEVICE void wait_for_stage(Shared& s, const Cursor& at) {
   ptx::mbarrier_wait(s.full[at.stage], at.phase);
-  if (WGMMA && GATHER) ptx::fence_proxy_async();
+  if (HOPPER && GATHER) ptx::fence_proxy_async();
 }
 
-DEVICE void begin_products() { if (WGMMA) ptx::wgmma_fence(); }
-DEVICE void commit_products() { if (WGMMA) ptx::wgmma_commit(); }
+DEVICE void begin_products() { if (HOPPER) ptx::wgmma_fence(); }
+DEVICE void commit_products() { if (HOPPER) ptx::wgmma_commit(); }
 
 // Waits for all that were committed, but for the last PENDING commits.
-template <int PENDING> DEVICE void await_products() { if (WGMMA) ptx::wgmma_wait<PENDING>(); }
-
-DEVICE void settle(const Run& run) { if (WGMMA) ptx::settle(run[0]), ptx::settle(run[1]); }
+template <int PENDING> DEVICE void await_products() { if (HOPPER) ptx::wgmma_wait<PENDING>(); }
 
 // One half of a whole step, from shared memory. Each warpgroup takes 64 rows of side M.
 template <int N, Side M, class D, int SIZE>
@@ -45,10 +38,12 @@ DEVICE void multiply_half(D (&d)[SIZE], const Stage& stage, int half, int warpgr
 }
 
 // One run of each of HALVES halves, from registers.
-template <int N, class D, int HALVES, int SIZE>
-DEVICE void multiply_run(D (&d)[HALVES][SIZE], const Run* weights, Stage& stage, int run, bool add) {
-  if constexpr (WGMMA) {
-    const u64 tokens = ptx::descriptor(stage.tokens[0]) + run / 2 * (ROWS * SLAB_BYTES / 16) + run % 2 * 4;
+template <int N, int HALVES, class D, int SIZE>
+DEVICE void multiply_run(D (*d)[SIZE], const Run* weights, Stage& stage, int run, bool add) {
+  begin_products();
+  if constexpr (HOPPER) {
+    const int offset = run / 2 * sizeof(stage.tokens[0]) + run % 2 * 64;
+    const u64 tokens = ptx::descriptor(stage.tokens[0]) + offset / 16;
     UNROLL for (int k = 0; k < 2; ++k)
       UNROLL for (int half = 0; half < HALVES; ++half)
         ptx::wgmma<Multiplied, Token, N>(d[half], weights[half][k], tokens + 2 * k, add || k);

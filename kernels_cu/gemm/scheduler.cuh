@@ -91,7 +91,7 @@ DEVICE void schedule(Shared& s, const GemmParams& p) {
       send(tile);
       ptx::mbarrier_wait(s.wanted, (sent - 1) % 2);
     }
-    if (scheduler.tickets <= scheduler.clusters) break;
+    if (scheduler.tickets <= scheduler.clusters || tile.splits > 1) break;
     if (rank == 0) ticket = scheduler.clusters + atomicAdd(p.schedule.counters, 1);
     ticket = __shfl_sync(LANES, ticket, 0);
   }

@@ -9,15 +9,25 @@ enum class Side { tokens, weights };
 template <Side M> struct Sums {
   static constexpr int SIZE = (M == Side::tokens ? HALF_ROWS : WIDEST_N) / 2;
   float at[2][SIZE] = {};
+  u32 thread = threadIdx.x;
 
-  static DEVICE int m(int i) { return threadIdx.x / 32 * 16 + lane_id() / 4 + 8 * (i / 2 % 2); }
-  static DEVICE int n(int i) { return 8 * (i / 4) + 2 * (lane_id() % 4) + i % 2; }
-  static DEVICE int row(int i) { return M == Side::tokens ? m(i) : n(i); }
-  static DEVICE int feature(int i) { return M == Side::tokens ? n(i) : m(i); }
+  // Makes the compiler work out anew what follows from `thread`. It would otherwise do so once,
+  // and have too few registers to keep all of it through the main loop.
+  DEVICE void forget_places() {
+    ptx::pin(thread);
+    __builtin_assume(thread < CONSUMERS);
+  }
+
+  DEVICE int warp() const { return thread / 32; }
+  DEVICE int lane() const { return thread % 32; }
+  DEVICE int m(int i) const { return warp() * 16 + lane() / 4 + 8 * (i / 2 % 2); }
+  DEVICE int n(int i) const { return 8 * (i / 4) + 2 * (lane() % 4) + i % 2; }
+  DEVICE int row(int i) const { return M == Side::tokens ? m(i) : n(i); }
+  DEVICE int feature(int i) const { return M == Side::tokens ? n(i) : m(i); }
 
   // Whether sum i may belong to one of the tile's rows. It is the same in every thread.
   static DEVICE bool in_use(int i, int rows) { return M == Side::tokens || i / 8 * 16 < rows; }
 };
 
-// With weights as M a thread has two rows of each half: the `upper` one, and one eight below.
-DEVICE int weight_row(int lower) { return Sums<Side::weights>::feature(2 * lower); }
+// With weights as M a thread has two rows of each half: an upper one, and one eight below.
+DEVICE int weight_row(int lower) { return threadIdx.x / 32 * 16 + lane_id() / 4 + 8 * lower; }

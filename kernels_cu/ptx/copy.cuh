@@ -39,8 +39,6 @@ DEVICE void bulk_prefetch(const void* from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-
 // Loads what will not be read again.
 DEVICE uint4 load_once(const void* from) {
   uint4 v;

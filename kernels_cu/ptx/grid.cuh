@@ -32,21 +32,18 @@ template <int ID, int THREADS> DEVICE void bar_sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
 }
 
-// A barrier that also tells whether `vote` held in any thread.
-template <int ID, int THREADS> DEVICE bool bar_any(bool vote) {
-  int any;
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p;}"
-      : "=r"(any) : "r"(int(vote)), "n"(ID), "n"(THREADS) : "memory");
-  return any;
-}
-
 // Adds one, ordered after the caller's earlier writes and before its later reads, GPU-wide.
 DEVICE int atom_inc_acq_rel(int* counter) {
   int before;
   asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
                : "=r"(before) : "l"(counter) : "memory");
   return before;
+}
+
+DEVICE int load_acquire(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
 }
 
 template <int REGISTERS> DEVICE void setmaxnreg_inc() {

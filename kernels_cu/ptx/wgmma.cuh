@@ -21,14 +21,6 @@ template <int PENDING> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Has `a` computed before the next wait. ptxas would put that off until afterwards, when the tensor
-// core is idle, but keeps a store in its place, even one that never happens.
-DEVICE void settle(const Fragment& a) {
-  asm volatile("{.reg .pred p; .reg .b32 z; mov.b32 z, %%nctaid.z; setp.eq.b32 p, z, 0;"
-               " @p st.shared.v4.b32 [z], {%0, %1, %2, %3};}"
-               ::"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory");
-}
-
 #define REGISTERS_8 "%0, %1, %2, %3"
 #define REGISTERS_16 REGISTERS_8 ", %4, %5, %6, %7"
 #define REGISTERS_32 REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -38,6 +30,8 @@ DEVICE void settle(const Fragment& a) {
 #define REGISTERS_96 REGISTERS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define REGISTERS_112 REGISTERS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define REGISTERS_128 REGISTERS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define REGISTERS_144 REGISTERS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define REGISTERS_160 REGISTERS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 
 #define FOUR(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
 #define OPERANDS_8(c) FOUR(c, 0)
@@ -49,6 +43,8 @@ DEVICE void settle(const Fragment& a) {
 #define OPERANDS_96(c) OPERANDS_80(c), FOUR(c, 40), FOUR(c, 44)
 #define OPERANDS_112(c) OPERANDS_96(c), FOUR(c, 48), FOUR(c, 52)
 #define OPERANDS_128(c) OPERANDS_112(c), FOUR(c, 56), FOUR(c, 60)
+#define OPERANDS_144(c) OPERANDS_128(c), FOUR(c, 64), FOUR(c, 68)
+#define OPERANDS_160(c) OPERANDS_144(c), FOUR(c, 72), FOUR(c, 76)
 
 // The inputs are numbered after the sums: `add`, `b`, then the one or four of `a`.
 #define IN_SHARED(a0, a1, a2, a3) "%" #a0
@@ -70,12 +66,14 @@ DEVICE void settle(const Fragment& a) {
     WIDTH(96, 48, 49, 50, 51, 52, 53, __VA_ARGS__)         \
     WIDTH(112, 56, 57, 58, 59, 60, 61, __VA_ARGS__)        \
     WIDTH(128, 64, 65, 66, 67, 68, 69, __VA_ARGS__)        \
+    WIDTH(144, 72, 73, 74, 75, 76, 77, __VA_ARGS__)        \
+    WIDTH(160, 80, 81, 82, 83, 84, 85, __VA_ARGS__)        \
   }
 
 // d[64, N] = a[64, 32 bytes] @ b[N, 32 bytes].T + (add ? d : 0), in the first N / 2 registers.
 template <class A, class B, int N, class D, int SIZE>
 DEVICE void wgmma(D (&d)[SIZE], u64 a, u64 b, int add) {
-  static_assert((N == 8 || N % 16 == 0) && N <= 128 && N <= 2 * SIZE);
+  static_assert((N == 8 || N % 16 == 0) && N <= 160 && N <= 2 * SIZE);
   TYPES(bf16, bf16, "+f", "k16.f32.bf16.bf16", IN_SHARED, ", 1, 1, 0, 0", "l"(a))
   TYPES(f16, f16, "+f", "k16.f32.f16.f16", IN_SHARED, ", 1, 1, 0, 0", "l"(a))
   TYPES(e4m3, e4m3, "+f", "k32.f32.e4m3.e4m3", IN_SHARED, ", 1, 1", "l"(a))
