@@ -178,9 +178,10 @@ def choose_tile(problem: Problem, gpu: Gpu) -> Tile:
 @cache
 def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
     """Registers bound the rows, and so does room for two stages."""
-    if gpu.hopper and operands.promoted(gpu):
-        return Tile(rows=128 if operands.plain_fp8 else 96, cluster=2)
-    if gpu.hopper:
-        return Tile(rows=144 if operands.weight_bytes == 64 else 128, cluster=2)
+    if gpu.hopper and operands.weight_bytes == 128:
+        roomy = operands.plain_fp8 or not operands.promoted(gpu)
+        return Tile(rows=128 if roomy else 96, cluster=2)
+    if gpu.hopper:  # Decoding costs the same for any rows, and leaves little to gain by multicast.
+        return Tile(96 if operands.promoted(gpu) else 160 if operands.token.itemsize == 1 else 144)
     widths = (80, 64) if operands.weight_bits == 16 else (64,)
     return next((Tile(n) for n in widths if pipeline(Tile(n), operands, gpu).stages >= 2), NARROW)

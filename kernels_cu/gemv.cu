@@ -33,10 +33,9 @@ struct Piece {
 };
 
 DEVICE Piece piece_at(const Schedule& schedule, int index) {
-  if (!schedule.bands) return {index, index * schedule.rows, schedule.rows};
-  const int4 band = __ldcg(reinterpret_cast<const int4*>(schedule.bands + min(index, schedule.capacity - 1)));
-  const int skipped = (index - band.w) * ROWS;
-  return {band.x, band.y + skipped, min(band.z - skipped, ROWS)};
+  const Band band = band_of<ROWS>(schedule, index);
+  const int skipped = (index - band.first_piece) * ROWS;
+  return {band.expert, band.row + skipped, min(band.rows - skipped, ROWS)};
 }
 
 DEVICE int column_of(int step, int load) { return step * STEP_COLUMNS + (4 * load + lane_id() % 4) * COLUMNS; }
@@ -158,7 +157,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void gemv(const __
   const int end = min(last_step * STEP_COLUMNS, p.columns);
   const u32 per_piece = ceil_div(p.features, BLOCK_FEATURES);
   Piece next = piece_at(p.schedule, blockIdx.x / per_piece);
-  const u32 jobs = per_piece * (p.schedule.bands ? __ldcg(p.schedule.pieces) : p.schedule.capacity);
+  const u32 jobs = per_piece * piece_count<ROWS>(p.schedule);
   bool waited = !p.schedule.early;
 
   for (u32 job = blockIdx.x, turn = 0; job < jobs; job += gridDim.x, turn ^= 1) {

@@ -14,6 +14,7 @@ from ..qarray import Operand, QArray, packed, storage
 from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.launch import address, launch
 from ..runtime.sources import struct
+from . import segments
 from .gemm import Work, current_gpu, gemm
 from .operands import Weights, check_pair, is_plain, tokens_of
 from .quantization import dequantize
@@ -52,10 +53,11 @@ def matmul(
     tile = tiles.choose_tile(tiles.Problem(experts, rows, most_rows, (operands,), thin), gpu)
     Work(measure := Scratch(), gpu, tile, rows, experts)
     work = Work(scratch := Scratch(cupy.empty(measure.size, UINT8)), gpu, tile, rows, experts)
-    if thin and groups is None:
-        work.schedules[0] = struct("Schedule")(capacity=experts, rows=most_rows)
-    else:
-        _build_tile_list(work, groups, experts)
+    if groups is None:
+        schedule = work.schedules[0]
+        schedule.experts, schedule.rows, schedule.early = experts, most_rows, not thin
+    if groups is not None or not thin:
+        _build_tile_list(work, groups)
     output = struct("Output")(address(out), stride=weights.shape[0])
     gemm(work, 0, operands, tokens_of(a), weights, output, out.dtype)
     del scratch  # it had to outlive the launches
@@ -79,11 +81,7 @@ def tile_list_kernel() -> CudaKernel:
     return cuda_kernel("tile_list.cu", "tile_list")
 
 
-def _build_tile_list(work: Work, groups: Groups | None, experts: int) -> None:
-    ranges = (
-        [] if groups is None else [packing.contiguous(x) for x in (groups.starts, groups.counts)]
-    )
-    params = struct("ListParams")(
-        work.tile_list, *map(address, ranges), experts=experts, rows=work.rows
-    )
+def _build_tile_list(work: Work, groups: Groups | None) -> None:
+    held: list[Array] = []
+    params = struct("ListParams")(work.tile_list, segments.row_groups(groups, held), work.rows)
     launch(tile_list_kernel(), 1, 256, params)

@@ -13,11 +13,13 @@ _SWIZZLES = {
     128: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
 
+_PROMOTIONS = {
+    64: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    128: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+}
+"""L2 fetches the next box too. More delays the first, and less wastes a fifth of the bandwidth."""
+
 TensorMap = ctypes.c_uint8 * 128
-
-
-def _promotion(stride: int, box_bytes: int) -> int:
-    return 3
 
 
 @lru_cache(4096)
@@ -43,7 +45,7 @@ def tensor_map(
         [driver.cuuint32_t(1) for _ in sizes],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         _SWIZZLES[box[0]],
-        driver.CUtensorMapL2promotion(_promotion(strides[0], box[0])),
+        _PROMOTIONS[box[0]],
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return TensorMap.from_buffer_copy(ctypes.string_at(ok(encoded).getPtr(), 128))

@@ -52,6 +52,12 @@ template <class Half, class T, bool ANY_ZERO = false> class Decoder {
     }
   }
 
+  // A power of two goes straight into the exponent. Too large a one gives infinity.
+  DEVICE Decoder(e8m0 scale) : Decoder(float(scale)) {
+    if constexpr (BF16 && !is_integer<T>)
+      factor = min(scale.exponent + BIAS - Code<T>::BIAS - SHRINK<Half>, 255) * 0x00800080u;
+  }
+
   // Pair j of a word of codes.
   DEVICE u32 operator()(u32 word, int j) const {
     if constexpr (is_integer<T>) {

@@ -49,6 +49,7 @@ template <bool D> struct WeightReader<D, D ? 16 : 0> {
           const int group = run * RUN_COLUMNS / GROUP + i;
           const float scale = weight_scale(s, stage, half, lower, group);
           if constexpr (ZEROS) decoders[lower][i] = {scale, float(s.zeros[stage].at[group][half][row])};
+          else if constexpr (is_same<Scale, e8m0>) decoders[lower][i] = {s.scales[stage].at[group][half][row]};
           else decoders[lower][i] = {scale};
         }
       u32 words[2];

@@ -168,7 +168,7 @@ template <int N, Side M> DEVICE void scale_rows(Shared& s, const Cursor& at, Sum
 template <int N, Side M> DEVICE void multiply(Shared& s, Cursor& at, int steps, int rows, Sums<M>& sums) {
   if constexpr (M == Side::weights && N < WIDEST_N)
     if (rows > N) return multiply<(N < 16 ? 16 : N + 16)>(s, at, steps, rows, sums);
-  __builtin_assume(steps > 0);
+  if (!HOPPER) __builtin_assume(steps > 0);
   if constexpr (PROMOTED) add_promoted<N>(s, at, steps, sums);
   else if constexpr (IN_REGISTERS) add_from_registers<N>(s, at, steps, sums);
   else add_from_shared<N>(s, at, steps, sums);

@@ -68,9 +68,9 @@ struct Schedule {
   int* counters;   // zero at the start: tickets drawn, then arrivals at each split tile
   void* partials;  // room for one tile for each block
   int max_splits;
-  int early;     // the list and the weights are older than the previous kernel
-  int capacity;  // of `bands`
-  int rows;      // with no `bands`: those of each of `capacity` experts
+  int early;          // the list and the weights are older than the previous kernel
+  int capacity;       // of `bands`
+  int experts, rows;  // a batch needs no list: so many experts have so many rows each
 };
 
 struct GemmParams {
@@ -81,6 +81,23 @@ struct GemmParams {
   Output out;
   Schedule schedule;
 };
+
+template <int ROWS> DEVICE int piece_count(const Schedule& schedule) {
+  if (schedule.experts) return schedule.experts * ceil_div(schedule.rows, ROWS);
+  return __ldcg(schedule.pieces);
+}
+
+// Past the last piece the result means nothing, but may be asked for.
+template <int ROWS> DEVICE Band band_of(const Schedule& schedule, int piece) {
+  if (schedule.experts) {
+    const u32 each = ceil_div(schedule.rows, ROWS), expert = piece / each;
+    const int2 rows = {int(expert * schedule.rows), schedule.rows};
+    return band_around(expert, rows, expert * each, piece % each, ROWS);
+  }
+  const Band* entry = schedule.bands + min(piece, schedule.capacity - 1);
+  const int4 band = __ldcg(reinterpret_cast<const int4*>(entry));
+  return {band.x, band.y, band.z, band.w};
+}
 
 // The first of a row's scales.
 template <class T> DEVICE const T* row_of(const Scales& scales, int expert, int row) {

@@ -26,14 +26,14 @@ DEVICE void cut_piece(Tile& tile, const Band& band, int piece, int pieces) {
 }
 
 struct Scheduler {
-  const Band* bands;
+  const Schedule& schedule;
   int clusters, steps, jobs_per_piece, whole_jobs, splits, tickets;
 
-  DEVICE Scheduler(const GemmParams& p) : bands(p.schedule.bands), clusters(gridDim.x / CLUSTER) {
+  DEVICE Scheduler(const GemmParams& p) : schedule(p.schedule), clusters(gridDim.x / CLUSTER) {
     steps = ceil_div(p.columns, STEP_COLUMNS);
     jobs_per_piece = ceil_div(p.features, CLUSTER * TILE_FEATURES);
-    const int jobs = __ldcg(p.schedule.pieces) * jobs_per_piece, last_wave = jobs % clusters;
-    const int useful = min(steps / LEAST_SPLIT_STEPS, p.schedule.max_splits);
+    const int jobs = piece_count<ROWS>(schedule) * jobs_per_piece, last_wave = jobs % clusters;
+    const int useful = min(steps / LEAST_SPLIT_STEPS, schedule.max_splits);
     splits = max(min(clusters / max(last_wave, 1), useful), 1);
     whole_jobs = jobs - last_wave;
     tickets = whole_jobs + last_wave * splits;
@@ -51,8 +51,7 @@ struct Scheduler {
       tile.steps = steps * (tile.split + 1) / splits - tile.first_step;
     }
 
-    const int4 entry = __ldcg(reinterpret_cast<const int4*>(bands + job / jobs_per_piece));
-    const Band band = {entry.x, entry.y, entry.z, entry.w};
+    const Band band = band_of<ROWS>(schedule, job / jobs_per_piece);
     const int pieces = ceil_div(band.rows, ROWS), local = job - band.first_piece * jobs_per_piece;
 
     // Each run of `pieces` jobs covers CLUSTER weight tiles. The blocks of a cluster take adjacent
@@ -92,6 +91,7 @@ DEVICE void schedule(Shared& s, const GemmParams& p) {
       ptx::mbarrier_wait(s.wanted, (sent - 1) % 2);
     }
     if (scheduler.tickets <= scheduler.clusters || tile.splits > 1) break;
+    ptx::griddep_wait();  // the last kernel may be the one that clears the counters
     if (rank == 0) ticket = scheduler.clusters + atomicAdd(p.schedule.counters, 1);
     ticket = __shfl_sync(LANES, ticket, 0);
   }

@@ -22,20 +22,24 @@ struct TileList {
   int capacity;  // of `bands`
 };
 
-// `rows_of(e)` is expert e's first row and its number of rows. One whole block calls this.
-template <class RowsOf> DEVICE void build_tile_list(const TileList& list, int experts, RowsOf rows_of) {
+// The band of an expert's `piece`. `rows` is the expert's first row and its number of rows.
+DEVICE Band band_around(int expert, int2 rows, int first_piece, int piece, int piece_rows) {
+  const int before = piece / BAND_PIECES * BAND_PIECES, skipped = before * piece_rows;
+  const int count = min(rows.y - skipped, BAND_PIECES * piece_rows);
+  return {expert, rows.x + skipped, count, first_piece + before};
+}
+
+// `rows_of(e)` gives such `rows` for expert e. One whole block calls this.
+template <class RowsOf>
+DEVICE void build_tile_list(const TileList& list, int experts, RowsOf rows_of) {
   for (int i = threadIdx.x; i < list.counter_count; i += blockDim.x) list.counters[i] = 0;
-  const int band_rows = BAND_PIECES * list.piece_rows;
   BlockScan scan;
   for (int base = 0; base < experts; base += blockDim.x) {
     const int expert = base + threadIdx.x;
     const int2 rows = expert < experts ? rows_of(expert) : int2{};
     const int pieces = ceil_div(rows.y, list.piece_rows), first = scan.exclusive(pieces);
-    for (int piece = 0; piece < min(pieces, list.capacity - first); ++piece) {
-      const int band = piece / BAND_PIECES, skipped = band * band_rows;
-      list.bands[first + piece] = {expert, rows.x + skipped, min(rows.y - skipped, band_rows),
-                                   first + band * BAND_PIECES};
-    }
+    for (int piece = 0; piece < min(pieces, list.capacity - first); ++piece)
+      list.bands[first + piece] = band_around(expert, rows, first, piece, list.piece_rows);
   }
   if (threadIdx.x == 0) *list.pieces = min(scan.total, list.capacity);
 }
