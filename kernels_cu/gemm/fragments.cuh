@@ -10,9 +10,10 @@ constexpr int RUNS = 2 * SLABS, RUN_COLUMNS = 64 * 8 / TOKEN_BITS;
 using Run = Fragment[2];
 
 // The scale of one of a thread's rows, in a group of the step.
-DEVICE float weight_scale(const Shared& s, int stage, int half, int lower, int group = 0) {
-  if (!TABLE && !BLOCK_SCALES) return 1.f;
-  return float(s.scales[stage].at[TABLE ? group : 0][half][TABLE ? weight_row(lower) : 0]);
+template <class T = float>
+DEVICE T weight_scale(const Shared& s, int stage, int half, int lower, int group = 0) {
+  if constexpr (!TABLE && !BLOCK_SCALES) return T(1);
+  return T(s.scales[stage].at[TABLE ? group : 0][half][TABLE ? weight_row(lower) : 0]);
 }
 
 // Reads one half of a step, run by run. What it leaves of each row's scale is `remaining`.
@@ -37,6 +38,7 @@ template <int BITS> struct WeightReader<false, BITS> {
 // Narrower weights become 16-bit ones, scaled. A thread takes every fourth pair of a row.
 template <bool D> struct WeightReader<D, D ? 16 : 0> {
   static constexpr int GROUPS = GROUP < RUN_COLUMNS ? RUN_COLUMNS / GROUP : 1;
+  using Given = Choice<is_same<Scale, e8m0> && !ZEROS, e8m0, float>;
   float remaining[2] = {1.f, 1.f};
   Decoder<Token, Weight, ZEROS> decoders[2][GROUPS];
 
@@ -47,9 +49,9 @@ template <bool D> struct WeightReader<D, D ? 16 : 0> {
       if (run * RUN_COLUMNS % GROUP == 0)
         UNROLL for (int i = 0; i < GROUPS; ++i) {
           const int group = run * RUN_COLUMNS / GROUP + i;
-          const float scale = weight_scale(s, stage, half, lower, group);
-          if constexpr (ZEROS) decoders[lower][i] = {scale, float(s.zeros[stage].at[group][half][row])};
-          else if constexpr (is_same<Scale, e8m0>) decoders[lower][i] = {s.scales[stage].at[group][half][row]};
+          const auto scale = weight_scale<Given>(s, stage, half, lower, group);
+          const Zero& zero = s.zeros[stage].at[ZEROS ? group : 0][half][ZEROS ? row : 0];
+          if constexpr (ZEROS) decoders[lower][i] = {scale, float(zero)};
           else decoders[lower][i] = {scale};
         }
       u32 words[2];

@@ -42,30 +42,44 @@ DEVICE void follow_scales(float* sums, Reader& reader, const Shared& s, int stag
   }
 }
 
-// Weights through registers. Each run is decoded while the last is multiplied, but no product
-// outlasts its step, or ptxas would run out of registers. The sums of 16-bit tokens stay as the
-// decoder shrank them.
+// Weights through registers. Each turn's are decoded while the last turn's are multiplied, but no
+// product outlasts its step, or ptxas would run out of registers. The sums of 16-bit tokens stay as
+// the decoder shrank them.
 template <int N>
 DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
-  constexpr int HALVES = HOPPER && N > 64 ? 1 : 2;  // at once: two use each load of tokens twice
+  constexpr int HALVES = HOPPER && N > 64 ? 1 : 2;  // in a turn: two share each load of tokens
+  constexpr int TURNS = 2 * RUNS / HALVES;
+  constexpr bool AHEAD = HOPPER && TOKEN_BITS == 16;  // into the next step, in vain after the last
   WeightReader<> readers[2];
-  NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
-    wait_for_stage(s, at);
-    UNROLL for (int half = 0; half < 2; ++half)
-      follow_scales<N>(sums.at[half], readers[half], s, at.stage, half);
+  Run weights[2][HALVES];
+  const auto read = [&](int turn) {
+    UNROLL for (int i = 0, half = turn * HALVES % 2; i < HALVES; ++i, ++half)
+      readers[half].read(weights[turn % 2][i], s, at.stage, half, turn * HALVES / 2);
+  };
+
+  if (AHEAD) wait_for_stage(s, at), read(0);
+  NO_UNROLL for (int left = steps; left > 0; --left) {
+    const int stage = at.stage;
+    if (!AHEAD) {
+      wait_for_stage(s, at);
+      UNROLL for (int half = 0; half < 2; ++half)
+        follow_scales<N>(sums.at[half], readers[half], s, stage, half);
+      read(0);
+    }
     pin<N>(sums.at);
-    UNROLL for (int turn = 0; turn < 2 * RUNS; turn += HALVES) {
-      const int run = turn / 2, first = turn % 2;
-      Run weights[HALVES];
-      if (turn > HALVES) await_products<1>();
-      UNROLL for (int i = 0; i < HALVES; ++i)
-        readers[first + i].read(weights[i], s, at.stage, first + i, run);
-      multiply_run<N, HALVES>(sums.at + first, weights, s.ring[at.stage], run, true);
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+      const int half = turn * HALVES % 2, run = turn * HALVES / 2;
+      multiply_run<N, HALVES>(sums.at + half, weights[turn % 2], s.ring[stage], run, true);
       commit_products();
+      const bool last = turn == TURNS - 1;
+      if (last) at.advance();
+      if (last && AHEAD && left > 1) wait_for_stage(s, at);
+      if (turn > 0) await_products<1>();
+      if (!last || AHEAD) read((turn + 1) % TURNS);
     }
     await_products<0>();
     pin<N>(sums.at);
-    release(s, at.stage);
+    release(s, stage);
   }
   if (TOKEN_BITS == 8)
     UNROLL for (int half = 0; half < 2; ++half) scale_half<N>(sums.at[half], readers[half].remaining);
