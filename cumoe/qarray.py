@@ -3,7 +3,7 @@
 import sys
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -220,7 +220,7 @@ def packed(x: Operand) -> Operand:
 
 def repack(q: QArray) -> QArray:
     """`q.packed()`, made afresh. It shares the arrays that need no change."""
-    q = with_gemm_scales(sorted_by_group(q))
+    q = cast(QArray, with_gemm_scales(sorted_by_group(q)))
     order = None if q.order is None else packing.contiguous(q.order)
     return replace(q, data=packing.aligned(q.data), order=order)
 

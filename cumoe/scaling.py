@@ -1,4 +1,4 @@
-"""The three ways in which the GEMM applies the scales of weights, and the layout that each needs."""
+"""The three ways in which the GEMM applies the scales of weights, and the layout of each."""
 
 import math
 from dataclasses import replace

@@ -30,7 +30,8 @@ class Gpu(NamedTuple):
     @staticmethod
     def of(architecture: int, shared_bytes: int | None = None) -> "Gpu":
         shared_bytes = shared_bytes or 1024 * _SHARED_KB[architecture]
-        return Gpu(architecture == 90, architecture >= 89, shared_bytes)
+        emulates_fp8 = architecture < 89 or 100 <= architecture < 120  # in mma.sync
+        return Gpu(architecture == 90, not emulates_fp8, shared_bytes)
 
 
 _limits: ContextVar[Gpu | None] = ContextVar("limits", default=None)
@@ -141,7 +142,9 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
     token_scales = 16 * 4 * (tile.rows + 4 if operands.token.itemsize == 1 else 1)
     queue_and_barriers = 1056
     fixed = staging_rows * 256 + token_scales + queue_and_barriers
-    stages = min((gpu.shared_bytes - fixed) // stage, _MAX_STAGES)
+    # A narrow tile is slow to decode, and a deeper queue only delays its first step.
+    most = 4 if tile == NARROW and operands.weight_bytes == 64 else _MAX_STAGES
+    stages = min((gpu.shared_bytes - fixed) // stage, most)
     return Pipeline(stages, staging_rows, fixed + stages * stage)
 
 
@@ -183,5 +186,5 @@ def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
         return Tile(rows=128 if roomy else 96, cluster=2)
     if gpu.hopper:  # Decoding costs the same for any rows, and leaves little to gain by multicast.
         return Tile(96 if operands.promoted(gpu) else 160 if operands.token.itemsize == 1 else 144)
-    widths = (80, 64) if operands.weight_bits == 16 else (64,)
+    widths = (80, 64) if operands.weight_bits == 16 else (48,) if operands.promoted(gpu) else (64,)
     return next((Tile(n) for n in widths if pipeline(Tile(n), operands, gpu).stages >= 2), NARROW)

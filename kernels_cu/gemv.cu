@@ -20,13 +20,17 @@ constexpr int STEP_COLUMNS = 128, COLUMNS = 128 / WEIGHT_BITS, LOADS = WEIGHT_BI
 constexpr int BATCH = 4 / LOADS;
 
 // Small groups are scaled as they are decoded. Others are scaled after each step, in float32.
-constexpr bool PRESCALED = TABLE && GROUP < STEP_COLUMNS, POSTSCALED = !PRESCALED && (TABLE || BLOCK_SCALES);
+constexpr bool PRESCALED = TABLE && GROUP < STEP_COLUMNS;
+constexpr bool POSTSCALED = !PRESCALED && (TABLE || BLOCK_SCALES);
 constexpr int VECTOR_GROUPS = GROUP < COLUMNS ? COLUMNS / GROUP : 1;
 constexpr int SCALES = PRESCALED ? LOADS * VECTOR_GROUPS : 1;
 
 using Half = Choice<is_same<Token, f16>, f16, bf16>;
 
-constexpr int TOKEN_LIFT = 40;  // makes up for most of the decoder's SHRINK
+// What a decoded 1 is worth. Tokens are lifted, or their products would vanish.
+constexpr int TOKEN_LIFT = 40;
+constexpr float WEIGHT_UNIT = POWER<WEIGHT_BITS < 16 ? SHRINK<Half> : 0>;
+constexpr float TOKEN_UNIT = POWER<SHRINK<Half> - TOKEN_LIFT>;
 
 struct Piece {
   int expert, row, rows;
@@ -38,7 +42,9 @@ DEVICE Piece piece_at(const Schedule& schedule, int index) {
   return {band.expert, band.row + skipped, min(band.rows - skipped, ROWS)};
 }
 
-DEVICE int column_of(int step, int load) { return step * STEP_COLUMNS + (4 * load + lane_id() % 4) * COLUMNS; }
+DEVICE int column_of(int step, int load) {
+  return step * STEP_COLUMNS + (4 * load + lane_id() % 4) * COLUMNS;
+}
 
 // A lane's share of one step of one row of weights.
 struct RowStep {
@@ -53,7 +59,8 @@ struct RowStep {
     } else {
       using Decode = Decoder<Half, T, ZEROS>;
       const int i = PRESCALED ? load * VECTOR_GROUPS + 2 * j / GROUP : 0;
-      const Decode decode(PRESCALED ? float(scales[i]) : 1.f, ZEROS ? float(zeros[i]) : Code<T>::ZERO);
+      const float zero = ZEROS ? float(zeros[i]) : Code<T>::ZERO;
+      const Decode decode(PRESCALED ? float(scales[i]) : 1.f, zero);
       return decode(codes[load].words[j / Decode::PAIRS], j % Decode::PAIRS);
     }
   }
@@ -67,7 +74,7 @@ struct WeightRow {
 
   DEVICE WeightRow(const Weights& w, int expert, int feature)
       : codes(w.data + expert * w.expert_stride + i64(feature) * w.stride),
-        scales(row_of<Scale>(w.scales, expert, BLOCK_SCALES ? feature / w.scales.block_rows : feature)),
+        scales(row_of<Scale>(w.scales, expert, TABLE ? feature : feature / w.scales.block_rows)),
         zeros(row_of<Zero>(w.zeros, expert, feature)),
         scale_stride(w.scales.group_stride),
         zero_stride(w.zeros.group_stride) {}
@@ -75,14 +82,17 @@ struct WeightRow {
   // What lies from column `end` on reads as zeros.
   DEVICE RowStep load(int step, int end) const {
     RowStep loaded = {};
-    UNROLL for (int load = 0; load < LOADS; ++load)
-      if (const int column = column_of(step, load); column < end)
-        reinterpret_cast<uint4&>(loaded.codes[load]) = ptx::load_once(codes + u32(column) / 2 * (WEIGHT_BITS / 4));
+    UNROLL for (int load = 0; load < LOADS; ++load) {
+      const int column = column_of(step, load);
+      const u8* from = codes + u32(column) / 2 * (WEIGHT_BITS / 4);
+      if (column < end) reinterpret_cast<uint4&>(loaded.codes[load]) = ptx::load_once(from);
+    }
     UNROLL for (int i = 0; i < SCALES; ++i) {
       const u32 column = PRESCALED ? column_of(step, i / VECTOR_GROUPS) + i % VECTOR_GROUPS * GROUP
                                    : step * STEP_COLUMNS;
-      if ((TABLE || BLOCK_SCALES) && column < end) loaded.scales[i] = scales[i64(column / GROUP) * scale_stride];
-      if (ZEROS && column < end) loaded.zeros[i] = zeros[i64(column / GROUP) * zero_stride];
+      const i64 group = column / GROUP;
+      if ((TABLE || BLOCK_SCALES) && column < end) loaded.scales[i] = scales[group * scale_stride];
+      if (ZEROS && column < end) loaded.zeros[i] = zeros[group * zero_stride];
     }
     return loaded;
   }
@@ -96,11 +106,14 @@ struct TokenRows {
   DEVICE TokenRows(const Tokens& tokens, const Piece& piece) {
     const u32 token = token_of(tokens, piece.row + min(lane_id() / 4, piece.rows - 1));
     codes = reinterpret_cast<const Token*>(tokens.data + u64(token) * tokens.stride);
-    UNROLL for (int i = 0; i < 2; ++i)
-      scales[i] = row_of<float>(tokens.scales, 0, __shfl_sync(ALL_LANES, token, 8 * (lane_id() % 4) + 4 * i));
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const int summed = __shfl_sync(ALL_LANES, token, 8 * (lane_id() % 4) + 4 * i);
+      scales[i] = row_of<float>(tokens.scales, 0, summed);
+    }
   }
 
-  template <class T = Token> DEVICE void load(u32 (&pairs)[COLUMNS / 2], int column, int end) const {
+  template <class T = Token>
+  DEVICE void load(u32 (&pairs)[COLUMNS / 2], int column, int end) const {
     Vector<Token, COLUMNS> loaded = {};
     if (column < end) loaded = *reinterpret_cast<const Vector<Token, COLUMNS>*>(codes + column);
     UNROLL for (int j = 0; j < COLUMNS / 2; ++j) {
@@ -125,10 +138,10 @@ DEVICE void add_step(float (&sums)[4], const GemmParams& p, const RowStep (&weig
   float by_token[2] = {1.f, 1.f};
   if (TOKEN_BITS == 8)
     UNROLL for (int i = 0; i < 2; ++i)
-      by_token[i] = tokens.scales[i][i64(step) * p.tokens.scales.group_stride] * POWER<SHRINK<Half> - TOKEN_LIFT>;
+      by_token[i] = tokens.scales[i][i64(step) * p.tokens.scales.group_stride] * TOKEN_UNIT;
   UNROLL for (int i = 0; i < 4; ++i) {
     const float by_row = POSTSCALED ? float(weights[i / 2].scales[0]) : 1.f;
-    sums[i] += (products[0][i] + products[1][i]) * POWER<WEIGHT_BITS < 16 ? SHRINK<Half> : 0> * by_row * by_token[i % 2];
+    sums[i] += (products[0][i] + products[1][i]) * WEIGHT_UNIT * by_row * by_token[i % 2];
   }
 }
 
@@ -141,12 +154,14 @@ DEVICE void store(const GemmParams& p, const Piece& piece, int feature, const fl
     const int next = GATED ? feature : feature + 8;
     const float upper = finish_sum(p, piece.expert, 0, feature, row, sums[i]);
     const float lower = finish_sum(p, piece.expert, 1, next, row, sums[2 + i]);
-    if (feature < p.features) out[feature] = Result(GATED ? activation(upper, lower) : activation(upper));
+    const float first = GATED ? activation(upper, lower) : activation(upper);
+    if (feature < p.features) out[feature] = Result(first);
     if (!GATED && next < p.features) out[next] = Result(activation(lower));
   }
 }
 
-extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void gemv(const __grid_constant__ GemmParams p) {
+extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT)
+void gemv(const __grid_constant__ GemmParams p) {
   __shared__ float4 partials[2][WARPS][32];
   if (!p.schedule.early) ptx::griddep_wait();
   ptx::griddep_launch_dependents();
@@ -163,7 +178,8 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void gemv(const __
   for (u32 job = blockIdx.x, turn = 0; job < jobs; job += gridDim.x, turn ^= 1) {
     const Piece piece = next;
     next = piece_at(p.schedule, (job + gridDim.x) / per_piece);
-    const int feature = job % per_piece * BLOCK_FEATURES + warp / SPLITS * WARP_FEATURES + lane_id() / 4;
+    const int first_feature = job % per_piece * BLOCK_FEATURES + warp / SPLITS * WARP_FEATURES;
+    const int feature = first_feature + lane_id() / 4;
     const WeightRow rows[2] = {
         {p.halves[0], piece.expert, min(feature, p.features - 1)},
         {p.halves[1], piece.expert, min(GATED ? feature : feature + 8, p.features - 1)}};

@@ -207,7 +207,8 @@ DEVICE void fetch_head_start(const PlanIds& ids, const PlanHeadStart& weights, i
   const int expert = lane_id() < ids.count ? expert_at(ids, lane_id()) : ids.experts;
   const u32 local = __ballot_sync(ALL_LANES, expert < ids.experts), count = max(__popc(local), 1);
   const int warp = threadIdx.x / 32, share = block * 4 + warp;
-  const bool mine = local >> lane_id() & 1 && __popc(local << (31 - lane_id())) == share % count + 1;
+  const int place = __popc(local << (31 - lane_id())) - 1;
+  const bool mine = expert < ids.experts && place == share % count;
   const i64 offset = i64(share / count) * WARP_BYTES;
   if (mine && warp < 4 && offset + WARP_BYTES <= weights.expert_bytes)
     ptx::bulk_prefetch(weights.data + expert * weights.expert_stride + offset, WARP_BYTES);

@@ -208,22 +208,6 @@ def assert_layer_close(got, want, experts, device):
         assert_rows_close(got, want, ROUNDOFF[got.dtype] + 2 * ROUNDOFF[experts.up.dtype])
 
 
-def assert_quantized(q, x, live=None):
-    """`q` has the dynamic scales of `x`, and the codes nearest to it, in the `live` rows."""
-    x = formulas.values(x)
-    live = np.ones((x.shape[-2], 1), bool) if live is None else live[:, None]
-    x = np.where(live, x, 0)
-    with np.errstate(invalid="ignore"):
-        error = np.where(live, np.abs(formulas.values(q) - x), 0)
-    for scale, block in formulas.blocks(x.shape, q.format):
-        if live[block[-2]].any():
-            want = formulas.dynamic_scale(x[block])
-            np.testing.assert_allclose(q.scale[scale], want, rtol=1e-5)
-            # Half a step of E4M3: it has 3 bits of mantissa, and its least exponent is -6.
-            exponent = np.floor(np.log2(np.maximum(np.abs(x[block]) / want, 2.0**-6)))
-            assert (error[block] <= 1.001 * want * 2 ** (exponent - 4)).all()
-
-
 def assert_nearly_same_codes(got, want, share):
     """At most `share` of the E4M3 codes differ, each by one step. +0 equals -0."""
     got, want = (np.where(c < 128, c.astype(int), 128 - c.astype(int)) for c in (got, want))

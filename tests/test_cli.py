@@ -18,14 +18,15 @@ BF16_FOLDER = VECTORS / "checkpoints/qwen3_moe_bf16"
 
 
 def cumoe(capsys, *arguments):
-    """The exit status, the report's sections by their labels, and the lines of stderr."""
+    """The exit status, the report's sections by their labels, and stderr but for progress."""
     try:
         status = main([str(argument) for argument in arguments])
     except SystemExit as stop:
         status = stop.code
     printed = capsys.readouterr()
     sections = re.findall(r"^(\w+) +(.*(?:\n .*)*)", printed.out, re.MULTILINE)
-    return status, dict(sections), printed.err.splitlines()
+    errors = [line for line in printed.err.splitlines() if line and not line.startswith("Reading:")]
+    return status, dict(sections), errors
 
 
 def number(text):

@@ -142,11 +142,12 @@ def test_two_streams_at_once(device, cupy, rng):
 
 @bf16_and_fp8
 @pytest.mark.parametrize("tokens", [1, 3000])
-def test_from_logits_to_output_in_five_launches(tokens, storage, device, rng):
+def test_from_logits_to_output_in_few_launches(tokens, storage, device, rng):
     from cumoe.runtime.launch import trace
 
     x, experts, _, _ = put(cases.problem(rng, storage, tokens), device)
     logits = put(cases.matrix(rng, (tokens, 4), FP32), device)
     with trace() as launches:
         cumoe.moe(x, experts, *cumoe.route(logits, 2))
-    assert 0 < len(launches) <= 5, [str(launch) for launch in launches]
+    lone_pass = tokens == 1 and storage != BF16  # no block of gemv has a whole group to quantize
+    assert 0 < len(launches) <= 5 + lone_pass, [str(launch) for launch in launches]

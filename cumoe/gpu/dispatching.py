@@ -22,24 +22,16 @@ def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
     """See `cumoe.dispatch`."""
     if not isinstance(x, QArray):
         return _gather(x, plan, out)
-    parts = {}
-    for name in ("data", "scale", "zero", "outer_scale"):
-        if (part := getattr(x, name)) is not None:
-            to = getattr(out, name, None)
-            parts[name] = _gather(part, plan, to) if _has_token_rows(x, name) else _copy(part, to)
-    return QArray(format=x.format, **parts) if out is None else out
+    data, scale, outer = (getattr(out, name, None) for name in ("data", "scale", "outer_scale"))
+    data = _gather(x.data, plan, data)
+    scale = _copy(x.scale, scale) if x.format.block[0] is None else _gather(x.scale, plan, scale)
+    outer = None if x.outer_scale is None else _copy(x.outer_scale, outer)
+    return QArray(data, scale, x.format, outer_scale=outer) if out is None else out
 
 
 def dispatch_kernel(word_bytes: int) -> CudaKernel:
     """The kernel that moves rows in words of this size."""
     return cuda_kernel("dispatch.cu", "dispatch", WORD_BYTES=word_bytes, LANE_WORDS=_LANE_WORDS)
-
-
-def _has_token_rows(x: QArray, name: str) -> bool:
-    """Whether this part of `x` has a row for each token, and not one that all of them share."""
-    if name == "outer_scale":
-        return bool(getattr(x, name).size != 1)
-    return name == "data" or x.format.block[0] is not None
 
 
 def _copy(x: Array, out: Array | None) -> Array:

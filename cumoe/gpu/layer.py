@@ -51,7 +51,7 @@ def moe(
         return out
 
     half = BF16 if experts.act_format else default
-    layout = experts, current_gpu(), *ids.shape, half, batch_invariant
+    layout = experts, current_gpu(), len(ids), ids.shape[1], half, batch_invariant
     Buffers(needed := Scratch(), *layout)
     if workspace is None:
         workspace = cupy.empty(needed.size, UINT8)

@@ -18,7 +18,7 @@ from ..formats import (
     scale_shape,
 )
 from ..interop.dlpack import Array
-from ..qarray import Operand, QArray
+from ..qarray import QArray
 from ..runtime.launch import address
 from ..runtime.sources import struct
 
@@ -76,7 +76,8 @@ class Matrix:
     def output(self) -> Any:
         return struct("Output")(self.data, self.scales, self.stride, self.groups)
 
-    def array(self) -> Operand:
+    def array(self) -> Any:
+        """As an array or a `QArray`."""
         array, format = self._scratch.array, self.storage
         data = array(self.data, (self.rows, self.stride), self._dtype)[:, : self.width]
         if not isinstance(format, Format):

@@ -27,8 +27,9 @@ def matmul(
         batched    [B, M, K]  [B, N, K]  [B, N]  [B, M, N]
         grouped    [R, K]     [E, N, K]  [E, N]  [R, N]
 
-    NumPy takes any pair of types and formats. A GPU takes those of docs/formats.md, and lists them
-    if it is given another. If both sides are 16-bit floats, `a` is converted to the type of `w`.
+    NumPy takes any pair of types and formats. A GPU takes no float32, and no weights whose blocks
+    are not whole rows or a multiple of 16 columns. If `w` is a 16-bit float, `a` is converted to
+    its type.
 
     Args:
         groups: The rows of `a` that each `w[e]` multiplies. Dead rows are not written.

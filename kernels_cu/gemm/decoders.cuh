@@ -1,5 +1,5 @@
 // From packed codes to what the tensor cores multiply, in registers. Nothing here converts: bits
-// are moved to where they read as a tiny multiple of their value, and one product makes up the rest.
+// are moved to where they read as a tiny multiple of their value, and a product does the rest.
 #pragma once
 #include "gemm/params.cuh"
 #include "ptx/math.cuh"

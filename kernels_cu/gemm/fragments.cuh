@@ -9,6 +9,8 @@ constexpr int RUNS = 2 * SLABS, RUN_COLUMNS = 64 * 8 / TOKEN_BITS;
 
 using Run = Fragment[2];
 
+DEVICE const u16* as_u16(const uint4& chunk) { return reinterpret_cast<const u16*>(&chunk); }
+
 // The scale of one of a thread's rows, in a group of the step.
 template <class T = float>
 DEVICE T weight_scale(const Shared& s, int stage, int half, int lower, int group = 0) {
@@ -29,9 +31,9 @@ template <int BITS> struct WeightReader<false, BITS> {
   }
 
   DEVICE void read(Run& to, Shared& s, int stage, int half, int run) {
-    const int row = threadIdx.x / 32 * 16 + lane_id() % 16;
+    const int row = threadIdx.x / 32 * 16 + lane_id() % 16, chunk = 4 * run + lane_id() / 16;
     UNROLL for (int i = 0; i < 2; ++i)
-      ptx::ldmatrix(to[i], &s.ring[stage].weight_chunk(half, row, 4 * run + 2 * i + lane_id() / 16));
+      ptx::ldmatrix(to[i], &s.ring[stage].weight_chunk(half, row, chunk + 2 * i));
   }
 };
 
@@ -61,7 +63,7 @@ template <bool D> struct WeightReader<D, D ? 16 : 0> {
         words[0] = ptx::prmt(ptx::prmt(all.x, all.y, mine), ptx::prmt(all.z, all.w, mine), 0x5410);
       } else {
         UNROLL for (int i = 0; i < 2; ++i) {
-          const auto* all = reinterpret_cast<u16*>(&s.ring[stage].weight_chunk(half, row, 2 * run + i));
+          const u16* all = as_u16(s.ring[stage].weight_chunk(half, row, 2 * run + i));
           words[i] = ptx::prmt(all[t], all[4 + t], 0x5410);
         }
       }
@@ -85,10 +87,12 @@ template <bool D> struct WeightReader<D, D ? 8 : -1> {
       if constexpr (MX) {
         int exponents[4], &top = tops[lower];
         UNROLL for (int i = 0; i < 4; ++i) {
-          exponents[i] = reinterpret_cast<const u8*>(s.scales[stage].at[i][half])[weight_row(lower)];
+          const auto* scales = reinterpret_cast<const u8*>(s.scales[stage].at[i][half]);
+          exponents[i] = scales[weight_row(lower)];
           top = max(top, exponents[i]);
         }
-        UNROLL for (int i = 0; i < 4; ++i) drops[lower][i] = min(top - exponents[i], Bytes::MOST_DROP);
+        UNROLL for (int i = 0; i < 4; ++i)
+          drops[lower][i] = min(top - exponents[i], Bytes::MOST_DROP);
         remaining[lower] = __int_as_float(top << 23) * POWER<-Bytes::LIFT>;
       } else {
         remaining[lower] = weight_scale(s, stage, half, lower);
@@ -102,7 +106,7 @@ template <bool D> struct WeightReader<D, D ? 8 : -1> {
         const Bytes decoder(drops[lower][2 * run + i]);
         const uint4& chunk = s.ring[stage].weight_chunk(half, weight_row(lower), 2 * run + i);
         UNROLL for (int j = 0; j < 2; ++j)
-          to[i][2 * j + lower] = decoder(reinterpret_cast<const u16*>(&chunk)[4 * j + lane_id() % 4]);
+          to[i][2 * j + lower] = decoder(as_u16(chunk)[4 * j + lane_id() % 4]);
       }
   }
 };

@@ -1,9 +1,14 @@
-// The consumers' loops along K.
+// The consumers' loops along K. Operands.promoted in cumoe/tiles.py says which sums are PROMOTED.
+//
+//   add_from_shared      16-bit and INT8 pairs on Hopper
+//   add_from_registers   decoded weights; 16-bit pairs elsewhere
+//   add_promoted         8-bit tokens whose products are scaled, or widened, after every step
 #pragma once
 #include "gemm/products.cuh"
 
 // Both operands in shared memory. One step stays in flight while the next is issued.
-template <int N> DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
+template <int N>
+DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
   const int warpgroup = uniform(threadIdx.x / 128);
   Product totals[2][N / 2] = {};
   int previous = 0;
@@ -49,7 +54,9 @@ template <int N>
 DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
   constexpr int HALVES = HOPPER && N > 64 ? 1 : 2;  // in a turn: two share each load of tokens
   constexpr int TURNS = 2 * RUNS / HALVES;
-  constexpr bool AHEAD = HOPPER && TOKEN_BITS == 16;  // into the next step, in vain after the last
+  // Decoding may run ahead into the next step, in vain after the last. With small groups it is the
+  // slower part already.
+  constexpr bool AHEAD = HOPPER && TOKEN_BITS == 16 && STEP_GROUPS == 1;
   WeightReader<> readers[2];
   Run weights[2][HALVES];
   const auto read = [&](int turn) {
@@ -82,12 +89,14 @@ DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weig
     release(s, stage);
   }
   if (TOKEN_BITS == 8)
-    UNROLL for (int half = 0; half < 2; ++half) scale_half<N>(sums.at[half], readers[half].remaining);
+    UNROLL for (int half = 0; half < 2; ++half)
+      scale_half<N>(sums.at[half], readers[half].remaining);
 }
 
 // Full FP8 tiles are bound by the tensor core, which idles if both warpgroups are between products.
 // So all but the additions happens while a product is in flight, the wait for the next step too.
-template <int N> DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::tokens>& sums) {
+template <int N>
+DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::tokens>& sums) {
   const int warpgroup = uniform(threadIdx.x / 128);
   float products[1][N / 2];
   const auto next_factors = [&]() -> float4 {
@@ -105,7 +114,8 @@ template <int N> DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums
   };
   const auto finish = [&] { await_products<0>(), pin<N>(products); };
   const auto add = [&](int half, float upper, float lower) {
-    UNROLL for (int i = 0; i < N / 2; ++i) sums.at[half][i] += (i & 2 ? lower : upper) * products[0][i];
+    UNROLL for (int i = 0; i < N / 2; ++i)
+      sums.at[half][i] += (i & 2 ? lower : upper) * products[0][i];
   };
 
   float4 factors = next_factors();
@@ -125,7 +135,8 @@ template <int N> DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums
 }
 
 // With weights as M, a thread's products span N / 4 tokens and two rows of weights.
-template <int N> DEVICE void read_token_scales(float (&to)[1][N / 4], const float* scales, float factor) {
+template <int N>
+DEVICE void read_token_scales(float (&to)[1][N / 4], const float* scales, float factor) {
   UNROLL for (int j = 0; j < N / 8; ++j) {
     const float2 pair = reinterpret_cast<const float2&>(scales[8 * j + 2 * (lane_id() % 4)]);
     to[0][2 * j] = factor * pair.x, to[0][2 * j + 1] = factor * pair.y;
@@ -137,8 +148,9 @@ template <int N>
 DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
   const int warpgroup = uniform(threadIdx.x / 128);
   NO_UNROLL for (int step = 0; step < steps; ++step, at.advance()) {
-    wait_for_stage(s, at);
     UNROLL for (int half = 0; half < 2; ++half) {
+      // Waiting again keeps ptxas from merging the halves' mma.sync, and running out of registers.
+      if (half == 0 || !HOPPER) wait_for_stage(s, at);
       Product products[1][N / 2];
       WeightReader<> reader;
       reader.start(s, at.stage, half);
@@ -179,7 +191,8 @@ template <int N, Side M> DEVICE void scale_rows(Shared& s, const Cursor& at, Sum
 }
 
 // Runs the narrowest loop, from N on, that covers the tile's rows.
-template <int N, Side M> DEVICE void multiply(Shared& s, Cursor& at, int steps, int rows, Sums<M>& sums) {
+template <int N, Side M>
+DEVICE void multiply(Shared& s, Cursor& at, int steps, int rows, Sums<M>& sums) {
   if constexpr (M == Side::weights && N < WIDEST_N)
     if (rows > N) return multiply<(N < 16 ? 16 : N + 16)>(s, at, steps, rows, sums);
   if (!HOPPER) __builtin_assume(steps > 0);

@@ -21,7 +21,7 @@
 
 // A `block` scale spans 128 rows or a multiple. In a `table` each row has its own, and those of
 // neighbouring rows lie together, aligned to 16 bytes.
-enum class Scaling { none, block, table };  // as cumoe.tiles.Scaling
+enum class Scaling { none, block, table };  // as cumoe.scaling.Scaling
 
 constexpr bool BLOCK_SCALES = Scaling(SCALING) == Scaling::block;
 constexpr bool TABLE = Scaling(SCALING) == Scaling::table;
@@ -111,7 +111,8 @@ DEVICE u32 token_of(const Tokens& tokens, int row) {
 }
 
 // From a sum along K to the activation's input. What lies past the last feature gives 0.
-DEVICE float finish_sum(const GemmParams& p, int expert, int half, int feature, int row, float sum) {
+DEVICE float finish_sum(const GemmParams& p, int expert, int half, int feature, int row,
+                        float sum) {
   const Weights& w = p.halves[half];
   const bool exists = feature < p.features;
   if (FACTORS) sum *= exists ? *row_of<float>(w.factors, expert, feature) : 0.f;

@@ -8,7 +8,7 @@
 constexpr int QUEUE = 16;
 static_assert(QUEUE >= STAGES + 2);
 
-// Token scales load eight steps at a time, so that a row's fill one sector, into a ring of their own.
+// Token scales load eight steps at a time, so that a row's fill a sector, into a ring of their own.
 constexpr int SCALE_RUN = 8, SCALE_SLOTS = 16;
 static_assert(SCALE_SLOTS >= SCALE_RUN + STAGES);
 

@@ -32,8 +32,9 @@ DEVICE void multiply_half(D (&d)[SIZE], const Stage& stage, int half, int warpgr
   const u64 tokens = ptx::descriptor(stage.tokens[0][M == Side::tokens ? 64 * warpgroup : 0]);
   const u64 weights = ptx::descriptor(stage.weights[half][M == Side::tokens ? 0 : 64 * warpgroup]);
   UNROLL for (int k = 0; k < 4; ++k) {
-    if (M == Side::tokens) ptx::wgmma<Token, Weight, N>(d, tokens + 2 * k, weights + 2 * k, add || k);
-    else ptx::wgmma<Weight, Token, N>(d, weights + 2 * k, tokens + 2 * k, add || k);
+    const u64 x = tokens + 2 * k, w = weights + 2 * k;
+    if (M == Side::tokens) ptx::wgmma<Token, Weight, N>(d, x, w, add || k);
+    else ptx::wgmma<Weight, Token, N>(d, w, x, add || k);
   }
 }
 

@@ -63,7 +63,9 @@ struct Scheduler {
     tile.expert = band.expert;
     tile.feature = weight_tile * TILE_FEATURES;
     tile.multicast = CLUSTER > 1 && in_team;
-    tile.streamed = pieces <= CLUSTER;
+    // Weights that are read once should not push a layer's tokens out of L2. But what L2 fetches
+    // ahead may then go before its use, which costs more with narrow loads or in a lone product.
+    tile.streamed = pieces <= CLUSTER && !DECODED && !schedule.experts;
     return tile;
   }
 };

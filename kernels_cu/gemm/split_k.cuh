@@ -1,7 +1,7 @@
 // Joins the sums of the blocks that shared a tile's K.
 //
 // Each block leaves its sums in L2. Once all have, they are added in the order of K, so the result
-// does not depend on who does it. One SM would take long to read those of a wide tile, so the blocks
+// does not depend on who does it. One SM would take long to read a wide tile's, so the blocks
 // linger for each other and then share the rows. If one tires of waiting, the last takes them all.
 #pragma once
 #include "gemm/sums.cuh"

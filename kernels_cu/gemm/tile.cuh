@@ -1,7 +1,7 @@
 // The shape of a tile, and what follows from it and the operands. See cumoe/tiles.py.
 //
-// Constants: ROWS, STAGES, CLUSTER, BOX_ROWS, STAGING_ROWS, SHARED_BYTES; PROMOTED; TOKENS_AS_M; and
-// HOPPER, without which no instruction is newer than sm_80, or than sm_89 for FP8.
+// Constants: ROWS, STAGES, CLUSTER, BOX_ROWS, STAGING_ROWS, SHARED_BYTES; PROMOTED; TOKENS_AS_M;
+// and HOPPER, without which no instruction is newer than sm_80, or than sm_89 for FP8.
 #pragma once
 #include "gemm/params.cuh"
 
@@ -31,7 +31,7 @@ struct alignas(16) Tile {
   int split, splits;  // which of the blocks that share this tile's K, and how many do
   int partial;        // where the first of them leaves its sums
   int multicast;      // the other block of the cluster has the same weights
-  int streamed;       // no other cluster will read them
+  int streamed;       // L2 should give them up first: see Scheduler::tile
 
   // Half 1 is the same features of the second matrix, or the next features of the only one.
   DEVICE int first_feature(int half) const { return feature + (GATED ? 0 : half * HALF_ROWS); }

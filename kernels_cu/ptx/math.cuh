@@ -31,8 +31,10 @@ DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
 
 // a * b + c on pairs of a 16-bit type. Subnormals count.
 template <class T> DEVICE u32 fma2(u32 a, u32 b, u32 c = 0x80008000) {
-  if constexpr (is_same<T, bf16>) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
-  else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  if constexpr (is_same<T, bf16>)
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  else
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
   return a;
 }
 

@@ -37,7 +37,8 @@ DEVICE void mbarrier_arrive(Barrier& b, bool really = true) {
 
 // Arrives in block `rank` of the cluster. It does not publish the caller's writes there.
 DEVICE void mbarrier_arrive_in(Barrier& b, int rank, bool really) {
-  asm volatile("{.reg .pred p; .reg .b32 a; setp.ne.b32 p, %2, 0; mapa.shared::cluster.u32 a, %0, %1;"
+  asm volatile("{.reg .pred p; .reg .b32 a; setp.ne.b32 p, %2, 0;"
+               " mapa.shared::cluster.u32 a, %0, %1;"
                " @p mbarrier.arrive.shared::cluster.b64 _, [a];}"
                ::"r"(shared_address(&b)), "r"(rank), "r"(int(really)) : "memory");
 }

@@ -1,4 +1,4 @@
-"""The GEMM compiles with no GPU, and its main loops are as the hardware needs them."""
+"""The GEMMs compile with no GPU, and their main loops are as the hardware needs them."""
 
 import ctypes
 import re
@@ -11,60 +11,137 @@ from offline import compile_offline
 
 from cumoe import tiles
 from cumoe.activations import KINDS
-from cumoe.formats import BF16, E4M3, FP16, FP32
-from cumoe.gpu.gemm import gemm_kernel
+from cumoe.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT8, UINT4, UINT8
+from cumoe.gpu.gemm import Epilogue, gemm_kernel, gemv_kernel
 from cumoe.gpu.matmul import tile_list_kernel
+from cumoe.runtime.device import ARCHITECTURES
 from cumoe.runtime.sources import struct
+from cumoe.scaling import Scaling
+from cumoe.tiles import Gpu, Operands
 
-FIRST = {"activation": "swiglu", "gated": True, "gather": True}
-EXTRAS = {"biased": True, "weighted": True}
+BLOCK, TABLE = Scaling.BLOCK, Scaling.TABLE
 
-KERNELS = [
-    gemm_kernel(tiles.WIDE, E4M3, E4M3, **FIRST),
-    gemm_kernel(tiles.WIDE, E4M3, E4M3, **FIRST, **EXTRAS),
-    gemm_kernel(tiles.WIDE, E4M3, BF16),
-    gemm_kernel(tiles.WIDE, E4M3, FP32, biased=True),
-    gemm_kernel(tiles.WIDE_ROW_SCALES, E4M3, E4M3, **FIRST, row_scales=True),
-    gemm_kernel(tiles.WIDE, BF16, BF16, **FIRST),
-    gemm_kernel(tiles.WIDE, FP16, FP16, **FIRST, **EXTRAS),
-    gemm_kernel(tiles.WIDE, BF16, BF16),
-    gemm_kernel(tiles.WIDE, BF16, FP32, biased=True),
-    gemm_kernel(tiles.DECODE, E4M3, E4M3, **FIRST),
-    gemm_kernel(tiles.DECODE, E4M3, FP16, row_scales=True),
-    gemm_kernel(tiles.DECODE, FP16, FP32),
-    *(gemm_kernel(tiles.DECODE, BF16, BF16, activation=kind, gather=True) for kind in KINDS),
-]
+# Every decoder and every main loop, named weights first.
+OPERANDS = {
+    "bf16": Operands(BF16),
+    "fp16": Operands(FP16, token=FP16),
+    "fp8block_x_fp8group": Operands(E4M3, BLOCK, FP32, 128, token=E4M3, token_groups=True),
+    "fp8group_x_fp8group": Operands(E4M3, TABLE, FP32, 128, token=E4M3, token_groups=True),
+    "e5m2_x_fp8row": Operands(E5M2, factors=True, token=E4M3),
+    "int8row_x_int8row": Operands(INT8, factors=True, token=INT8),
+    "fp8block_x_bf16": Operands(E4M3, BLOCK, FP32, 128),
+    "int8g64_zero_x_fp16": Operands(INT8, TABLE, FP16, 64, INT8, token=FP16),
+    "int4g128_x_bf16": Operands(UINT4, TABLE, BF16, 128),
+    "int4g32_zero_x_fp16": Operands(UINT4, TABLE, FP16, 32, UINT8, token=FP16),
+    "mxfp4_x_bf16": Operands(E2M1, TABLE, E8M0, 32),
+    "nvfp4_x_bf16": Operands(E2M1, TABLE, E4M3, 16, factors=True),
+    "int4g128_x_fp8row": Operands(UINT4, TABLE, BF16, 128, token=E4M3),
+    "mxfp4_x_fp8row": Operands(E2M1, TABLE, E8M0, 32, token=E4M3),
+}
+
+FIRST = Epilogue(BF16, "swiglu", gated=True, gather=True)
+SECOND = Epilogue(BF16)
+HOPPER = Gpu.of(90)
 
 
 def main_loops(sass):
-    """The innermost loops that multiply: from a label to the first conditional jump back to it."""
-    pattern = r"^(\.L_x_\d+):(?=(.*?)P\d+ BRA(?:\.U)? `\(\1\))"
+    """The innermost loops that multiply: from a label to the first jump back to it."""
+    pattern = r"^(\.L_x_\d+):(?=(.*?)BRA(?:\.U)? (?:!?UP\d, )?`\(\1\))"
     loops = re.findall(pattern, sass, re.DOTALL | re.MULTILINE)
-    bodies = [body for _, body in loops if "GMMA" in body]
+    bodies = [body for _, body in loops if re.search(r"[HIQ]G?MMA\.", body) and "STG" not in body]
     return [body for body in bodies if not any(o != body and o in body for o in bodies)]
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=str)
-def test_main_loops_are_clean(kernel, tmp_path):
-    compiled = compile_offline(kernel)
+def assert_clean(kernel, folder, architecture=90):
+    """Returns the main loops."""
+    compiled = compile_offline(kernel, architecture=architecture)
     assert not re.search(r"C75\d\d", compiled.log)
-    loops = main_loops(compiled.sass(tmp_path))
-    assert len(loops) == 1 + kernel.constants["ROWS"] // 16  # one for 8 rows, and for each 16 more
+    loops = main_loops(compiled.sass(folder))
+    assert loops
     for loop in loops:
         assert "STL" not in loop and "LDL" not in loop
-        assert loop.count("R2UR") < loop.count("GMMA")  # descriptors stay in uniform registers
+        assert "GMMA" not in loop or loop.count("R2UR") < loop.count("GMMA")  # uniform descriptors
+    return loops
+
+
+def assert_gemm_clean(operands, epilogue, tile, architecture, folder):
+    kernel = gemm_kernel(operands, epilogue, tile, Gpu.of(architecture))
+    widths = 1 + tile.rows // 16 - kernel.constants["TOKENS_AS_M"]  # 8 rows, and each 16 more
+    assert len(assert_clean(kernel, folder, architecture)) == widths
+
+
+def pairs(architectures):
+    for architecture in architectures:
+        for name, operands in OPERANDS.items():
+            if operands.token not in (E4M3, E5M2) or Gpu.of(architecture).fp8:
+                yield pytest.param(operands, architecture, id=f"{name}-sm_{architecture}")
+
+
+@pytest.mark.parametrize(("operands", "architecture"), list(pairs(ARCHITECTURES)))
+def test_the_widest_tile(operands, architecture, tmp_path):
+    tile = tiles.widest_tile(operands, Gpu.of(architecture))
+    assert_gemm_clean(operands, FIRST, tile, architecture, tmp_path)
+
+
+@pytest.mark.parametrize(("operands", "architecture"), list(pairs([80, 90])))
+def test_the_narrow_tile(operands, architecture, tmp_path):
+    assert_gemm_clean(operands, SECOND, tiles.NARROW, architecture, tmp_path)
+
+
+@pytest.mark.parametrize(("operands", "architecture"), list(pairs(ARCHITECTURES)))
+def test_gemv(operands, architecture, tmp_path):
+    if operands.weight_bits == 4 and operands.token.itemsize == 1:
+        operands = operands._replace(token=BF16, scale=FP32)  # such tokens are dequantized first
+    assert_clean(gemv_kernel(operands, FIRST, 8), tmp_path, architecture)
+
+
+@pytest.mark.parametrize(
+    ("name", "epilogue"),
+    [
+        ("fp8block_x_fp8group", FIRST._replace(result=E4M3)),
+        ("fp8block_x_fp8group", FIRST._replace(result=E4M3, biased=True, weighted=True)),
+        ("fp8block_x_fp8group", SECOND),
+        ("fp8block_x_fp8group", Epilogue(FP32, biased=True)),
+        ("bf16", SECOND),
+        ("bf16", Epilogue(FP32, biased=True)),
+        ("fp16", FIRST._replace(result=FP16, biased=True, weighted=True)),
+        ("int4g128_x_bf16", SECOND),
+        ("mxfp4_x_bf16", FIRST._replace(biased=True)),
+    ],
+    ids=str,
+)
+def test_epilogues_leave_the_main_loops_clean(name, epilogue, tmp_path):
+    operands = OPERANDS[name]
+    assert_gemm_clean(operands, epilogue, tiles.widest_tile(operands, HOPPER), 90, tmp_path)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_activation_with_no_gate(kind, tmp_path):
+    assert_gemm_clean(OPERANDS["bf16"], Epilogue(BF16, kind), tiles.NARROW, 90, tmp_path)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_largest_stage_fits_twice_in_shared_memory(architecture):
+    gpu, operands = Gpu.of(architecture), Operands(UINT4, TABLE, FP32, 16, FP32)
+    for tile in tiles.NARROW, tiles.widest_tile(operands, gpu):
+        pipeline = tiles.pipeline(tile, operands, gpu)
+        assert pipeline.stages >= 2
+        assert pipeline.shared_bytes <= gpu.shared_bytes
 
 
 def layout_assertions(name):
     yield f"static_assert(sizeof({name}) == {ctypes.sizeof(struct(name))});"
     for member, kind in struct(name)._fields_:
         yield f"static_assert(sizeof({name}::{member}) == {ctypes.sizeof(kind)});"
+        kind = getattr(kind, "_type_", kind) if issubclass(kind, ctypes.Array) else kind
         if issubclass(kind, ctypes.Structure):
             yield from layout_assertions(kind.__name__)
 
 
 @pytest.mark.parametrize(
-    ("kernel", "name"), [(KERNELS[-1], "GemmParams"), (tile_list_kernel(), "ListParams")], ids=str
+    ("kernel", "name"),
+    [(gemv_kernel(OPERANDS["bf16"], SECOND, 1), "GemmParams"), (tile_list_kernel(), "ListParams")],
+    ids=["GemmParams", "ListParams"],
 )
 def test_the_host_lays_out_parameters_as_the_compiler_does(kernel, name):
     assert compile_offline(kernel, "\n".join(layout_assertions(name))).cubin

@@ -119,16 +119,6 @@ def test_dispatch_moves_scales_with_their_codes(format, device, rng):
         np.testing.assert_array_equal(formulas.values(got), formulas.values(x)[plan.slots // 3])
 
 
-@pytest.mark.gpu
-def test_the_kernel_moves_zero_points_and_outer_scales_of_rows(rng):
-    from cumoe import gpu
-
-    x = cases.weights(rng, (37, 328), cases.FORMAT_ROWS["int4g128_zero_outer_x_int8row"])
-    plan = cumoe.plan(rng.integers(0, 4, (37, 3), INT32), 4)
-    got = get(gpu.dispatch(*put((x, plan), "cuda")))
-    np.testing.assert_array_equal(formulas.values(got), formulas.values(x)[plan.slots // 3])
-
-
 def test_combine_matches_sglang(device):
     v, _ = vector("ep_gather")
     rows = np.where(v["recv_topk_ids"] >= 0, v["input_index"], -1).astype(INT32)
