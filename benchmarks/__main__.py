@@ -27,7 +27,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--json", type=Path, metavar="PATH", help="default: benchmarks/results/<card>.json")
     add("--no-docs", action="store_true", help="leave docs/performance.md as it is")
     add("--from-json", type=Path, metavar="PATH", help="time nothing: render this saved run")
-    add("--compile-limit", type=float, metavar="S", help="for each cell; 180 s, or 60 for cumoe")
+    add("--compile-limit", type=float, metavar="S", help="for each cell; 240 s, cumoe 120 s")
     add("--turn-limit", type=float, default=30, metavar="S", help="for each cell's timing; 30 s")
     args = parser.parse_args(argv)
     if any(size < 1 for size in args.sizes):

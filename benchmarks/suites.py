@@ -34,8 +34,8 @@ class Row:
 
     @property
     def compile_limit(self) -> float:
-        """Seconds for one size. cumoe needs no nvcc, so a hang of its own is called sooner."""
-        return 60 if self.ours else 180
+        """Seconds for one size, with more compilers than cores. cumoe needs no nvcc."""
+        return 120 if self.ours else 240
 
     def options(self, problem: Problem) -> Sequence[Options]:
         return lazy(self.variants)(problem) if isinstance(self.variants, str) else self.variants
