@@ -42,7 +42,9 @@ class Activation(Value):
         checks.choice("Activation", "kind", self.kind, KINDS)
         for name, value in parameters(self).items():
             if isinstance(value, Real):
-                object.__setattr__(self, name, float(value))
+                check = checks.positive if name == "limit" else checks.number
+                number = value if value == _DEFAULTS[name] else check("Activation", name, value)
+                object.__setattr__(self, name, float(number))
             else:
                 checks.array("Activation", name, value, E=None)
             is_default = isinstance(value, Real) and value == _DEFAULTS[name]

@@ -11,8 +11,8 @@ from .groups import MAX_EXPERTS
 from .interop import dlpack
 from .interop.dlpack import Array
 from .interop.scopes import scope
-from .qarray import Operand, QArray, check_operand, packed, repack
-from .values import Value, first_array, map_arrays, on_gpu, view
+from .qarray import Operand, QArray, check_operand, packed
+from .values import Value, check_unmoved, first_array, map_arrays, on_gpu, view
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +97,7 @@ class Experts(Value):
 
     def refresh(self) -> None:
         """Take up weights that were changed in place. Captured graphs stay valid."""
+        check_unmoved(self)
         if on_gpu(self):
             with scope(first_array(self)):
                 _update(for_kernels(view(self)), view(self))
@@ -131,7 +132,7 @@ def _update(copy: Any, source: Any) -> None:
     if copy is source:
         return
     if isinstance(source, QArray):
-        source = repack(source)
+        source = packed(source)
     if isinstance(copy, Experts | QArray | Activation):
         for name, part in copy._fields.items():
             _update(part, source._fields[name])

@@ -1,6 +1,7 @@
 """Which rows belong to which expert. These values stay on the device that made them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from . import checks
 from .formats import INT32
@@ -20,15 +21,20 @@ class Groups(Value):
 
     Both are `int32 [E]`. The ranges ascend and do not overlap. A row in no range is dead: verbs
     given these groups neither use it nor write it.
+
+    Verbs refuse an array with fewer rows than `num_rows`, which a plan sets to its `R`. Ranges are
+    not read on the host, so one that runs past an array's rows is cut short.
     """
 
     starts: Array
     counts: Array
+    num_rows: int = 0
 
     def __post_init__(self) -> None:
         checks.array("Groups", "starts", self.starts, (INT32,), E=None)
         checks.array("Groups", "counts", self.counts, (INT32,), E=len(self))
         checks.integer("Groups", "the number of groups", len(self), 1, MAX_EXPERTS)
+        checks.integer("Groups", "num_rows", self.num_rows, 0, MAX_ROWS)
         first_array(self)
 
     def __len__(self) -> int:
@@ -57,6 +63,17 @@ class Plan(Value):
         checks.array("Plan", "slots", self.slots, (INT32,), R=None)
         checks.array("Plan", "overflow", self.overflow, (INT32,), E=len(self.groups))
         first_array(self)
+
+
+def check_groups(call: str, groups: Groups, name: str, x: Any) -> None:
+    """Check that `groups` can be those of the rows of `x`."""
+    checks.instance(call, "groups", groups, Groups)
+    checks.shape(call, f"with groups, {name}", x, R=None, K=None)
+    if len(x) < groups.num_rows:
+        raise ValueError(
+            f"{call}: {name} has {len(x)} rows, but groups are for {groups.num_rows}; "
+            "put tokens in plan order with cumoe.dispatch"
+        )
 
 
 def row_bound(slots: int, num_experts: int, align: int, capacity: int | None) -> int:

@@ -2,8 +2,8 @@
 
 import sys
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
 from typing import Any, Self, TypeAlias, cast
+from weakref import WeakSet
 
 import numpy as np
 
@@ -180,26 +180,28 @@ class QArray(Value):
         Rows are aligned to 16 bytes, and act-order columns are sorted by group, which turns
         `group_index` into `order`. Scales may be transposed in memory, or repeated for a finer
         block. The values stay the same. On the CPU this does nothing.
+
+        `matmul` does this on every call, so pack weights that it will use again.
         """
         if not on_gpu(self):
             return self
         with scope(self.data) as owner:
-            copy = view(self)._packed
-            packed: Self = self if copy is None else map_arrays(owner.export, copy)
-            return packed
-
-    @cached_property
-    def _packed(self) -> "QArray | None":
-        """The copy that the GEMM reads, or None if it reads this array."""
-        copy = repack(self)
-        return None if all(v is self._fields[name] for name, v in copy._fields.items()) else copy
+            copy = packed(view(self))
+            return self if copy is view(self) else cast(Self, map_arrays(owner.export, copy))
 
 
 Operand: TypeAlias = Array | QArray
 
+_known_packed: WeakSet[QArray] = WeakSet()
+
 
 def check_operand(call: str, name: str, x: Any, **sizes: int | None) -> None:
     """Check for an array of floats or a `QArray`, and for its axes if `sizes` are given."""
+    if dlpack.is_array(x) and (dtype := dlpack.view(x).dtype).itemsize == 1:
+        raise TypeError(
+            f"{call}: {name} is {dtype}; give codes their scales with "
+            "cumoe.QArray(data, scale, format)"
+        )
     if not isinstance(x, QArray):
         checks.array(call, name, x)
     if sizes:
@@ -212,17 +214,18 @@ def storage(x: Operand) -> Format | DType:
 
 
 def packed(x: Operand) -> Operand:
-    """A GPU operand as the GEMM reads it. A `QArray` keeps any copy that this takes."""
+    """A GPU operand as the GEMM reads it: `x`, or a new one that shares what needs no change."""
     if not isinstance(x, QArray):
         return packing.aligned(x)
-    return x if x._packed is None else x._packed
-
-
-def repack(q: QArray) -> QArray:
-    """`q.packed()`, made afresh. It shares the arrays that need no change."""
-    q = cast(QArray, with_gemm_scales(sorted_by_group(q)))
+    if x in _known_packed:
+        return x
+    q = with_gemm_scales(sorted_by_group(x))
     order = None if q.order is None else packing.contiguous(q.order)
-    return replace(q, data=packing.aligned(q.data), order=order)
+    q = replace(q, data=packing.aligned(q.data), order=order)
+    if any(part is not x._fields[name] for name, part in q._fields.items()):
+        return q
+    _known_packed.add(x)
+    return x
 
 
 def sorted_by_group(q: QArray) -> QArray:

@@ -9,7 +9,7 @@ from . import checks, packing
 from .formats import FP32, HALVES, DType
 from .interop.dlpack import Array
 from .interop.scopes import scope
-from .values import Value, first_array, on_gpu, view
+from .values import Value, check_unmoved, first_array, on_gpu, view
 from .verbs.boundary import twins, verb
 from .verbs.routing import check_rule
 
@@ -43,6 +43,8 @@ class Router(Value):
         if self.linear_bias is not None:
             checks.array("Router", "linear_bias", self.linear_bias, E=len(self))
         _ = self._rule
+        if on_gpu(self):
+            twins(self).check_router("Router", self.k, self.n_groups)
         self.refresh()
 
     def __len__(self) -> int:
@@ -60,6 +62,7 @@ class Router(Value):
 
     def refresh(self) -> None:
         """Take up a weight that was changed in place. Captured graphs stay valid."""
+        check_unmoved(self)
         if not on_gpu(self):
             return
         with scope(first_array(self)):

@@ -186,5 +186,7 @@ def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
         return Tile(rows=128 if roomy else 96, cluster=2)
     if gpu.hopper:  # Decoding costs the same for any rows, and leaves little to gain by multicast.
         return Tile(96 if operands.promoted(gpu) else 160 if operands.token.itemsize == 1 else 144)
+    if operands.token_groups and operands.scaling == Scaling.TABLE:
+        return NARROW
     widths = (80, 64) if operands.weight_bits == 16 else (48,) if operands.promoted(gpu) else (64,)
     return next((Tile(n) for n in widths if pipeline(Tile(n), operands, gpu).stages >= 2), NARROW)

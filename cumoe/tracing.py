@@ -8,11 +8,13 @@ from importlib.util import find_spec
 
 
 @contextmanager
-def trace() -> Iterator[list[str]]:
+def trace(*, dry_run: bool = False) -> Iterator[list[str]]:
     """A list that holds, once the block ends, a line for each kernel launched within it.
 
     A line has the kernel's name and the types and constants that it was compiled with. The lines
     are for people to read, and their form may change. Calls on NumPy arrays launch nothing.
+
+    With `dry_run` the kernels are only named, not compiled or launched, so results hold garbage.
     """
     lines: list[str] = []
     if not _may_launch():
@@ -20,7 +22,7 @@ def trace() -> Iterator[list[str]]:
         return
     from .runtime import launch
 
-    with launch.trace() as kernels:
+    with launch.trace(dry_run) as kernels:
         try:
             yield lines
         finally:

@@ -22,6 +22,13 @@ class Value:
         """This value in NumPy arrays ("cpu") or CuPy arrays ("cuda", "cuda:1")."""
         return move(self, device)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle has only the fields, and makes its own views of them."""
+        return dict(self._fields)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__init__(**state)  # type: ignore[misc]
+
     @cached_property
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
@@ -63,6 +70,16 @@ def view(x: T) -> T:
         return x if x._viewed is None else x._viewed
     viewed: T = map_arrays(dlpack.view, x)
     return viewed
+
+
+def check_unmoved(value: Value) -> None:
+    """Check that a value's tensors still have the memory that it viewed."""
+    for tensor, seen in zip(arrays(value), arrays(view(value)), strict=True):
+        if seen.size and not dlpack.namespace(seen).may_share_memory(dlpack.view(tensor), seen):
+            raise ValueError(
+                f"{type(value).__name__}: a tensor was given other memory, which refresh cannot "
+                "follow; copy into it in place, or build the value again"
+            )
 
 
 def map_arrays(function: Callable[[Array], Array], x: Any) -> Any:

@@ -33,6 +33,7 @@ class _GpuScope(Scope):
         self._device = dlpack.device_of(self._like)
         if self._cuda.runtime.getDevice() != self._device:
             self.enter_context(self._cuda.Device(self._device))
+        self._cuda.runtime.setDevice(self._device)  # a new thread has no context until then
         self._adopt()
         return self
 

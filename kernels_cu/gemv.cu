@@ -25,12 +25,10 @@ constexpr bool POSTSCALED = !PRESCALED && (TABLE || BLOCK_SCALES);
 constexpr int VECTOR_GROUPS = GROUP < COLUMNS ? COLUMNS / GROUP : 1;
 constexpr int SCALES = PRESCALED ? LOADS * VECTOR_GROUPS : 1;
 
-using Half = Choice<is_same<Token, f16>, f16, bf16>;
+using Half = Choice<is_same<Token, bf16>, bf16, f16>;  // FP16 holds every 8-bit code
 
-// What a decoded 1 is worth. Tokens are lifted, or their products would vanish.
-constexpr int TOKEN_LIFT = 40;
+// What a decoded 1 is worth.
 constexpr float WEIGHT_UNIT = POWER<WEIGHT_BITS < 16 ? SHRINK<Half> : 0>;
-constexpr float TOKEN_UNIT = POWER<SHRINK<Half> - TOKEN_LIFT>;
 
 struct Piece {
   int expert, row, rows;
@@ -98,6 +96,12 @@ struct WeightRow {
   }
 };
 
+// Two FP8 codes in FP16. Unlike a Decoder, this keeps a NaN.
+template <class T> DEVICE u32 converted(u16 codes) {
+  const auto pair = __nv_cvt_fp8x2_to_halfraw2(codes, is_same<T, e4m3> ? __NV_E4M3 : __NV_E5M2);
+  return reinterpret_cast<const u32&>(pair);
+}
+
 // A lane multiplies the codes of one token, and holds the sums of two. The last row repeats.
 struct TokenRows {
   const Token* codes;
@@ -118,7 +122,8 @@ struct TokenRows {
     if (column < end) loaded = *reinterpret_cast<const Vector<Token, COLUMNS>*>(codes + column);
     UNROLL for (int j = 0; j < COLUMNS / 2; ++j) {
       if constexpr (BITS_OF<T> == 16) pairs[j] = loaded.words[j];
-      else pairs[j] = Decoder<Half, T>(POWER<TOKEN_LIFT>)(loaded.words[j / 2], j % 2);
+      else if constexpr (is_integer<T>) pairs[j] = Decoder<f16, T>(1.f)(loaded.words[j / 2], j % 2);
+      else pairs[j] = converted<T>(loaded.words[j / 2] >> j % 2 * 16);
     }
   }
 };
@@ -138,7 +143,7 @@ DEVICE void add_step(float (&sums)[4], const GemmParams& p, const RowStep (&weig
   float by_token[2] = {1.f, 1.f};
   if (TOKEN_BITS == 8)
     UNROLL for (int i = 0; i < 2; ++i)
-      by_token[i] = tokens.scales[i][i64(step) * p.tokens.scales.group_stride] * TOKEN_UNIT;
+      by_token[i] = tokens.scales[i][i64(step) * p.tokens.scales.group_stride];
   UNROLL for (int i = 0; i < 4; ++i) {
     const float by_row = POSTSCALED ? float(weights[i / 2].scales[0]) : 1.f;
     sums[i] += (products[0][i] + products[1][i]) * WEIGHT_UNIT * by_row * by_token[i % 2];

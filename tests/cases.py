@@ -57,29 +57,38 @@ class Row:
 E5M2_TENSOR = Format("e5m2", (None, None))
 UE8M0_GROUP, UE8M0_BLOCK = (replace(f, scale="e8m0") for f in (FP8_GROUP, FP8_BLOCK))
 INT4_32, INT4_64, INT4_ROW = (Format("int4", (1, columns)) for columns in (32, 64, None))
-INT8_64 = Format("int8", (1, 64))
+INT8_32, INT8_64 = (Format("int8", (1, columns)) for columns in (32, 64))
 
 FORMAT_ROWS = {
     "fp8tensor_x_fp8tensor_static": Row(FP8_TENSOR, FP8_TENSOR, static=True),
     "fp8tensor_x_fp8tensor_dynamic": Row(FP8_TENSOR, FP8_TENSOR, ragged=True),
     "fp8row_x_fp8row": Row(FP8_ROW, FP8_ROW, scales=BF16, negative=True),
     "fp8block_x_fp8group": Row(FP8_BLOCK, FP8_GROUP, negative=True, ragged=True),
+    "fp8block_x_fp8row": Row(FP8_BLOCK, FP8_ROW),
+    "fp8row_x_fp8group": Row(FP8_ROW, FP8_GROUP),
     "ue8m0block_x_ue8m0group": Row(UE8M0_BLOCK, UE8M0_GROUP),
     "fp8block_x_bf16": Row(FP8_BLOCK, BF16, ragged=True),
+    "fp8block_x_fp16": Row(FP8_BLOCK, FP16),
     "fp8row_x_fp16": Row(FP8_ROW, FP16),
     "mxfp8_x_mxfp8": Row(MXFP8, MXFP8),
     "mxfp8_x_bf16": Row(MXFP8, BF16, ragged=True),
     "e5m2_x_fp8tensor": Row(E5M2_TENSOR, FP8_TENSOR),
     "fp8tensor_x_e5m2": Row(FP8_TENSOR, E5M2_TENSOR),
+    "e5m2_x_e5m2": Row(E5M2_TENSOR, E5M2_TENSOR),
     "int8row_x_int8row": Row(INT8_ROW, INT8_ROW, negative=True, ragged=True),
     "int8g128_x_int8row": Row(INT8_GROUP, INT8_ROW),
     "int8row_x_bf16": Row(INT8_ROW, BF16, scales=BF16),
+    "int8row_zero_x_bf16": Row(INT8_ROW, BF16, "whole", scales=BF16),
+    "int8g32_x_fp16": Row(INT8_32, FP16, scales=FP16),
     "int8g64_zero_order_x_fp16": Row(INT8_64, FP16, "whole", act_order=True, scales=FP16),
     "int4g128_x_bf16": Row(INT4, BF16, scales=BF16, negative=True, ragged=True),
     "int4g32_zero_x_fp16": Row(INT4_32, FP16, "whole", scales=FP16, negative=True),
     "int4g64_zero_order_x_bf16": Row(INT4_64, BF16, "whole", act_order=True, ragged=True),
     "int4row_x_fp16": Row(INT4_ROW, FP16, scales=FP16, ragged=True),
     "int4g128_x_fp8tensor_static": Row(INT4, FP8_TENSOR, scales=BF16, static=True),
+    "int4g128_x_fp8group": Row(INT4, FP8_GROUP, scales=BF16),
+    "int4row_x_fp8row": Row(INT4_ROW, FP8_ROW, scales=FP16),
+    "int4row_x_fp8group": Row(INT4_ROW, FP8_GROUP, scales=FP16),
     "int4g128_zero_order_x_fp8row": Row(INT4, FP8_ROW, "whole", act_order=True, negative=True),
     "int4g32_x_fp8group": Row(INT4_32, FP8_GROUP, scales=FP16, ragged=True),
     "int4row_zero_x_int8row": Row(INT4_ROW, INT8_ROW, "whole", scales=FP16),

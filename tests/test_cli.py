@@ -132,8 +132,8 @@ def test_run_says_why_it_uses_numpy(installed, capsys):
 
 @pytest.mark.parametrize(
     ("rows", "factor", "cause"),
-    [(np.s_[:], 1.02, "over the bound"), (0, np.nan, "over the bound"), (1, np.nan, "NaN")],
-    ids=["2% off", "NaN in the sample", "NaN elsewhere"],
+    [(np.s_[:], 1.02, "over the bound"), (0, np.nan, "NaN"), (1, np.inf, "infinity")],
+    ids=["2% off", "NaN in the sample", "infinity elsewhere"],
 )
 def test_a_wrong_output_fails(rows, factor, cause, monkeypatch, capsys):
     module = import_module("cumoe.cli.run")
@@ -200,3 +200,14 @@ def test_info_says_how_to_get_what_is_missing(packages, commands, installed, cap
     installed.update(dict.fromkeys(packages, "14.2"))
     _, report, _ = cumoe(capsys, "info")
     assert [command for command in commands if command not in report["Missing"]] == []
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    pathfinder = pytest.importorskip("cuda.pathfinder")
+    assert machine.missing_compilers() == []
+
+    def load(name):
+        raise pathfinder.DynamicLibNotFoundError(name)
+
+    monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", load)
+    assert machine.missing_compilers()[0].startswith('nvrtc was not found: pip install "numba-cuda')

@@ -73,6 +73,9 @@ WRONG_TYPES = {
     ),
     "QArray: zero is int32": lambda a: replace(a.int4, zero=a.ids),
     "QArray: cannot index": lambda a: a.q[0],
+    "Experts: up is uint8; give codes their scales with cumoe.QArray": (
+        lambda a: replace(a.experts, up=a.zeros(4, 128, 256, dtype=UINT8))
+    ),
     "Experts: weight_on_input is 1": lambda a: replace(a.experts, weight_on_input=1),
     "MoE: router is a ndarray": lambda a: cumoe.MoE(a.x, a.experts),
     "MoE: x is a QArray": lambda a: a.layer()(a.q),
@@ -127,8 +130,17 @@ WRONG_VALUES = {
     ),
     "[R, K] and [E, N, K] with groups": lambda a: cumoe.matmul(a.x, a.experts.up),
     "with groups, w is [1, 128, 256], but must be [E=4, N, K]": (
-        lambda a: cumoe.matmul(a.x, a.one.up, a.plan.groups)
+        lambda a: cumoe.matmul(a.zeros(12, 256), a.one.up, a.plan.groups)
     ),
+    "matmul: a has 6 rows, but groups are for 12": (
+        lambda a: cumoe.matmul(a.x, a.experts.up, a.plan.groups)
+    ),
+    "quantize: x has 6 rows": lambda a: cumoe.quantize(a.x, FP8_ROW, groups=a.plan.groups),
+    "activate: up has 6 rows": lambda a: cumoe.activate(a.x, a.x, SWIGLU, groups=a.plan.groups),
+    "route: out overlaps out": lambda a: cumoe.route(a.x, 2, out=(a.ids, a.ids.view(FP32))),
+    "moe: workspace overlaps x": lambda a: a.moe(workspace=a.x.view(UINT8).ravel()),
+    "Activation: limit is -1": lambda a: cumoe.Activation(limit=-1),
+    "Activation: alpha is nan": lambda a: cumoe.Activation(alpha=np.nan),
     "matmul: w is [0, 256]": lambda a: cumoe.matmul(a.x, a.x[:0]),
     "matmul: bias is [5], but must be [N=6]": lambda a: cumoe.matmul(a.x, a.x, bias=a.zeros(5)),
     "activate: gate is [5, 256]": lambda a: cumoe.activate(a.x[1:], a.x, SWIGLU),
@@ -229,6 +241,11 @@ class TestOnGpu:
         out = a.zeros(6, 2, dtype=INT32), get(a.weights)
         assert_raises(ValueError, "out[1] is on cpu", lambda: cumoe.route(a.x, 2, out=out))
 
+    def test_a_pair_with_no_kernel_lists_those_with_one(self, a):
+        odd_blocks = cumoe.QArray(a.q.data, a.zeros(6, 7), cumoe.Format("e4m3", (1, 40)))
+        listed = "by weights in bfloat16, float16 or a Format of e4m3"
+        assert_raises(TypeError, listed, lambda: cumoe.matmul(a.x, odd_blocks))
+
     def test_what_the_kernels_lack_raises_before_any_launch(self, a):
         floats = a.zeros(6, 256, dtype=FP32)
         odd_blocks = cumoe.QArray(a.q.data, a.zeros(6, 7), cumoe.Format("e4m3", (1, 40)))
@@ -236,6 +253,7 @@ class TestOnGpu:
             lambda: cumoe.matmul(floats, floats),
             lambda: cumoe.matmul(a.x, odd_blocks),
             lambda: cumoe.route(floats, 2, n_groups=64),
+            lambda: cumoe.Router(a.experts.down[0], 2, n_groups=64)(a.x[:, :128]),
             lambda: a.moe(x=floats),
             lambda: a.moe(workspace=a.zeros(16, dtype=UINT8)),
             lambda: a.layer()(floats),

@@ -1,5 +1,8 @@
 """Tensors of torch, JAX and any other DLPack producer go in with no copy, and come back in kind."""
 
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+
 import cases
 import numpy as np
 import pytest
@@ -83,6 +86,30 @@ def test_torch_parameters_are_read_where_they_lie(torch, to_torch, rng):
     assert cumoe.moe(x, experts, ids, weights).any()
     experts.down.data.zero_()
     assert not cumoe.moe(x, experts, ids, weights).any()
+
+
+def test_a_copy_reads_its_own_tensors(to_torch, rng):
+    x, experts, ids, weights = to_torch(cases.problem(rng, BF16))
+    want = cumoe.moe(x, experts, ids, weights)
+    copy = deepcopy(experts)
+    copy.down.zero_()
+    assert not cumoe.moe(x, copy, ids, weights).any()
+    assert_same_bits(cumoe.moe(x, experts, ids, weights), want)
+
+
+def test_refresh_refuses_a_tensor_that_has_moved(to_torch, rng):
+    layer, x = to_torch((a_layer(rng, BF16), cases.matrix(rng, (3, 256))))
+    layer(x)
+    layer.experts.down.data = layer.experts.down.clone()
+    with pytest.raises(ValueError, match="Experts: a tensor was given other memory"):
+        layer.refresh()
+
+
+def test_a_call_from_a_new_thread(to_torch, rng):
+    layer, x = to_torch((a_layer(rng, BF16), cases.matrix(rng, (37, 256))))
+    want = layer(x)
+    with ThreadPoolExecutor() as pool:
+        assert_same_bits(pool.submit(layer, x).result(), want)
 
 
 def test_the_callers_own_out_comes_back(torch, to_torch, rng):

@@ -1,5 +1,7 @@
 """`cumoe.layouts`, against other libraries' packers and against each layout's index formula."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import assert_same_bits, get, put, vector
@@ -146,6 +148,49 @@ def test_marlin_8_bit_zero_points_in_one_group(rng):
     zeros = words_of(zero[None], 8, places)
     q = layouts.from_marlin(v["marlin_qweight"], v["marlin_scales"], zeros, bits=8)
     np.testing.assert_array_equal(q.zero[:, 0], zero - 128)
+
+
+def marlin_words(codes, bits):
+    n, k = np.ogrid[: codes.shape[-2], : codes.shape[-1]]
+    lane, j, u, v, p = 4 * (n % 8) + k % 8 // 2, n // 16 % 4, n // 8 % 2, k // 8 % 2, k % 2
+    if bits == 4:
+        place = 32 * (128 * (n // 64) + 4 * lane + j) + 4 * (4 * p + 2 * u + v)
+    else:
+        place = 32 * (256 * (n // 64) + 8 * lane + 2 * j + u) + 8 * (2 * p + v)
+    places = (k // 16 * 16 * n.size * bits + place).reshape(-1, 1) + np.arange(bits)
+    return words_of(codes.reshape(2, -1), bits, places).reshape(2, k.size // 16, -1)
+
+
+def marlin_scales(scale, swapped=False):
+    n = np.arange(scale.shape[-2])
+    p = 64 * (n // 64) + 8 * (n % 8) + n // 8 % 8
+    if swapped:
+        p = 4 * (p // 4) + p % 4 // 2 + 2 * (p % 2)
+    elif scale.shape[-1] == 1:
+        p = 32 * (n // 32) + 8 * (n % 8 // 2) + 2 * (n // 8 % 4) + n % 2
+    return scale.mT[..., np.argsort(p)]
+
+
+@pytest.mark.parametrize(("dtype", "lift"), [(FP16, 2.0**8), (BF16, 2.0**120)], ids=str)
+@pytest.mark.parametrize("group", [64, None])
+def test_marlin_fp8(group, dtype, lift, device, rng):
+    q = cumoe.quantize(rng.standard_normal((2, 2 * N, K)), cumoe.Format("e4m3", (1, group)))
+    q = replace(q, scale=q.scale.astype(dtype))
+    scales = marlin_scales((q.scale.astype(FP32) * lift).astype(dtype))
+    got = convert(layouts.from_marlin_fp8, device, marlin_words(q.data, 8), scales)
+    assert got.format == q.format
+    assert_values(got, cumoe.dequantize(q))
+
+
+@pytest.mark.parametrize(("dtype", "lift"), [(FP16, 2.0**7), (BF16, 2.0**119)], ids=str)
+def test_marlin_nvfp4(dtype, lift, device, rng):
+    codes, scale = rng.integers(0, 16, (2, 2 * N, K)), rng.integers(0, 127, (2, 2 * N, K // 16))
+    scale, outer = scale.astype(UINT8), np.array([0.75, 2.0**-9], FP32)
+    data = (codes[..., ::2] | codes[..., 1::2] << 4).astype(UINT8)
+    want = cumoe.QArray(data, scale, cumoe.NVFP4, outer_scale=outer.reshape(2, 1, 1))
+    stored = ((scale.view(E4M3).astype(FP16) * 128).view(np.uint16) >> 7).astype(UINT8)
+    parts = marlin_words(codes, 4), marlin_scales(stored, True), (outer * lift).astype(dtype)
+    assert_values(convert(layouts.from_marlin_nvfp4, device, *parts), cumoe.dequantize(want))
 
 
 def qserve_bytes(codes):

@@ -25,14 +25,14 @@ NVFP4_BOUND = 0.22
 
 def check_output(moe: MoE, x: Array, y: Array) -> Array:
     """Compare `y` with the same weights in float32. Returns that reference, for the sample."""
+    if not np.isfinite(y.astype(FP32)).all():
+        raise ValueError("run: the output holds a NaN or an infinity; check the weights for any")
     shared = None if moe.shared is None else _exact(moe.shared)
     sample = _sample(len(x))
     want = replace(moe, experts=_exact(moe.experts), shared=shared)(x[sample].astype(FP32))
     formats = (experts.act_format for experts in (moe.experts, moe.shared) if experts is not None)
     bound = max(map(_bound, formats))
     _check("Error", y[sample], want, bound, f"the float32 reference on {len(sample)} tokens")
-    if not np.isfinite(y.astype(FP32)).all():
-        raise ValueError("run: the output holds a NaN or an infinity")
     return want
 
 

@@ -33,7 +33,6 @@ def driver_version() -> str | None:
 
 def missing_packages() -> list[str]:
     """What the GPU needs installed and lacks, each with the command that installs it."""
-    major = 13 if version("cupy-cuda13x") else 12
     found = [name for name in CUPY if version(name)]
     problems = []
     if not found:
@@ -41,8 +40,7 @@ def missing_packages() -> list[str]:
     elif len(found) > 1:
         problems.append(f"two CuPys clash: pip uninstall {' '.join(found)}, then install one")
     if not (version("numba-cuda") and version("cuda-bindings")):
-        wanted = f"numba-cuda[cu{major}]>=0.30.4,<0.31"
-        problems.append(f'numba-cuda is not installed: pip install "{wanted}"')
+        problems.append(f"numba-cuda is not installed: {_install_numba()}")
     return problems
 
 
@@ -63,7 +61,24 @@ def gpu_problems() -> list[str]:
         device.architecture(device.current())
     except (OSError, RuntimeError) as error:
         return [f"CuPy has no usable GPU: {' '.join(str(error).split())}"]
-    return []
+    return missing_compilers()
+
+
+def missing_compilers() -> list[str]:
+    """NVRTC and nvJitLink come from wheels or from a CUDA toolkit, so they are found by loading."""
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    problems = []
+    for name in ("nvrtc", "nvJitLink"):
+        try:
+            load_nvidia_dynamic_lib(name)
+        except DynamicLibNotFoundError:
+            problems.append(f"{name} was not found: {_install_numba()}")
+    return problems
+
+
+def _install_numba() -> str:
+    return f'pip install "numba-cuda[cu{13 if version("cupy-cuda13x") else 12}]>=0.30.4,<0.31"'
 
 
 def describe(device: str) -> str:

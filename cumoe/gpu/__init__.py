@@ -10,10 +10,11 @@ from .layer import moe, workspace_size
 from .matmul import matmul
 from .planning import plan
 from .quantization import dequantize, quantize
-from .routing import route
+from .routing import check_router, route
 
 __all__ = [
     "activate",
+    "check_router",
     "combine",
     "dequantize",
     "dispatch",

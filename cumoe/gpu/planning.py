@@ -95,7 +95,7 @@ def plan(
         (align, capacity or 0, row_count, address(starts), address(counts), address(overflow)),
     )
     _launch(plan_kernel(ids.dtype, _dtype(expert_map)), split, params)
-    return Plan(Groups(starts, counts), rows, slots, overflow)
+    return Plan(Groups(starts, counts, row_count), rows, slots, overflow)
 
 
 def plan_layer(

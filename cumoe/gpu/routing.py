@@ -89,6 +89,20 @@ def route(
     return ids, weights
 
 
+def check_router(call: str, k: int, n_groups: int) -> None:
+    """Check the limits that only the GPU has."""
+    if n_groups > MAX_GROUPS:
+        raise ValueError(
+            f"{call}: n_groups is {n_groups}, but the GPU takes at most {MAX_GROUPS}; "
+            "use fewer groups, or NumPy arrays"
+        )
+    if k > MAX_K:
+        raise ValueError(
+            f"{call}: k is {k}, but the GPU takes at most {MAX_K}; "
+            "choose fewer, or use NumPy arrays"
+        )
+
+
 @cache
 def route_kernel(
     experts: int,
@@ -104,15 +118,7 @@ def route_kernel(
     aligned_to: int = packing.ALIGNMENT,
 ) -> NumbaKernel:
     """The router for a rule, whose logits and bias have rows on multiples of `aligned_to` bytes."""
-    if n_groups > MAX_GROUPS:
-        raise ValueError(
-            f"route: n_groups is {n_groups}, but the GPU takes at most {MAX_GROUPS}; "
-            "use fewer groups, or NumPy arrays"
-        )
-    if k > MAX_K:
-        raise ValueError(
-            f"route: k is {k}, but the GPU takes at most {MAX_K}; choose fewer, or use NumPy arrays"
-        )
+    check_router("route", k, n_groups)
     group_size = experts // n_groups
     group_lanes = 32 >> (n_groups - 1).bit_length()
     run = ceil_div(group_size, group_lanes)

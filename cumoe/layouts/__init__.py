@@ -5,7 +5,7 @@ in kind. Those for weights are meant for load time: on a GPU they may wait for t
 """
 
 from .gptq import from_gptq, from_shuffled_gptq
-from .marlin import from_marlin
+from .marlin import from_marlin, from_marlin_fp8, from_marlin_nvfp4
 from .published import from_awq, from_compressed_tensors, from_w4afp8
 from .qserve import from_qserve_channels, from_qserve_groups
 from .scales import (
@@ -22,6 +22,8 @@ __all__ = [
     "from_compressed_tensors",
     "from_gptq",
     "from_marlin",
+    "from_marlin_fp8",
+    "from_marlin_nvfp4",
     "from_packed_ue8m0",
     "from_qserve_channels",
     "from_qserve_groups",

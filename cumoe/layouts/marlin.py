@@ -1,9 +1,16 @@
-"""Marlin: integer weights in tiles of 16 x 64, in the order of `mma.sync` fragments."""
+"""Marlin: weights in tiles of 16 x 64, in the order of `mma.sync` fragments."""
 
-from ..interop.dlpack import Array
+import math
+
+import numpy as np
+
+from .. import checks
+from ..formats import BF16, E4M3, FP16, FP32, HALVES, NVFP4, UINT8, Format
+from ..interop.dlpack import Array, namespace
+from ..packing import pack_codes
 from ..qarray import QArray
 from ..verbs.boundary import verb
-from .fields import WORDS, fields, interleaved_fields, rearrange
+from .fields import WORDS, as_bytes, fields, interleaved_fields, rearrange
 from .integers import (
     check_bits,
     check_columns,
@@ -17,6 +24,9 @@ from .integers import (
 # A digit is named for its index and its place value: n8 is n // 8, modulo its radix.
 _TILES = {4: "k16, n64 n1 k2 n16 k1 n8 k8", 8: "k16, n64 n1 k2 n16 n8 k1 k8"}
 _RADICES = {"n16": 4, "n8": 2, "n1": 8, "k8": 2, "k2": 4, "k1": 2}
+
+_LIFTS = {FP16: 8, BF16: 120}
+"""The exponent bias of each type less that of E4M3, which Marlin folds into its scales."""
 
 
 @verb
@@ -39,25 +49,80 @@ def from_marlin(
     """
     call = "from_marlin"
     bits = check_bits(call, bits, _TILES)
-    *leading, tiles, words = check_matrices(call, "qweight", qweight, WORDS)
-    if words % (32 * bits):
-        raise ValueError(
-            f"{call}: qweight is {list(qweight.shape)}, but must be [..., K / 16, N * {bits // 2}] "
-            "with N a multiple of 64"
-        )
-    rows, columns = 2 * words // bits, 16 * tiles
-    groups = check_matrices(call, "scales", scales)[-2]
-    check_part(call, "scales", scales, (*leading, groups, rows))
-    group_size = equal_groups(call, "scales", groups, columns)
+    codes = _codes(call, qweight, bits)
+    *leading, rows, columns = codes.shape
+    scale = _scales(call, scales, codes.shape)
+    groups = scale.shape[-1]
     perm = check_columns(call, "perm", perm, (*leading, columns))
     if zeros is not None:
         check_part(call, "zeros", zeros, (*leading, groups, rows * bits // 32), WORDS)
         zeros = _by_group(interleaved_fields(zeros, bits))
-    codes = rearrange(
-        fields(qweight, bits), _TILES[bits], "n64 n16 n8 n1, k16 k8 k2 k1", **_RADICES
-    )
-    scale = _by_group(scales) if groups > 1 else _by_channel(scales)
-    return integer_array(data_of_codes(codes, bits), scale, zeros, bits, group_size, order=perm)
+    data = data_of_codes(codes, bits)
+    return integer_array(data, scale, zeros, bits, columns // groups, order=perm)
+
+
+@verb
+def from_marlin_fp8(qweight: Array, scales: Array) -> QArray:
+    """Marlin's E4M3 weights as `[..., N, K]`.
+
+    Args:
+        qweight: `int32 [..., K / 16, 4 * N]`, with N a multiple of 64.
+        scales: `[..., groups, N]`, in Marlin's order: FP16 times 2^8, or BF16 times 2^120.
+    """
+    call = "from_marlin_fp8"
+    codes = _codes(call, qweight, 8)
+    scale = _scales(call, checks.array(call, "scales", scales, HALVES), codes.shape)
+    groups = scale.shape[-1]
+    format = Format("e4m3", (1, codes.shape[-1] // groups if groups > 1 else None))
+    return QArray(codes, scale.astype(FP32) * 2.0 ** -_LIFTS[scale.dtype], format)
+
+
+@verb
+def from_marlin_nvfp4(qweight: Array, scales: Array, global_scale: Array) -> QArray:
+    """Marlin's NVFP4 weights as `[..., N, K]`.
+
+    Args:
+        qweight: `int32 [..., K / 16, 2 * N]`, with N a multiple of 64.
+        scales: Bytes `[..., K / 16, N]`, in Marlin's order: bits 14 to 7 of 128 times each scale
+            in FP16.
+        global_scale: One number for each matrix: FP16 times 2^7, or BF16 times 2^119.
+    """
+    call = "from_marlin_nvfp4"
+    codes = _codes(call, qweight, 4)
+    *leading, rows, columns = codes.shape
+    check_part(call, "scales", scales, (*leading, columns // 16, rows), (UINT8, E4M3))
+    if checks.array(call, "global_scale", global_scale, HALVES).size != math.prod(leading):
+        raise ValueError(
+            f"{call}: global_scale is {list(global_scale.shape)}, but must have one number for "
+            f"each of the {math.prod(leading)} matrices"
+        )
+    pattern = "group, n64 n1 n32 n8 n16", "n64 n32 n16 n8 n1, group"
+    stored = rearrange(as_bytes(scales), *pattern, n1=8, n32=2, n16=2, n8=2)
+    values = (np.arange(248, dtype=np.uint16) << 7).view(FP16) / 128  # the rest are not finite
+    as_e4m3 = np.pad(values.astype(E4M3).view(UINT8), (0, 8), constant_values=0x7F)
+    scale = namespace(stored).asarray(as_e4m3)[stored]
+    outer = global_scale.astype(FP32) * 2.0 ** (1 - _LIFTS[global_scale.dtype])
+    return QArray(pack_codes(codes, 4), scale, NVFP4, outer_scale=outer.reshape(*leading, 1, 1))
+
+
+def _codes(call: str, qweight: Array, bits: int) -> Array:
+    """`[..., N, K]`, one to a byte."""
+    if check_matrices(call, "qweight", qweight, WORDS)[-1] % (32 * bits):
+        raise ValueError(
+            f"{call}: qweight is {list(qweight.shape)}, but must be [..., K / 16, N * {bits // 2}] "
+            "with N a multiple of 64"
+        )
+    target = "n64 n16 n8 n1, k16 k8 k2 k1"
+    return rearrange(fields(qweight, bits), _TILES[bits], target, **_RADICES)
+
+
+def _scales(call: str, scales: Array, shape: tuple[int, ...]) -> Array:
+    """`[..., N, groups]`, for weights of this shape."""
+    *leading, rows, columns = shape
+    groups = check_matrices(call, "scales", scales)[-2]
+    check_part(call, "scales", scales, (*leading, groups, rows))
+    equal_groups(call, "scales", groups, columns)
+    return _by_group(scales) if groups > 1 else _by_channel(scales)
 
 
 def _by_group(x: Array) -> Array:

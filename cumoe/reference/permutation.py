@@ -37,7 +37,7 @@ def plan(
     for own, start, count in zip(members, starts, counts, strict=True):
         rows[own[:count]] = np.arange(start, start + count)
         slots[start : start + count] = own[:count]
-    return Plan(Groups(starts, counts), rows.reshape(ids.shape), slots, wanted - counts)
+    return Plan(Groups(starts, counts, len(slots)), rows.reshape(ids.shape), slots, wanted - counts)
 
 
 def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:

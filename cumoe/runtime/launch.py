@@ -18,14 +18,14 @@ from ..interop.dlpack import Array
 from . import device
 from .compile import Kernel
 
-_trace: ContextVar[list[Kernel] | None] = ContextVar("trace", default=None)
+_trace: ContextVar[tuple[list[Kernel], bool] | None] = ContextVar("trace", default=None)
 
 
 @contextmanager
-def trace() -> Iterator[list[Kernel]]:
-    """Collect the kernels launched within the block."""
+def trace(dry_run: bool = False) -> Iterator[list[Kernel]]:
+    """Collect the kernels launched within the block. A dry run launches none of them."""
     kernels: list[Kernel] = []
-    token = _trace.set(kernels)
+    token = _trace.set((kernels, dry_run))
     try:
         yield kernels
     finally:
@@ -41,13 +41,16 @@ def launch(kernel: Kernel, blocks: int, threads: int, *arguments: Any, shared: i
     """Launch on CuPy's current stream. Arguments are ctypes values; no blocks means no launch."""
     if not blocks:
         return
+    if (tracing := _trace.get()) is not None:
+        kernels, dry_run = tracing
+        kernels.append(kernel)
+        if dry_run:
+            return
     index = device.current()
     function = _function(kernel, index)
     config = _config(index, blocks, threads, shared, cupy.cuda.get_current_stream().ptr)
     table = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
     device.ok(driver.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
-    if (kernels := _trace.get()) is not None:
-        kernels.append(kernel)
 
 
 @cache

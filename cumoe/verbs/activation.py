@@ -3,7 +3,7 @@
 from .. import checks
 from ..activations import Activation, check_activation
 from ..formats import Format
-from ..groups import Groups
+from ..groups import Groups, check_groups
 from ..interop.dlpack import Array
 from ..qarray import Operand
 from .boundary import twins, verb
@@ -38,7 +38,7 @@ def activate(
     if gate is not None:
         checks.array("activate", "gate", gate, (up.dtype,), R=up.shape[0], I=up.shape[1])
     if groups is not None:
-        checks.instance("activate", "groups", groups, Groups)
+        check_groups("activate", groups, "up", up)
     check_activation("activate", activation, None if groups is None else len(groups))
     static = {}
     if format is not None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, wraps
+from itertools import combinations, product
 from typing import Any, ParamSpec, TypeVar, cast
 
 from .. import reference
@@ -31,10 +32,11 @@ def verb(function: Callable[P, R]) -> Callable[P, R]:
         if first is None:
             return function(*args, **kwargs)  # whose checks say what is wrong
         with scope(first) as owner:
-            if (out := given.get("out")) is not None:
-                _check_apart(call, given)
+            for written in ("out", "workspace"):
+                if given.get(written) is not None:
+                    _check_apart(call, written, given)
             result = function(*map(view, args), **{name: view(v) for name, v in kwargs.items()})
-            if out is not None:
+            if (out := given.get("out")) is not None:
                 return out
             return map_arrays(owner.export, result) if dlpack.is_foreign(first) else result
 
@@ -48,17 +50,22 @@ def twins(x: Any) -> Any:
 
 @cache
 def _gpu() -> Any:
-    dlpack.import_cupy()
-    from .. import gpu
-
+    try:
+        from .. import gpu
+    except ImportError as error:
+        raise OSError(
+            f"GPU arrays need {error.name}: install cumoe with its cu12 or cu13 extra "
+            "(see `cumoe info`)"
+        ) from error
     return gpu
 
 
-def _check_apart(call: str, given: dict[str, Any]) -> None:
+def _check_apart(call: str, written: str, given: dict[str, Any]) -> None:
     """A kernel's blocks write in no set order, so they would overwrite what others have to read."""
-    targets = list(arrays(view(given["out"])))
+    targets = list(arrays(view(given[written])))
     for name, argument in given.items():
-        for source in arrays(view(argument)) if name != "out" else ():
-            overlap = dlpack.namespace(source).may_share_memory
-            if any(overlap(target, source) for target in targets):
-                raise ValueError(f"{call}: out overlaps {name}; give out memory of its own")
+        sources = arrays(view(argument))
+        pairs = combinations(targets, 2) if name == written else product(targets, sources)
+        for target, source in pairs:
+            if dlpack.namespace(source).may_share_memory(target, source):
+                raise ValueError(f"{call}: {written} overlaps {name}; give it memory of its own")

@@ -3,7 +3,7 @@
 from numpy.typing import DTypeLike
 
 from .. import checks
-from ..groups import Groups
+from ..groups import Groups, check_groups
 from ..interop.dlpack import Array
 from ..qarray import Operand, check_operand
 from .boundary import twins, verb
@@ -39,8 +39,7 @@ def matmul(
     check_operand("matmul", "a", a)
     check_operand("matmul", "w", w)
     if groups is not None:
-        checks.instance("matmul", "groups", groups, Groups)
-        checks.shape("matmul", "with groups, a", a, R=None, K=None)
+        check_groups("matmul", groups, "a", a)
         checks.shape("matmul", "with groups, w", w, E=len(groups), N=None, K=None)
     elif a.ndim != w.ndim or a.ndim not in (2, 3) or a.shape[:-2] != w.shape[:-2]:
         raise ValueError(

@@ -6,7 +6,7 @@ from numpy.typing import DTypeLike
 
 from .. import checks
 from ..formats import FP32, Format, outer_shape, scale_shape, static_keyword
-from ..groups import Groups
+from ..groups import Groups, check_groups
 from ..interop import dlpack
 from ..interop.dlpack import Array
 from ..qarray import QArray
@@ -45,8 +45,7 @@ def quantize(
     if x.ndim < 2:
         raise ValueError(f"quantize: x is {list(x.shape)}, but must be [..., N, K]; try x[None]")
     if groups is not None:
-        checks.instance("quantize", "groups", groups, Groups)
-        checks.shape("quantize", "with groups, x", x, R=None, K=None)
+        check_groups("quantize", groups, "x", x)
     static = check_quantization("quantize", x.shape, format, scale, outer_scale, out)
     q: QArray = twins(x).quantize(x, format, **static, groups=groups, out=out)
     return q

@@ -28,6 +28,9 @@ template <class Half, class T, bool ANY_ZERO = false> class Decoder {
   static constexpr int LEAST = BIAS - 1 + MANTISSA;  // the bits 1 read as 2^-LEAST
   static constexpr int FIRST = BF16 ? LEAST - SHRINK<Half> : BIAS;  // the largest useful power
 
+  // In FP16 the factor takes this power of two from the codes, or FP8's scales would be subnormal.
+  static constexpr int LIFT = BITS_OF<T> == 8 ? 8 : 0;
+
   // Where the zero point times the scale is exact, integers take one operation instead of two.
   static constexpr bool FUSED = BF16 && !ANY_ZERO;
 
@@ -42,7 +45,7 @@ template <class Half, class T, bool ANY_ZERO = false> class Decoder {
 
   DEVICE Decoder(float scale, float zero = Code<T>::ZERO) {
     if constexpr (!is_integer<T>) {
-      factor = both(BF16 ? scale * POWER<BIAS - Code<T>::BIAS - SHRINK<Half>> : scale);
+      factor = both(scale * POWER<BF16 ? BIAS - Code<T>::BIAS - SHRINK<Half> : LIFT>);
     } else if constexpr (FUSED) {
       factor = both(scale * POWER<FIRST>);
       offset = ptx::fma2<Half>(factor, 0x10001u * (0x8000 | Code<T>::ZERO + Code<T>::EXCESS));
@@ -72,7 +75,8 @@ template <class Half, class T, bool ANY_ZERO = false> class Decoder {
       const u32 extended = BITS_OF<T> == 4 ? ptx::prmt(word << 4, word, 0xc480 + 0x1111 * j)
                                            : ptx::prmt(word, 0, 0x9180 + 0x2222 * j);
       u32 bits = extended << SHIFT & MASK;
-      if constexpr (!BF16) bits = ptx::fma2<Half>(bits, both(POWER<BIAS - Code<T>::BIAS>));
+      constexpr int REST = BF16 ? 0 : BIAS - Code<T>::BIAS - LIFT;
+      if constexpr (REST != 0) bits = ptx::fma2<Half>(bits, both(POWER<REST>));
       return ptx::fma2<Half>(bits, factor);
     }
   }

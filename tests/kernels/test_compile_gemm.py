@@ -83,7 +83,7 @@ def test_the_widest_tile(operands, architecture, tmp_path):
     assert_gemm_clean(operands, FIRST, tile, architecture, tmp_path)
 
 
-@pytest.mark.parametrize(("operands", "architecture"), list(pairs([80, 90])))
+@pytest.mark.parametrize(("operands", "architecture"), list(pairs([80, 90, 120])))
 def test_the_narrow_tile(operands, architecture, tmp_path):
     assert_gemm_clean(operands, SECOND, tiles.NARROW, architecture, tmp_path)
 

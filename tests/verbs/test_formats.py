@@ -33,12 +33,7 @@ EXPERTS = 3
 COUNTS = {"thin": [1, 0, 3], "few": [5, 0, 7], "some": [33, 47, 40], "many": [129, 270, 150]}
 """Each expert's rows, on both sides of each choice of a tile."""
 
-ON_EVERY_GPU = {
-    86: {"int4g32_zero_x_fp16": "many", "fp8block_x_fp8group": "few"},
-    89: {"fp8row_x_fp8row": "many", "int4g128_x_fp8tensor_static": "few"},
-    100: {"nvfp4_x_nvfp4_static": "many", "int8row_x_int8row": "few"},
-    120: {"mxfp4_x_bf16": "many", "fp8block_x_fp8group": "some"},
-}
+OLDER_AND_NEWER = (80, 86, 89, 100, 120)
 
 STEPS = {"e4m3": 2**-3, "e5m2": 2**-2, "e2m1": 2**-1, "int8": 2**-3}
 """The gap between codes, over the size of a value. Hidden values reach 16 times their usual size,
@@ -46,7 +41,7 @@ which sets the gap of INT8."""
 
 
 def everywhere(test):
-    """Every row on NumPy, on the GPU, and within sm_80's limits."""
+    """Every row on NumPy, on the GPU, and within the limits of each other architecture."""
 
     def case(name, size, device, architecture, usual):
         marks = [pytest.mark.gpu] * (device == "cuda") + [pytest.mark.exhaustive] * (not usual)
@@ -58,11 +53,10 @@ def everywhere(test):
         for size in COUNTS:
             found.append(case(name, size, "cpu", None, size != "many"))
             found.append(case(name, size, "cuda", None, size != "some"))
-            portable = size == "many" or (size == "few" and i % 3 == 0)
-            found.append(case(name, size, "cuda", 80, portable))
-            for architecture, chosen in ON_EVERY_GPU.items():
-                if name in chosen:
-                    found.append(case(name, size, "cuda", architecture, size == chosen[name]))
+            for j, architecture in enumerate(OLDER_AND_NEWER):
+                usual = size == "many" and (architecture == 80 or i % 4 == j - 1)
+                usual |= size == "few" and i % 5 == j
+                found.append(case(name, size, "cuda", architecture, usual))
     return pytest.mark.parametrize(("row", "size", "device", "architecture"), found)(test)
 
 
@@ -120,7 +114,7 @@ def check_stacked(rng, row, device, a_shape, w):
 
 
 def check_grouped(rng, row, device, counts, w):
-    groups, live = cases.groups(counts, gap=1)
+    groups, live = cases.groups(counts, gap=int(sum(counts) > 4))  # dead rows count as rows
     a = cases.matrix(rng, (len(live), w.shape[-1]), row.activations)
     for part in (a,) if row.act_format is None else (a.data, a.scale):
         if len(part) == len(live):
@@ -278,6 +272,29 @@ def test_weights_with_any_strides_packed_or_not(row, device, rng):
         assert_product(got, a, w, row, device)
 
 
+@rows("int4g128_x_bf16", "nvfp4_x_bf16")
+def test_matmul_reads_weights_that_were_quantized_again(row, device, rng):
+    a, w = cases.matrix(rng, (7, 448)), put(cases.matrix(rng, (72, 448), row.weights), device)
+    cumoe.matmul(put(a, device), w)
+    cumoe.quantize(put(cases.matrix(rng, w.shape, size=8), device), row.weights, out=w)
+    got = cumoe.matmul(put(a, device), w, dtype=result_type(row, device))
+    assert_product(got, a, get(w), row, device)
+
+
+@rows("fp8block_x_fp16")
+def test_scales_that_fp16_holds_only_as_subnormals(row, device, rng):
+    check_stacked(rng, row, device, (7, 448), cases.weights(rng, (72, 448), row, 3e-4))
+
+
+@rows("fp8block_x_fp8group", "e5m2_x_e5m2")
+@pytest.mark.parametrize("tokens", [2, 7])
+def test_a_nan_in_a_token_spoils_its_row_alone(row, tokens, device, rng):
+    a, w = cases.matrix(rng, (tokens, 1152), row.act_format), cases.weights(rng, (72, 1152), row)
+    a.data[1, 77] = 0x7F
+    got = wide(cumoe.matmul(*put((a, w), device)))
+    assert (np.isnan(got) == (np.arange(tokens) == 1)[:, None]).all()
+
+
 @rows("int4g64_zero_order_x_bf16", "int4g128_zero_outer_x_int8row", "nvfp4_x_nvfp4_static")
 def test_refresh_takes_up_every_part_of_the_weights(row, device, rng):
     x, old, ids, weights = problem(rng, row, "few")
@@ -313,3 +330,14 @@ def test_trace_has_a_line_for_each_kernel(device, rng):
         cumoe.moe(*arguments)
     assert sum("gemm" in line.split()[0] for line in lines) == (0 if device == "cpu" else 2)
     assert not any("\n" in line for line in lines)
+
+
+def test_a_dry_run_names_the_same_kernels_and_launches_none(device, rng):
+    arguments = put(problem(rng, FORMAT_ROWS["int4g128_x_bf16"], "few"), device)
+    out = dirty(arguments[0].shape, BF16, device)
+    with cumoe.trace(dry_run=True) as planned:
+        cumoe.moe(*arguments, out=out)
+    assert is_dirty(out) == (device == "cuda")
+    with cumoe.trace() as launched:
+        cumoe.moe(*arguments, out=out)
+    assert planned == launched
