@@ -145,7 +145,7 @@ def _lines(results: Results, cells: Callable[[Results, int], dict[str, str]]) ->
 
 def _notes(suites: Mapping[str, Results]) -> Iterator[str]:
     """Each note once. One that does not hold for every suite names those that it holds for."""
-    for describe in (not_run, _machine, _floor):
+    for describe in (not_run, _machine, _floor, _burst_only):
         holds_for: dict[str, list[str]] = {}
         for name, results in suites.items():
             holds_for.setdefault(describe(results), []).append(name.rpartition("/")[2])
@@ -163,3 +163,8 @@ def _floor(results: Results) -> str:
     ceilings = {"GB/s": results.gb_s, "TFLOP/s": results.tflops}
     used = " and ".join(f"{value:.0f} {unit}" for unit, value in ceilings.items() if value)
     return f"The floor uses {used}." if used else ""
+
+
+def _burst_only(results: Results) -> str:
+    keys = {key for record in results.records for key in record}
+    return "Burst times only." if "burst_us" in keys and "sustained_us" not in keys else ""

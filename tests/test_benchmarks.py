@@ -135,6 +135,20 @@ def test_brief_suites_share_a_table_and_say_whose_machine_is_whose(all_peers):
     assert "For NVFP4: card B" in tables.render(report)["quantize"]
 
 
+def test_a_table_says_if_it_has_no_sustained_times(report):
+    assert "Burst times only." not in tables.render(report)[SUITE]
+    for found in report[SUITE].records:
+        found.pop("sustained_us", None)
+    assert "Burst times only." in tables.render(report)[SUITE]
+
+
+def test_the_docs_show_the_saved_run(tmp_path):
+    copy = tmp_path / "performance.md"
+    copy.write_bytes(docs.PAGE.read_bytes())
+    docs.rewrite(copy, tables.render(load(cli.RESULTS / "h100.json")))
+    assert copy.read_text("utf-8") == docs.PAGE.read_text("utf-8")
+
+
 def test_summary_has_a_line_a_size_and_groups_failures(report):
     assert [line.split() for line in summary.render(report).splitlines()[1:]] == [
         [SUITE],

@@ -107,14 +107,21 @@ def test_a_gpu_holds_only_what_the_kernels_read():
         assert weights.packed() is weights
 
 
-def test_published_granite_by_name(device):
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+def test_published_granite_by_name(fp8, device):
+    formats = {"format": cumoe.FP8_BLOCK, "act_format": cumoe.FP8_GROUP} if fp8 else {}
     path = VECTORS / "real/granite_layer.safetensors"
     with safe_open(path, "numpy") as file:
         about = file.metadata()
     try:
         layer = cumoe.load(
-            about["model"], int(about["layer"]), device=device, revision=about["revision"]
+            about["model"],
+            int(about["layer"]),
+            device=device,
+            revision=about["revision"],
+            **formats,
         )
     except ConnectionError as error:
         pytest.skip(str(error))
-    assert error_of(layer, load_file(path), device) < (1e-5 if device == "cpu" else 0.015)
+    limit = 0.07 if fp8 else 1e-5 if device == "cpu" else 0.015
+    assert error_of(layer, load_file(path), device) < limit
