@@ -49,7 +49,10 @@ DEVICE void multiply_run(D (*d)[SIZE], const Run* weights, Stage& stage, int run
       UNROLL for (int half = 0; half < HALVES; ++half)
         ptx::wgmma<Multiplied, Token, N>(d[half], weights[half][k], tokens + 2 * k, add || k);
   } else {
-    const uint4* first = &stage.token_chunk(lane_id() % 8, 4 * run + lane_id() / 8);
+    // The scales of token groups leave no registers to keep these addresses from step to step.
+    u32 lane = lane_id();
+    if (TOKEN_GROUPS) ptx::pin(lane);
+    const uint4* first = &stage.token_chunk(lane % 8, 4 * run + lane / 8);
     UNROLL for (int row = 0; row < N; row += 8) {
       Fragment tokens;
       ptx::ldmatrix(tokens, first + row * (SLAB_BYTES / 16));
