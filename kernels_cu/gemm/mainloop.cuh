@@ -79,6 +79,7 @@ DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weig
       multiply_run<N, HALVES>(sums.at + half, weights[turn % 2], s.ring[stage], run, true);
       commit_products();
       const bool last = turn == TURNS - 1;
+      if (!HOPPER && N > 64 && !last) __syncwarp();  // or ptxas loads two turns' tokens at once
       if (last) at.advance();
       if (last && AHEAD && left > 1) wait_for_stage(s, at);
       if (turn > 0) await_products<1>();
