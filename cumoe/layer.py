@@ -10,9 +10,10 @@ from .interop import dlpack
 from .interop.dlpack import Array
 from .router import Router, as_tokens, choose
 from .values import Value, first_array, view
-from .verbs.boundary import twins, verb
+from .verbs.boundary import twins
 from .verbs.outputs import result_type
 from .verbs.permutation import check_placement, check_rows
+from .verbs.replay import replayed_verb
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +73,7 @@ class MoE(Value):
         shared = "" if self.shared is None else f", shared={self.shared}"
         return f"MoE({self.router}, {self.experts}{shared})"
 
-    @verb
+    @replayed_verb
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         """The layer's output, `[..., H]`, in the type of `out`, or else of `x`.
 

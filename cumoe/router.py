@@ -10,7 +10,8 @@ from .formats import FP32, HALVES, DType
 from .interop.dlpack import Array
 from .interop.scopes import scope
 from .values import Value, check_unmoved, first_array, on_gpu, view
-from .verbs.boundary import twins, verb
+from .verbs.boundary import twins
+from .verbs.replay import replayed_verb
 from .verbs.routing import check_rule
 
 
@@ -53,7 +54,7 @@ class Router(Value):
     def __repr__(self) -> str:
         return f"Router(E={len(self)}, H={self.weight.shape[1]}, k={self.k}, score={self.score!r})"
 
-    @verb
+    @replayed_verb
     def __call__(self, x: Array) -> tuple[Array, Array]:
         """The `(ids, weights)` of `x`, `[..., H]`: `int32 [..., k]` and `float32 [..., k]`."""
         ids, weights = choose(self, as_tokens("Router", x, self.weight.shape[1]))

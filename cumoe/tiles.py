@@ -50,6 +50,11 @@ def limited_to(architecture: int) -> Iterator[None]:
         _limits.reset(token)
 
 
+def limits() -> Gpu | None:
+    """What `limited_to` has set."""
+    return _limits.get()
+
+
 def within_limits(gpu: Gpu) -> Gpu:
     limits = _limits.get()
     return gpu if limits is None else Gpu(*map(min, gpu, limits))  # type: ignore[arg-type]

@@ -22,11 +22,11 @@ def trace(*, dry_run: bool = False) -> Iterator[list[str]]:
         return
     from .runtime import launch
 
-    with launch.trace(dry_run) as kernels:
+    with launch.trace(dry_run) as launches:
         try:
             yield lines
         finally:
-            lines.extend(map(str, kernels))
+            lines.extend(map(str, launches))
 
 
 def _may_launch() -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from .interop import dlpack
 from .interop.dlpack import Array
 from .interop.scopes import scope
+from .interop.spans import overlap, span
 
 T = TypeVar("T")
 
@@ -75,7 +76,7 @@ def view(x: T) -> T:
 def check_unmoved(value: Value) -> None:
     """Check that a value's tensors still have the memory that it viewed."""
     for tensor, seen in zip(arrays(value), arrays(view(value)), strict=True):
-        if seen.size and not dlpack.namespace(seen).may_share_memory(dlpack.view(tensor), seen):
+        if seen.size and not overlap(span(dlpack.view(tensor)), span(seen)):
             raise ValueError(
                 f"{type(value).__name__}: a tensor was given other memory, which refresh cannot "
                 "follow; copy into it in place, or build the value again"

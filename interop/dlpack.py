@@ -56,7 +56,8 @@ class _Retagged:
 
 
 @cache
-def _framework_of(kind: type) -> str | None:
+def framework_of(kind: type) -> str | None:
+    """The `framework` of every tensor of this type."""
     if not hasattr(kind, "__dlpack__") or issubclass(kind, np.generic):
         return None
     for name, base in (("numpy", "ndarray"), ("cupy", "ndarray"), ("torch", "Tensor")):
@@ -68,7 +69,7 @@ def _framework_of(kind: type) -> str | None:
 def framework(x: object) -> str | None:
     """The package that a tensor belongs to, such as "numpy" or "torch". None if it is no tensor."""
     kind: type = type(x)
-    return _framework_of(kind)
+    return framework_of(kind)
 
 
 def is_array(x: object) -> bool:

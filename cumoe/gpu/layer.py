@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import cupy
 from numpy.typing import DTypeLike
 
 from .. import packing, tiles
@@ -12,6 +11,7 @@ from ..formats import BF16, FP8_GROUP, FP32, HALVES, INT32, UINT8, Format, stati
 from ..interop.dlpack import Array
 from ..qarray import Operand, QArray, storage
 from ..runtime.launch import address
+from ..runtime.recorder import empty
 from .activation import activate
 from .combination import combine_rows
 from .gemm import current_gpu, gemm
@@ -46,7 +46,7 @@ def moe(
     if default not in HALVES:
         raise TypeError(f"moe: on a GPU, x is {default}; convert it to bfloat16 or float16")
     if out is None:
-        out = cupy.empty(x.shape, dtype or default)
+        out = empty(x.shape, dtype or default)
     if not out.size:
         return out
 
@@ -54,7 +54,7 @@ def moe(
     layout = experts, current_gpu(), len(ids), ids.shape[1], half, batch_invariant
     Buffers(needed := Scratch(), *layout)
     if workspace is None:
-        workspace = cupy.empty(needed.size, UINT8)
+        workspace = empty(needed.size, UINT8)
     elif workspace.size < needed.size:
         raise ValueError(
             f"moe: workspace has {workspace.size} bytes, but ids of {list(ids.shape)} need "

@@ -13,6 +13,7 @@ from ..interop.dlpack import Array
 from ..qarray import Operand, QArray, packed, storage
 from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.launch import address, launch
+from ..runtime.recorder import empty
 from ..runtime.sources import struct
 from . import segments
 from .gemm import Work, current_gpu, gemm
@@ -35,7 +36,7 @@ def matmul(
     check_pair("matmul", "a and w", storage(a), storage(w))
     default = BF16 if isinstance(a, QArray) else a.dtype
     if out is None:
-        out = cupy.empty((*a.shape[:-1], w.shape[-2]), dtype or default)
+        out = empty((*a.shape[:-1], w.shape[-2]), dtype or default)
     if not out.size:
         return out
 
@@ -52,7 +53,7 @@ def matmul(
     operands = weights.by(storage(a))
     tile = tiles.choose_tile(tiles.Problem(experts, rows, most_rows, (operands,), thin), gpu)
     Work(measure := Scratch(), gpu, tile, rows, experts)
-    work = Work(scratch := Scratch(cupy.empty(measure.size, UINT8)), gpu, tile, rows, experts)
+    work = Work(scratch := Scratch(empty(measure.size, UINT8)), gpu, tile, rows, experts)
     if groups is None:
         schedule = work.schedules[0]
         schedule.experts, schedule.rows, schedule.early = experts, most_rows, not thin

@@ -5,13 +5,12 @@ from ctypes import c_float, c_int64, c_uint32, c_void_p
 from functools import cache
 from typing import NamedTuple
 
-import cupy
-
 from .. import packing
 from ..formats import FP32, INT32, DType, ceil_div
 from ..interop.dlpack import Array
 from ..runtime.launch import address, launch
 from ..runtime.numba_kernel import NumbaKernel
+from ..runtime.recorder import empty
 from .strides import alignment, row_stride, unit_stride
 
 MAX_GROUPS = 32
@@ -72,7 +71,7 @@ def route(
         bias=None if bias is None else bias.dtype,
         aligned_to=alignment(logits, bias),
     )
-    ids, weights = out or (cupy.empty((tokens, k), INT32), cupy.empty((tokens, k), FP32))
+    ids, weights = out or (empty((tokens, k), INT32), empty((tokens, k), FP32))
     warps = kernel.settings.warps
     launch(
         kernel,

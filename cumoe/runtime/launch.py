@@ -5,7 +5,7 @@ still runs, and must execute `griddepcontrol.wait` before it touches memory that
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache
@@ -18,18 +18,47 @@ from ..interop.dlpack import Array
 from . import device
 from .compile import Kernel
 
-_trace: ContextVar[tuple[list[Kernel], bool] | None] = ContextVar("trace", default=None)
+
+class Launch:
+    """A kernel, its blocks, threads and shared bytes, and a copy of its arguments."""
+
+    __slots__ = ("_device", "_grid", "_table", "arguments", "kernel")
+
+    def __init__(
+        self, kernel: Kernel, grid: tuple[int, int, int], arguments: Iterable[Any]
+    ) -> None:
+        self.kernel, self._grid, self._device = kernel, grid, device.current()
+        self.arguments = [type(argument).from_buffer_copy(argument) for argument in arguments]
+        self._table = (ctypes.c_void_p * len(self.arguments))(
+            *map(ctypes.addressof, self.arguments)
+        )
+
+    def __str__(self) -> str:
+        return str(self.kernel)
+
+    def start(self, stream: int) -> None:
+        """The driver copies the arguments, so they may be changed and started again."""
+        config = _config(self._device, self._grid, stream)
+        function = _function(self.kernel, self._device)
+        device.ok(driver.cuLaunchKernelEx(config, function, ctypes.addressof(self._table), 0))
+
+
+_trace: ContextVar[tuple[list[Launch], bool] | None] = ContextVar("trace", default=None)
 
 
 @contextmanager
-def trace(dry_run: bool = False) -> Iterator[list[Kernel]]:
-    """Collect the kernels launched within the block. A dry run launches none of them."""
-    kernels: list[Kernel] = []
-    token = _trace.set((kernels, dry_run))
+def trace(dry_run: bool = False) -> Iterator[list[Launch]]:
+    """Collect the launches within the block. A dry run starts none of them."""
+    launches: list[Launch] = []
+    token = _trace.set((launches, dry_run))
     try:
-        yield kernels
+        yield launches
     finally:
         _trace.reset(token)
+
+
+def is_tracing() -> bool:
+    return _trace.get() is not None
 
 
 def address(array: Array | None) -> int:
@@ -38,19 +67,16 @@ def address(array: Array | None) -> int:
 
 
 def launch(kernel: Kernel, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
-    """Launch on CuPy's current stream. Arguments are ctypes values; no blocks means no launch."""
+    """Launch on CuPy's current stream. No blocks means no launch.
+
+    Arguments are ctypes values, in which every address is a `c_void_p` or a `TensorMap`.
+    """
     if not blocks:
         return
-    if (tracing := _trace.get()) is not None:
-        kernels, dry_run = tracing
-        kernels.append(kernel)
-        if dry_run:
-            return
-    index = device.current()
-    function = _function(kernel, index)
-    config = _config(index, blocks, threads, shared, cupy.cuda.get_current_stream().ptr)
-    table = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-    device.ok(driver.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
+    launches, dry_run = _trace.get() or ([], False)
+    launches.append(Launch(kernel, (blocks, threads, shared), arguments))
+    if not dry_run:
+        launches[-1].start(cupy.cuda.get_current_stream().ptr)
 
 
 @cache
@@ -66,8 +92,9 @@ def _function(kernel: Kernel, index: int) -> Any:
 
 
 @lru_cache(4096)
-def _config(index: int, blocks: int, threads: int, shared: int, stream: int) -> Any:
+def _config(index: int, grid: tuple[int, int, int], stream: int) -> Any:
     """Building one costs twice as much as the launch."""
+    blocks, threads, shared = grid
     dependent = driver.CUlaunchAttribute()
     dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     dependent.value.programmaticStreamSerializationAllowed = 1

@@ -1,12 +1,13 @@
 """Descriptors for the tensor memory accelerator (TMA)."""
 
 import ctypes
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from cuda.bindings import driver
 
 from .device import ok
+from .recorder import note_map
 
 _SWIZZLES = {
     64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
@@ -22,7 +23,6 @@ _PROMOTIONS = {
 TensorMap = ctypes.c_uint8 * 128
 
 
-@lru_cache(4096)
 def tensor_map(
     pointer: int, sizes: tuple[int, int, int], strides: tuple[int, int], box: tuple[int, int]
 ) -> Any:
@@ -35,6 +35,15 @@ def tensor_map(
         strides: The bytes between rows and between matrices, both multiples of 16.
         box: The bytes in a row of a box, 64 or 128, and its rows.
     """
+    encode = partial(_encode, sizes, strides, box)
+    note_map(encoded := encode(pointer), pointer, encode)
+    return encoded
+
+
+@lru_cache(4096)
+def _encode(
+    sizes: tuple[int, int, int], strides: tuple[int, int], box: tuple[int, int], pointer: int
+) -> Any:
     encoded = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
         len(sizes),

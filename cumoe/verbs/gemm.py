@@ -6,11 +6,12 @@ from .. import checks
 from ..groups import Groups, check_groups
 from ..interop.dlpack import Array
 from ..qarray import Operand, check_operand
-from .boundary import twins, verb
+from .boundary import twins
 from .outputs import result_type
+from .replay import replayed_verb
 
 
-@verb
+@replayed_verb
 def matmul(
     a: Operand,
     w: Operand,

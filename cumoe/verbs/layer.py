@@ -11,9 +11,10 @@ from ..values import on_gpu
 from .boundary import twins, verb
 from .outputs import result_type
 from .permutation import check_placement, check_rows
+from .replay import replayed_verb
 
 
-@verb
+@replayed_verb
 def moe(
     x: Operand,
     experts: Experts,

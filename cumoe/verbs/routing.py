@@ -6,14 +6,15 @@ from .. import checks
 from ..formats import FP32, INT32
 from ..groups import MAX_EXPERTS
 from ..interop.dlpack import Array
-from .boundary import twins, verb
+from .boundary import twins
 from .outputs import check_out
+from .replay import replayed_verb
 
 SCORES = ("softmax", "sigmoid")
 GROUP_SCORES = ("top2", "max")
 
 
-@verb
+@replayed_verb
 def route(
     logits: Array,
     k: int,

@@ -49,7 +49,7 @@ def forced(request, monkeypatch):
 
     monkeypatch.setattr(tiles, "is_thin", lambda *_: tile == tiles.THIN)
     monkeypatch.setattr(tiles, "choose_tile", force)
-    with cumoe.limited_to(architecture):
+    with cumoe.limited_to(architecture), cumoe.trace():  # a replay would keep an earlier tile
         yield
 
 
