@@ -116,6 +116,18 @@ def test_replay_a_layer_with_new_input_and_weights(gated, storage, framework, rn
     assert_same_bits(y, other(other_x))
 
 
+def test_capture_a_call_that_was_recorded_already(framework, rng):
+    x, *rest = framework.place(cases.problem(rng, BF16))
+    for _ in range(3):
+        cumoe.moe(x, *rest)
+    y, replay = framework.capture(lambda: cumoe.moe(x, *rest))
+    other = framework.place(cases.tokens(rng, *x.shape))
+    overwrite(x, other)
+    want = cumoe.moe(other, *rest)  # with the same recording, at other addresses
+    replay()
+    assert_same_bits(y, want)
+
+
 def test_replay_touches_nothing_allocated_since(framework, rng):
     layer, x = framework.place((full_layer(rng, BF16), cases.tokens(rng, 4, 256)))
     y, replay = framework.capture(lambda: layer(x))

@@ -41,7 +41,10 @@ class ImaginaryGpu:
         return map_arrays(lambda array: cupy.empty(array.shape, array.dtype), x)
 
     def replays_exactly(self, call):
-        """Whether `call` is replayed. It must launch and return what it does when made in full."""
+        """Whether `call` is replayed. It must launch and return what it does when made in full.
+
+        The second call of a kind is recorded, so the third is the first replay.
+        """
         outcomes, first_address, replays = [], self.next_address, self.replays
         for in_full in (False, True):
             self.next_address, self.started = first_address, []
@@ -101,6 +104,11 @@ def moe(experts, x, ids, weights, **options):
     return cumoe.moe(x, experts, ids, weights, **options)
 
 
+def record(*arguments, **options):
+    for _ in range(2):
+        moe(*arguments, **options)
+
+
 def new_workspace(experts, tokens=3):
     return cupy.empty(cumoe.workspace_size(experts, tokens, 2) + 1, UINT8)[1:]
 
@@ -129,7 +137,7 @@ def test_moe_on_new_arrays(own_memory, tokens, storage, options, gpu, rng):
             memory = {"out": inputs(tokens)[0], "workspace": new_workspace(experts, tokens)}
         return lambda: moe(experts, *arrays, **memory)
 
-    assert [gpu.replays_exactly(new_call()) for _ in range(3)] == [False, True, True]
+    assert [gpu.replays_exactly(new_call()) for _ in range(4)] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("tokens", [1, 300])
@@ -153,7 +161,7 @@ def test_the_other_verbs_on_new_arrays(tokens, gpu, rng):
             lambda: layer(x, out=out),
         )
 
-    assert not any([gpu.replays_exactly(call) for call in new_calls()])
+    assert not any([gpu.replays_exactly(call) for call in (*new_calls(), *new_calls())])
     assert all([gpu.replays_exactly(call) for call in new_calls()])
 
 
@@ -179,34 +187,42 @@ def test_a_call_that_differs_in_any_way_is_not_taken_for_another(experts, gpu):
         lambda: moe(experts, x, ids, weights, batch_invariant=True),
         limited,
     )
-    assert not any([gpu.replays_exactly(call) for call in calls])
+    assert not any([gpu.replays_exactly(call) for call in calls for _ in range(2)])
     assert all([gpu.replays_exactly(call) for call in calls])
 
 
 def test_a_replay_follows_the_stream(experts, gpu):
     arrays = inputs()
-    moe(experts, *arrays)
+    record(experts, *arrays)
     gpu.stream.ptr = 7
     assert gpu.replays_exactly(lambda: moe(experts, *arrays))
 
 
+def test_a_cupy_capture_is_not_replayed(experts, gpu):
+    """Only a call in full takes its memory from a pool that stays with the graph."""
+    record(experts, *inputs())
+    gpu.stream = SimpleNamespace(ptr=7, is_capturing=lambda: True)
+    arrays = inputs()
+    assert not gpu.replays_exactly(lambda: moe(experts, *arrays))
+
+
 def test_threads_share_no_recording(experts, gpu):
-    moe(experts, *inputs())
+    record(experts, *inputs())
     with ThreadPoolExecutor(1) as pool:
         pool.submit(moe, experts, *inputs()).result()
     assert gpu.replays == 0
 
 
 def test_a_trace_sees_a_repeated_call(experts, gpu):
-    moe(experts, *inputs())
+    record(experts, *inputs())
     kernels, gpu.started = [str(kernel) for kernel, *_ in gpu.started], []
     with cumoe.trace(dry_run=True) as lines:
         moe(experts, *inputs())
-    assert (lines, gpu.started) == (kernels, [])
+    assert (lines * 2, gpu.started) == (kernels, [])
 
 
 def test_options_that_are_equal_but_wrong_still_raise(experts):
-    moe(experts, *inputs(), expert_offset=1)
+    record(experts, *inputs(), expert_offset=1)
     for wrong in (True, 1.0):
         with pytest.raises(TypeError, match="must be an integer"):
             moe(experts, *inputs(), expert_offset=wrong)
@@ -218,7 +234,7 @@ def test_overlap_still_raises(experts, gpu):
 
     (x, *routing), workspace = inputs(), new_workspace(experts)
     x = rows(cupy.empty(8192, UINT8), 2048)
-    moe(experts, x, *routing, out=inputs()[0], workspace=workspace)
+    record(experts, x, *routing, out=inputs()[0], workspace=workspace)
     for touching in (rows(x, -x.nbytes), rows(x, x.nbytes)):
         moe(experts, x, *routing, out=touching, workspace=workspace)
     assert gpu.replays == 2
@@ -235,8 +251,8 @@ def test_overlap_still_raises(experts, gpu):
 
 def test_arrays_that_share_memory_are_not_recorded(experts, gpu):
     x, ids, weights = inputs()
-    moe(experts, experts.up[0, :3], ids, weights)
-    moe(experts, x, ids, ids.view(FP32))
+    record(experts, experts.up[0, :3], ids, weights)
+    record(experts, x, ids, ids.view(FP32))
     assert not gpu.replays_exactly(lambda: moe(experts, x, ids, weights))
     assert gpu.replays_exactly(lambda: moe(experts, experts.up[0, :3], ids, ids.view(FP32)))
 
@@ -252,16 +268,14 @@ UNREPEATABLE = {
 @pytest.mark.parametrize("body", UNREPEATABLE.values(), ids=UNREPEATABLE)
 def test_a_call_that_launches_cannot_repeat_is_made_in_full(body, gpu):
     verb = replayed_verb(body)
-    for _ in range(2):
+    for _ in range(3):
         verb(cupy.empty(4))
     assert gpu.replays == 0
 
 
 def test_a_recording_keeps_nothing_alive(experts):
     experts, arrays = replace(experts), inputs()
-    y = moe(experts, *arrays)
-    watched = [weakref.ref(x) for x in (y, *arrays)]
-    moe(experts, *arrays)
-    watched.append(weakref.ref(experts))
-    del experts, arrays, y
-    assert [ref() for ref in watched] == [None] * 5
+    results = [moe(experts, *arrays) for _ in range(3)]
+    watched = [weakref.ref(x) for x in (experts, *arrays, *results)]
+    del experts, arrays, results
+    assert [ref() for ref in watched] == [None] * 7

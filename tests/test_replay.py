@@ -70,7 +70,7 @@ def test_new_arrays(tokens, storage, place, replays, rng):
     experts = place(cases.experts(rng, storage))
     batches = [place(batch(rng, tokens)) for _ in range(4)]
     results = [check(cumoe.moe, x, experts, *routing) for x, *routing in batches]
-    assert len(replays) >= len(results) - 2
+    assert len(replays) == len(results) - 2
 
 
 @bf16_and_fp8
@@ -78,14 +78,14 @@ def test_new_arrays(tokens, storage, place, replays, rng):
 def test_new_out_and_workspace(tokens, storage, place, replays, rng):
     experts, kept = place(cases.experts(rng, storage)), []
     size = cumoe.workspace_size(experts, tokens, 2)
-    for shift in (0, 0, 0, 3, 3):
+    for shift in (0, 0, 0, 3, 3, 3):
         x, *routing = place(batch(rng, tokens))
         out, workspace = place((dirty(x.shape, BF16, "cpu"), dirty(size + 3, UINT8, "cpu")))
         workspace = workspace[shift : shift + size]
         assert cumoe.moe(x, experts, *routing, out=out, workspace=workspace) is out
         assert_same_bits(out, in_full(cumoe.moe, x, experts, *routing))
         kept.append((out, workspace))
-    assert len(replays) >= 2
+    assert len(replays) == 2
 
 
 def test_an_out_that_overlaps_a_later_input(place, rng):
@@ -100,7 +100,7 @@ def test_an_out_that_overlaps_a_later_input(place, rng):
 @bf16_and_fp8
 def test_other_strides_and_inputs_that_are_copied(storage, device, rng):
     experts = put(cases.experts(rng, storage), device)
-    for _ in range(3):
+    for _ in range(4):
         x, ids, weights = batch(rng, 37)
         want = in_full(cumoe.moe, put(x, device), experts, *put((ids, weights), device))
         padded = dirty((37, 512), BF16, device)[:, 256:]
@@ -118,7 +118,7 @@ def test_quantized_inputs(tokens, place, replays, rng):
     batches = [place(batch(rng, tokens)) for _ in range(4)]
     for x, *routing in [(cumoe.quantize(x, FP8_GROUP), *routing) for x, *routing in batches]:
         check(cumoe.moe, x, experts, *routing)
-    assert len(replays) >= 2
+    assert len(replays) == 2
 
 
 @few_and_many
@@ -131,7 +131,7 @@ def test_route_matmul_and_a_layer(tokens, place, replays, rng):
         check(cumoe.matmul, x[0], w)
         check(layer.route, x)
         check(layer, x)
-    assert len(replays) >= 8
+    assert len(replays) >= 8  # an earlier test may have recorded `route` and `matmul`
 
 
 @bf16_and_fp8
@@ -190,14 +190,13 @@ def test_threads(place, replays, rng):
     for future, want in zip(futures, wanted, strict=True):
         for got in future.result():
             assert_same_bits(got, want)
-    assert len(replays) >= 4 * 48
+    assert len(replays) >= 4 * 48  # more, if one thread took two batches
 
 
 def test_weights_and_tensors_are_freed(place, rng):
     x, experts, ids, weights = place(cases.problem(rng, BF16))
-    results = cumoe.moe(x, experts, ids, weights), cumoe.moe(x, experts, ids, weights)
-    watched = [weakref.ref(part) for part in (x, ids, weights, *results)]
-    watched.append(weakref.ref(experts))
+    results = [cumoe.moe(x, experts, ids, weights) for _ in range(3)]
+    watched = [weakref.ref(part) for part in (x, experts, ids, weights, *results)]
     del x, experts, ids, weights, results
     gc.collect()
     assert not any(ref() is not None for ref in watched)

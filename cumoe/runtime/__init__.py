@@ -1,1 +1,1 @@
-"""Compiling and launching kernels. Nothing here knows what a kernel computes."""
+"""Compiling, launching and replaying kernels. Nothing here knows what a kernel computes."""

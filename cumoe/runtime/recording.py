@@ -24,7 +24,7 @@ from .tensor_map import TensorMap
 
 
 class Unrepeatable(Exception):
-    """The launches of a call are not all that it did, or its addresses cannot be told apart."""
+    """An address or a result of the call cannot be traced to exactly one array."""
 
 
 class Memory(NamedTuple):
@@ -47,8 +47,6 @@ class Recording:
     """It holds no arrays. A replay writes into it, so it serves one thread."""
 
     def __init__(self, log: Log, memory: Memory, framework: Framework) -> None:
-        if log.used_cupy:
-            raise Unrepeatable
         self._framework, self._device, self._launches = framework, device.current(), log.launches
         self._clashes = _clashes(memory)
         self._allocators = [framework.empty(x.shape, x.dtype, self._device) for x in memory.results]

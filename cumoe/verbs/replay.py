@@ -24,13 +24,14 @@ R = TypeVar("R")
 
 @dataclass(slots=True)
 class _Entry:
+    seen: bool = False
     recording: "Recording | None" = None
     returns_tuple: bool = False
 
 
 @lru_cache(4096)
 def _entry(*key: Hashable) -> _Entry:
-    """Enough for 64 batch sizes of 64 layers."""
+    """Enough for 64 batch sizes of 64 layers. A recording of `moe` takes about 12 KB."""
     return _Entry()
 
 
@@ -50,6 +51,9 @@ def replayed_verb(function: Callable[P, R]) -> Callable[P, R]:
             return boundary.cross(args, kwargs)
         key, addresses = found
         entry = _entry(function, get_ident(), tiles.limits(), key, *kwargs)
+        if not entry.seen:  # recording doubles the cost of a call, and many shapes never return
+            entry.seen = True
+            return boundary.cross(args, kwargs)
         if entry.recording is None:
             return boundary.cross(args, kwargs, partial(_record, entry, addresses, function))
         if (results := entry.recording.replay(addresses)) is None:
@@ -83,6 +87,8 @@ def _record(
 
     with watch() as log:
         result = function(*args, **kwargs)
+    if log.used_cupy:
+        return result
     arguments = *args, *kwargs.values()
     memory = Memory(
         given=[x for argument in arguments if not is_fixed(argument) for x in arrays(argument)],
