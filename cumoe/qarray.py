@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from . import checks, packing
+from . import checks, packing, tiling
 from .formats import (
     ELEMENTS,
     FLOATS,
@@ -46,6 +46,8 @@ class QArray(Value):
         group_index: `[..., K]`, each column's scale group under act-order.
         order: `int32 [..., K]`, in place of `group_index`: stored column `j` is column `order[j]`,
             and the blocks are those of the stored columns.
+        tiled: N and K, once `packed()` has put 4-bit codes in the order of the GPU's GEMM. That
+            order is private. `.to("cpu")`, pickling and slicing N or K undo it.
 
     Codes or scales in their own narrow type are viewed as `uint8`. Slicing gives a view of `data`.
     A slice that cuts through blocks gets a finer block, with the same scales repeated.
@@ -59,6 +61,7 @@ class QArray(Value):
     outer_scale: Array | None = None
     group_index: Array | None = None
     order: Array | None = None
+    tiled: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         checks.instance("QArray", "format", self.format, Format)
@@ -67,6 +70,8 @@ class QArray(Value):
         self._as_bytes("data", ELEMENTS[self.format.element] if self.format.bits == 8 else UINT8)
         if self.data.ndim < 2:
             raise ValueError(f"QArray: data is {list(self.data.shape)}, but must be [..., N, K]")
+        if self.tiled is not None:
+            self._check_tiled(self.tiled)
         if self.format.scale == "float32":
             checks.array("QArray", "scale", self.scale, FLOATS)
         else:
@@ -91,6 +96,13 @@ class QArray(Value):
                 f"QArray: {name} is {list(shape)}, but data of {list(self.shape)} "
                 f"in {self.format} needs {list(wanted)}"
             )
+
+    def _check_tiled(self, sides: tuple[int, int]) -> None:
+        if self.format.bits != 4 or self.data.shape[-3:] != tiling.tiled_shape(sides):
+            raise ValueError(f"QArray: tiled is {sides}, but data is not what packed() made of it")
+        if isinstance(self.data, np.ndarray):
+            object.__setattr__(self, "data", tiling.untile(self.data, *sides))
+            object.__setattr__(self, "tiled", None)
 
     def _check_zero(self) -> None:
         if self.format.element not in ZEROS:
@@ -126,6 +138,8 @@ class QArray(Value):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.tiled is not None:
+            return (*self.data.shape[:-3], *self.tiled)
         *leading, width = self.data.shape
         return (*leading, width * 8 // self.format.bits)
 
@@ -139,14 +153,20 @@ class QArray(Value):
     def __repr__(self) -> str:
         return f"QArray({list(self.shape)}, {self.format})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(untiled(self)._fields)
+
     def __getitem__(self, index: Any) -> Self:
         *leading, rows, columns = _full_index(index, self.ndim)
         whole = range(self.shape[-1])[columns] == range(self.shape[-1])
         if not whole and self.order is not None:
             raise ValueError("QArray: packed() has sorted these columns; slice K before packing")
+        if self.tiled and not (whole and range(self.shape[-2])[rows] == range(self.shape[-2])):
+            return cast(Self, untiled(self)[index])
         block_rows, scale_rows = _slice_blocks(rows, self.shape[-2], self.format.block[0])
         block_columns, scale_columns = _slice_blocks(columns, self.shape[-1], self.format.block[1])
-        data = self.data[(*leading, rows, _byte_slice(columns, self.shape[-1], self.format.bits))]
+        sides = () if self.tiled else (rows, _byte_slice(columns, self.shape[-1], self.format.bits))
+        data = self.data[(*leading, *sides)]
         group_index, order = map_arrays(
             lambda x: x[(*leading, ...)], (self.group_index, self.order)
         )
@@ -172,14 +192,15 @@ class QArray(Value):
             outer_scale=map_arrays(lambda x: _slice_broadcast(x, leading, rows), self.outer_scale),
             group_index=group_index,
             order=order,
+            tiled=self.tiled,
         )
 
     def packed(self) -> Self:
         """This array laid out as the GPU's GEMM reads it: `self`, if it is so already.
 
-        Rows are aligned to 16 bytes, and act-order columns are sorted by group, which turns
-        `group_index` into `order`. Scales may be transposed in memory, or repeated for a finer
-        block. The values stay the same. On the CPU this does nothing.
+        Rows are aligned to 16 bytes, 4-bit codes are `tiled`, and act-order columns are sorted by
+        group, which turns `group_index` into `order`. Scales may be transposed in memory, or
+        repeated for a finer block. The values stay the same. On the CPU this does nothing.
 
         `matmul` does this on every call, so pack weights that it will use again.
         """
@@ -221,11 +242,23 @@ def packed(x: Operand) -> Operand:
         return x
     q = with_gemm_scales(sorted_by_group(x))
     order = None if q.order is None else packing.contiguous(q.order)
-    q = replace(q, data=packing.aligned(q.data), order=order)
+    if q.format.bits == 8:
+        q = replace(q, data=packing.aligned(q.data), order=order)
+    else:
+        data = packing.contiguous(q.data) if q.tiled else tiling.tile(q.data)
+        q = replace(q, data=data, order=order, tiled=q.tiled or (q.shape[-2], q.shape[-1]))
     if any(part is not x._fields[name] for name, part in q._fields.items()):
         return q
     _known_packed.add(x)
     return x
+
+
+def untiled(q: QArray) -> QArray:
+    """The same values, with codes in rows."""
+    if q.tiled is None:
+        return q
+    with scope(q.data) as owner:
+        return replace(q, data=owner.export(tiling.untile(view(q.data), *q.tiled)), tiled=None)
 
 
 def sorted_by_group(q: QArray) -> QArray:

@@ -71,6 +71,7 @@ class Operands(NamedTuple):
     factors: bool = False
     token: DType = BF16
     token_groups: bool = False
+    rounded: DType | None = None
 
     @property
     def weight_bits(self) -> int:
@@ -112,6 +113,10 @@ class Tile(NamedTuple):
     max_splits: int = 4
 
     @property
+    def thin(self) -> bool:
+        return self.rows <= THIN_ROWS
+
+    @property
     def box_rows(self) -> int:
         """The token rows in one TMA load."""
         return 8 if self.rows <= 32 else math.gcd(self.rows, 32)
@@ -121,8 +126,8 @@ class Tile(NamedTuple):
         return ceil_div(rows, self.rows) + min(experts, rows)
 
 
-THIN = Tile(rows=8, max_splits=1)
-"""For kernels_cu/gemv.cu. All others are for kernels_cu/gemm.cu."""
+THIN_ROWS = 4
+"""Tiles of so many rows or fewer are for kernels_cu/gemv.cu, and all others for gemm.cu."""
 
 NARROW = Tile(rows=32, max_splits=8)
 
@@ -153,31 +158,65 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
     return Pipeline(stages, staging_rows, fixed + stages * stage)
 
 
+class ThinPipeline(NamedTuple):
+    """The same for kernels_cu/gemv.cu. Its tokens come after `fixed_bytes`."""
+
+    warps: int
+    depth: int
+    fixed_bytes: int
+
+
+@cache
+def thin_pipeline(operands: Operands, gpu: Gpu) -> ThinPipeline:
+    """The rings take a third of the memory, so that the next kernel's fit beside them."""
+    tiled = operands.weight_bits == 4
+    warps = 16 if tiled else 8
+    table = 16 * max(min(128, 1024 // operands.weight_bits) // operands.group, 1)
+    step = 1024 if tiled else 2048
+    step += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
+    step += 16 if operands.zero is None else table * operands.zero.itemsize
+    depth = max(gpu.shared_bytes // 3 // (warps * step), 2)
+    sums_and_amaxes = (32 + warps) * THIN_ROWS * 64 + THIN_ROWS * warps * 4
+    return ThinPipeline(warps, depth, warps * depth * step + sums_and_amaxes)
+
+
+def thin_token_bytes(rows: int, columns: int) -> int:
+    """It sizes `StagedTokens` in kernels_cu/gemv/tokens.cuh."""
+    spans = ceil_div(columns, 256)
+    return spans * 2 * THIN_ROWS * 4 + rows * (spans * 512 + 16)
+
+
 class Problem(NamedTuple):
     """What the host knows of the GEMMs that share a tile list.
 
     Attributes:
         rows: The most rows that all experts have together.
         most_rows: The most that one expert is expected to have.
-        thin: Whether to use `THIN`.
+        thin: The rows of a thin tile, or 0 for any other.
     """
 
     experts: int
     rows: int
     most_rows: int
     gemms: tuple[Operands, ...]
-    thin: bool = False
+    thin: int = 0
 
 
-def is_thin(most_rows: int, *columns: int) -> bool:
-    """Whether `THIN` can serve GEMMs with these K, and is the fastest."""
-    return most_rows <= THIN.rows // 2 and all(k % 32 == 0 for k in columns)
+def thin_rows(most_rows: int, gpu: Gpu, *gemms: tuple[Operands, int]) -> int:
+    """The rows of a thin tile for these weights and their K, if one fits and is the fastest."""
+    fits = all(
+        k % 32 == 0
+        and thin_pipeline(types, gpu).fixed_bytes + thin_token_bytes(most_rows, k)
+        <= gpu.shared_bytes
+        for types, k in gemms
+    )
+    return most_rows if most_rows <= THIN_ROWS and fits else 0
 
 
 def choose_tile(problem: Problem, gpu: Gpu) -> Tile:
     """Any tile gives the right result for any routing; this one should give it soonest."""
     if problem.thin:
-        return THIN
+        return Tile(problem.thin, max_splits=1)
     if problem.most_rows <= NARROW.rows or problem.rows <= NARROW.rows // 2 * problem.experts:
         return NARROW
     return min((widest_tile(operands, gpu) for operands in problem.gemms), key=lambda t: t.rows)

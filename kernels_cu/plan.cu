@@ -8,24 +8,14 @@
 // For a fused LAYER it also builds the GEMMs' tile list, and one more group with all live rows;
 // dead rows stay unmarked. With QUANTIZE, further blocks quantize the layer's input to FP8_GROUP.
 //
-// Constants: Id; Entry, the type of the expert map, if MAPPED; LAYER; In and ALIGNED, if QUANTIZE.
+// Constants: see ids.cuh; LAYER; In and ALIGNED, if QUANTIZE.
 #include "fp8.cuh"
 #include "gemm/tile_list.cuh"
+#include "ids.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "runs.cuh"
 #include "scan.cuh"
-
-// The ids, [T, k], and how they become local experts. Strides are in elements.
-struct PlanIds {
-  const void* data;
-  i64 token_stride, choice_stride;
-  int count, k;
-  int packed;  // whether they are contiguous and aligned to 16 bytes
-  int offset, experts;
-  const void* map;
-  i64 map_length, map_stride;
-};
 
 // The division of the work, from cumoe.gpu.planning.divide.
 struct PlanSplit {
@@ -56,7 +46,7 @@ struct PlanHeadStart {
 };
 
 struct PlanParams {
-  PlanIds ids;
+  Ids ids;
   PlanSplit split;
   int* rows;
   int* slots;
@@ -65,26 +55,6 @@ struct PlanParams {
   PlanInput input;
   PlanHeadStart head_start;
 };
-
-// `n` if it is from 0 to `limit`, and otherwise `limit`.
-DEVICE int or_limit(int n, int limit) { return min(u32(n), u32(limit)); }
-DEVICE int or_limit(i64 n, int limit) { return min(u64(n), u64(limit)); }
-
-// An id's local expert, or `ids.experts` if it has none.
-DEVICE int expert_of(const PlanIds& ids, Id id) {
-  if constexpr (MAPPED) {
-    const Entry* map = static_cast<const Entry*>(ids.map);
-    return or_limit(u64(id) < ids.map_length ? map[id * ids.map_stride] : Entry(-1), ids.experts);
-  } else {
-    return or_limit(max(id, Id(-1)) - ids.offset, ids.experts);  // the max keeps it from wrapping
-  }
-}
-
-DEVICE int expert_at(const PlanIds& ids, u32 slot) {
-  const i64 at =
-      ids.packed ? slot : slot / ids.k * ids.token_stride + slot % ids.k * ids.choice_stride;
-  return expert_of(ids, static_cast<const Id*>(ids.data)[at]);
-}
 
 struct Range {
   int begin, end;
@@ -105,7 +75,7 @@ struct Table {
 
 // Counts a range of slots into a column. `team` threads call it, each as another `member`.
 // A range that is not empty begins at a multiple of 32.
-DEVICE void count(const PlanIds& ids, Range slots, Table table, int column, int member, int team) {
+DEVICE void count(const Ids& ids, Range slots, Table table, int column, int member, int team) {
   constexpr int WIDTH = 16 / sizeof(Id), IN_FLIGHT = 4;
   struct alignas(16) Vector {
     Id at[WIDTH];
@@ -202,7 +172,7 @@ DEVICE void quantize_input(const PlanInput& input, int block) {
 
 // A few tokens leave the memory idle until the GEMM has its tile list. Meanwhile these blocks share
 // out the local experts of the first 32 slots, and ask L2 for the start of their weights.
-DEVICE void fetch_head_start(const PlanIds& ids, const PlanHeadStart& weights, int block) {
+DEVICE void fetch_head_start(const Ids& ids, const PlanHeadStart& weights, int block) {
   constexpr int WARP_BYTES = 32 * 1024;
   const int expert = lane_id() < ids.count ? expert_at(ids, lane_id()) : ids.experts;
   const u32 local = __ballot_sync(ALL_LANES, expert < ids.experts), count = max(__popc(local), 1);

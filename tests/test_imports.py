@@ -27,7 +27,7 @@ LAYERS = [
     ["experts"],
     ["activations", "groups", "qarray"],
     ["scaling"],
-    ["checks", "packing", "values"],
+    ["checks", "packing", "tiling", "values"],
     ["formats", "interop"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

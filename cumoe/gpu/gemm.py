@@ -5,21 +5,20 @@ from typing import Any, NamedTuple
 
 from .. import tiles
 from ..activations import IDENTITY, KINDS, Activation
-from ..formats import UINT8, DType, ceil_div
+from ..formats import INT32, UINT8, DType
 from ..runtime import device
 from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.launch import launch
 from ..runtime.sources import struct
 from ..runtime.tensor_map import TensorMap, tensor_map
-from ..tiles import HALF_ROWS, THIN, Gpu, Operands, Tile
+from ..tiles import HALF_ROWS, Gpu, Operands, Tile
 from .activation import activation_params
+from .ids import Ids, id_constants
 from .operands import Weights
 from .scratch import Scratch
 
 _BAND_BYTES = 16
 _GEMM_THREADS = 384
-_GEMV_THREADS = 256
-_GEMV_RESIDENT = 2
 
 
 def current_gpu() -> Gpu:
@@ -33,6 +32,7 @@ class Work:
     Attributes:
         tile_list: The `TileList` that a kernel must build before the first of them.
         schedules: The `Schedule` of each.
+        ids: Where a thin tile finds its work in place of that list, if it does.
     """
 
     def __init__(
@@ -46,11 +46,12 @@ class Work:
         split: bool = True,
     ) -> None:
         self.gpu, self.tile, self.rows = gpu, tile, rows
+        self.ids: Ids | None = None
         self.blocks = device.multiprocessors(device.current()) // tile.cluster * tile.cluster
-        capacity, counters = tile.most_pieces(rows, experts), (tile != THIN) * (1 + self.blocks)
+        capacity, counters = tile.most_pieces(rows, experts), (not tile.thin) * (1 + self.blocks)
         bands, pieces = scratch.take(capacity * _BAND_BYTES), scratch.take(4)
         first = scratch.take(4 * gemms * counters)
-        partials = scratch.take((tile != THIN) * 4 * self.blocks * tile.rows * 2 * HALF_ROWS)
+        partials = scratch.take((not tile.thin) * 4 * self.blocks * tile.rows * 2 * HALF_ROWS)
         self.tile_list = struct("TileList")(
             bands, pieces, first, gemms * counters, tile.rows, capacity
         )
@@ -101,6 +102,7 @@ def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) ->
         "gemm.cu",
         "gemm",
         **_constants(operands, epilogue),
+        ROUTED=False,
         HOPPER=gpu.hopper,
         ROWS=tile.rows,
         PROMOTED=operands.promoted(gpu),
@@ -114,14 +116,22 @@ def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) ->
 
 
 @cache
-def gemv_kernel(operands: Operands, epilogue: Epilogue, splits: int) -> CudaKernel:
-    return cuda_kernel("gemv.cu", "gemv", **_constants(operands, epilogue), SPLITS=splits)
-
-
-def gemv_splits(operands: Operands, columns: int) -> int:
-    """The warps that share a row: up to eight, each with 256 bytes of it or more."""
-    batches = ceil_div(columns * operands.weight_bits, 8 * 256)
-    return min(1 << batches.bit_length() - 1, 8)
+def gemv_kernel(
+    operands: Operands, epilogue: Epilogue, gpu: Gpu, ids: tuple[DType, DType | None] | None = None
+) -> CudaKernel:
+    """`ids` has the types of the ids and of the expert map, if it reads those and no list."""
+    pipeline = tiles.thin_pipeline(operands, gpu)
+    return cuda_kernel(
+        "gemv.cu",
+        "gemv",
+        **_constants(operands, epilogue),
+        **id_constants(*ids or (INT32, None)),
+        ROUTED=ids is not None,
+        Rounded=operands.token if operands.rounded is None else operands.rounded,
+        WARPS=pipeline.warps,
+        DEPTH=pipeline.depth,
+        FIXED_BYTES=pipeline.fixed_bytes,
+    )
 
 
 def gemm(
@@ -133,8 +143,12 @@ def gemm(
     out: Any,
     result: DType,
     activation: Activation = IDENTITY,
+    slot_rows: int = 0,
 ) -> None:
-    """Launch GEMM `index` of `work`, from a `Tokens` to an `Output` of type `result`."""
+    """Launch GEMM `index` of `work`, from a `Tokens` to an `Output` of type `result`.
+
+    With `work.ids`, it writes each slot's row to the address `slot_rows`, if that is given.
+    """
     tile, gpu, (features, columns) = work.tile, work.gpu, weights.shape
     gated, gather = len(weights.matrices) == 2, tokens.slots_per_token > 0
     epilogue = Epilogue(
@@ -149,9 +163,12 @@ def gemm(
         out,
         work.schedules[index],
     )
-    if tile == THIN:
-        kernel = gemv_kernel(operands, epilogue, gemv_splits(operands, columns))
-        launch(kernel, _GEMV_RESIDENT * work.blocks, _GEMV_THREADS, params)
+    if tile.thin:
+        ids, thin = work.ids, tiles.thin_pipeline(operands, gpu)
+        kernel = gemv_kernel(operands, epilogue, gpu, ids and ids.types)
+        pieces = struct("GemvParams")(tile.rows, ids.params() if ids else (), slot_rows)
+        shared = thin.fixed_bytes + tiles.thin_token_bytes(tile.rows, columns)
+        launch(kernel, work.blocks, 32 * thin.warps, params, pieces, shared=shared)
         return
 
     maps = (TensorMap * 3)(*weights.maps(operands.weight_bytes) if gpu.hopper else ())

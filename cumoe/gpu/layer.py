@@ -15,6 +15,7 @@ from ..runtime.recorder import empty
 from .activation import activate
 from .combination import combine_rows
 from .gemm import current_gpu, gemm
+from .ids import Ids
 from .matmul import as_rows
 from .network import Buffers, network_of
 from .operands import codes, is_plain, tokens_of
@@ -64,19 +65,20 @@ def moe(
     ids, weights = packing.contiguous(ids), packing.contiguous(weights, FP32)
 
     source = _prepare_input(x, experts, buffers)
-    plan_layer(
-        ids,
-        len(experts),
-        expert_offset,
-        expert_map,
-        rows=buffers.rows,
-        slots=buffers.slots,
-        groups=buffers.ranges,
-        tile_list=buffers.work.tile_list,
-        quantize=(x, source) if isinstance(source, Matrix) else None,
-        head_start=codes(experts.up) if buffers.work.tile.rows <= tiles.NARROW.rows else None,
-    )
-    _first_gemms(source, experts, buffers, scratch, weights)
+    local = Ids(ids, len(experts), expert_offset, expert_map)
+    if buffers.planless:
+        buffers.work.ids = local
+    else:
+        plan_layer(
+            local,
+            rows=buffers.rows,
+            slots=buffers.slots,
+            groups=buffers.ranges,
+            tile_list=buffers.work.tile_list,
+            quantize=(x, source) if isinstance(source, Matrix) else None,
+            head_start=codes(experts.up) if buffers.work.tile.rows <= tiles.NARROW.rows else None,
+        )
+    _first_gemms(source, experts, buffers, scratch, weights, not isinstance(x, QArray))
     _second_gemm(experts, buffers)
     return combine_rows(
         buffers.y.array(),
@@ -101,6 +103,8 @@ def _prepare_input(x: Operand, experts: Experts, buffers: Buffers) -> Operand | 
     """What the first GEMM reads. A `Matrix` is left for the plan's kernel to fill."""
     format = experts.act_format
     if format is not None and not isinstance(x, QArray):
+        if buffers.planless:
+            return packing.aligned(x)
         if format == FP8_GROUP and buffers.takes_input and experts.input_scale is None:
             return buffers.quantized_input
         static = _static(format, experts.input_scale)
@@ -112,7 +116,12 @@ def _prepare_input(x: Operand, experts: Experts, buffers: Buffers) -> Operand | 
 
 
 def _first_gemms(
-    source: Operand | Matrix, experts: Experts, buffers: Buffers, scratch: Scratch, weights: Array
+    source: Operand | Matrix,
+    experts: Experts,
+    buffers: Buffers,
+    scratch: Scratch,
+    weights: Array,
+    rounds_input: bool,
 ) -> None:
     firsts, k = network_of(experts).firsts, weights.shape[1]
     fused, types = (
@@ -133,7 +142,10 @@ def _first_gemms(
         tokens.slot_weights = address(weights if experts.weight_on_input else None)
         activation = experts.activation if fused else IDENTITY
         operands = first.by(types)
-        gemm(buffers.work, index, operands, tokens, first, out.output(), out.element, activation)
+        if buffers.planless and experts.act_format and rounds_input:
+            operands = first.rounding(operands.token, experts.act_format)
+        output = out.output(), out.element
+        gemm(buffers.work, index, operands, tokens, first, *output, activation, buffers.rows)
     if not fused:
         up = hidden.array()
         activate(buffers.gate.array(), up, experts.activation, groups=buffers.groups(), out=up)
@@ -142,7 +154,10 @@ def _first_gemms(
 def _second_gemm(experts: Experts, buffers: Buffers) -> None:
     (firsts, second), format, y = network_of(experts), experts.act_format, buffers.y
     source = buffers.quantized_hidden if buffers.takes_hidden else buffers.hidden
-    if format is not None and not buffers.requantizes:
+    operands = buffers.second
+    if format is not None and buffers.planless:
+        source, operands = buffers.hidden, second.rounding(buffers.hidden_type, format)
+    elif format is not None and not buffers.requantizes:
         hidden, live = buffers.hidden.array(), buffers.live()
         static = _static(format, experts.hidden_scale)
         q = quantize(hidden, format, groups=live, out=buffers.quantized_hidden.array(), **static)
@@ -151,7 +166,7 @@ def _second_gemm(experts: Experts, buffers: Buffers) -> None:
     if second.order is not None:
         source = buffers.reordered_hidden
         reorder(buffers.hidden.array(), second.order, buffers.groups(), out=source.array())
-    gemm(buffers.work, len(firsts), buffers.second, source.tokens(), second, y.output(), y.element)
+    gemm(buffers.work, len(firsts), operands, source.tokens(), second, y.output(), y.element)
 
 
 def _static(format: Format, scale: Array | float | None) -> dict[str, Any]:

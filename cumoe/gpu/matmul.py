@@ -43,8 +43,9 @@ def matmul(
     rows, experts, gpu = math.prod(a.shape[:-1]), math.prod(w.shape[:-2]), current_gpu()
     weights = Weights(((packed(w), None if bias is None else packing.contiguous(bias, FP32)),))
     most_rows = rows // experts if groups is None else rows
-    half, thin = weights.half_type(default), tiles.is_thin(most_rows, a.shape[-1])
-    if isinstance(a, QArray) and not (is_plain(a) and weights.takes(a.format, gpu, thin)):
+    half = weights.half_type(default)
+    thin = tiles.thin_rows(most_rows, gpu, (weights.types, a.shape[-1]))
+    if isinstance(a, QArray) and not (is_plain(a) and weights.takes(a.format, gpu, thin > 0)):
         a = dequantize(a, half, groups=groups)
     a = as_rows(a, half)
     if weights.order is not None:

@@ -13,6 +13,9 @@ from .gemm import Work
 from .operands import Weights, check_pair, order_of, weight_types
 from .scratch import Matrix, Scratch
 
+_MOST_UNPLANNED_SLOTS = 32
+"""One for each lane of a warp."""
+
 
 class Network(NamedTuple):
     """`firsts` is one GEMM, unless gate and up differ in their types or need their own tokens."""
@@ -42,11 +45,17 @@ def network_of(experts: Experts) -> Network:
     return network
 
 
+def _is_dynamic_by_row(experts: Experts) -> bool:
+    static = experts.input_scale is not None or experts.hidden_scale is not None
+    return experts.act_format is not None and experts.act_format.block[0] == 1 and not static
+
+
 class Buffers:
     """The layout of a workspace, and so the passes of a call. Any routing of the tokens fits.
 
     Attributes:
         takes_input, takes_hidden: Whether the GEMMs multiply those in `act_format`.
+        planless: Whether they read the ids, and quantize their own tokens.
         requantizes: Whether the first GEMM writes `quantized_hidden` itself.
         input_type, hidden_type: What they multiply otherwise.
 
@@ -66,7 +75,9 @@ class Buffers:
         firsts, second = network_of(experts)
         format, slots, count = experts.act_format, tokens * k, len(experts)
         hidden, inner = second.shape
-        thin = not invariant and tiles.is_thin(tokens, hidden, inner)
+        shapes = ((each.types, each.shape[1]) for each in (*firsts, second))
+        thin_rows = 0 if invariant else tiles.thin_rows(tokens, gpu, *shapes)
+        thin = thin_rows > 0
         self.takes_input = all(first.takes(format, gpu, thin) for first in firsts)
         self.takes_hidden = second.takes(format, gpu, thin)
         self.input_type = firsts[0].half_type(firsts[-1].half_type(half))
@@ -75,8 +86,15 @@ class Buffers:
         self.second = second.by(format if format and self.takes_hidden else half)
 
         gemms = (*(first.by(source) for first in firsts), self.second)
-        tile = tiles.choose_tile(tiles.Problem(count, slots, tokens, gemms, thin), gpu)
+        tile = tiles.choose_tile(tiles.Problem(count, slots, tokens, gemms, thin_rows), gpu)
         self.work = Work(scratch, gpu, tile, slots, count, len(gemms), split=not invariant)
+        self.planless = (
+            thin
+            and slots <= _MOST_UNPLANNED_SLOTS
+            and len(firsts) == 1
+            and firsts[0].order is second.order is None
+            and (format is None or (self.takes_input and _is_dynamic_by_row(experts)))
+        )
         self.requantizes = (
             format == FP8_GROUP
             and self.takes_hidden

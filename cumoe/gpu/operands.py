@@ -12,6 +12,7 @@ from ..runtime.sources import struct
 from ..runtime.tensor_map import tensor_map
 from ..scaling import LEAST_GROUP, Scaling, scaling_of
 from ..tiles import HALF_ROWS, WHOLE_ROW, Gpu, Operands
+from ..tiling import TILE_ROWS
 
 _FP8 = (E4M3, E5M2)
 _MOST_INT8_COLUMNS = 2**17 - 1
@@ -32,12 +33,15 @@ def check_pair(call: str, names: str, a: Format | DType, w: Format | DType) -> N
 
 
 def codes(x: Operand) -> Array:
-    return x.data if isinstance(x, QArray) else x
+    """Rows of codes or values. A slab of tiled codes counts as one row."""
+    if not isinstance(x, QArray):
+        return x
+    return x.data.reshape(*x.data.shape[:-2], -1) if x.tiled else x.data
 
 
 def is_plain(q: QArray) -> bool:
     """Whether its values are just `code * scale`."""
-    return all(x is None for x in (q.zero, q.outer_scale, q.group_index, q.order))
+    return all(x is None for x in (q.zero, q.outer_scale, q.group_index, q.order, q.tiled))
 
 
 def tokens_of(x: Operand) -> Any:
@@ -99,7 +103,9 @@ class Weights:
         return tuple(_half(*self.matrices[i]) for i in (0, -1))
 
     def maps(self, box_bytes: int) -> list[Any]:
-        return [_weight_map(codes(self.matrices[i][0]), box_bytes) for i in (0, -1)]
+        rows = TILE_ROWS if self.types.weight_bits == 4 else 1
+        box = rows * box_bytes, HALF_ROWS // rows
+        return [_weight_map(codes(self.matrices[i][0]), box) for i in (0, -1)]
 
     def half_type(self, preferred: DType) -> DType:
         """The 16-bit type of tokens that these weights are multiplied by."""
@@ -112,9 +118,9 @@ class Weights:
         if format.block[0] not in (1, None) or format.block[1] not in (128, None):
             return False
         token, w = ELEMENTS[format.element], self.types
+        if thin:  # which multiplies 16-bit copies of the codes
+            return format.bits == 8
         if w.zero is not None or (token in _FP8 and not gpu.fp8):
-            return False
-        if thin and w.weight_bits == 4:  # each warp would decode as many tokens as weights
             return False
         if w.weight == E2M1:
             return bool(token == E4M3 and w.scale == E8M0 and w.group == 32)
@@ -127,6 +133,10 @@ class Weights:
             return self.types._replace(token=tokens)
         groups = tokens.block[1] is not None or self.shape[1] > _MOST_INT8_COLUMNS
         return self.types._replace(token=ELEMENTS[tokens.element], token_groups=groups)
+
+    def rounding(self, tokens: DType, format: Format) -> Operands:
+        """With 16-bit tokens that `THIN` quantizes to a format which these weights take."""
+        return self.by(format)._replace(token=tokens, rounded=ELEMENTS[format.element])
 
 
 def _half(w: Operand, bias: Array | None) -> Any:
@@ -141,11 +151,11 @@ def _half(w: Operand, bias: Array | None) -> Any:
     return half
 
 
-def _weight_map(data: Array, box_bytes: int) -> Any:
+def _weight_map(data: Array, box: tuple[int, int]) -> Any:
     experts, features, columns = (1, *data.shape)[-3:]
     strides = data.strides[-2], data.strides[0]
     sizes = columns * data.itemsize, features, experts
-    return tensor_map(address(data), sizes, strides, (box_bytes, HALF_ROWS))
+    return tensor_map(address(data), sizes, strides, box)
 
 
 def _scales(x: Array | None, block_rows: int = 1) -> Any:

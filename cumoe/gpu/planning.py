@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from .. import packing
 from ..formats import BF16, FP32, INT32, DType, ceil_div, round_up
 from ..groups import Groups, Plan, row_bound
 from ..interop.dlpack import Array
@@ -13,8 +12,8 @@ from ..runtime.compile import Kernel, cuda_kernel
 from ..runtime.launch import address, launch
 from ..runtime.sources import struct
 from . import segments
+from .ids import Ids, id_constants
 from .scratch import Matrix
-from .strides import row_stride
 
 MAX_SORTERS = 32
 """Each sorting block reads every id, so more of them would be bound by the bandwidth of L2."""
@@ -63,9 +62,7 @@ def plan_kernel(
     return cuda_kernel(
         "plan.cu",
         "plan",
-        Id=ids,
-        MAPPED=expert_map is not None,
-        Entry=INT32 if expert_map is None else expert_map,
+        **id_constants(ids, expert_map),
         LAYER=layer,
         QUANTIZE=quantized is not None,
         In=BF16 if quantized is None else quantized,
@@ -87,22 +84,20 @@ def plan(
     rows, slots = cupy.empty(ids.shape, INT32), cupy.empty(row_count, INT32)
     starts, counts, overflow = (cupy.empty(num_experts, INT32) for _ in range(3))
     split = divide(ids.size, row_count, num_experts, MAX_THREADS)
+    local = Ids(ids, num_experts, expert_offset, expert_map)
     params = struct("PlanParams")(
-        _ids(ids, num_experts, expert_offset, expert_map),
+        local.params(),
         split[1:],
         address(rows),
         address(slots),
         (align, capacity or 0, row_count, address(starts), address(counts), address(overflow)),
     )
-    _launch(plan_kernel(ids.dtype, _dtype(expert_map)), split, params)
+    _launch(plan_kernel(*local.types), split, params)
     return Plan(Groups(starts, counts, row_count), rows, slots, overflow)
 
 
 def plan_layer(
-    ids: Array,
-    num_experts: int,
-    expert_offset: int,
-    expert_map: Array | None,
+    ids: Ids,
     *,
     rows: int,
     slots: int,
@@ -122,16 +117,14 @@ def plan_layer(
         head_start: Aligned weights `[E, N, K]` that the next kernel reads, to begin fetching.
     """
     max_threads = MAX_THREADS if quantize is None else MAX_QUANTIZING_THREADS
-    split = divide(ids.size, ids.size, num_experts, max_threads)
-    params = struct("PlanParams")(
-        _ids(ids, num_experts, expert_offset, expert_map), split[1:], rows, slots, tiles=tile_list
-    )
+    split = divide(ids.data.size, ids.data.size, ids.experts, max_threads)
+    params = struct("PlanParams")(ids.params(), split[1:], rows, slots, tiles=tile_list)
     params.layout.starts, params.layout.counts = groups
     if head_start is not None and (first := head_start[0]).flags.c_contiguous:
         stride = head_start.strides[0]
         params.head_start = address(head_start), stride, first.nbytes, HEAD_START_BLOCKS
     if quantize is None:
-        _launch(plan_kernel(ids.dtype, _dtype(expert_map), True), split, params)
+        _launch(plan_kernel(*ids.types, True), split, params)
         return
     x, out = segments.readable(quantize[0]), quantize[1]
     params.input = struct("PlanInput")(
@@ -141,28 +134,8 @@ def plan_layer(
         (out.scales, 0, out.groups * FP32.itemsize, FP32.itemsize),
     )
     aligned = segments.is_aligned(x.shape[1], params.input.x, params.input.codes)
-    kernel = plan_kernel(ids.dtype, _dtype(expert_map), True, x.dtype, aligned)
+    kernel = plan_kernel(*ids.types, True, x.dtype, aligned)
     _launch(kernel, split, params, segments.block_count(x.shape, split.threads))
-
-
-def _ids(ids: Array, num_experts: int, offset: int, expert_map: Array | None) -> Any:
-    return struct("PlanIds")(
-        data=address(ids),
-        token_stride=row_stride(ids),
-        choice_stride=ids.strides[1] // ids.itemsize,
-        count=ids.size,
-        k=ids.shape[1],
-        packed=ids.flags.c_contiguous and address(ids) % packing.ALIGNMENT == 0,
-        offset=offset,
-        experts=num_experts,
-        map=address(expert_map),
-        map_length=0 if expert_map is None else len(expert_map),
-        map_stride=row_stride(expert_map),
-    )
-
-
-def _dtype(expert_map: Array | None) -> DType | None:
-    return None if expert_map is None else expert_map.dtype
 
 
 def _launch(kernel: Kernel, split: Split, params: Any, quantizers: int = 0) -> None:

@@ -10,7 +10,7 @@ from .. import packing
 from ..formats import FP32, INT32, DType, Format
 from ..groups import Groups
 from ..interop.dlpack import Array
-from ..qarray import QArray
+from ..qarray import QArray, untiled
 from ..runtime.compile import Kernel, cuda_kernel
 from ..runtime.launch import launch
 from ..runtime.sources import struct
@@ -68,7 +68,7 @@ def dequantize(
     q: QArray, dtype: DTypeLike = FP32, *, groups: Groups | None = None, out: Array | None = None
 ) -> Array:
     """See `cumoe.dequantize`. The dead rows of `groups` are skipped; `out` may have padded rows."""
-    blocks = segments.block_count(q.shape)
+    q, blocks = untiled(q), segments.block_count(q.shape)
     out = cupy.empty(q.shape, np.dtype(dtype)) if out is None else out
     params = struct("DequantizeParams")(segments.extent(q.shape))
     held: list[Array] = []  # copies among these must outlive the launch

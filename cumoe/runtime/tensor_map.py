@@ -12,11 +12,13 @@ from .recorder import note_map
 _SWIZZLES = {
     64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+    512: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
 }
 
 _PROMOTIONS = {
     64: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
     128: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+    512: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
 }
 """L2 fetches the next box too. More delays the first, and less wastes a fifth of the bandwidth."""
 
@@ -33,7 +35,8 @@ def tensor_map(
     Args:
         sizes: The bytes in a row, the rows in a matrix, and the matrices.
         strides: The bytes between rows and between matrices, both multiples of 16.
-        box: The bytes in a row of a box, 64 or 128, and its rows.
+        box: The bytes in a row of a box, 64, 128 or 512, and its rows. A box is at most 256
+            elements wide, so with 512 the elements are 4-byte words.
     """
     encode = partial(_encode, sizes, strides, box)
     note_map(encoded := encode(pointer), pointer, encode)
@@ -44,13 +47,14 @@ def tensor_map(
 def _encode(
     sizes: tuple[int, int, int], strides: tuple[int, int], box: tuple[int, int], pointer: int
 ) -> Any:
+    types, item = driver.CUtensorMapDataType, 4 if box[0] == 512 else 1
     encoded = driver.cuTensorMapEncodeTiled(
-        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        types.CU_TENSOR_MAP_DATA_TYPE_UINT32 if item == 4 else types.CU_TENSOR_MAP_DATA_TYPE_UINT8,
         len(sizes),
         pointer,
-        [driver.cuuint64_t(size) for size in sizes],
+        [driver.cuuint64_t(size) for size in (sizes[0] // item, *sizes[1:])],
         [driver.cuuint64_t(stride) for stride in strides],
-        [driver.cuuint32_t(side) for side in (*box, 1)],
+        [driver.cuuint32_t(side) for side in (box[0] // item, box[1], 1)],
         [driver.cuuint32_t(1) for _ in sizes],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         _SWIZZLES[box[0]],

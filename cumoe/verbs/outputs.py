@@ -42,6 +42,8 @@ def check_quantized_out(
     checks.instance(call, "out", out, QArray)
     if out.format != format:
         raise ValueError(f"{call}: out is in {out.format}, but the result is in {format}")
+    if out.tiled:
+        raise ValueError(f"{call}: out is packed; pass the array that it was packed from")
     check_out(call, out.data, data_shape(format, shape), UINT8, "out.data")
     dtype = scale_dtype(format) if like is None else like.scale.dtype
     check_out(call, out.scale, scale_shape(format, shape), dtype, "out.scale")

@@ -77,12 +77,12 @@ def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
             f"dispatch: x is in {x.format}, whose rows share scales and cannot be reordered; "
             "use blocks that are one row high or span all rows"
         )
-    elif any(part is not None for part in (x.zero, x.group_index, x.order)) or (
+    elif any(part is not None for part in (x.zero, x.group_index, x.order, x.tiled)) or (
         x.outer_scale is not None and x.outer_scale.size != 1
     ):
         raise ValueError(
-            "dispatch: x has zero points, act-order or several outer scales, which are for "
-            "weights; quantize tokens with cumoe.quantize"
+            "dispatch: x is packed, or has zero points, act-order or several outer scales, which "
+            "are for weights; quantize tokens with cumoe.quantize"
         )
     else:
         check_quantized_out("dispatch", out, shape, x.format, like=x)

@@ -35,6 +35,7 @@ template <class Half, class T, bool ANY_ZERO = false> class Decoder {
   static constexpr bool FUSED = BF16 && !ANY_ZERO;
 
   u32 factor, offset;
+  u32 high_factor;  // FUSED: for a high nibble, which reads as 16 times its code
 
   static DEVICE u32 both(float x) { return pack<Half>(x, x); }
 
@@ -48,6 +49,7 @@ template <class Half, class T, bool ANY_ZERO = false> class Decoder {
       factor = both(scale * POWER<BF16 ? BIAS - Code<T>::BIAS - SHRINK<Half> : LIFT>);
     } else if constexpr (FUSED) {
       factor = both(scale * POWER<FIRST>);
+      high_factor = ptx::fma2<Half>(factor, both(POWER<-4>));
       offset = ptx::fma2<Half>(factor, 0x10001u * (0x8000 | Code<T>::ZERO + Code<T>::EXCESS));
     } else {
       factor = both(scale * POWER<LEAST - FIRST - SHRINK<Half>>);
@@ -61,20 +63,25 @@ template <class Half, class T, bool ANY_ZERO = false> class Decoder {
       factor = min(scale.exponent + BIAS - Code<T>::BIAS - SHRINK<Half>, 255) * 0x00800080u;
   }
 
-  // Pair j of a word of codes.
+  // Pair j of a word of codes. Those of 4 bits are nibble j / 2 of byte j % 2 in each half of it.
   DEVICE u32 operator()(u32 word, int j) const {
     if constexpr (is_integer<T>) {
-      const u32 bits = BITS_OF<T> == 4
-          ? ptx::prmt(word & 0x0f0f0f0f, word >> 4 & 0x0f0f0f0f, 0x8480 + 0x0101 * j)
-          : ptx::prmt(word ^ 0x80808080, 0, 0x4140 + 0x0202 * j);
-      if (FUSED) return ptx::fma2<Half>(bits, factor, offset);
-      return ptx::fma2<Half>(ptx::fma2<Half>(bits, both(POWER<FIRST>), offset), factor);
+      const bool high = BITS_OF<T> == 4 && j >= 2;
+      const u32 bits = BITS_OF<T> == 4 ? word >> j % 2 * 8 & (high ? 0x00f000f0 : 0x000f000f)
+                                       : ptx::prmt(word ^ 0x80808080, 0, 0x4140 + 0x0202 * j);
+      if (FUSED) return ptx::fma2<Half>(bits, high ? high_factor : factor, offset);
+      const u32 power = both(high ? POWER<FIRST - 4> : POWER<FIRST>);
+      return ptx::fma2<Half>(ptx::fma2<Half>(bits, power, offset), factor);
     } else {
       constexpr int SHIFT = MANTISSA - Code<T>::MANTISSA;
       constexpr u32 MASK = 0x10001u * (0x8000 | (BITS_OF<T> == 4 ? 0x70 : 0x7f) << SHIFT);
-      const u32 extended = BITS_OF<T> == 4 ? ptx::prmt(word << 4, word, 0xc480 + 0x1111 * j)
-                                           : ptx::prmt(word, 0, 0x9180 + 0x2222 * j);
-      u32 bits = extended << SHIFT & MASK;
+      const int lift = j < 2 ? 4 : 0;
+      const u32 top = j % 2 ? word : word << 8;
+      u32 bits;
+      if (BITS_OF<T> == 8) bits = ptx::prmt(word, 0, 0x9180 + 0x2222 * j) << SHIFT;
+      else if (BF16) bits = ptx::blend(0x88008800, top, top >> 6) << lift;  // one for both nibbles
+      else bits = ptx::blend(0x80008000, top << lift, top << lift >> 3);
+      bits &= MASK;
       constexpr int REST = BF16 ? 0 : BIAS - Code<T>::BIAS - LIFT;
       if constexpr (REST != 0) bits = ptx::fma2<Half>(bits, both(POWER<REST>));
       return ptx::fma2<Half>(bits, factor);
@@ -82,29 +89,35 @@ template <class Half, class T, bool ANY_ZERO = false> class Decoder {
   }
 };
 
-// Decodes four 4-bit codes at once to E4M3, by using them as the selector of `prmt`. That reads a
-// table of eight bytes, and gives 0 for a code with its top bit set if no byte has its own set. So
-// each half of the codes has a table, and that of the negative ones is stored halved.
-template <class T> class ByteDecoder {
-  static constexpr u32 NEGATIVE = is_same<T, u4> ? 0 : 0x8888;  // turns those codes into 0 to 7
-  uint2 positive, negative;
+// Decodes a word of 4-bit codes to E4M3, at 2^LIFT times their values: first its low nibbles, then
+// its high ones.
+template <class T> struct ByteDecoder;
 
- public:
-  // E2M1 is decoded at 2^(LIFT - drop) times its value.
-  static constexpr int LIFT = 6, MOST_DROP = 11;
+// The least codes of E4M3 count up from 0 in steps of 2^-9.
+template <> struct ByteDecoder<u4> {
+  static constexpr int LIFT = -9;
 
-  DEVICE ByteDecoder(u32 drop = 0) {
-    if (is_same<T, u4>) {
-      positive = {0x44403800, 0x4e4c4a48};
-      negative = {0x65666768, 0x5c606264};
-    } else {
-      positive = {0x6c686000 - drop * 0x08080800, 0x7c787470 - drop * 0x08080808};
-      negative = {0x76747040 - drop * 0x04040400, 0x7e7c7a78 - drop * 0x04040404};
-    }
+  DEVICE ByteDecoder(u32) {}
+
+  DEVICE uint2 operator()(u32 word) const {
+    const auto size = [](u32 codes) { return __vabsdiffu4(codes & 0x0f0f0f0f, 0x08080808); };
+    return {size(word) | ~(word << 4) & 0x80808080, size(word >> 4) | ~word & 0x80808080};
   }
+};
 
-  DEVICE u32 operator()(u32 codes) const {
-    return 2 * ptx::prmt(negative.x, negative.y, codes ^ NEGATIVE) +
-           ptx::prmt(positive.x, positive.y, codes ^ NEGATIVE ^ 0x8888);
+// Magnitudes are the selector of `prmt`, which reads a table of eight bytes, lowered by 2^drop.
+template <> struct ByteDecoder<e2m1> {
+  static constexpr int LIFT = 6, MOST_DROP = 11;
+  const uint2 table;
+
+  DEVICE ByteDecoder(u32 drop)
+      : table{0x6c686000 - drop * 0x08080800, 0x7c787470 - drop * 0x08080808} {}
+
+  DEVICE uint2 operator()(u32 word) const {
+    const u32 sizes = word & 0x77777777;
+    const u32 first = ptx::prmt(table.x, table.y, sizes);
+    const u32 second = ptx::prmt(table.x, table.y, sizes >> 16);
+    return {ptx::blend(0x80808080, word << 4, ptx::prmt(first, second, 0x6420)),
+            ptx::blend(0x80808080, word, ptx::prmt(first, second, 0x7531))};
   }
 };

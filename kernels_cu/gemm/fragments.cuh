@@ -1,5 +1,5 @@
 // From a stage's weights to a thread's fragments. A run is the part of K that takes two fragments:
-// 64 bytes of a row of tokens. Codes are read in the order that checkpoints keep them in.
+// 64 bytes of a row of tokens.
 #pragma once
 #include "gemm/decoders.cuh"
 #include "gemm/sums.cuh"
@@ -18,6 +18,12 @@ DEVICE T weight_scale(const Shared& s, int stage, int half, int lower, int group
   return T(s.scales[stage].at[TABLE ? group : 0][half][TABLE ? weight_row(lower) : 0]);
 }
 
+// Two chunks of the warp's 16 rows. A thread gets a word of each for its upper and its lower row.
+DEVICE void read_chunks(Fragment& to, Stage& stage, int half, int first) {
+  const int row = threadIdx.x / 32 * 16 + lane_id() % 16;
+  ptx::ldmatrix(to, &stage.weight_chunk(half, row, first + lane_id() / 16));
+}
+
 // Reads one half of a step, run by run. What it leaves of each row's scale is `remaining`.
 template <bool = DECODED, int = TOKEN_BITS> struct WeightReader;
 
@@ -31,9 +37,7 @@ template <int BITS> struct WeightReader<false, BITS> {
   }
 
   DEVICE void read(Run& to, Shared& s, int stage, int half, int run) {
-    const int row = threadIdx.x / 32 * 16 + lane_id() % 16, chunk = 4 * run + lane_id() / 16;
-    UNROLL for (int i = 0; i < 2; ++i)
-      ptx::ldmatrix(to[i], &s.ring[stage].weight_chunk(half, row, chunk + 2 * i));
+    UNROLL for (int i = 0; i < 2; ++i) read_chunks(to[i], s.ring[stage], half, 4 * run + 2 * i);
   }
 };
 
@@ -43,9 +47,11 @@ template <bool D> struct WeightReader<D, D ? 16 : 0> {
   using Given = Choice<is_same<Scale, e8m0> && !ZEROS, e8m0, float>;
   float remaining[2] = {1.f, 1.f};
   Decoder<Token, Weight, ZEROS> decoders[2][GROUPS];
+  Fragment tiled;  // the codes of two runs
 
   DEVICE void read(Run& to, Shared& s, int stage, int half, int run) {
     const int t = lane_id() % 4;
+    if (TILED && run % 2 == 0) read_chunks(tiled, s.ring[stage], half, run);
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const int row = weight_row(lower);
       if (run * RUN_COLUMNS % GROUP == 0)
@@ -57,10 +63,8 @@ template <bool D> struct WeightReader<D, D ? 16 : 0> {
           else decoders[lower][i] = {scale};
         }
       u32 words[2];
-      if constexpr (WEIGHT_BITS == 4) {
-        const uint4 all = s.ring[stage].weight_chunk(half, row, run);
-        const u32 mine = 0x40 + 0x11 * t;
-        words[0] = ptx::prmt(ptx::prmt(all.x, all.y, mine), ptx::prmt(all.z, all.w, mine), 0x5410);
+      if constexpr (TILED) {
+        words[0] = tiled[run % 2 * 2 + lower];
       } else {
         UNROLL for (int i = 0; i < 2; ++i) {
           const u16* all = as_u16(s.ring[stage].weight_chunk(half, row, 2 * run + i));
@@ -92,10 +96,10 @@ template <bool D> struct WeightReader<D, D ? 8 : -1> {
           top = max(top, exponents[i]);
         }
         UNROLL for (int i = 0; i < 4; ++i)
-          drops[lower][i] = min(top - exponents[i], Bytes::MOST_DROP);
+          drops[lower][i] = min(top - exponents[i], ByteDecoder<e2m1>::MOST_DROP);
         remaining[lower] = __int_as_float(top << 23) * POWER<-Bytes::LIFT>;
       } else {
-        remaining[lower] = weight_scale(s, stage, half, lower);
+        remaining[lower] = weight_scale(s, stage, half, lower) * POWER<-Bytes::LIFT>;
       }
     }
   }
@@ -103,10 +107,12 @@ template <bool D> struct WeightReader<D, D ? 8 : -1> {
   DEVICE void read(Run& to, Shared& s, int stage, int half, int run) {
     UNROLL for (int i = 0; i < 2; ++i)
       UNROLL for (int lower = 0; lower < 2; ++lower) {
-        const Bytes decoder(drops[lower][2 * run + i]);
+        // Its columns lie in the words that two threads would take for 16-bit tokens.
         const uint4& chunk = s.ring[stage].weight_chunk(half, weight_row(lower), 2 * run + i);
-        UNROLL for (int j = 0; j < 2; ++j)
-          to[i][2 * j + lower] = decoder(as_u16(chunk)[4 * j + lane_id() % 4]);
+        const uint2 words = reinterpret_cast<const uint2*>(&chunk)[lane_id() % 2];
+        const u32 codes = ptx::prmt(words.x, words.y, lane_id() & 2 ? 0x7531 : 0x6420);
+        const uint2 decoded = Bytes(drops[lower][2 * run + i])(codes);
+        to[i][lower] = decoded.x, to[i][2 + lower] = decoded.y;
       }
   }
 };

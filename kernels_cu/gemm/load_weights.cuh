@@ -11,7 +11,9 @@ DEVICE void load_weight_boxes(Stage& stage, ptx::Barrier& full, const ptx::Tenso
   const u64 policy = tile.streamed ? ptx::EVICT_FIRST : ptx::EVICT_NORMAL;
   ptx::mbarrier_arrive_expect(full, sizeof(stage.weights));
   UNROLL for (int half = 0; half < 2; ++half) {
-    const int3 corner = {step * WEIGHT_BYTES, tile.first_feature(half), tile.expert};
+    // The map of tiled weights counts words and slabs, and any other bytes and rows.
+    const int3 corner = {step * (TILED ? 2 : 1) * WEIGHT_BYTES,
+                         tile.first_feature(half) >> (TILED ? 3 : 0), tile.expert};
     if (CLUSTER == 1 || !tile.multicast)
       ptx::tma_load(stage.weights[half], maps[half], corner, full, policy);
     else if (half == cluster_rank())
@@ -21,24 +23,28 @@ DEVICE void load_weight_boxes(Stage& stage, ptx::Barrier& full, const ptx::Tenso
 
 // The same without TMA. Like it, this gives zeros past every edge.
 DEVICE void copy_weights(Stage& stage, const GemmParams& p, const Tile& tile, int step) {
-  constexpr int CHUNKS = WEIGHT_BYTES / 16;
-  const int chunk = lane_id() % CHUNKS, byte = step * WEIGHT_BYTES + 16 * chunk;
-  const int bytes = max(min(p.columns * WEIGHT_BITS / 8 - byte, 16), 0);
+  constexpr int CHUNKS = WEIGHT_BYTES / 16, PASS_ROWS = 32 / CHUNKS;
+  const int own_row = TILED ? lane_id() % 8 : lane_id() / CHUNKS;
+  const int chunk = TILED ? lane_id() / 8 : lane_id() % CHUNKS;
+  const int left = p.columns * WEIGHT_BITS / 8 - 16 * (step * CHUNKS + chunk);
+  const int bytes = left <= 0 ? 0 : TILED ? 16 : min(left, 16);
   UNROLL for (int half = 0; half < 2; ++half) {
     const Weights& w = p.halves[half];
-    const u8* column = w.data + tile.expert * w.expert_stride + (bytes ? byte : 0);
+    const auto source = [&](int feature) {
+      const int column = bytes ? step * CHUNKS + chunk : 0;
+      return w.data + tile.expert * w.expert_stride + chunk_offset(w, feature, column);
+    };
     if (bytes == 16 && tile.first_feature(half) + HALF_ROWS <= p.features) {
-      const u8* corner = column + i64(tile.first_feature(half) + lane_id() / CHUNKS) * w.stride;
-      UNROLL for (int row = 0; row < HALF_ROWS; row += 32 / CHUNKS) {
-        uint4* to = &stage.weight_chunk(half, row % 8 + lane_id() / CHUNKS, chunk);
-        ptx::cp_async_16(to + row / 8 * 8 * CHUNKS, ptx::mad_wide(row, w.stride, corner));
+      const u8* corner = source(tile.first_feature(half) + own_row);
+      UNROLL for (int row = 0; row < HALF_ROWS; row += PASS_ROWS) {
+        uint4* to = &stage.weight_chunk(half, row % 8 + own_row, chunk) + row / 8 * 8 * CHUNKS;
+        ptx::cp_async_16(to, ptx::mad_wide(TILED ? row / 8 : row, w.stride, corner));
       }
       continue;
     }
-    NO_UNROLL for (int pass = 0; pass < HALF_ROWS; pass += 32 / CHUNKS) {
-      const int row = pass + lane_id() / CHUNKS, feature = tile.first_feature(half) + row;
-      ptx::cp_async_16(&stage.weight_chunk(half, row, chunk),
-                       ptx::mad_wide(min(feature, p.features - 1), w.stride, column),
+    NO_UNROLL for (int row = own_row; row < HALF_ROWS; row += PASS_ROWS) {
+      const int feature = tile.first_feature(half) + row;
+      ptx::cp_async_16(&stage.weight_chunk(half, row, chunk), source(min(feature, p.features - 1)),
                        feature < p.features ? bytes : 0);
     }
   }

@@ -13,7 +13,8 @@
 //   GATED            the two halves of the weights are gate and up
 //   ACTIVATION       a Kind
 //   GATHER           rows are found through their slots
-//   WEIGHTED         and multiplied by those slots' weights
+//   ROUTED           a row is its own slot: see gemv/pieces.cuh
+//   WEIGHTED         rows are multiplied by their slots' weights
 //   BIASED           a half has a bias
 #pragma once
 #include "activation.cuh"
@@ -31,6 +32,11 @@ template <> constexpr int BITS_OF<u4> = 4;
 template <> constexpr int BITS_OF<e2m1> = 4;
 
 constexpr int TOKEN_BITS = BITS_OF<Token>, WEIGHT_BITS = BITS_OF<Weight>;
+
+// A chunk is 16 bytes of a row. 4-bit weights are tiled, as cumoe/tiling.py describes: the same
+// chunk of eight rows lies together, and `stride` leads from one such slab of rows to the next.
+constexpr bool TILED = WEIGHT_BITS == 4;
+constexpr int CHUNK_STRIDE = TILED ? 128 : 16;
 
 struct Scales {
   const void* data;
@@ -82,17 +88,21 @@ struct GemmParams {
   Schedule schedule;
 };
 
-template <int ROWS> DEVICE int piece_count(const Schedule& schedule) {
-  if (schedule.experts) return schedule.experts * ceil_div(schedule.rows, ROWS);
+DEVICE i64 chunk_offset(const Weights& w, u32 row, u32 chunk) {
+  return i64(TILED ? row / 8 : row) * w.stride + chunk * CHUNK_STRIDE + (TILED ? row % 8 * 16 : 0);
+}
+
+DEVICE int piece_count(const Schedule& schedule, int piece_rows) {
+  if (schedule.experts) return schedule.experts * ceil_div(schedule.rows, piece_rows);
   return __ldcg(schedule.pieces);
 }
 
 // Past the last piece the result means nothing, but may be asked for.
-template <int ROWS> DEVICE Band band_of(const Schedule& schedule, int piece) {
+DEVICE Band band_of(const Schedule& schedule, int piece, int piece_rows) {
   if (schedule.experts) {
-    const u32 each = ceil_div(schedule.rows, ROWS), expert = piece / each;
+    const u32 each = ceil_div(schedule.rows, piece_rows), expert = piece / each;
     const int2 rows = {int(expert * schedule.rows), schedule.rows};
-    return band_around(expert, rows, expert * each, piece % each, ROWS);
+    return band_around(expert, rows, expert * each, piece % each, piece_rows);
   }
   const Band* entry = schedule.bands + min(piece, schedule.capacity - 1);
   const int4 band = __ldcg(reinterpret_cast<const int4*>(entry));
@@ -105,9 +115,13 @@ template <class T> DEVICE const T* row_of(const Scales& scales, int expert, int 
          i64(row) * scales.row_stride;
 }
 
+DEVICE u32 slot_of(const Tokens& tokens, int row) {
+  return ROUTED ? row : __ldcg(tokens.slots + row);
+}
+
 // The token that a row of the GEMM stands for.
 DEVICE u32 token_of(const Tokens& tokens, int row) {
-  return GATHER ? __ldcg(tokens.slots + row) / u32(tokens.slots_per_token) : row;
+  return GATHER ? slot_of(tokens, row) / u32(tokens.slots_per_token) : row;
 }
 
 // From a sum along K to the activation's input. What lies past the last feature gives 0.
@@ -116,7 +130,7 @@ DEVICE float finish_sum(const GemmParams& p, int expert, int half, int feature, 
   const Weights& w = p.halves[half];
   const bool exists = feature < p.features;
   if (FACTORS) sum *= exists ? *row_of<float>(w.factors, expert, feature) : 0.f;
-  if (WEIGHTED) sum *= p.tokens.slot_weights[p.tokens.slots[row]];
+  if (WEIGHTED) sum *= p.tokens.slot_weights[slot_of(p.tokens, row)];
   if (BIASED && w.bias && exists) sum += w.bias[i64(expert) * p.features + feature];
   return sum;
 }

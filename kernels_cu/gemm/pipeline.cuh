@@ -19,12 +19,13 @@ constexpr bool TOKENS_BY_TMA = HOPPER && !GATHER;
 constexpr bool TOKEN_LANES_COPY = !TOKENS_BY_TMA || TOKEN_SCALES;
 constexpr bool WEIGHT_LANES_COPY = !HOPPER || BLOCK_SCALES || TABLE;
 
-// Rows are swizzled as TMA and wgmma do it, in chunks of 16 bytes.
+// Rows are swizzled as TMA and wgmma do it, in chunks of 16 bytes. Tiled weights need no swizzle.
 struct Stage {
   uint4 weights[2][HALF_ROWS][WEIGHT_BYTES / 16];
   uint4 tokens[SLABS][ROWS][SLAB_BYTES / 16];
 
   DEVICE uint4& weight_chunk(int half, u32 row, u32 chunk) {
+    if (TILED) return *(&weights[half][0][0] + row / 8 * 32 + 8 * chunk + row % 8);
     return weights[half][row][chunk ^ (DECODED ? row / 2 % 4 : row % 8)];
   }
   DEVICE uint4& token_chunk(u32 row, u32 chunk) {

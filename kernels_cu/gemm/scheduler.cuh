@@ -32,7 +32,7 @@ struct Scheduler {
   DEVICE Scheduler(const GemmParams& p) : schedule(p.schedule), clusters(gridDim.x / CLUSTER) {
     steps = ceil_div(p.columns, STEP_COLUMNS);
     jobs_per_piece = ceil_div(p.features, CLUSTER * TILE_FEATURES);
-    const int jobs = piece_count<ROWS>(schedule) * jobs_per_piece, last_wave = jobs % clusters;
+    const int jobs = piece_count(schedule, ROWS) * jobs_per_piece, last_wave = jobs % clusters;
     const int useful = min(steps / LEAST_SPLIT_STEPS, schedule.max_splits);
     splits = max(min(clusters / max(last_wave, 1), useful), 1);
     whole_jobs = jobs - last_wave;
@@ -51,7 +51,7 @@ struct Scheduler {
       tile.steps = steps * (tile.split + 1) / splits - tile.first_step;
     }
 
-    const Band band = band_of<ROWS>(schedule, job / jobs_per_piece);
+    const Band band = band_of(schedule, job / jobs_per_piece, ROWS);
     const int pieces = ceil_div(band.rows, ROWS), local = job - band.first_piece * jobs_per_piece;
 
     // Each run of `pieces` jobs covers CLUSTER weight tiles. The blocks of a cluster take adjacent
@@ -65,7 +65,7 @@ struct Scheduler {
     tile.multicast = CLUSTER > 1 && in_team;
     // Weights that are read once should not push a layer's tokens out of L2. But what L2 fetches
     // ahead may then go before its use, which costs more with narrow loads or in a lone product.
-    tile.streamed = pieces <= CLUSTER && !DECODED && !schedule.experts;
+    tile.streamed = pieces <= CLUSTER && (TILED || !DECODED && !schedule.experts);
     return tile;
   }
 };

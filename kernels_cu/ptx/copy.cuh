@@ -1,4 +1,4 @@
-// Loads, and copies into shared memory and into L2. TMA and stmatrix need sm_90.
+// Copies into shared memory and into L2. TMA and stmatrix need sm_90.
 #pragma once
 #include "ptx/mbarrier.cuh"
 
@@ -39,14 +39,6 @@ DEVICE void bulk_prefetch(const void* from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// Loads what will not be read again.
-DEVICE uint4 load_once(const void* from) {
-  uint4 v;
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
-  return v;
-}
-
 DEVICE void cp_async_16(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
                ::"r"(shared_address(to)), "l"(from) : "memory");
@@ -58,9 +50,23 @@ DEVICE void cp_async_16(void* to, const void* from, int bytes) {
                ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
+// Copies 16 bytes if they exist, or else zeros. L2 also fetches what follows them.
+DEVICE void cp_async_ahead(void* to, const void* from, bool exists) {
+  asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0;"
+               " cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;}"
+               ::"r"(shared_address(to)), "l"(from), "r"(int(exists)) : "memory");
+}
+
 DEVICE void cp_async_4(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
                ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups of copies but the newest PENDING.
+template <int PENDING> DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 // Orders ordinary writes to shared memory, cp.async's included, before reads by wgmma.

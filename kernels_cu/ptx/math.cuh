@@ -29,6 +29,12 @@ DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
   return low;
 }
 
+// The bits of `set` where `mask` has ones, and of `clear` elsewhere.
+DEVICE u32 blend(u32 mask, u32 set, u32 clear) {
+  asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(set) : "r"(set), "r"(mask), "r"(clear));
+  return set;
+}
+
 // a * b + c on pairs of a 16-bit type. Subnormals count.
 template <class T> DEVICE u32 fma2(u32 a, u32 b, u32 c = 0x80008000) {
   if constexpr (is_same<T, bf16>)

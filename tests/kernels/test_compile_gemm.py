@@ -11,7 +11,7 @@ from offline import compile_offline
 
 from cumoe import tiles
 from cumoe.activations import KINDS
-from cumoe.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT8, UINT4, UINT8
+from cumoe.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT8, INT32, INT64, UINT4, UINT8
 from cumoe.gpu.gemm import Epilogue, gemm_kernel, gemv_kernel
 from cumoe.gpu.matmul import tile_list_kernel
 from cumoe.runtime.device import ARCHITECTURES
@@ -90,9 +90,11 @@ def test_the_narrow_tile(operands, architecture, tmp_path):
 
 @pytest.mark.parametrize(("operands", "architecture"), list(pairs(ARCHITECTURES)))
 def test_gemv(operands, architecture, tmp_path):
-    if operands.weight_bits == 4 and operands.token.itemsize == 1:
-        operands = operands._replace(token=BF16, scale=FP32)  # such tokens are dequantized first
-    assert_clean(gemv_kernel(operands, FIRST, 8), tmp_path, architecture)
+    gpu = Gpu.of(architecture)
+    assert_clean(gemv_kernel(operands, FIRST, gpu), tmp_path, architecture)
+    if operands.token.itemsize == 1 and architecture == 90:
+        rounding = operands._replace(token=BF16, rounded=operands.token)
+        assert_clean(gemv_kernel(rounding, FIRST, gpu, (INT64, INT32)), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -140,8 +142,12 @@ def layout_assertions(name):
 
 @pytest.mark.parametrize(
     ("kernel", "name"),
-    [(gemv_kernel(OPERANDS["bf16"], SECOND, 1), "GemmParams"), (tile_list_kernel(), "ListParams")],
-    ids=["GemmParams", "ListParams"],
+    [
+        (gemv_kernel(OPERANDS["bf16"], SECOND, HOPPER), "GemmParams"),
+        (gemv_kernel(OPERANDS["bf16"], SECOND, HOPPER), "GemvParams"),
+        (tile_list_kernel(), "ListParams"),
+    ],
+    ids=["GemmParams", "GemvParams", "ListParams"],
 )
 def test_the_host_lays_out_parameters_as_the_compiler_does(kernel, name):
     assert compile_offline(kernel, "\n".join(layout_assertions(name))).cubin

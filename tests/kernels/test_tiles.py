@@ -20,9 +20,11 @@ PAIRS = {
     "w4a8": (MXFP4, FP8_GROUP),
 }
 
+THIN = tiles.Tile(tiles.THIN_ROWS, max_splits=1)
+
 # A tile, or None for the widest, and the GPU whose limits hold.
 TILES = {
-    "thin": (tiles.THIN, 90),
+    "thin": (THIN, 90),
     "narrow": (tiles.NARROW, 90),
     "wide": (None, 90),
     "wide mma.sync": (None, 89),
@@ -47,7 +49,7 @@ def forced(request, monkeypatch):
     def force(problem, gpu):
         return tile or choose(problem._replace(rows=10**9, most_rows=10**9), gpu)
 
-    monkeypatch.setattr(tiles, "is_thin", lambda *_: tile == tiles.THIN)
+    monkeypatch.setattr(tiles, "thin_rows", lambda *_: THIN.rows if tile == THIN else 0)
     monkeypatch.setattr(tiles, "choose_tile", force)
     with cumoe.limited_to(architecture), cumoe.trace():  # a replay would keep an earlier tile
         yield
@@ -83,7 +85,7 @@ def test_layer(inner, hidden, storage, forced, rng):
     cases.assert_layer_close(got, formulas.moe(x, experts, ids, weights), experts, "cuda")
 
 
-@pytest.mark.parametrize("tile", [tiles.THIN, tiles.NARROW, tiles.Tile(128)], ids=str)
+@pytest.mark.parametrize("tile", [THIN, tiles.NARROW, tiles.Tile(128)], ids=str)
 def test_the_list_has_room_for_any_routing(tile, rng):
     for _ in range(200):
         counts = rng.integers(0, 3, 8) * tile.rows + rng.integers(0, 2, 8)

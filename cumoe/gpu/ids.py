@@ -1,0 +1,44 @@
+"""The router's ids, as kernels_cu/ids.cuh reads them."""
+
+from typing import Any, NamedTuple
+
+from .. import packing
+from ..formats import INT32, DType
+from ..interop.dlpack import Array
+from ..runtime.launch import address
+from ..runtime.sources import struct
+from .strides import row_stride
+
+
+class Ids(NamedTuple):
+    """`data`, `[T, k]`, and which of so many local `experts` each id stands for."""
+
+    data: Array
+    experts: int
+    offset: int
+    map: Array | None
+
+    @property
+    def types(self) -> tuple[DType, DType | None]:
+        return self.data.dtype, None if self.map is None else self.map.dtype
+
+    def params(self) -> Any:
+        data = self.data
+        return struct("Ids")(
+            data=address(data),
+            token_stride=row_stride(data),
+            choice_stride=data.strides[1] // data.itemsize,
+            count=data.size,
+            k=data.shape[1],
+            packed=data.flags.c_contiguous and address(data) % packing.ALIGNMENT == 0,
+            offset=self.offset,
+            experts=self.experts,
+            map=address(self.map),
+            map_length=0 if self.map is None else len(self.map),
+            map_stride=row_stride(self.map),
+        )
+
+
+def id_constants(ids: DType, expert_map: DType | None) -> dict[str, DType | int]:
+    entry = INT32 if expert_map is None else expert_map
+    return {"Id": ids, "MAPPED": expert_map is not None, "Entry": entry}

@@ -1,0 +1,80 @@
+// A piece's tokens in shared memory, as 16-bit values. Tokens of 8 bits keep their codes, which 16
+// bits hold exactly, and have a scale for each 128 columns.
+//
+// Constants: Rounded, the codes that 16-bit tokens are quantized to here, with dynamic scales by
+// row or, if TOKEN_GROUPS, by group. For no such step it is Token.
+#pragma once
+#include "gemv/pieces.cuh"
+#include "quantizer.cuh"
+
+constexpr bool ROUNDS = !is_same<Rounded, Token>, SCALED = ROUNDS || TOKEN_BITS == 8;
+
+using TokenQuantizer = Quantizer<is_same<Rounded, i8>     ? CodeType::int8
+                                 : is_same<Rounded, e5m2> ? CodeType::e5m2
+                                                          : CodeType::e4m3,
+                                 ScaleType::float32>;
+constexpr float LARGEST = is_same<Rounded, i8> ? 127.f : is_same<Rounded, e5m2> ? 57344.f : 448.f;
+
+// The layout of gemv_shared_bytes in cumoe/tiles.py. Rows are padded with zeros to whole spans.
+template <class Half> class StagedTokens {
+  static constexpr int SPAN = 32 * 8, BATCH = 4;
+  const int spans;
+  float (*const scales)[ROWS];
+  Half* const values;
+
+  // Calls `use(column, eight tokens)` in whole warps. A batch of loads is in flight at once.
+  template <class Use> DEVICE void for_each_eight(const Token* row, int columns, Use use) const {
+    NO_UNROLL for (int first = threadIdx.x / 32; first < spans; first += BATCH * WARPS) {
+      const auto column = [&](int i) { return (first + i * WARPS) * SPAN + 8 * lane_id(); };
+      Eight<Token> loaded[BATCH] = {};
+      UNROLL for (int i = 0; i < BATCH; ++i)
+        if (column(i) < columns) loaded[i] = reinterpret_cast<const Eight<Token>&>(row[column(i)]);
+      UNROLL for (int i = 0; i < BATCH; ++i)
+        if (first + i * WARPS < spans) use(column(i), loaded[i]);
+    }
+  }
+
+  DEVICE float row_amax(const Token* row, int columns, float (&by_warp)[WARPS]) const {
+    float amax = AMAX_FLOOR;
+    for_each_eight(row, columns, [&](int, const auto& x) { amax = amax_of(widen(x), amax); });
+    by_warp[threadIdx.x / 32] = lanes_max<32>(amax);
+    __syncthreads();
+    return lanes_max<WARPS>(by_warp[lane_id() % WARPS]);
+  }
+
+ public:
+  DEVICE StagedTokens(void* memory, int columns)
+      : spans(ceil_div(u32(columns), SPAN)),
+        scales(static_cast<float(*)[ROWS]>(memory)),
+        values(reinterpret_cast<Half*>(scales + 2 * spans)) {}
+
+  DEVICE Half* row(int index) const { return values + index * (spans * SPAN + 8); }
+  DEVICE const float* scales_at(u32 column) const { return scales[column / 128]; }
+
+  // The whole block calls it.
+  DEVICE void fill(const GemmParams& p, const Piece& piece, float (&amaxes)[ROWS][WARPS]) const {
+    NO_UNROLL for (int index = 0; index < piece.rows; ++index) {
+      const u32 token = token_of(p.tokens, piece.row(index));
+      const auto* from = reinterpret_cast<const Token*>(p.tokens.data + u64(token) * p.tokens.stride);
+      const float whole = ROUNDS && !TOKEN_GROUPS ? row_amax(from, p.columns, amaxes[index]) : 0.f;
+      // The last warps have the fewest codes to load.
+      const float* given = row_of<float>(p.tokens.scales, 0, token);
+      const int groups = TOKEN_BITS == 8 ? ceil_div(u32(p.columns), 128) : 0;
+      for (int group = 32 * WARPS - 1 - threadIdx.x; group < groups; group += 32 * WARPS)
+        scales[group][index] = given[i64(group) * p.tokens.scales.group_stride];
+      for_each_eight(from, p.columns, [&](int column, const Eight<Token>& x) {
+        Eight<float> wide = widen(x);
+        if constexpr (ROUNDS) {
+          const float amax = TOKEN_GROUPS ? lanes_max<16>(amax_of(wide)) : whole;
+          const float scale = TokenQuantizer(1.f / LARGEST).scale_for(amax);
+          wide = TokenQuantizer::Code::decode(TokenQuantizer::encode(wide, ptx::rcp_rn(scale)));
+          if (column % 128 == 0) scales[column / 128][index] = scale;
+        }
+        auto& to = reinterpret_cast<Eight<Half>&>(row(index)[column]);
+        if constexpr (!SCALED && is_same<Token, Half>) to = x;
+        else to = narrow<Half>(wide);
+      });
+    }
+    __syncthreads();
+  }
+};

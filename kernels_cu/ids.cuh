@@ -1,0 +1,35 @@
+// The router's ids, and how they become local experts.
+//
+// Constants: Id; Entry, the type of the expert map, if MAPPED.
+#pragma once
+
+// `data` is [T, k]. Strides are in elements.
+struct Ids {
+  const void* data;
+  i64 token_stride, choice_stride;
+  int count, k;
+  int packed;  // whether they are contiguous and aligned to 16 bytes
+  int offset, experts;
+  const void* map;
+  i64 map_length, map_stride;
+};
+
+// `n` if it is from 0 to `limit`, and otherwise `limit`.
+DEVICE int or_limit(int n, int limit) { return min(u32(n), u32(limit)); }
+DEVICE int or_limit(i64 n, int limit) { return min(u64(n), u64(limit)); }
+
+// An id's local expert, or `ids.experts` if it has none.
+DEVICE int expert_of(const Ids& ids, Id id) {
+  if constexpr (MAPPED) {
+    const Entry* map = static_cast<const Entry*>(ids.map);
+    return or_limit(u64(id) < ids.map_length ? map[id * ids.map_stride] : Entry(-1), ids.experts);
+  } else {
+    return or_limit(max(id, Id(-1)) - ids.offset, ids.experts);  // the max keeps it from wrapping
+  }
+}
+
+DEVICE int expert_at(const Ids& ids, u32 slot) {
+  const i64 at =
+      ids.packed ? slot : slot / ids.k * ids.token_stride + slot % ids.k * ids.choice_stride;
+  return expert_of(ids, static_cast<const Id*>(ids.data)[at]);
+}
