@@ -19,7 +19,7 @@
 #include "gemm/split_k.cuh"
 
 // Hopper moves registers from the producers to the consumers.
-constexpr int CONSUMER_REGISTERS = PROMOTED || ROWS > 128 ? 224 : 216;
+constexpr int CONSUMER_REGISTERS = EXP & 4 ? 232 : PROMOTED || ROWS > 128 ? 224 : 216;
 constexpr int PRODUCER_REGISTERS = 504 - 2 * CONSUMER_REGISTERS;
 
 struct TensorMaps {

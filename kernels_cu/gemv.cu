@@ -115,7 +115,7 @@ DEVICE void multiply(Shared& s, const GemmParams& p, const Job& job, bool is_las
 
   float sums[4] = {};
   NO_UNROLL for (int left = count, slot = 0; left > 0; --left) {
-    if (is_last && stream.has_ended()) ptx::griddep_launch_dependents();
+    if (is_last && (stream.has_ended() || EXP & 1) && !(EXP & 2)) ptx::griddep_launch_dependents();
     ptx::cp_async_wait<DEPTH - 1>();
     __syncwarp();
     const int column = step * STEP_COLUMNS;

@@ -17,6 +17,7 @@ from .ids import Ids, id_constants
 from .operands import Weights
 from .scratch import Scratch
 
+EXP = 0
 _BAND_BYTES = 16
 _GEMM_THREADS = 384
 
@@ -77,6 +78,7 @@ class Epilogue(NamedTuple):
 
 def _constants(operands: Operands, epilogue: Epilogue) -> dict[str, DType | int]:
     return {
+        "EXP": EXP,
         "Token": operands.token,
         "Weight": operands.weight,
         "Result": epilogue.result,

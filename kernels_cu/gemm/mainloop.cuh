@@ -144,37 +144,53 @@ DEVICE void read_token_scales(float (&to)[1][N / 4], const float* scales, float 
   }
 }
 
-// One warpgroup multiplies while the other decodes and adds.
+// One warpgroup multiplies while the other adds. On Hopper, each half is decoded while the last is
+// multiplied, in vain after the last step.
 template <int N>
 DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
+  constexpr bool AHEAD = HOPPER && DECODED;
   const int warpgroup = uniform(threadIdx.x / 128);
-  NO_UNROLL for (int step = 0; step < steps; ++step, at.advance()) {
+  WeightReader<> readers[2];
+  Run weights[2][RUNS];
+  const auto start = [&](int half) {
+    readers[half] = {};
+    readers[half].start(s, at.stage, half);
+    if (AHEAD)
+      UNROLL for (int run = 0; run < RUNS; ++run)
+        readers[half].read(weights[half][run], s, at.stage, half, run);
+  };
+
+  if (AHEAD) wait_for_stage(s, at), start(0);
+  NO_UNROLL for (int left = steps; left > 0; --left) {
+    const Cursor now = at;
+    Stage& stage = s.ring[now.stage];
     UNROLL for (int half = 0; half < 2; ++half) {
       // Waiting again keeps ptxas from merging the halves' mma.sync, and running out of registers.
-      if (half == 0 || !HOPPER) wait_for_stage(s, at);
+      if (!AHEAD && (half == 0 || !HOPPER)) wait_for_stage(s, at);
+      if (!AHEAD) start(half);
       Product products[1][N / 2];
-      WeightReader<> reader;
-      reader.start(s, at.stage, half);
       if constexpr (IN_REGISTERS) {
         UNROLL for (int run = 0; run < RUNS; ++run) {
-          Run weights;
-          reader.read(weights, s, at.stage, half, run);
-          multiply_run<N, 1>(products, &weights, s.ring[at.stage], run, run > 0);
+          if (!AHEAD) readers[half].read(weights[half][run], s, now.stage, half, run);
+          multiply_run<N, 1>(products, &weights[half][run], stage, run, run > 0);
         }
       } else {
         begin_products();
-        multiply_half<N, Side::weights>(products[0], s.ring[at.stage], half, warpgroup, false);
+        multiply_half<N, Side::weights>(products[0], stage, half, warpgroup, false);
       }
       commit_products();
-      const float(&by_row)[2] = reader.remaining;
+      if (half == 1) at.advance();
+      if (AHEAD && half == 1 && left > 1) wait_for_stage(s, at);
+      if (AHEAD) start(1 - half);
+      const float(&by_row)[2] = readers[half].remaining;
       float by_token[1][N / 4];
       if (TOKEN_GROUPS) {
-        read_token_scales<N>(by_token, s.token_scales[at.slot], TABLE ? 1.f : by_row[0]);
+        read_token_scales<N>(by_token, s.token_scales[now.slot], TABLE ? 1.f : by_row[0]);
         pin<N / 2>(by_token);
       }
       await_products<0>();
       pin<N>(products);
-      if (half == 1) release(s, at.stage);
+      if (half == 1) release(s, now.stage);
       UNROLL for (int i = 0; i < N / 2; ++i) {
         float factor = TABLE || !TOKEN_GROUPS ? by_row[i / 2 % 2] : 1.f;
         if (TOKEN_GROUPS) factor *= by_token[0][i / 4 * 2 + i % 2];

@@ -65,7 +65,7 @@ struct Scheduler {
     tile.multicast = CLUSTER > 1 && in_team;
     // Weights that are read once should not push a layer's tokens out of L2. But what L2 fetches
     // ahead may then go before its use, which costs more with narrow loads or in a lone product.
-    tile.streamed = pieces <= CLUSTER && (TILED || !DECODED && !schedule.experts);
+    tile.streamed = pieces <= CLUSTER && (TILED && !(EXP & 2) || !DECODED && !schedule.experts);
     return tile;
   }
 };
