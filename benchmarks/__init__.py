@@ -2,7 +2,7 @@
 
 What is measured    suites, problems, formats, router, ours, peers/
 How it is measured  timing, measure, ceilings
-Who runs when       run, workers, watchdog, machine, lazy
+Who runs when       run, workers, preload, watchdog, machine, lazy
 What comes out      report, tables, summary, docs
 
 Only the worker processes need torch and a GPU, so a saved run can be rendered anywhere.

@@ -103,7 +103,7 @@ def _try(row: Row, problem: Problem, options: Options, tolerance: float, trial: 
             raise WrongOutputError(f"relative error {error:.3g}, over {tolerance}")
     if row.ours:  # peers allocate theirs beforehand, where this cannot see it
         facts["scratch_bytes"] = _scratch_bytes(run)
-    return Variant(options, replay, facts, replay.burst() if trial else 0.0)
+    return Variant(options, replay, facts, replay.trial() if trial else 0.0)
 
 
 def _scratch_bytes(run: Run) -> int:

@@ -16,6 +16,7 @@ from benchmarks.problems import Output, Run, empty, randn, tensors
 
 FLUSH_BYTES = 256 << 20  # five times an H100's L2
 HEAVY_US = 300  # shorter runs, spaced by the flush, stay under the power cap
+REST_SECONDS = 0.2  # before 20 ms of heavy work
 
 
 @triton.jit
@@ -84,8 +85,16 @@ class Replay:
     def burst(self) -> float:
         """Median microseconds over 20 ms on a rested card, before the power cap slows it."""
         if self._once() > HEAVY_US:
-            time.sleep(0.2)
+            time.sleep(REST_SECONDS)
         return self._median(0.02)
+
+    def trial(self) -> float:
+        """Like `burst`, to rank variants: heavy work gets fewer replays, and less rest to match."""
+        if (first := self._once()) <= HEAVY_US:
+            return self._median(0.02)
+        seconds = max(0.005, 6 * first / 1e6)
+        time.sleep(REST_SECONDS * min(1, seconds / 0.02))
+        return self._median(seconds)
 
     def sustained(self) -> float:
         """Median microseconds once the clock has settled under the power cap."""

@@ -182,9 +182,9 @@ class _Process:
     """The parent's end of a process that runs one step at a time."""
 
     def __init__(self, log: Path) -> None:
-        # CUDA does not survive a fork, but the server only imports torch, once for all workers.
+        # CUDA does not survive a fork, but the server only imports, once for all workers.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch"])
+        context.set_forkserver_preload([f"{__package__}.preload"])
         self._log = log
         self._log.write_text("")
         self._pipe, theirs = context.Pipe()

@@ -19,8 +19,8 @@ def _stub(name: str, **members: Any) -> None:
     vars(module).update({"__path__": [], **members})
 
 
-def _plain_function(function: Any = None, **_: Any) -> Any:
-    """Stands in for SGLang's torch.library registration, which only torch.compile needs."""
+def plain_function(function: Any = None, **_: Any) -> Any:
+    """Stands in for a decorator that only torch.compile needs."""
     return function if callable(function) else lambda decorated: decorated
 
 
@@ -44,8 +44,8 @@ def sglang_root() -> Path:
     _stub("sglang.srt", __path__=[str(root / "srt")])
     _stub("sglang.srt.utils", **platform)
     _stub("sglang.srt.utils.device", **platform)
-    _stub("sglang.srt.utils.custom_op", register_custom_op=_plain_function)
-    _stub("sglang.srt.utils.patch_torch", register_fake_if_exists=_plain_function)
+    _stub("sglang.srt.utils.custom_op", register_custom_op=plain_function)
+    _stub("sglang.srt.utils.patch_torch", register_fake_if_exists=plain_function)
     _stub("sglang.srt.batch_invariant_ops", is_batch_invariant_mode_enabled=lambda: False)
     _stub("sglang.srt.layers.moe.utils", get_moe_padding_size=lambda _: 0)
     _stub("sgl_kernel.scalar_type", scalar_types=SimpleNamespace(float8_e4m3fn=None))
