@@ -1,9 +1,9 @@
 """Times cumoe beside its peers: `python -m benchmarks`. The method is in docs/performance.md.
 
-What is measured    suites, problems, formats, router, ours, peers/
+What is measured    suites/, problems, steps, formats, router, skews, ours, peers/
 How it is measured  timing, measure, ceilings
 Who runs when       run, workers, preload, watchdog, machine, lazy
-What comes out      report, tables, summary, docs
+What comes out      report, tables, summary, chart, docs
 
 Only the worker processes need torch and a GPU, so a saved run can be rendered anywhere.
 """

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks import docs, machine, report, run, summary, tables
+from benchmarks import chart, docs, machine, report, run, summary, tables
 from benchmarks.report import Results
 from benchmarks.suites import SUITES, family, select
 
@@ -25,7 +25,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--only", nargs="+", default=[], metavar="NAME", help="rows whose names contain one")
     add("--burst-only", action="store_true", help="leave out the sustained times")
     add("--json", type=Path, metavar="PATH", help="default: benchmarks/results/<card>.json")
-    add("--no-docs", action="store_true", help="leave docs/performance.md as it is")
+    add("--no-docs", action="store_true", help="leave docs/performance.md and its chart alone")
     add("--from-json", type=Path, metavar="PATH", help="time nothing: render this saved run")
     add("--compile-limit", type=float, metavar="S", help="for each cell; 240 s, cumoe 120 s")
     add("--turn-limit", type=float, default=30, metavar="S", help="for each cell's timing; 30 s")
@@ -52,6 +52,9 @@ def publish(shown: Mapping[str, Results], saved: Mapping[str, Results], write_do
         families = set(map(family, shown))
         changed = {name: results for name, results in saved.items() if family(name) in families}
         docs.rewrite(docs.PAGE, tables.render(changed))
+        if docs.CHARTED in changed:
+            svg = chart.render(docs.CHARTED, changed[docs.CHARTED])
+            docs.PAGE.with_suffix(".svg").write_text(svg, encoding="utf-8")
 
 
 def benchmark(args: argparse.Namespace) -> int:

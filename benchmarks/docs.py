@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+CHARTED = "deepseek-v3-fp8"  # the suite whose chart lies beside the page, under the same name
 
 
 def fill(text: str, name: str, table: str) -> str:
@@ -19,8 +21,12 @@ def fill(text: str, name: str, table: str) -> str:
 
 
 def rewrite(page: Path, tables: Mapping[str, str]) -> None:
-    """Fill in every table, or none if a marker is missing. Other tables stay as they are."""
+    """Fill in every table, or none if a marker is missing.
+
+    Other tables stay as they are, and a place that has never had one says so.
+    """
     text = page.read_text(encoding="utf-8")
-    for name, table in tables.items():
+    empty = re.findall(r"<!-- (\S+) -->\s*<!-- /\1 -->", text)
+    for name, table in {**dict.fromkeys(empty, "Not run."), **tables}.items():
         text = fill(text, name, table)
     page.write_text(text, encoding="utf-8")

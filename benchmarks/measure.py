@@ -13,7 +13,7 @@ from benchmarks import watchdog
 from benchmarks.problems import Problem, Run, random_weight, tensors
 from benchmarks.report import Record
 from benchmarks.suites import Options, Row, Suite
-from benchmarks.timing import Replay, warm_up
+from benchmarks.timing import Eager, Replay, warm_up
 
 HANG_SECONDS = 15  # launched work takes milliseconds, even on a GPU that all workers share
 
@@ -22,7 +22,7 @@ class Variant(NamedTuple):
     """One config of a row that has given a correct output."""
 
     options: Options
-    replay: Replay
+    timer: Replay | Eager
     facts: Record
     trial_us: float
 
@@ -65,7 +65,7 @@ def record(suite: Suite, row: Row, size: int, sustained: bool) -> Record:
     failures: list[str] = []
     for number, options in enumerate(variants, 1):
         try:
-            variant = _try(row, problem, options, suite.tolerance, trial=len(variants) > 1)
+            variant = _try(suite, row, problem, options, trial=len(variants) > 1)
         except WrongOutputError as error:
             failures.append(f"{options or ''} {error}".lstrip())
         except Exception:
@@ -75,11 +75,11 @@ def record(suite: Suite, row: Row, size: int, sustained: bool) -> Record:
             _finish_launches()
         else:
             best = variant if best is None or variant.trial_us < best.trial_us else best
-    found: Record = problem.work() | {"failures": failures}
+    found: Record = ({} if suite.on_host else problem.work()) | {"failures": failures}
     if best is not None:
-        found |= best.facts | {"options": best.options, "burst_us": best.replay.burst()}
+        found |= best.facts | {"options": best.options, "burst_us": best.timer.burst()}
         if sustained:
-            found["sustained_us"] = best.replay.sustained()
+            found["sustained_us"] = best.timer.sustained()
     return found
 
 
@@ -93,17 +93,17 @@ def _finish_launches() -> None:
         torch.cuda.synchronize()
 
 
-def _try(row: Row, problem: Problem, options: Options, tolerance: float, trial: bool) -> Variant:
+def _try(suite: Suite, row: Row, problem: Problem, options: Options, trial: bool) -> Variant:
     run = row.build(problem, options)
-    replay = Replay(run)
+    timer = Eager(run) if suite.on_host else Replay(run)
     facts: Record = {}
     if row.checked:
-        facts["error"] = error = problem.error(replay.output())
-        if not error <= tolerance:  # NaN fails too
-            raise WrongOutputError(f"relative error {error:.3g}, over {tolerance}")
-    if row.ours:  # peers allocate theirs beforehand, where this cannot see it
+        facts["error"] = error = problem.error(timer.output())
+        if not error <= suite.tolerance:  # NaN fails too
+            raise WrongOutputError(f"relative error {error:.3g}, over {suite.tolerance}")
+    if row.ours and not suite.on_host:  # peers allocate theirs beforehand, where this cannot see it
         facts["scratch_bytes"] = _scratch_bytes(run)
-    return Variant(options, replay, facts, replay.trial() if trial else 0.0)
+    return Variant(options, timer, facts, timer.trial() if trial else 0.0)
 
 
 def _scratch_bytes(run: Run) -> int:

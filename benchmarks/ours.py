@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 from torch import Tensor
 
 import cumoe
+from benchmarks import steps
 from benchmarks.problems import (
     HIDDEN_PEAK,
     INPUT_PEAK,
@@ -17,6 +19,7 @@ from benchmarks.problems import (
     Weight,
     per_weight,
 )
+from cumoe.values import view
 
 
 def _preset(name: str | None) -> cumoe.Format | None:
@@ -53,6 +56,11 @@ def _experts(
     )
 
 
+def _layer(p: Moe) -> cumoe.Experts:
+    scales = p.static_scale(INPUT_PEAK), p.static_scale(HIDDEN_PEAK)
+    return _experts(p.w13, p.w2, p.act_format, *scales)
+
+
 def _route(p: Moe) -> tuple[Tensor, Tensor]:
     return cumoe.route(
         p.logits,
@@ -71,9 +79,9 @@ def moe(p: Moe, architecture: int | None = None) -> Run:
     def limits() -> AbstractContextManager[object]:
         return nullcontext() if architecture is None else cumoe.limited_to(architecture)
 
-    x, scales = _input(p), (p.static_scale(INPUT_PEAK), p.static_scale(HIDDEN_PEAK))
+    x = _input(p)
     with limits():
-        experts = _experts(p.w13, p.w2, p.act_format, *scales)
+        experts = _layer(p)
 
     def run() -> Tensor:
         with limits():
@@ -83,19 +91,52 @@ def moe(p: Moe, architecture: int | None = None) -> Run:
     return run
 
 
+def routed_moe(p: Moe, native: bool) -> Run:
+    """`moe` alone, after the router. If `native`, it gets the same memory as CuPy arrays."""
+    arguments = _input(p), _layer(p), *_route(p)
+    given = map(view, arguments) if native else arguments
+    return partial(cumoe.moe, *given, expert_offset=p.first_expert)
+
+
 def routing(p: Moe) -> Run:
     """The router alone."""
     return lambda: _route(p)[1]
 
 
 def gemm(p: Gemm) -> Run:
-    a, w = _input(p), _weight(p.w)[0].packed()
-    return lambda: cumoe.matmul(a, w)
+    w = _weight(p.w)[0]
+    return partial(cumoe.matmul, _input(p), w.packed() if isinstance(w, cumoe.QArray) else w)
+
+
+def _parts(q: cumoe.QArray) -> tuple[Tensor, ...]:
+    return (q.data, q.scale) if q.outer_scale is None else (q.data, q.scale, q.outer_scale)
 
 
 def quantize(p: Quantize) -> Run:
-    def run() -> tuple[Tensor, ...]:
-        q = cumoe.quantize(p.x, _preset(p.format))
-        return (q.data, q.scale) if q.outer_scale is None else (q.data, q.scale, q.outer_scale)
+    return lambda: _parts(cumoe.quantize(p.x, _preset(p.format)))
+
+
+def _plan(p: steps.Step) -> cumoe.Plan:
+    return cumoe.plan(p.routing[1], len(p.local), expert_offset=p.local.start, capacity=p.capacity)
+
+
+def plan(p: steps.Plan) -> Run:
+    def run() -> tuple[Tensor, Tensor]:
+        order = _plan(p)
+        return order.groups.counts, order.rows
 
     return run
+
+
+def dispatch(p: steps.Dispatch) -> Run:
+    x, order = cumoe.QArray(p.x.data, p.x.scale, _preset(steps.FORMAT)), _plan(p)
+    return lambda: _parts(cumoe.dispatch(x, order))
+
+
+def activate(p: steps.Activate) -> Run:
+    (gate, up), groups, format = p.gate_up.chunk(2, -1), _plan(p).groups, _preset(steps.FORMAT)
+    return lambda: _parts(cumoe.activate(gate, up, cumoe.SWIGLU, groups=groups, format=format))
+
+
+def combine(p: steps.Combine) -> Run:
+    return partial(cumoe.combine, p.y, _plan(p), p.routing[0])

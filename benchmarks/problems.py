@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, wraps
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from benchmarks import formats
+from benchmarks import formats, skews
 from benchmarks.formats import FORMATS, Quantized
 from benchmarks.router import Router
 
@@ -22,6 +22,14 @@ DEVICE = "cuda"
 
 # What calibration would find as the largest input of each GEMM of a layer, rounded up.
 INPUT_PEAK, HIDDEN_PEAK = 8.0, 32.0
+
+
+class Problem(Protocol):
+    def error(self, out: Output) -> float:
+        """How far an output is from the right one."""
+
+    def work(self) -> dict[str, int]:
+        """The least `bytes` and `flops` that it takes, and any counts that describe it."""
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -105,6 +113,35 @@ def random_input(format: str | None, m: int, k: int) -> tuple[Tensor, Tensor | N
     return q.data, q.scale
 
 
+def local_ids(ids: Tensor, local: range) -> Tensor:
+    """Global expert ids as a rank sees them: -1 for another rank's."""
+    return (ids - local.start).where((ids >= local.start) & (ids < local.stop), -1)
+
+
+def random_logits(
+    tokens: int, router: Router, local: range, skew: str | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Logits and bias, redrawn until no token is near a tie and the rank has its share, +-2%.
+
+    The logits are normal, unless `skew` names a function of `skews`.
+    """
+
+    def draw(count: int) -> Tensor:
+        logits = randn(count, router.experts)
+        return logits if skew is None else getattr(skews, skew)(logits, local, router.top_k)
+
+    share = router.even_share(tokens, len(local))
+    spread = 0.01 if skew is None else 0  # a bias would move the loads that a skew sets
+    while True:
+        bias = spread * randn(router.experts) if router.groups > 1 else None
+        logits = draw(tokens)
+        while (tied := router.route(logits, bias)[2] < 1e-5).any():
+            logits[tied] = draw(int(tied.sum()))
+        rows = int((local_ids(router.route(logits, bias)[1], local) >= 0).sum())
+        if abs(rows - share) <= 0.02 * share:
+            return logits, bias
+
+
 @dataclass(frozen=True, eq=False)
 class Moe:
     """One rank's share of a SwiGLU MoE layer, from router logits to a BF16 [T, H] output."""
@@ -139,13 +176,13 @@ class Moe:
     @property
     def expected_rows(self) -> int:
         """Local rows under even routing: all that a peer may know when it picks its tiles."""
-        return -(-self.routes * self.local_experts // self.router.experts)
+        return self.router.even_share(self.tokens, self.local_experts)
 
     @cached_property
     def local_ids(self) -> Tensor:
         """[T, top_k] local expert ids, -1 for another rank's."""
-        ids = self.router.route(self.logits, self.bias)[1] - self.first_expert
-        return ids.where((ids >= 0) & (ids < self.local_experts), -1)
+        local = range(self.first_expert, self.first_expert + self.local_experts)
+        return local_ids(self.router.route(self.logits, self.bias)[1], local)
 
     @cached_property
     def counts(self) -> list[int]:
@@ -193,21 +230,17 @@ def random_moe(
     local: range | None = None,
     act_format: str | None = None,
     quantized_input: bool = False,
+    skew: str | None = None,
+    local_by_tokens: Mapping[int, range] | None = None,
     **weight_options: bool,
 ) -> Moe:
-    """Normal logits, redrawn until no token is near a tie and the rank has its share, +-2%."""
-    local = local or range(router.experts)
+    """The rank holds the experts `local`, by default all, unless `local_by_tokens` has others."""
+    local = (local_by_tokens or {}).get(tokens) or local or range(router.experts)
     w13 = random_weight(format, len(local), 2 * inner, hidden, **weight_options)
     w2 = random_weight(format, len(local), hidden, inner, **weight_options)
     x, x_scale = random_input(act_format if quantized_input else None, tokens, hidden)
-    while True:
-        bias = 0.01 * randn(router.experts) if router.groups > 1 else None
-        logits = randn(tokens, router.experts)
-        while (tied := router.route(logits, bias)[2] < 1e-5).any():
-            logits[tied] = randn(int(tied.sum()), router.experts)
-        moe = Moe(x, x_scale, logits, bias, w13, w2, router, local.start, act_format)
-        if abs(sum(moe.counts) - moe.expected_rows) <= 0.02 * moe.expected_rows:
-            return moe
+    logits, bias = random_logits(tokens, router, local, skew)
+    return Moe(x, x_scale, logits, bias, w13, w2, router, local.start, act_format)
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,6 +291,3 @@ class Quantize:
 
 def random_quantize(m: int, format: str, k: int) -> Quantize:
     return Quantize(random_input(None, m, k)[0], format)
-
-
-Problem = Moe | Gemm | Quantize

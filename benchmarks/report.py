@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+import statistics
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
-# One row at one size. Always: size, row, failures. Unless its worker was lost: bytes, flops. If a
-# variant was correct: options, burst_us and, where they apply, sustained_us, error, scratch_bytes.
+# One row at one size. Always: size, row, failures. Unless its worker was lost or it times the host:
+# bytes, flops. If a variant was correct: options, burst_us and, where they apply, sustained_us,
+# error, scratch_bytes.
 Record = dict[str, Any]
+
+# A figure taken across a suite's sizes: their mean, or each one's multiple of the first.
+Figure = Literal["geometric mean", "growth"]
 
 
 class RowEntry(TypedDict):
@@ -33,6 +38,7 @@ class Results:
     rows: list[RowEntry]  # what was asked for; `records` is what came back
     ceilings: dict[str, float] = field(default_factory=dict)
     records: list[Record] = field(default_factory=list)
+    figure: Figure | None = None
 
     def at(self, size: int) -> dict[str, Record]:
         """A column of a table: its records, by row name."""
@@ -82,6 +88,15 @@ class Results:
         """cumoe's error over the largest of the peers'."""
         errors = (record.get("error", 0) for record in self._compared(size, ours=False))
         return _ratio(self._our(size, "error"), max(errors, default=None))
+
+    def growth(self, size: int, key: str) -> float | None:
+        """One of cumoe's figures, over the same at the first size."""
+        return _ratio(self._our(size, key), self._our(self.sizes[0], key))
+
+    def mean(self, figure: Callable[[int], float | None]) -> float | None:
+        """The geometric mean of a figure, if every size has it."""
+        values = [value for value in map(figure, self.sizes) if value]
+        return statistics.geometric_mean(values) if len(values) == len(self.sizes) else None
 
     def our_failures(self) -> list[str]:
         """Where cumoe was asked to run and gave no correct output."""

@@ -20,6 +20,10 @@ class Router:
     keep_groups: int = 1
     scale: float = 1.0
 
+    def even_share(self, tokens: int, local_experts: int) -> int:
+        """The rows that these experts get if all get the same."""
+        return -(-tokens * self.top_k * local_experts // self.experts)
+
     def route(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Weights, expert ids, and each token's distance from a tie."""
         scores = logits.softmax(-1) if bias is None else logits.sigmoid()

@@ -34,10 +34,11 @@ def new_results(suites: Sequence[Suite], card: str) -> dict[str, Results]:
     versions = machine.versions(CREDITED)
     return {
         suite.name: Results(
-            card, versions, list(suite.sizes), suite.rate, suite.brief, [*map(_entry, suite.rows)]
+            card, versions, list(suite.sizes), suite.rate, suite.brief, [*map(_entry, suite.rows)],
+            figure=suite.figure,
         )
         for suite in suites
-    }
+    }  # fmt: skip
 
 
 def jobs(suites: Sequence[Suite], settings: Settings) -> list[Job]:
@@ -46,7 +47,7 @@ def jobs(suites: Sequence[Suite], settings: Settings) -> list[Job]:
     for suite in suites:
         rows = [row for row in suite.rows if not machine.missing(row.needs)]
         for size in suite.sizes:
-            for row in rows:
+            for row in (row for row in rows if size in row.sizes):
                 label = row.process.format(suite=suite.name, row=row.name)
                 cells.setdefault(label, []).append((suite, row, size))
     rates = sorted({suite.rate for suite in suites if suite.rate})

@@ -45,3 +45,5 @@ def _lines(suite: str, results: Results) -> Iterator[str]:
         ]
         remarks = [peer.get("row"), share and f"({share} of bandwidth)"]
         yield " ".join([*(f"{cell or '-':>5}" for cell in cells), *filter(None, remarks)])
+    if results.figure == "geometric mean" and (mean := results.mean(results.speed_ratio)):
+        yield f"geometric mean of peer over cumoe: {mean:.3f}"

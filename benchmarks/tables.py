@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 from benchmarks.report import Record, Results, RowEntry
 from benchmarks.suites import SUITES, family
@@ -73,24 +74,27 @@ def _table(name: str, results: Results) -> list[Line]:
         *_lines(results, _problem_cells),
         *(_row_line(results, row) for row in results.rows if not row["missing"]),
         *_lines(results, _comparison_cells),
+        *(_lines(results, _growth_cells) if results.figure == "growth" else []),
     ]
 
 
 def _overview(name: str, suites: Mapping[str, Results]) -> list[Line]:
     """A line for each suite and size, without the columns that would be empty."""
-    lines = [
-        {name: suite.rpartition("/")[2]} | _overview_cells(results, size)
-        for suite, results in suites.items()
-        for size in results.sizes
-    ]
-    labels = [label for label in lines[0] if any(line[label] for line in lines)]
-    return [labels, *([line[label] for label in labels] for line in lines)]
+    lines: list[dict[str, str]] = []
+    for suite, results in suites.items():
+        member = suite.partition("/")[2]
+        lines += ({name: member} | _overview_cells(results, size) for size in results.sizes)
+        if results.figure == "geometric mean":
+            lines.append({name: member} | _mean_cells(results))
+    labels = [label for label in lines[0] if any(line.get(label) for line in lines)]
+    return [labels, *([line.get(label, "") for label in labels] for line in lines)]
 
 
 def _overview_cells(results: Results, size: int) -> dict[str, str]:
     ours, peer = results.ours(size), results.fastest_peer(size)
     failed = [row for row, record in results.at(size).items() if "burst_us" not in record]
-    unfinished = ", ".join(f"{row} failed" for row in failed if row != (ours or {}).get("row"))
+    peers = [f"{peer['row']}: {time_cell(peer)}"] if peer else []
+    peers += (f"{row} failed" for row in failed if row != (ours or {}).get("row"))
     return {
         "tokens": str(size),
         "floor": microseconds(results.floor_us(size)),
@@ -98,9 +102,25 @@ def _overview_cells(results: Results, size: int) -> dict[str, str]:
         "cumoe / floor": number(results.floor_ratio(size), ".2f"),
         "of read bandwidth": number(results.bandwidth_share(size), ".0%"),
         "rel. L2 error": number((ours or {}).get("error"), ".4f"),
-        "fastest peer": f"{peer['row']}: {time_cell(peer)}" if peer else unfinished,
-        "**fastest peer / cumoe**": _speed_cell(results, size),
+        "fastest peer": ", ".join(peers),
+        "**fastest peer / cumoe**": _speed_cell(partial(results.speed_ratio, size)),
         "cumoe error / largest peer error": number(results.error_ratio(size), ".2f"),
+    }
+
+
+def _mean_cells(results: Results) -> dict[str, str]:
+    def mean_time(record_at: Callable[[int], Record | None]) -> str:
+        return microseconds(results.mean(lambda size: (record_at(size) or {}).get("burst_us")))
+
+    return {
+        "tokens": "geometric mean",
+        "floor": microseconds(results.mean(results.floor_us)),
+        "cumoe": mean_time(results.ours),
+        "cumoe / floor": number(results.mean(results.floor_ratio), ".2f"),
+        "fastest peer": mean_time(results.fastest_peer),
+        "**fastest peer / cumoe**": _speed_cell(
+            lambda key: results.mean(partial(results.speed_ratio, key=key))
+        ),
     }
 
 
@@ -122,15 +142,23 @@ def _problem_cells(results: Results, size: int) -> dict[str, str]:
 def _comparison_cells(results: Results, size: int) -> dict[str, str]:
     scratch = (results.ours(size) or {}).get("scratch_bytes")
     return {
-        "**fastest peer / cumoe**": _speed_cell(results, size),
+        "**fastest peer / cumoe**": _speed_cell(partial(results.speed_ratio, size)),
         "cumoe / floor": number(results.floor_ratio(size), ".2f"),
         "cumoe error / largest peer error": number(results.error_ratio(size), ".2f"),
         "cumoe scratch, MB": "" if scratch is None else f"{scratch / 1e6:.1f}",
     }
 
 
-def _speed_cell(results: Results, size: int) -> str:
-    burst, sustained = (results.speed_ratio(size, key) for key in ("burst_us", "sustained_us"))
+def _growth_cells(results: Results, size: int) -> dict[str, str]:
+    keys = {"burst time": "burst_us", "sustained time": "sustained_us", "scratch": "scratch_bytes"}
+    return {
+        f"{label} / that at {results.sizes[0]}": number(results.growth(size, key), ".2f")
+        for label, key in keys.items()
+    }
+
+
+def _speed_cell(ratio_of: Callable[[str], float | None]) -> str:
+    burst, sustained = ratio_of("burst_us"), ratio_of("sustained_us")
     if burst is None:
         return ""
     return f"**{burst:.3f}**" + ("" if sustained is None else f" / {sustained:.3f}")
@@ -162,7 +190,7 @@ def _machine(results: Results) -> str:
 def _floor(results: Results) -> str:
     ceilings = {"GB/s": results.gb_s, "TFLOP/s": results.tflops}
     used = " and ".join(f"{value:.0f} {unit}" for unit, value in ceilings.items() if value)
-    return f"The floor uses {used}." if used else ""
+    return f"The floor uses {used}." if used and any(map(results.floor_us, results.sizes)) else ""
 
 
 def _burst_only(results: Results) -> str:

@@ -1,4 +1,4 @@
-"""GPU time of a callable under CUDA-graph replay, with a cold L2 cache."""
+"""The time of a callable: on the GPU, under CUDA-graph replay with a cold L2, or on the host."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -86,27 +87,55 @@ class Replay:
         """Median microseconds over 20 ms on a rested card, before the power cap slows it."""
         if self._once() > HEAVY_US:
             time.sleep(REST_SECONDS)
-        return self._median(0.02)
+        return _median(self._once, 0.02)
 
     def trial(self) -> float:
         """Like `burst`, to rank variants: heavy work gets fewer replays, and less rest to match."""
         if (first := self._once()) <= HEAVY_US:
-            return self._median(0.02)
+            return _median(self._once, 0.02)
         seconds = max(0.005, 6 * first / 1e6)
         time.sleep(REST_SECONDS * min(1, seconds / 0.02))
-        return self._median(seconds)
+        return _median(self._once, seconds)
 
     def sustained(self) -> float:
         """Median microseconds once the clock has settled under the power cap."""
         if self._once() < HEAVY_US:
-            return self._median(0.05)
-        self._median(0.2)
-        return self._median(0.3)
+            return _median(self._once, 0.05)
+        _median(self._once, 0.2)
+        return _median(self._once, 0.3)
 
-    def _median(self, seconds: float) -> float:
-        self._once()
-        times: list[float] = []
-        deadline = time.perf_counter() + seconds
-        while len(times) < 5 or time.perf_counter() < deadline:
-            times.append(self._once())
-        return statistics.median(times)
+
+class Eager:
+    """The host's time in a call of `run`. The GPU is idle before it, and is not waited for."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def _once(self) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        self._run()
+        return (time.perf_counter() - start) * 1e6
+
+    def output(self) -> Tensor:
+        """What a call returns, as a tensor. CuPy's BF16 crosses DLPack as integers."""
+        out: Any = self._run()
+        torch.cuda.synchronize()
+        if isinstance(out, Tensor):
+            return out
+        return torch.from_dlpack(out.view("int16")).view(torch.bfloat16)
+
+    def burst(self) -> float:
+        """Median microseconds over 0.2 s. No power cap comes into it."""
+        return _median(self._once, 0.2)
+
+    trial = sustained = burst
+
+
+def _median(once: Callable[[], float], seconds: float) -> float:
+    once()
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < 5 or time.perf_counter() < deadline:
+        times.append(once())
+    return statistics.median(times)

@@ -5,6 +5,7 @@ A task that raises, crashes or hangs is lost, and a new process takes over the r
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import signal
@@ -72,8 +73,15 @@ Event = Ready | Result | Lost
 def run_jobs(jobs: Sequence[Job], gigabytes: float) -> Generator[Event]:
     """A `Result` or a `Lost` for every task. Closing the generator stops every process.
 
-    As many jobs prepare at once as fit in `gigabytes`.
+    As many jobs prepare at once as fit in `gigabytes`. If the processes that wait for their turns
+    would take over half of that, the jobs go in equal rounds.
     """
+    rounds = math.ceil(len(jobs) * CONTEXT_GIGABYTES / (gigabytes / 2))
+    for i in range(rounds):
+        yield from _round(jobs[i * len(jobs) // rounds : (i + 1) * len(jobs) // rounds], gigabytes)
+
+
+def _round(jobs: Sequence[Job], gigabytes: float) -> Generator[Event]:
     with TemporaryDirectory() as folder:
         workers = [_Worker(job, Path(folder, f"{i}.log")) for i, job in enumerate(jobs)]
         try:

@@ -3,17 +3,19 @@
 import ast
 import faulthandler
 import os
+import re
 import subprocess
 import sys
 import time
 from functools import partial
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 import cumoe
 from benchmarks import __main__ as cli
-from benchmarks import docs, machine, run, summary, tables
+from benchmarks import chart, docs, machine, run, summary, tables
 from benchmarks.report import card_slug, load, save
 from benchmarks.suites import SUITES, family, select
 from benchmarks.workers import Job, Lost, Ready, Result, Step, Task, run_jobs
@@ -142,11 +144,67 @@ def test_a_table_says_if_it_has_no_sustained_times(report):
     assert "Burst times only." in tables.render(report)[SUITE]
 
 
-def test_the_docs_show_the_saved_run(tmp_path):
-    copy = tmp_path / "performance.md"
-    copy.write_bytes(docs.PAGE.read_bytes())
-    docs.rewrite(copy, tables.render(load(cli.RESULTS / "h100.json")))
-    assert copy.read_text("utf-8") == docs.PAGE.read_text("utf-8")
+def test_a_brief_table_names_a_peer_that_failed_beside_the_fastest(all_peers):
+    report = filled(["quantize/FP8_GROUP"])
+    report["quantize/FP8_GROUP"].records[1] = record("SGLang", 8192)
+    assert "Humming: 250, SGLang failed" in cells(report, "quantize")["FP8_GROUP"]
+
+
+def test_the_geometric_mean_needs_every_workload(all_peers):
+    name = "flashinfer-bench"
+    report = filled([name], [1, 7])
+    report[name].records = [
+        record("cumoe", 1, 100),
+        record("cumoe", 7, 400),
+        record("SGLang Triton", 1, 400),
+        record("SGLang Triton", 7, 900),
+        record("Humming indexed", 7, 400),
+    ]
+    mean = ["100", "200", "2.00", "400", "**2.000** / 2.000"]
+    assert cells(report, name)["geometric mean"] == mean
+    assert summary.render(report).endswith("2.000")
+    del report[name].records[1]
+    assert cells(report, name)["geometric mean"] == ["100", "", "", "400", ""]
+
+
+def test_growth_is_against_the_first_size():
+    report = filled(["tenfold"])
+    report["tenfold"].records = [
+        record("cumoe", 14107, 100, 110, scratch_bytes=200),
+        record("cumoe", 141070, 1050, 1210, scratch_bytes=1900),
+    ]
+    lines = cells(report, "tenfold")
+    figures = [
+        lines[f"{of} / that at 14107"][1] for of in ("burst time", "sustained time", "scratch")
+    ]
+    assert figures == ["10.50", "11.00", "9.50"]
+
+
+def test_the_chart_has_the_whole_jobs_and_the_floor_on_logarithmic_axes(report):
+    svg = ElementTree.fromstring(chart.render(SUITE, report[SUITE]))
+    texts = {node.text: node for node in svg if node.text}
+    assert list(texts)[-4:] == ["cumoe", "DeepGEMM masked", "DeepGEMM mega", "floor"]
+    x1, y1, x2, y2 = re.findall(r"[\d.]+", svg[-1].get("d"))  # cumoe: 40 us, then 800
+    assert [x1, x2] == [texts[size].get("x") for size in ("1", "512")]
+    level = {tick: float(texts[str(tick)].get("y")) for tick in (50, 1000)}
+    assert float(y1) - float(y2) == pytest.approx(level[50] - level[1000], abs=0.2)
+    assert float(y1) > level[50] > float(y2) > level[1000]
+
+
+def test_the_docs_show_the_saved_run_and_nothing_else(page):
+    committed = ROOT / "docs" / page.name
+    page.write_text(
+        re.sub(r"(<!-- (\S+) -->).*?(<!-- /\2 -->)", r"\1\3", page.read_text(), flags=re.S)
+    )
+    assert cli.main(["--from-json", str(cli.RESULTS / "h100.json")]) == 0
+    for suffix in (".md", ".svg"):
+        assert page.with_suffix(suffix).read_text() == committed.with_suffix(suffix).read_text()
+
+
+def test_a_place_with_no_table_says_not_run(page):
+    page.write_text("<!-- a --><!-- /a --> <!-- b -->kept<!-- /b --> <!-- c --><!-- /c -->")
+    docs.rewrite(page, {"c": "new"})
+    assert re.sub("<.*?>", " ", page.read_text()).split() == ["Not", "run.", "kept", "new"]
 
 
 def test_summary_has_a_line_a_size_and_groups_failures(report):
@@ -161,7 +219,7 @@ def test_summary_has_a_line_a_size_and_groups_failures(report):
 
 
 def test_summary_of_everything_is_short(all_peers):
-    assert len(summary.render(filled([]))) < 5000
+    assert len(summary.render(filled([]))) < 9000
 
 
 def test_missing_peer_gets_a_note_and_no_job(report):
@@ -175,7 +233,11 @@ def test_missing_peer_gets_a_note_and_no_job(report):
 def test_every_cell_is_in_one_job_and_only_the_rates_in_use_are_measured(all_peers):
     ceilings, *jobs = run.jobs(select([], [], []), run.Settings())
     wanted = [
-        (s.name, row.name, size) for s in SUITES.values() for row in s.rows for size in s.sizes
+        (s.name, row.name, size)
+        for s in SUITES.values()
+        for row in s.rows
+        for size in s.sizes
+        if size in row.sizes
     ]
     assert sorted(task.key for job in jobs for task in job.tasks) == sorted(wanted)
     assert [task.key for task in ceilings.tasks] == ["read", "bf16", "fp8"]
@@ -206,6 +268,8 @@ def test_every_preset_has_a_quantizer_suite():
 def test_suite_is_well_formed(suite):
     assert len({row.name for row in suite.rows}) == len(suite.rows)
     assert [row.name for row in suite.rows if row.ours and row.compared] == ["cumoe"]
+    if peers := [row for row in suite.rows if not row.ours]:
+        assert all(any(size in row.sizes for row in peers) for size in suite.sizes)
     assert all(row.checked for row in suite.rows if row.compared)
     assert "TABLE" in docs.fill(docs.PAGE.read_text(encoding="utf-8"), family(suite.name), "TABLE")
     paths = [path for row in suite.rows for path in (row.function, row.variants)]
@@ -223,23 +287,83 @@ def small_problem(monkeypatch):
     monkeypatch.setattr(problems, "DEVICE", "cpu")
     sides = {"hidden": 256, "inner": 128, "n": 128, "k": 256}
 
-    def make(suite):
+    def make(suite, size=128):
         smaller = {name: sides[name] for name in sides.keys() & suite.problem.keywords.keys()}
-        return suite.problem(128, **({} if family(suite.name) == "quantize" else smaller))
+        return suite.problem(size, **({} if family(suite.name) == "quantize" else smaller))
 
     yield make
     problems.random_weight.cache_clear()
 
 
-@pytest.mark.parametrize("suite", SUITES.values(), ids=SUITES)
+ON_GPU_CLOCK = {name: suite for name, suite in SUITES.items() if not suite.on_host}
+
+
+@pytest.mark.parametrize("suite", ON_GPU_CLOCK.values(), ids=ON_GPU_CLOCK)
 def test_cumoe_on_the_cpu_agrees_with_the_benchmarks_reference(small_problem, suite):
     problem, row = small_problem(suite), suite.rows[0]
     out = row.build(problem, *row.options(problem))()
-    assert 0 < problem.error(out) <= suite.tolerance
-    if suite.rate is None:
+    error = problem.error(out)
+    assert 0 < error <= suite.tolerance or error == suite.tolerance == 0
+    assert problem.work()["bytes"] > 0
+    if family(suite.name) == "quantize":
         passes = 2 if suite.name.endswith(("FP8_TENSOR", "NVFP4")) else 1
         moved = passes * problem.x.nbytes + out[0].nbytes + out[1].nbytes
         assert problem.work()["bytes"] == moved
+
+
+@pytest.mark.parametrize("suite", select(["steps"], [], []), ids=lambda s: s.name)
+def test_a_step_with_its_rows_out_of_place_is_wrong(small_problem, suite):
+    problem = small_problem(suite)
+    out = suite.rows[0].build(problem, {})()
+    moved = (out[0], out[1].roll(1, 0)) if isinstance(out, tuple) else out.roll(1, 0)
+    assert not problem.error(moved) <= suite.tolerance
+
+
+def test_a_plan_may_order_an_experts_rows_but_not_share_one(small_problem):
+    problem = small_problem(SUITES["steps/plan"])
+    rows, first = problem.rows, int(problem.counts.argmax()) * problem.capacity
+    shared = rows.where(rows != first + 1, first)
+    assert problem.error((problem.counts, shared.where(rows != first, first + 1))) == 0
+    assert problem.error((problem.counts, shared)) > 0
+    assert problem.error((problem.counts + 1, rows)) > 0
+
+
+@pytest.mark.parametrize("name", ["deepseek-real", "granite-real"])
+def test_real_skew_has_granites_loads(small_problem, name):
+    problem = small_problem(SUITES[f"skewed/{name}"], 8192)
+    from benchmarks.skews import GRANITE_LOADS
+
+    shares = [count / sum(problem.counts) for count in problem.counts]
+    assert shares == pytest.approx([load / 8192 for load in GRANITE_LOADS], abs=0.01)
+
+
+@pytest.mark.parametrize("size", [1, 901])
+@pytest.mark.parametrize(("name", "hot"), [("deepseek-one-expert", 1), ("granite-same-experts", 8)])
+def test_the_worst_skew_has_every_token_on_the_same_experts(small_problem, name, hot, size):
+    assert small_problem(SUITES[f"skewed/{name}"], size).counts == [size] * hot + [0] * (32 - hot)
+
+
+def test_workloads_are_seeded_and_have_their_own_ranks(small_problem):
+    suite = SUITES["flashinfer-bench"]
+    assert len(suite.sizes) == 19
+    assert [small_problem(suite, size).first_expert for size in (7, 14, 16)] == [192, 0, 224]
+    assert small_problem(suite, 7).logits.equal(small_problem(suite, 7).logits)
+
+
+@pytest.mark.parametrize(("name", "module"), [("cupy", "numpy"), ("torch", "torch")])
+def test_host_time_is_of_a_checked_call_and_has_no_floor(small_problem, monkeypatch, name, module):
+    suite = SUITES[f"host-time/{name}"]
+    problem, row = small_problem(suite, 1), suite.rows[0]
+    assert type(row.build(problem, *row.variants)()).__module__ == module
+    pytest.importorskip("triton")
+    from benchmarks import measure
+
+    monkeypatch.setattr(measure, "_problem", lambda *_: problem)
+    monkeypatch.setattr("torch.cuda.synchronize", lambda: None)
+    found = measure.record(suite, row, 1, sustained=False)
+    assert found["burst_us"] > 1
+    assert 0 < found["error"] <= suite.tolerance
+    assert "bytes" not in found
 
 
 @pytest.mark.parametrize(
@@ -409,3 +533,9 @@ def test_jobs_prepare_side_by_side_only_if_they_fit(gigabytes, order):
     jobs = [job("slow", slow, gigabytes=10), job("quick", good("quick", "b"))]
     events = list(run_jobs(jobs, gigabytes))
     assert [event.label for event in events if isinstance(event, Ready)] == order
+
+
+def test_jobs_go_in_rounds_if_their_processes_would_crowd_the_card():
+    jobs = [job(str(number), good(number, "a"), gigabytes=0) for number in range(4)]
+    kinds = [type(event) for event in run_jobs(jobs, 3)]
+    assert kinds == [Ready, Ready, Result, Result] * 2

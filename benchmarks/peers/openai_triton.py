@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from benchmarks.peers import glue
 from benchmarks.problems import Moe, Run, Weight, empty, per_weight
+from benchmarks.router import Router
 
 # The package imports itself by its top-level name.
 sys.path.insert(0, str(distribution("vllm").locate_file("vllm/third_party")))
@@ -28,7 +29,8 @@ from triton_kernels.tensor_details import layout
 Config = dict[str, Any]
 
 # By format and tokens: the tile height and each GEMM's arguments to `_flags`. These are the best
-# of about 20 configs for each GEMM, on an H100 at the suites' shapes, and a few neighbours.
+# of about 20 configs for each GEMM, on an H100 at Qwen3-30B's and GPT-OSS's shapes, and a few
+# neighbours.
 TUNED: dict[str, dict[int, list[tuple[int, Config, Config]]]] = {
     "bf16": {
         1: [
@@ -87,6 +89,7 @@ TUNED: dict[str, dict[int, list[tuple[int, Config, Config]]]] = {
         ],
     },
 }  # fmt: skip
+TUNED_ROUTERS = {"bf16": Router(128, 8), "mxfp4": Router(32, 4)}
 
 
 @triton.jit
@@ -218,11 +221,15 @@ def _matmul(flags: opt_flags.OptFlags, x: Tensor, w: Any, *routes: Any, **option
 
 
 def candidates(p: Moe) -> list[dict[str, Any]]:
-    """The tuned tiles for the nearest size, with each way of combining."""
-    table = TUNED[p.w13.format]
+    """The tiles tuned for as many rows an expert, or for the next fewer and more; each combine."""
+    table, tuned_for = TUNED[p.w13.format], TUNED_ROUTERS[p.w13.format]
+    tokens = p.routes * tuned_for.experts / (p.router.experts * tuned_for.top_k)
+    below = max((size for size in table if size <= tokens), default=min(table))
+    above = min((size for size in table if size >= tokens), default=max(table))
     return [
         {"tile": tile, "up": up, "down": down, "combine": combine}
-        for tile, up, down in table[min(table, key=lambda tokens: abs(tokens - p.tokens))]
+        for size in sorted({below, above})
+        for tile, up, down in table[size]
         for combine in ("gather", "sum", "own")
     ]
 

@@ -15,14 +15,15 @@ from benchmarks.problems import Moe, Run, Weight, empty, per_weight
 
 Config = dict[str, int]
 
-# SGLang's tuned tables and the number of experts each was tuned for. It has no H100 table for a
-# DeepSeek-V3 rank, so the nearest H200 table stands in.
+# SGLang's tuned tables by format and I, and the number of experts each was tuned for. It has no
+# H100 tables for DeepSeek-V3's ranks, so the nearest H200 tables stand in.
+H200_FP8 = "device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128, 128]"
 TABLES = {
-    "bf16": ("triton_3_7_1/E=128,N=768,device_name=NVIDIA_H100_80GB_HBM3", 128),
-    "fp8_block": (
-        "triton_3_8_0/E=36,N=2048,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128, 128]",
-        36,
-    ),
+    "bf16": {768: ("triton_3_7_1/E=128,N=768,device_name=NVIDIA_H100_80GB_HBM3", 128)},
+    "fp8_block": {
+        256: (f"triton_3_5_1/E=257,N=256,{H200_FP8}", 257),
+        2048: (f"triton_3_8_0/E=36,N=2048,{H200_FP8}", 36),
+    },
 }
 
 
@@ -34,7 +35,8 @@ def _tuned(table: str, tokens: float) -> Config:
 
 def candidates(p: Moe) -> list[dict[str, Any]]:
     """The tuned configs for equal, half and twice the rows an expert, and a few neighbours."""
-    table, table_experts = TABLES[p.w13.format]
+    tables = TABLES[p.w13.format]
+    table, table_experts = tables[min(tables, key=lambda inner: abs(inner - p.w2.shape[2]))]
     tokens = p.tokens * table_experts / p.router.experts
     found: list[dict[str, Any]] = []
     for factor in (1, 0.5, 2):
