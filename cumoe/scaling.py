@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any, TypeAlias
 
 from . import packing
-from .formats import FP32, ceil_div
+from .formats import FP32, UINT8, ceil_div
 from .interop.dlpack import Array
 
 QArray: TypeAlias = Any
@@ -44,6 +44,8 @@ def with_gemm_scales(q: QArray) -> QArray:
     """The same values, with scales as their `Scaling` needs them."""
     if scaling_of(q) == Scaling.TABLE:
         q = _refined(q)
+        if (q.format.element, q.format.scale) == ("e2m1", "e8m0") and not q.tiled:
+            q = _lowered(q)
     outer = None if q.outer_scale is None else packing.float32(q.outer_scale)
     if scaling_of(q) == Scaling.TABLE:
         zero = None if q.zero is None else _column_major(q.zero)
@@ -71,6 +73,16 @@ def _refined(q: QArray) -> QArray:
 
     zero = None if q.zero is None else repeat(q.zero)
     return replace(q, scale=repeat(q.scale), zero=zero, format=replace(q.format, block=(1, group)))
+
+
+def _lowered(q: QArray) -> QArray:
+    """With each row's largest power of two in the outer scale, so that FP8 can hold the others."""
+    tops = q.scale.max(-1, keepdims=True).clip(1, None)
+    scale = (q.scale.astype("int16") - tops + 127).clip(0, None).astype(UINT8)
+    outer = (tops.astype("uint32") << 23).view(FP32)
+    if q.outer_scale is not None:
+        outer = outer * packing.float32(q.outer_scale)
+    return replace(q, scale=scale, outer_scale=outer)
 
 
 def _column_major(x: Array) -> Array:

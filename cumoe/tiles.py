@@ -1,23 +1,27 @@
 """The shapes of the GEMM's tiles, and the choice among them. Nothing here touches a GPU."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
-from .formats import BF16, E2M1, E4M3, E5M2, FP32, INT8, UINT4, DType, ceil_div
+from .formats import BF16, E2M1, E4M3, E5M2, FP32, INT8, UINT4, DType, ceil_div, round_up
 from .scaling import Scaling
 
 HALF_ROWS = 128
 """A tile has two halves of this many weight rows."""
+
+UNIT_FEATURES = 16
+"""A thin tile with no gate takes so many at a time."""
 
 WHOLE_ROW = 2**30
 """The columns of a scale's group, where it spans K."""
 
 _SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 _MAX_STAGES = 8
+_LARGEST_TEAM = 8
 
 
 class Gpu(NamedTuple):
@@ -83,6 +87,10 @@ class Operands(NamedTuple):
         return 64 if self.weight_bits < 8 * self.token.itemsize else 128
 
     @property
+    def step_columns(self) -> int:
+        return self.weight_bytes * 8 // self.weight_bits
+
+    @property
     def plain_fp8(self) -> bool:
         """FP8 on both sides, with no scale for each row and step."""
         return {self.token, self.weight} <= {E4M3, E5M2} and self.scaling != Scaling.TABLE
@@ -90,13 +98,13 @@ class Operands(NamedTuple):
     def promoted(self, gpu: Gpu) -> bool:
         """Whether products leave the tensor core after each step, to be scaled and added.
 
-        Those of FP8 do, since its accumulator keeps only about 14 bits, unless the weights are
-        MXFP4, which takes enough registers and instructions to decode. Those of INT8 do if their
+        Those of FP8 do, since its accumulator keeps only about 14 bits, unless the weights have
+        4 bits, which take enough registers and instructions to decode. Those of INT8 do if their
         scales change along K.
         """
         if self.token.itemsize == 2:
             return False
-        whole = self.weight == E2M1 or (self.token == INT8 and self.scaling == Scaling.NONE)
+        whole = self.weight_bits == 4 or (self.token == INT8 and self.scaling == Scaling.NONE)
         return not (whole and gpu.hopper) or self.token_groups
 
 
@@ -106,11 +114,13 @@ class Tile(NamedTuple):
         rows: The most token rows in a tile. Narrower loops run those with fewer.
         cluster: The blocks that share each load of weights.
         max_splits: The most blocks that may share one tile's K.
+        team: The blocks of a cluster that share every tile's K, in place of such splits.
     """
 
     rows: int
     cluster: int = 1
     max_splits: int = 4
+    team: int = 1
 
     @property
     def thin(self) -> bool:
@@ -121,13 +131,21 @@ class Tile(NamedTuple):
         """The token rows in one TMA load."""
         return 8 if self.rows <= 32 else math.gcd(self.rows, 32)
 
+    def jobs(self, matrices: int, rows: int, features: int) -> int:
+        """The tiles of a batch, or the units of a thin one."""
+        width = UNIT_FEATURES if self.thin else 2 * HALF_ROWS
+        return matrices * ceil_div(rows, self.rows) * ceil_div(features, width)
+
     def most_pieces(self, rows: int, experts: int) -> int:
         """The most tiles' worth of rows that any division of `rows` among the experts makes."""
         return ceil_div(rows, self.rows) + min(experts, rows)
 
 
-THIN_ROWS = 4
+THIN_ROWS = 16
 """Tiles of so many rows or fewer are for kernels_cu/gemv.cu, and all others for gemm.cu."""
+
+FEW_ROWS = 4
+"""The most in a thin tile, unless it has a team."""
 
 NARROW = Tile(rows=32, max_splits=8)
 
@@ -143,17 +161,19 @@ class Pipeline(NamedTuple):
 @cache
 def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
     """The deepest that fits. It sizes `Shared` in kernels_cu/gemm/pipeline.cuh, which checks."""
-    columns = operands.weight_bytes * 8 // operands.weight_bits
+    columns = operands.step_columns
     table = 2 * HALF_ROWS * max(columns // operands.group, 1)
     stage = 2 * HALF_ROWS * operands.weight_bytes + tile.rows * columns * operands.token.itemsize
     stage += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
     stage += 16 if operands.zero is None else table * operands.zero.itemsize
-    staging_rows = 64 if gpu.hopper and 64 <= tile.rows <= 128 else 32
+    staging_rows = 64 if gpu.hopper and 64 <= tile.rows <= 128 and tile.team == 1 else 32
+    inbox = round_up(tile.rows, 8 * tile.team) * 2 * HALF_ROWS * 4 if tile.team > 1 else 16
     token_scales = 16 * 4 * (tile.rows + 4 if operands.token.itemsize == 1 else 1)
-    queue_and_barriers = 1056
-    fixed = staging_rows * 256 + token_scales + queue_and_barriers
-    # A narrow tile is slow to decode, and a deeper queue only delays its first step.
-    most = 4 if tile == NARROW and operands.weight_bytes == 64 else _MAX_STAGES
+    queue_and_barriers = 1072
+    factors_and_biases = 2 * 2 * HALF_ROWS * 4
+    fixed = staging_rows * 256 + inbox + token_scales + factors_and_biases + queue_and_barriers
+    # With so few steps that are slow to decode, a deeper queue only delays the first.
+    most = 4 if tile.team > 1 and operands.weight_bytes == 64 else _MAX_STAGES
     stages = min((gpu.shared_bytes - fixed) // stage, most)
     return Pipeline(stages, staging_rows, fixed + stages * stage)
 
@@ -161,29 +181,44 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
 class ThinPipeline(NamedTuple):
     """The same for kernels_cu/gemv.cu. Its tokens come after `fixed_bytes`."""
 
+    rows: int
     warps: int
+    gang: int
     depth: int
+    units: int
+    step_columns: int
     fixed_bytes: int
 
+    def shared_bytes(self, tile: Tile, columns: int) -> int:
+        """It sizes `StagedTokens` in kernels_cu/gemv/tokens.cuh."""
+        steps = ceil_div(ceil_div(columns, self.step_columns), tile.team)
+        spans = ceil_div(steps * self.step_columns, 256)
+        return self.fixed_bytes + spans * 2 * self.rows * 4 + tile.rows * (spans * 512 + 16)
 
-@cache
-def thin_pipeline(operands: Operands, gpu: Gpu) -> ThinPipeline:
+
+GANG, WARPS, DEPTH = 4, 0, 0
+
+
+def thin_pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> ThinPipeline:
     """The rings take a third of the memory, so that the next kernel's fit beside them."""
-    tiled = operands.weight_bits == 4
-    warps = 16 if tiled else 8
-    table = 16 * max(min(128, 1024 // operands.weight_bits) // operands.group, 1)
-    step = 1024 if tiled else 2048
+    rows = max(1 << (tile.rows - 1).bit_length(), FEW_ROWS)
+    warps, gang, step = (16, 1, 1024) if operands.weight_bits == 4 else (8, GANG, 2048)
+    warps = WARPS or warps
+    columns = step // 2 // operands.weight_bits
+    table = 16 * max(columns // operands.group, 1)
     step += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
     step += 16 if operands.zero is None else table * operands.zero.itemsize
-    depth = max(gpu.shared_bytes // 3 // (warps * step), 2)
-    sums_and_amaxes = (32 + warps) * THIN_ROWS * 64 + THIN_ROWS * warps * 4
-    return ThinPipeline(warps, depth, warps * depth * step + sums_and_amaxes)
+    depth = DEPTH or max(gpu.shared_bytes // 3 // (warps * step), 2)
+    units = 1 if tile.team > 1 else 32 // min(gang, 3)
+    inbox = tile.team * rows * 64 + 16
+    sums_and_amaxes = (units * gang + warps) * rows * 64 + rows * warps * 4
+    fixed = warps * depth * step + sums_and_amaxes + inbox
+    return ThinPipeline(rows, warps, gang, depth, units, columns, fixed)
 
 
-def thin_token_bytes(rows: int, columns: int) -> int:
-    """It sizes `StagedTokens` in kernels_cu/gemv/tokens.cuh."""
-    spans = ceil_div(columns, 256)
-    return spans * 2 * THIN_ROWS * 4 + rows * (spans * 512 + 16)
+def _fits_thinly(tile: Tile, operands: Operands, columns: int, gpu: Gpu) -> bool:
+    shared = thin_pipeline(tile, operands, gpu).shared_bytes(tile, columns)
+    return columns % 32 == 0 and shared <= gpu.shared_bytes
 
 
 class Problem(NamedTuple):
@@ -204,22 +239,45 @@ class Problem(NamedTuple):
 
 def thin_rows(most_rows: int, gpu: Gpu, *gemms: tuple[Operands, int]) -> int:
     """The rows of a thin tile for these weights and their K, if one fits and is the fastest."""
-    fits = all(
-        k % 32 == 0
-        and thin_pipeline(types, gpu).fixed_bytes + thin_token_bytes(most_rows, k)
-        <= gpu.shared_bytes
-        for types, k in gemms
-    )
-    return most_rows if most_rows <= THIN_ROWS and fits else 0
+    tile = Tile(most_rows)
+    fits = most_rows <= FEW_ROWS and all(_fits_thinly(tile, *gemm, gpu) for gemm in gemms)
+    return most_rows if fits else 0
 
 
 def choose_tile(problem: Problem, gpu: Gpu) -> Tile:
     """Any tile gives the right result for any routing; this one should give it soonest."""
     if problem.thin:
-        return Tile(problem.thin, max_splits=1)
+        return Tile(problem.thin)
     if problem.most_rows <= NARROW.rows or problem.rows <= NARROW.rows // 2 * problem.experts:
         return NARROW
     return min((widest_tile(operands, gpu) for operands in problem.gemms), key=lambda t: t.rows)
+
+
+def teamed_tile(
+    operands: Operands, batch: tuple[int, int, int, int], gpu: Gpu, clusters: Callable[[int], int]
+) -> Tile | None:
+    """For a batch that fills a Hopper GPU only if clusters share its K, if that is what it is.
+
+    Args:
+        batch: The matrices, and the M, N and K of each.
+        clusters: How many clusters of a size the GPU runs at once.
+    """
+    count, rows, features, columns = batch
+    sizes = range(min(_LARGEST_TEAM, columns // operands.step_columns // 2), 1, -1)
+    if rows <= THIN_ROWS and operands.token.itemsize == 2:
+        units = Tile(rows).jobs(count, rows, features)
+        for tile in (Tile(rows, team=size) for size in sizes if units <= clusters(size)):
+            if _fits_thinly(tile, operands, columns, gpu):
+                return tile
+
+    width = NARROW.rows if rows <= NARROW.rows else 2 * NARROW.rows
+    jobs = Tile(width).jobs(count, rows, features)
+    for tile in (Tile(width, team=size) for size in sizes if jobs <= clusters(size)):
+        # TMA reads rows faster than a thin tile, if most SMs take part and need not decode them.
+        beats_thin = operands.weight_bits > 4 and 2 * jobs * tile.team >= 3 * clusters(2)
+        if pipeline(tile, operands, gpu).stages >= 3 and (rows > FEW_ROWS or beats_thin):
+            return tile
+    return None
 
 
 @cache

@@ -85,7 +85,7 @@ def check_unmoved(value: Value) -> None:
 
 def map_arrays(function: Callable[[Array], Array], x: Any) -> Any:
     """`x` with `function` applied to each array, looking into tuples and values."""
-    if isinstance(x, tuple):
+    if isinstance(x, tuple) and next(arrays(x), None) is not None:
         return tuple(map_arrays(function, part) for part in x)
     if isinstance(x, Value) and x._first_array is not None:
         return replace(x, **{k: map_arrays(function, v) for k, v in x._fields.items()})  # type: ignore[type-var]

@@ -1,183 +1,143 @@
 // The GEMM of gemm.cu for a handful of rows, where time goes to latency and to reading weights.
 //
-// A block takes some units of one piece's weights, with all their K, so no block depends on
-// another and one expert fills the GPU. Its warps share out those steps evenly. Each streams its
-// own through a ring, decodes them to 16 bits for mma.sync, and leaves a sum for each unit that it
-// meets. An SM has room for the next kernel's block too, whose rings fill while this one ends.
-// K is a multiple of 32.
+// A job is some units of one piece's weights, so even one expert fills the GPU. A block's warps
+// share out its steps evenly. Each streams its own through a ring, decodes them to 16 bits for
+// mma.sync, and leaves a sum for each unit that it meets. Where units are few, a cluster of TEAM
+// blocks has just one, and each a part of its K. K is a multiple of 32.
 //
-// Constants: see gemm/params.cuh, ids.cuh and gemv/tokens.cuh; WARPS; DEPTH, the steps in a ring;
-// and FIXED_BYTES. Reference: cumoe.reference.matmul.
-#include "gemm/decoders.cuh"
-#include "gemv/stream.cuh"
-#include "gemv/tokens.cuh"
-#include "ptx/grid.cuh"
-#include "ptx/mma.cuh"
-
-constexpr int MOST_UNITS = 32;  // of one job
-
-// Small groups are scaled as they are decoded. Others are scaled after each step, in float32.
-constexpr bool PRESCALED = TABLE && GROUP < STEP_COLUMNS;
-constexpr bool POSTSCALED = !PRESCALED && (TABLE || BLOCK_SCALES);
-
-// One instruction converts a pair of FP8 codes to FP16, which holds all 8-bit codes of tokens too.
-constexpr bool CONVERTED = WEIGHT_BITS == 8 && !is_integer<Weight> && !PRESCALED &&
-                           (SCALED || is_same<Token, f16>);
-
-using Half = Choice<WEIGHT_BITS == 16, Weight, Choice<CONVERTED, f16, Choice<SCALED, bf16, Token>>>;
-
-// What a decoded 1 is worth.
-constexpr float WEIGHT_UNIT = POWER<WEIGHT_BITS < 16 ? SHRINK<Half> : 0>;
+// Constants: see gemm/params.cuh, ids.cuh and gemv/. Reference: cumoe.reference.matmul.
+#include "gemv/products.cuh"
 
 struct Shared {
-  Step rings[WARPS][DEPTH];
-  float2 sums[MOST_UNITS + WARPS][ROWS][8];  // warp w leaves both halves of unit u at u + w
+  Rings rings;
+  // Both halves of a unit, as one warp found them. Gang g leaves unit u at u + g.
+  float2 sums[MOST_UNITS + GANGS][GANG][ROWS][8];
   float amaxes[ROWS][WARPS];
+  float2 inbox[TEAM][8 * ROWS];
+  alignas(16) ptx::Barrier delivered;
 };
 
 static_assert(sizeof(Shared) == FIXED_BYTES, "see thin_pipeline in cumoe/tiles.py");
 
-// Pair j of a word of codes, from a group of the step, as the tensor core takes it.
-template <class T = Weight> DEVICE u32 pair_of(u32 word, int j, Step& step, int half, int group) {
-  if constexpr (WEIGHT_BITS == 16) {
-    return word;
-  } else if constexpr (CONVERTED) {
-    const auto kind = is_same<T, e4m3> ? __NV_E4M3 : __NV_E5M2;
-    const auto pair = __nv_cvt_fp8x2_to_halfraw2(word >> 16 * j, kind);
-    return reinterpret_cast<const u32&>(pair);
-  } else {
-    using Decode = Decoder<Half, T, ZEROS>;
-    using Given = Choice<is_same<Scale, e8m0> && PRESCALED && !ZEROS, e8m0, float>;
-    const int row = lane_id() / 4;
-    Given scale = {1};
-    if constexpr (PRESCALED) scale = Given(step.scales.at[group][half][row]);
-    if constexpr (ZEROS) return Decode(scale, float(step.zeros.at[group][half][row]))(word, j);
-    else return Decode(scale)(word, j);
-  }
+DEVICE void prefetch_factors(const GemmParams& p, const Job& job) {
+  const int half = threadIdx.x % 2, feature = first_feature(job.first_unit + threadIdx.x / 2, half);
+  if (threadIdx.x / 2 >= job.units || feature >= p.features) return;
+  if (FACTORS) ptx::prefetch(factor_of(p, job.piece.expert, half, feature));
+  if (const float* bias = bias_of(p, job.piece.expert, half, feature)) ptx::prefetch(bias);
 }
 
-// A lane's four pairs of a run of 32 columns. `row` is that of its token, or of lane % 8's.
-DEVICE void read_tokens(Fragment& pairs, const Half* row) {
-  if constexpr (WEIGHT_BITS != 8) return ptx::ldmatrix(pairs, row + lane_id() / 8 * 8);
-  UNROLL for (int i = 0; i < 2; ++i) {  // a word of such weights is four neighbours
-    const uint2 four = reinterpret_cast<const uint2*>(row)[4 * i + lane_id() % 4];
-    pairs[2 * i] = four.x, pairs[2 * i + 1] = four.y;
-  }
-}
+DEVICE void multiply(Shared& s, const GemmParams& p, const Job& job) {
+  const u32 warp = uniform(threadIdx.x / 32), gang = warp / GANG, ring = warp * DEPTH;
+  const StagedTokens<Half> staged(&s + 1, job);
+  const Places own(staged, job.piece);
+  Cursor at(job, warp);
+  Stream stream(p, job, at);
 
-// Sum i is that of token 2 * (lane % 4) + i % 2 and row lane / 4 of half i / 2.
-DEVICE void add_step(float (&sums)[4], Step& step, const Half* tokens, const float* token_scales) {
-  constexpr int PAIRS = 16 / WEIGHT_BITS;
-  Fragment words[CHUNKS / 2];
-  UNROLL for (int i = 0; i < CHUNKS / 2; ++i)
-    ptx::ldmatrix(words[i], &step.chunk(lane_id() / 8 % 2, lane_id() % 8, 2 * i + lane_id() / 16));
+  // What can be asked for first is: the tokens, unless the last kernel is still at work on them.
+  if (!p.schedule.early) staged.start(p, job);
+  NO_UNROLL for (int slot = 0; slot < DEPTH; ++slot) stream.copy(s.rings, ring + slot);
+  if (FACTORS || BIASED) prefetch_factors(p, job);
+  STAMP(2);
+  if (p.schedule.early) ptx::griddep_wait(), staged.start(p, job);
+  STAMP(3);
+  // Every SM still has its block now. Later, one that is free could get two of the next kernel's.
+  ptx::griddep_launch_dependents();
+  if (!SCALED) p.schedule.early ? ptx::cp_async_wait<0>() : ptx::cp_async_wait<DEPTH>();
+  staged.finish(p, job, s.amaxes);
+  STAMP(4);
 
-  float products[2][4] = {};  // two chains, so that one's latency hides the other's
-  UNROLL for (int run = 0; run < STEP_COLUMNS / 32; ++run) {
-    Fragment pairs, weights[2];
-    read_tokens(pairs, tokens + 32 * run);
-    UNROLL for (int j = 0; j < 4; ++j)
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const int pair = 4 * run + j, chunk = pair / PAIRS;
-        const int group = STEP_GROUPS > 1 ? 8 * pair / GROUP : 0;
-        const u32 word = words[chunk / 2][chunk % 2 * 2 + half];
-        weights[j / 2][j % 2 * 2 + half] = pair_of(word, pair % PAIRS, step, half, group);
-      }
-    UNROLL for (int k = 0; k < 2; ++k) ptx::mma<Half, Half>(products[k], weights[k], pairs + 2 * k);
-  }
-  UNROLL for (int i = 0; i < 4; ++i) {
-    float factor = WEIGHT_UNIT;
-    if (POSTSCALED) factor *= float(step.scales.at[0][i / 2][TABLE ? lane_id() / 4 : 0]);
-    if (SCALED) factor *= token_scales[lane_id() % 2 * 2 + i % 2];
-    sums[i] += (products[0][i] + products[1][i]) * factor;
-  }
-}
-
-struct Job {
-  Piece piece;
-  u32 first_unit, units, steps;
-  u32 share;  // the steps of each warp
-};
-
-// `is_last` lets the next kernel start once all of this job's weights have been asked for.
-DEVICE void multiply(Shared& s, const GemmParams& p, const Job& job, bool is_last) {
-  const int warp = uniform(threadIdx.x / 32), first = warp * job.share;
-  const int count = min(int(job.share), int(job.units * job.steps) - first);
-  int unit = first / job.steps, step = first % job.steps;
-  Stream stream(p, job.piece.expert, job.steps, job.first_unit + unit, step, count);
-  NO_UNROLL for (Step& empty : s.rings[warp]) stream.copy(empty);
-
-  ptx::griddep_wait();
-  const StagedTokens<Half> staged(&s + 1, p.columns);
-  staged.fill(p, job.piece, s.amaxes);
-  const int token = WEIGHT_BITS == 8 ? lane_id() / 4 : lane_id() % 8;
-  const Half* tokens = staged.row(min(token, job.piece.rows - 1));
-
-  float sums[4] = {};
-  NO_UNROLL for (int left = count, slot = 0; left > 0; --left) {
-    if (is_last && (stream.has_ended() || EXP & 1) && !(EXP & 2)) ptx::griddep_launch_dependents();
+  float sums[ROW_TILES][4] = {};
+  NO_UNROLL for (int slot = 0; at.left > 0; slot = slot + 1 == DEPTH ? 0 : slot + 1) {
     ptx::cp_async_wait<DEPTH - 1>();
     __syncwarp();
-    const int column = step * STEP_COLUMNS;
-    add_step(sums, s.rings[warp][slot], tokens + column, staged.scales_at(column));
+    if (at.has_step()) add_step(sums, s.rings, ring + slot, staged, at.step * STEP_COLUMNS, own);
     __syncwarp();
-    stream.copy(s.rings[warp][slot]);
-    if (++slot == DEPTH) slot = 0;
-    if (++step < job.steps && left > 1) continue;
+    stream.copy(s.rings, ring + slot);
+    const u32 unit = at.unit;
+    if (!at.advance() && at.left > 0) continue;
 
-    UNROLL for (int i = 0; i < 2; ++i) {
-      const int row = 2 * (lane_id() % 4) + i;
-      if (row < ROWS) s.sums[unit + warp][row][lane_id() / 4] = {sums[i], sums[2 + i]};
-      sums[i] = sums[2 + i] = 0.f;
+    UNROLL for (int i = 0; i < 2 * ROW_TILES; ++i) {
+      const int row = i / 2 * 8 + 2 * (lane_id() % 4) + i % 2;
+      float &upper = sums[i / 2][i % 2], &lower = sums[i / 2][2 + i % 2];
+      if (row < ROWS) s.sums[unit + gang][warp % GANG][row][lane_id() / 4] = {upper, lower};
+      upper = lower = 0.f;
     }
-    step = 0, ++unit;
   }
-  if (is_last) ptx::griddep_launch_dependents();
 }
 
-// Adds the warps' sums in the order of K.
-DEVICE void store(const Shared& s, const GemmParams& p, const Job& job) {
-  const Activation<Kind(ACTIVATION)> activation(p.activation, job.piece.expert);
+// Both halves of a feature of a unit, for one row, added in a fixed order.
+DEVICE float2 block_sum(const Shared& s, const Job& job, u32 unit, u32 index, u32 place) {
+  const u32 last_gang = ((unit + 1) * job.turns - 1) / job.share;
+  float2 sum = {};
+  for (u32 gang = unit * job.turns / job.share; gang <= last_gang; ++gang)
+    UNROLL for (const auto& member : s.sums[unit + gang])
+      sum.x += member[index][place].x, sum.y += member[index][place].y;
+  return sum;
+}
+
+DEVICE void store(const GemmParams& p, const Job& job, u32 unit, u32 index, u32 place, float2 sum) {
+  const int expert = job.piece.expert, row = job.piece.row(index);
+  const int feature = first_feature(job.first_unit + unit, 0) + place;
+  const int next = first_feature(job.first_unit + unit, 1) + place;
+  if (feature >= p.features) return;
+  const auto finish = [&](int half, int at, float x) {
+    const float* bias = BIASED ? bias_of(p, expert, half, at) : nullptr;
+    const float factor = FACTORS ? *factor_of(p, expert, half, at) : 1.f;
+    return finish_sum(p, row, x, factor, bias ? *bias : 0.f);
+  };
+  const Activation<Kind(ACTIVATION)> activation(p.activation, expert);
+  const float upper = finish(0, feature, sum.x), lower = finish(1, min(next, p.features - 1), sum.y);
+  Result* out = static_cast<Result*>(p.out.data) + i64(row) * p.out.stride;
+  out[feature] = Result(GATED ? activation(upper, lower) : activation(upper));
+  if (!GATED && next < p.features) out[next] = Result(activation(lower));
+}
+
+// The first block of a team is sent everyone's sums, and adds them in the order of K.
+template <int BLOCKS> DEVICE bool join_team(Shared& s, const Job& job, float2& sum) {
+  const u32 rank = blockIdx.x % BLOCKS;
+  ptx::send(s.inbox[rank][threadIdx.x], sum, s.delivered, 0);
+  if (rank > 0) return false;
+  const int bytes = BLOCKS * 8 * job.piece.rows * sizeof(sum);
+  if (threadIdx.x == 0) ptx::mbarrier_arrive_expect(s.delivered, bytes);
+  ptx::mbarrier_wait(s.delivered, 0);
+  sum = {};
+  UNROLL for (const auto& from : s.inbox) sum.x += from[threadIdx.x].x, sum.y += from[threadIdx.x].y;
+  return true;
+}
+
+DEVICE void finish(Shared& s, const GemmParams& p, const Job& job) {
+  __syncthreads();
+  STAMP(7);
+  if (TEAM > 1) ptx::cluster_wait();
   for (u32 at = threadIdx.x; at < job.units * 8 * ROWS; at += 32 * WARPS) {
     const u32 place = at % 8, index = at / 8 % ROWS, unit = at / (8 * ROWS);
-    const u32 last_warp = ((unit + 1) * job.steps - 1) / job.share;
-    float2 sum = {};
-    for (u32 warp = unit * job.steps / job.share; warp <= last_warp; ++warp) {
-      const float2 part = s.sums[unit + warp][index][place];
-      sum.x += part.x, sum.y += part.y;
-    }
     if (index >= job.piece.rows) continue;
-
-    const int expert = job.piece.expert, row = job.piece.row(index);
-    const int feature = first_feature(job.first_unit + unit, 0) + place;
-    const int next = first_feature(job.first_unit + unit, 1) + place;
-    const float upper = finish_sum(p, expert, 0, feature, row, sum.x);
-    const float lower = finish_sum(p, expert, 1, next, row, sum.y);
-    Result* out = static_cast<Result*>(p.out.data) + i64(row) * p.out.stride;
-    if (feature < p.features) out[feature] = Result(GATED ? activation(upper, lower) : activation(upper));
-    if (!GATED && next < p.features) out[next] = Result(activation(lower));
+    float2 sum = block_sum(s, job, unit, index, place);
+    if constexpr (TEAM > 1)
+      if (!join_team<TEAM>(s, job, sum)) continue;
+    store(p, job, unit, index, place, sum);
   }
 }
 
-extern "C" __global__ __launch_bounds__(32 * WARPS, 2)
+extern "C" __global__ __launch_bounds__(32 * WARPS, ROUTED ? 2 : 1)
 void gemv(const __grid_constant__ GemmParams p, const __grid_constant__ GemvParams v) {
   extern __shared__ __align__(128) u8 memory[];
   Shared& s = *reinterpret_cast<Shared*>(memory);
-  const u32 units = ceil_div(u32(p.features), UNIT_FEATURES);
-  const u32 steps = ceil_div(u32(p.columns), STEP_COLUMNS);
+  if constexpr (TEAM > 1) {
+    if (threadIdx.x == 0) ptx::mbarrier_init(s.delivered, 1), ptx::fence_mbarrier_init();
+    ptx::cluster_arrive();
+  }
+  STAMP(0);
   if (!p.schedule.early) ptx::griddep_wait();
-
-  // Each piece is cut into as many parts as make whole waves of jobs.
+  STAMP(1);
   const Pieces<> pieces(p.schedule, v);
-  const u32 count = pieces.count, waves = ceil_div(count * ceil_div(units, MOST_UNITS), gridDim.x);
-  const u32 parts = min(waves * gridDim.x / max(count, 1), units), jobs = count * parts;
-  for (u32 index = blockIdx.x; index < jobs; index += gridDim.x) {
-    const u32 part = index % parts, each = units / parts, extra = units % parts;
-    Job job = {pieces[index / parts], part * each + min(part, extra), each + (part < extra), steps};
-    job.share = ceil_div(job.units * steps, WARPS);
-    multiply(s, p, job, index + gridDim.x >= jobs);
-    __syncthreads();
-    store(s, p, job);
+  const Jobs jobs(p, pieces.count);
+  for (u32 index = blockIdx.x / TEAM; index < jobs.count; index += gridDim.x / TEAM) {
+    const Job job = jobs.at(index, pieces);
+    multiply(s, p, job);
+    STAMP(6);
+    finish(s, p, job);
+    STAMP(8);
   }
   ptx::griddep_wait();  // or the next kernel could overtake the last
 }

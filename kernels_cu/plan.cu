@@ -39,10 +39,9 @@ struct PlanInput {
 };
 
 // Weights that the first GEMM will read: a matrix for each expert, with no gaps in it.
-struct PlanHeadStart {
+struct HeadStart {
   const u8* data;
   i64 expert_stride, expert_bytes;
-  int blocks;
 };
 
 struct PlanParams {
@@ -53,7 +52,8 @@ struct PlanParams {
   PlanLayout layout;
   TileList tiles;
   PlanInput input;
-  PlanHeadStart head_start;
+  HeadStart head_start;
+  int fetchers;  // the blocks that work on it
 };
 
 struct Range {
@@ -172,7 +172,7 @@ DEVICE void quantize_input(const PlanInput& input, int block) {
 
 // A few tokens leave the memory idle until the GEMM has its tile list. Meanwhile these blocks share
 // out the local experts of the first 32 slots, and ask L2 for the start of their weights.
-DEVICE void fetch_head_start(const Ids& ids, const PlanHeadStart& weights, int block) {
+DEVICE void fetch_head_start(const Ids& ids, const HeadStart& weights, int block) {
   constexpr int WARP_BYTES = 32 * 1024;
   const int expert = lane_id() < ids.count ? expert_at(ids, lane_id()) : ids.experts;
   const u32 local = __ballot_sync(ALL_LANES, expert < ids.experts), count = max(__popc(local), 1);
@@ -189,8 +189,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1) plan(const PlanParams p) {
   const auto [sorters, rankers, run_length, pitch] = p.split;
   if (const int block = blockIdx.x - sorters; LAYER && block >= 0) {
     ptx::griddep_wait();
-    if (block < p.head_start.blocks) fetch_head_start(p.ids, p.head_start, block);
-    else if (QUANTIZE) quantize_input(p.input, block - p.head_start.blocks);
+    if (block < p.fetchers) fetch_head_start(p.ids, p.head_start, block);
+    else if (QUANTIZE) quantize_input(p.input, block - p.fetchers);
     return;
   }
 

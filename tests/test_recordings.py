@@ -1,6 +1,7 @@
 """A replay hands the driver the same bytes as a call made in full. This needs CuPy, but no GPU."""
 
 import ctypes
+import importlib
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -23,6 +24,9 @@ from cumoe.values import map_arrays
 from cumoe.verbs.replay import replayed_verb
 
 pytestmark = pytest.mark.skipif(has_gpu(), reason="a real GPU must not see invented addresses")
+
+
+matmul = importlib.import_module("cumoe.gpu.matmul")  # the package has a function of that name
 
 
 class ImaginaryGpu:
@@ -82,6 +86,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(cupy.cuda.runtime, "setDevice", lambda _: None)
     for name, value in {"architecture": 90, "multiprocessors": 132, "shared_bytes": 232448}.items():
         monkeypatch.setattr(device, name, lambda _, value=value: value)
+    monkeypatch.setattr(matmul, "resident_clusters", lambda kernel, index, size: 128 // size)
     cumoe.verbs.replay._entry.cache_clear()
     before = cupy.cuda.get_allocator()
     cupy.cuda.set_allocator(gpu.allocate)

@@ -27,13 +27,25 @@ def current_gpu() -> Gpu:
     return tiles.within_limits(Gpu.of(device.architecture(index), device.shared_bytes(index)))
 
 
+class Unplanned(NamedTuple):
+    """For the two GEMMs of a layer that has no plan.
+
+    Attributes:
+        rows: The address at which the first leaves each slot's row.
+    """
+
+    ids: Ids
+    rows: int
+
+
 class Work:
     """The scratch through which `gemms` GEMMs over the same rows, one after another, find work.
 
     Attributes:
         tile_list: The `TileList` that a kernel must build before the first of them.
         schedules: The `Schedule` of each.
-        ids: Where a thin tile finds its work in place of that list, if it does.
+        unplanned: What a thin tile reads in place of that list, if anything.
+        last_shared: The shared memory of the latest launch of a thin tile.
     """
 
     def __init__(
@@ -47,12 +59,14 @@ class Work:
         split: bool = True,
     ) -> None:
         self.gpu, self.tile, self.rows = gpu, tile, rows
-        self.ids: Ids | None = None
+        self.unplanned: Unplanned | None = None
+        self.last_shared = 0
         self.blocks = device.multiprocessors(device.current()) // tile.cluster * tile.cluster
-        capacity, counters = tile.most_pieces(rows, experts), (not tile.thin) * (1 + self.blocks)
+        counted = not (tile.thin or tile.team > 1)
+        capacity, counters = tile.most_pieces(rows, experts), counted * (1 + self.blocks)
         bands, pieces = scratch.take(capacity * _BAND_BYTES), scratch.take(4)
         first = scratch.take(4 * gemms * counters)
-        partials = scratch.take((not tile.thin) * 4 * self.blocks * tile.rows * 2 * HALF_ROWS)
+        partials = scratch.take(counted * 4 * self.blocks * tile.rows * 2 * HALF_ROWS)
         self.tile_list = struct("TileList")(
             bands, pieces, first, gemms * counters, tile.rows, capacity
         )
@@ -110,6 +124,7 @@ def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) ->
         PROMOTED=operands.promoted(gpu),
         TOKENS_AS_M=operands.plain_fp8 and tile.rows == HALF_ROWS,
         CLUSTER=tile.cluster,
+        TEAM=tile.team,
         BOX_ROWS=tile.box_rows,
         STAGES=pipeline.stages,
         STAGING_ROWS=pipeline.staging_rows,
@@ -119,10 +134,14 @@ def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) ->
 
 @cache
 def gemv_kernel(
-    operands: Operands, epilogue: Epilogue, gpu: Gpu, ids: tuple[DType, DType | None] | None = None
+    operands: Operands,
+    epilogue: Epilogue,
+    tile: Tile,
+    gpu: Gpu,
+    ids: tuple[DType, DType | None] | None = None,
 ) -> CudaKernel:
     """`ids` has the types of the ids and of the expert map, if it reads those and no list."""
-    pipeline = tiles.thin_pipeline(operands, gpu)
+    pipeline = tiles.thin_pipeline(tile, operands, gpu)
     return cuda_kernel(
         "gemv.cu",
         "gemv",
@@ -130,8 +149,12 @@ def gemv_kernel(
         **id_constants(*ids or (INT32, None)),
         ROUTED=ids is not None,
         Rounded=operands.token if operands.rounded is None else operands.rounded,
+        ROWS=pipeline.rows,
+        TEAM=tile.team,
         WARPS=pipeline.warps,
+        GANG=pipeline.gang,
         DEPTH=pipeline.depth,
+        MOST_UNITS=pipeline.units,
         FIXED_BYTES=pipeline.fixed_bytes,
     )
 
@@ -145,12 +168,8 @@ def gemm(
     out: Any,
     result: DType,
     activation: Activation = IDENTITY,
-    slot_rows: int = 0,
 ) -> None:
-    """Launch GEMM `index` of `work`, from a `Tokens` to an `Output` of type `result`.
-
-    With `work.ids`, it writes each slot's row to the address `slot_rows`, if that is given.
-    """
+    """Launch GEMM `index` of `work`, from a `Tokens` to an `Output` of type `result`."""
     tile, gpu, (features, columns) = work.tile, work.gpu, weights.shape
     gated, gather = len(weights.matrices) == 2, tokens.slots_per_token > 0
     epilogue = Epilogue(
@@ -166,11 +185,7 @@ def gemm(
         work.schedules[index],
     )
     if tile.thin:
-        ids, thin = work.ids, tiles.thin_pipeline(operands, gpu)
-        kernel = gemv_kernel(operands, epilogue, gpu, ids and ids.types)
-        pieces = struct("GemvParams")(tile.rows, ids.params() if ids else (), slot_rows)
-        shared = thin.fixed_bytes + tiles.thin_token_bytes(tile.rows, columns)
-        launch(kernel, work.blocks, 32 * thin.warps, params, pieces, shared=shared)
+        _gemv(work, index, operands, epilogue, params)
         return
 
     maps = (TensorMap * 3)(*weights.maps(operands.weight_bytes) if gpu.hopper else ())
@@ -179,4 +194,23 @@ def gemm(
         maps[2] = tensor_map(tokens.data, sizes, (tokens.stride,) * 2, (128, tile.box_rows))
     kernel = gemm_kernel(operands, epilogue, tile, gpu)
     shared = tiles.pipeline(tile, operands, gpu).shared_bytes
-    launch(kernel, work.blocks, _GEMM_THREADS, maps, params, shared=shared)
+    cluster = tile.cluster * tile.team
+    launch(kernel, work.blocks, _GEMM_THREADS, maps, params, shared=shared, cluster=cluster)
+
+
+def _gemv(work: Work, index: int, operands: Operands, epilogue: Epilogue, params: Any) -> None:
+    """No SM may get two blocks of one launch, so each takes over half of its shared memory.
+
+    Only the second GEMM of a layer with no plan takes less, to start beside the first.
+    """
+    unplanned, tile, gpu = work.unplanned, work.tile, work.gpu
+    pipeline, pieces = tiles.thin_pipeline(tile, operands, gpu), struct("GemvParams")(tile.rows)
+    if unplanned is not None:
+        pieces.ids, pieces.rows = unplanned.ids.params(), 0 if index else unplanned.rows
+    shared = pipeline.shared_bytes(tile, params.columns)
+    if unplanned is None or index == 0 or work.last_shared + shared >= gpu.shared_bytes - 1024:
+        shared = max(shared, gpu.shared_bytes // 2)
+    work.last_shared = shared
+    kernel = gemv_kernel(operands, epilogue, tile, gpu, unplanned and unplanned.ids.types)
+    threads, team = 32 * pipeline.warps, tile.team
+    launch(kernel, work.blocks, threads, params, pieces, shared=shared, cluster=team)

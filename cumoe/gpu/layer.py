@@ -14,11 +14,11 @@ from ..runtime.launch import address
 from ..runtime.recorder import empty
 from .activation import activate
 from .combination import combine_rows
-from .gemm import current_gpu, gemm
+from .gemm import Unplanned, current_gpu, gemm
 from .ids import Ids
 from .matmul import as_rows
 from .network import Buffers, network_of
-from .operands import codes, is_plain, tokens_of
+from .operands import is_plain, tokens_of
 from .planning import plan_layer
 from .quantization import dequantize, quantize
 from .reordering import reorder
@@ -42,7 +42,7 @@ def moe(
 ) -> Array:
     """See `cumoe.moe`, and `cumoe.reference.moe` for the last two keywords."""
     experts = for_kernels(experts)
-    network_of(experts)
+    network = network_of(experts)
     default = BF16 if isinstance(x, QArray) else x.dtype
     if default not in HALVES:
         raise TypeError(f"moe: on a GPU, x is {default}; convert it to bfloat16 or float16")
@@ -67,8 +67,9 @@ def moe(
     source = _prepare_input(x, experts, buffers)
     local = Ids(ids, len(experts), expert_offset, expert_map)
     if buffers.planless:
-        buffers.work.ids = local
+        buffers.work.unplanned = Unplanned(local, buffers.rows)
     else:
+        is_short = buffers.work.tile.rows <= tiles.NARROW.rows
         plan_layer(
             local,
             rows=buffers.rows,
@@ -76,7 +77,7 @@ def moe(
             groups=buffers.ranges,
             tile_list=buffers.work.tile_list,
             quantize=(x, source) if isinstance(source, Matrix) else None,
-            head_start=codes(experts.up) if buffers.work.tile.rows <= tiles.NARROW.rows else None,
+            head_start=network.firsts[0].head_start() if is_short else None,
         )
     _first_gemms(source, experts, buffers, scratch, weights, not isinstance(x, QArray))
     _second_gemm(experts, buffers)
@@ -144,8 +145,7 @@ def _first_gemms(
         operands = first.by(types)
         if buffers.planless and experts.act_format and rounds_input:
             operands = first.rounding(operands.token, experts.act_format)
-        output = out.output(), out.element
-        gemm(buffers.work, index, operands, tokens, first, *output, activation, buffers.rows)
+        gemm(buffers.work, index, operands, tokens, first, out.output(), out.element, activation)
     if not fused:
         up = hidden.array()
         activate(buffers.gate.array(), up, experts.activation, groups=buffers.groups(), out=up)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import cupy
 from numpy.typing import DTypeLike
@@ -11,8 +12,9 @@ from ..formats import BF16, FP32, UINT8, DType
 from ..groups import Groups
 from ..interop.dlpack import Array
 from ..qarray import Operand, QArray, packed, storage
+from ..runtime import device
 from ..runtime.compile import CudaKernel, cuda_kernel
-from ..runtime.launch import address, launch
+from ..runtime.launch import address, launch, resident_clusters
 from ..runtime.recorder import empty
 from ..runtime.sources import struct
 from . import segments
@@ -47,18 +49,27 @@ def matmul(
     thin = tiles.thin_rows(most_rows, gpu, (weights.types, a.shape[-1]))
     if isinstance(a, QArray) and not (is_plain(a) and weights.takes(a.format, gpu, thin > 0)):
         a = dequantize(a, half, groups=groups)
+    suits_any_tile = not isinstance(a, QArray) or weights.takes(a.format, gpu, thin=False)
     a = as_rows(a, half)
     if weights.order is not None:
         a = reorder(a, weights.order, groups, out=packing.empty_aligned(a.shape, half))
 
     operands = weights.by(storage(a))
     tile = tiles.choose_tile(tiles.Problem(experts, rows, most_rows, (operands,), thin), gpu)
+    if groups is None and gpu.hopper and (not thin or suits_any_tile):
+        clusters = partial(resident_clusters, tile_list_kernel(), device.current())
+        tile = (
+            tiles.teamed_tile(operands, (experts, most_rows, *weights.shape), gpu, clusters) or tile
+        )
+    listed = groups is not None or not (tile.thin or tile.team > 1)  # a batch needs only counters
     Work(measure := Scratch(), gpu, tile, rows, experts)
     work = Work(scratch := Scratch(empty(measure.size, UINT8)), gpu, tile, rows, experts)
     if groups is None:
         schedule = work.schedules[0]
-        schedule.experts, schedule.rows, schedule.early = experts, most_rows, not thin
-    if groups is not None or not thin:
+        schedule.experts, schedule.rows, schedule.early = experts, most_rows, listed
+    if tile.team > 1:
+        work.blocks = tile.team * tile.jobs(experts, most_rows, weights.shape[0])
+    if listed:
         _build_tile_list(work, groups)
     output = struct("Output")(address(out), stride=weights.shape[0])
     gemm(work, 0, operands, tokens_of(a), weights, output, out.dtype)

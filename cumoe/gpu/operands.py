@@ -85,9 +85,10 @@ class Weights:
         return weight_types(self.matrices[0][0])
 
     @cached_property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[int, int]:
         """N and K."""
-        return tuple(self.matrices[0][0].shape[-2:])
+        *_, features, columns = self.matrices[0][0].shape
+        return features, columns
 
     @cached_property
     def order(self) -> Array | None:
@@ -106,6 +107,13 @@ class Weights:
         rows = TILE_ROWS if self.types.weight_bits == 4 else 1
         box = rows * box_bytes, HALF_ROWS // rows
         return [_weight_map(codes(self.matrices[i][0]), box) for i in (0, -1)]
+
+    def head_start(self) -> Any:
+        """The `HeadStart` of the last matrices: zeros, if they have gaps."""
+        data = codes(self.matrices[-1][0])
+        if not (first := data[0]).flags.c_contiguous:
+            return struct("HeadStart")()
+        return struct("HeadStart")(address(data), data.strides[0], first.nbytes)
 
     def half_type(self, preferred: DType) -> DType:
         """The 16-bit type of tokens that these weights are multiplied by."""

@@ -104,7 +104,7 @@ def plan_layer(
     groups: tuple[int, int],
     tile_list: Any,
     quantize: tuple[Array, Matrix] | None = None,
-    head_start: Array | None = None,
+    head_start: Any = None,
 ) -> None:
     """The compact plan of a fused layer, its tile list and its quantized input, in one launch.
 
@@ -114,15 +114,14 @@ def plan_layer(
         groups: Those of two `int32 [E + 1]`, for the starts and counts of each expert, then of all.
         tile_list: The `TileList` to build.
         quantize: An array `[T, H]`, and a matrix in `FP8_GROUP` to fill from it.
-        head_start: Aligned weights `[E, N, K]` that the next kernel reads, to begin fetching.
+        head_start: The `HeadStart` of the weights that the next kernel reads.
     """
     max_threads = MAX_THREADS if quantize is None else MAX_QUANTIZING_THREADS
     split = divide(ids.data.size, ids.data.size, ids.experts, max_threads)
     params = struct("PlanParams")(ids.params(), split[1:], rows, slots, tiles=tile_list)
     params.layout.starts, params.layout.counts = groups
-    if head_start is not None and (first := head_start[0]).flags.c_contiguous:
-        stride = head_start.strides[0]
-        params.head_start = address(head_start), stride, first.nbytes, HEAD_START_BLOCKS
+    if head_start is not None:
+        params.head_start, params.fetchers = head_start, HEAD_START_BLOCKS
     if quantize is None:
         _launch(plan_kernel(*ids.types, True), split, params)
         return
@@ -140,5 +139,5 @@ def plan_layer(
 
 def _launch(kernel: Kernel, split: Split, params: Any, quantizers: int = 0) -> None:
     shared = (params.ids.experts + 1) * split.pitch * INT32.itemsize
-    blocks = split.sorters + params.head_start.blocks + quantizers
+    blocks = split.sorters + params.fetchers + quantizers
     launch(kernel, blocks, split.threads, params, shared=shared)

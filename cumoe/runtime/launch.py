@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 from cuda.bindings import driver
@@ -18,15 +18,22 @@ from ..interop.dlpack import Array
 from . import device
 from .compile import Kernel
 
+_MUCH_SHARED_BYTES = 48 * 1024
+
+
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cluster: int
+
 
 class Launch:
-    """A kernel, its blocks, threads and shared bytes, and a copy of its arguments."""
+    """A kernel, its grid, and a copy of its arguments."""
 
     __slots__ = ("_device", "_grid", "_table", "arguments", "kernel")
 
-    def __init__(
-        self, kernel: Kernel, grid: tuple[int, int, int], arguments: Iterable[Any]
-    ) -> None:
+    def __init__(self, kernel: Kernel, grid: Grid, arguments: Iterable[Any]) -> None:
         self.kernel, self._grid, self._device = kernel, grid, device.current()
         self.arguments = [type(argument).from_buffer_copy(argument) for argument in arguments]
         self._table = (ctypes.c_void_p * len(self.arguments))(
@@ -39,7 +46,9 @@ class Launch:
     def start(self, stream: int) -> None:
         """The driver copies the arguments, so they may be changed and started again."""
         config = _config(self._device, self._grid, stream)
-        function = _function(self.kernel, self._device)
+        function = _function(
+            self.kernel, self._device, self._grid.shared_bytes > _MUCH_SHARED_BYTES
+        )
         device.ok(driver.cuLaunchKernelEx(config, function, ctypes.addressof(self._table), 0))
 
 
@@ -66,7 +75,9 @@ def address(array: Array | None) -> int:
     return 0 if array is None else int(array.data.ptr)
 
 
-def launch(kernel: Kernel, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
+def launch(
+    kernel: Kernel, blocks: int, threads: int, *arguments: Any, shared: int = 0, cluster: int = 1
+) -> None:
     """Launch on CuPy's current stream. No blocks means no launch.
 
     Arguments are ctypes values, in which every address is a `c_void_p` or a `TensorMap`.
@@ -74,9 +85,17 @@ def launch(kernel: Kernel, blocks: int, threads: int, *arguments: Any, shared: i
     if not blocks:
         return
     launches, dry_run = _trace.get() or ([], False)
-    launches.append(Launch(kernel, (blocks, threads, shared), arguments))
+    launches.append(Launch(kernel, Grid(blocks, threads, shared, cluster), arguments))
     if not dry_run:
         launches[-1].start(cupy.cuda.get_current_stream().ptr)
+
+
+@cache
+def resident_clusters(kernel: Kernel, index: int, size: int) -> int:
+    """How many clusters run at once, if each block has an SM to itself. Chips of a model differ."""
+    config = _config(index, Grid(size, 32, device.shared_bytes(index) * 3 // 4, size), 0)
+    function = _function(kernel, index, True)
+    return int(device.ok(driver.cuOccupancyMaxActiveClusters(function, config)))
 
 
 @cache
@@ -87,21 +106,27 @@ def _loaded(kernel: Kernel, index: int) -> Any:
 
 
 @cache
-def _function(kernel: Kernel, index: int) -> Any:
-    return driver.CUfunction(_loaded(kernel, index).kernel.ptr)
+def _function(kernel: Kernel, index: int, much_shared: bool) -> Any:
+    loaded = _loaded(kernel, index)
+    if much_shared:  # an SM cannot turn more of L1 into shared memory while a block runs on it
+        loaded.preferred_shared_memory_carveout = 100
+    return driver.CUfunction(loaded.kernel.ptr)
 
 
 @lru_cache(4096)
-def _config(index: int, grid: tuple[int, int, int], stream: int) -> Any:
+def _config(index: int, grid: Grid, stream: int) -> Any:
     """Building one costs twice as much as the launch."""
-    blocks, threads, shared = grid
+    blocks, threads, shared, size = grid
     dependent = driver.CUlaunchAttribute()
     dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     dependent.value.programmaticStreamSerializationAllowed = 1
+    cluster = driver.CUlaunchAttribute()
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = size, 1, 1
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared, driver.CUstream(stream)
     if device.architecture(index) >= 90:
-        config.attrs, config.numAttrs = [dependent], 1
+        config.attrs, config.numAttrs = [dependent, cluster], 1 + (size > 1)
     return config

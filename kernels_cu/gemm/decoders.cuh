@@ -97,7 +97,7 @@ template <class T> struct ByteDecoder;
 template <> struct ByteDecoder<u4> {
   static constexpr int LIFT = -9;
 
-  DEVICE ByteDecoder(u32) {}
+  DEVICE ByteDecoder(Scale) {}
 
   DEVICE uint2 operator()(u32 word) const {
     const auto size = [](u32 codes) { return __vabsdiffu4(codes & 0x0f0f0f0f, 0x08080808); };
@@ -105,13 +105,16 @@ template <> struct ByteDecoder<u4> {
   }
 };
 
-// Magnitudes are the selector of `prmt`, which reads a table of eight bytes, lowered by 2^drop.
+// Magnitudes are the selector of `prmt`, which reads a table of eight bytes. The table holds the
+// scale, a power of two from 2^-11 to 1; any less counts as 2^-11.
 template <> struct ByteDecoder<e2m1> {
-  static constexpr int LIFT = 6, MOST_DROP = 11;
-  const uint2 table;
+  static constexpr int LIFT = 6;
+  uint2 table;
 
-  DEVICE ByteDecoder(u32 drop)
-      : table{0x6c686000 - drop * 0x08080800, 0x7c787470 - drop * 0x08080808} {}
+  DEVICE ByteDecoder(e8m0 scale) {
+    const u32 exponent = max(scale.exponent, 127 - 11);
+    table = {0x6c686000 + (exponent - 127) * 0x08080800, 0x7c787470 + (exponent - 127) * 0x08080808};
+  }
 
   DEVICE uint2 operator()(u32 word) const {
     const u32 sizes = word & 0x77777777;

@@ -10,17 +10,39 @@ constexpr int RESULT_HALVES = GATED ? 1 : 2;
 
 using Staged = Choice<is_same<Result, f16>, f16, bf16>;
 
-template <Side M> DEVICE void finish_sums(const GemmParams& p, const Tile& tile, Sums<M>& sums) {
-  const Activation<Kind(ACTIVATION)> activation(p.activation, tile.expert);
+// Starts to copy a tile's factors and biases, which are zeros past the last feature. A warp takes
+// the features that it holds with weights as M.
+DEVICE void fetch_factors(Shared& s, const GemmParams& p, const Tile& tile) {
+  const int half = lane_id() / 16, local = threadIdx.x / 32 * 16 + lane_id() % 16;
+  const int feature = tile.first_feature(half) + local;
+  const auto fetch = [&](float& to, const float* from) {
+    if (from && feature < p.features) ptx::cp_async_4(&to, from);
+    else to = 0.f;
+  };
+  if (FACTORS) fetch(s.factors[half][local], factor_of(p, tile.expert, half, feature));
+  if (BIASED) fetch(s.biases[half][local], bias_of(p, tile.expert, half, feature));
+  if (FACTORS || BIASED) ptx::cp_async_commit(), __syncwarp();
+}
+
+// Waits for those who share the factors and biases that a thread uses.
+template <Side M> DEVICE void share_factors() {
+  if (!FACTORS && !BIASED) return;
+  ptx::cp_async_wait<0>();
+  M == Side::tokens ? sync_consumers() : __syncwarp();
+}
+
+template <Side M>
+DEVICE void finish_sums(const Shared& s, const GemmParams& p, const Tile& tile, Sums<M>& sums) {
+  constexpr bool ROUGH = is_same<Result, bf16> || REQUANTIZED;
+  const Activation<Kind(ACTIVATION), ROUGH> activation(p.activation, tile.expert);
   UNROLL for (int base = 0; base < Sums<M>::SIZE; base += 8) {
     if (!sums.in_use(base, tile.rows)) break;
     UNROLL for (int i = base; i < base + 8; ++i) {
-      const int row = tile.row + min(sums.row(i), tile.rows - 1);
+      const int row = tile.row + min(sums.row(i), tile.rows - 1), feature = sums.feature(i);
       UNROLL for (int half = 0; half < 2; ++half) {
         float& sum = sums.at[half][i];
         if (DECODED && TOKEN_BITS == 16) sum *= POWER<SHRINK<Token>>;
-        const int feature = tile.first_feature(half) + sums.feature(i);
-        sum = finish_sum(p, tile.expert, half, feature, row, sum);
+        sum = finish_sum(p, row, sum, s.factors[half][feature], s.biases[half][feature]);
         if (!GATED) sum = activation(sum);
       }
       if (GATED) sums.at[0][i] = activation(sums.at[0][i], sums.at[1][i]);
@@ -47,24 +69,42 @@ constexpr int WARP_ROWS = STAGING_ROWS / 8;
 
 DEVICE void store_rows(Shared& s, const GemmParams& p, const Tile& tile, int half, int first,
                        int warp, int lane) {
+  constexpr int PASSES = WARP_ROWS / 2;
   if (first >= tile.rows) return;
   const int chunk = lane % 16, first_feature = tile.first_feature(half);
-  const int feature = first_feature + 8 * chunk, valid = p.features - feature;
-  uint4 loaded[WARP_ROWS / 2];
-  UNROLL for (int pass = 0; pass < WARP_ROWS / 2; ++pass)
-    loaded[pass] = staged(s, warp * WARP_ROWS + 2 * pass + lane / 16, chunk);
-  UNROLL for (int pass = 0; pass < WARP_ROWS / 2; ++pass) {
-    const int local = first + 2 * pass + lane / 16;
-    const i64 row = tile.row + local, at = row * p.out.stride + feature;
-    const auto& values = reinterpret_cast<const Eight<Staged>&>(loaded[pass]);
-    if constexpr (REQUANTIZED) {  // into padded rows, so all eight fit
-      const Eight<float> wide = widen(values);
-      const float scale = group_scale(wide);
-      if (local >= tile.rows || valid <= 0) continue;
-      *reinterpret_cast<Eight<e4m3>*>(static_cast<u8*>(p.out.data) + at) = encode(wide, scale);
-      if (chunk == 0) p.out.scales[row * p.out.scale_stride + first_feature / 128] = scale;
-    } else if (local < tile.rows) {
-      store8(static_cast<Staged*>(p.out.data) + at, valid, values);
+  const int valid = p.features - first_feature - 8 * chunk, rows = tile.rows - first - lane / 16;
+  const i64 row = tile.row + first + lane / 16;
+  Result* out = static_cast<Result*>(p.out.data) + row * p.out.stride + first_feature + 8 * chunk;
+  Eight<Staged> values[PASSES];
+  UNROLL for (int pass = 0; pass < PASSES; ++pass)
+    reinterpret_cast<uint4&>(values[pass]) = staged(s, warp * WARP_ROWS + 2 * pass + lane / 16, chunk);
+
+  if constexpr (REQUANTIZED) {  // into padded rows, so all eight fit
+    // The lanes of a row share out the work on the passes' scales.
+    const int own = lane % PASSES;
+    float amax = 0;
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      const float found = lanes_max<16>(amax_of(values[pass]));
+      if (pass == 0 || pass == own) amax = found;
+    }
+    const float scale = Fp8Quantizer(FP8_UNIT).scale_for(amax), inverse = ptx::rcp_rn(scale);
+    if (chunk < PASSES && 2 * own < rows && first_feature < p.features)
+      p.out.scales[(row + 2 * own) * p.out.scale_stride + first_feature / 128] = scale;
+    Eight<e4m3> codes[PASSES];
+    UNROLL for (int pass = 0; pass < PASSES; ++pass)
+      codes[pass] = Fp8Quantizer::encode(values[pass], __shfl_sync(ALL_LANES, inverse, pass, 16));
+    UNROLL for (int pass = 0; pass < PASSES; ++pass)
+      if (2 * pass < rows && valid > 0)
+        *reinterpret_cast<Eight<e4m3>*>(out + i64(2 * pass) * p.out.stride) = codes[pass];
+  } else if (is_whole<8>(out, valid) && p.out.stride % 4 == 0) {
+    UNROLL for (int pass = 0; pass < PASSES; ++pass)
+      if (2 * pass < rows)
+        *reinterpret_cast<Eight<Staged>*>(out + i64(2 * pass) * p.out.stride) = values[pass];
+  } else {
+    NO_UNROLL for (int pass = 0; pass < PASSES && 2 * pass < rows; ++pass) {
+      const uint4& eight = staged(s, warp * WARP_ROWS + 2 * pass + lane / 16, chunk);
+      NO_UNROLL for (int i = 0; i < min(valid, 8); ++i)
+        out[i64(2 * pass) * p.out.stride + i] = reinterpret_cast<const Result*>(&eight)[i];
     }
   }
 }
@@ -112,7 +152,7 @@ DEVICE void store_half(Shared& s, const GemmParams& p, const Tile& tile,
 
 template <Side M>
 DEVICE void store_tile(Shared& s, const GemmParams& p, const Tile& tile, Sums<M>& sums) {
-  finish_sums(p, tile, sums);
+  finish_sums(s, p, tile, sums);
   UNROLL for (int half = 0; half < RESULT_HALVES; ++half) {
     if constexpr (is_same<Result, float>) store_float32(p, tile, sums, half);
     else store_half(s, p, tile, sums, half);

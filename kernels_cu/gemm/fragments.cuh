@@ -78,29 +78,17 @@ template <bool D> struct WeightReader<D, D ? 16 : 0> {
   }
 };
 
-// 4-bit weights become E4M3, which is exact. MXFP4 groups are lowered by their powers of two from
-// the largest that this reader has met in the row.
+// 4-bit weights become E4M3, which is exact. The scales of packed MXFP4 are at most 1, and go into
+// the codes.
 template <bool D> struct WeightReader<D, D ? 8 : -1> {
   using Bytes = ByteDecoder<Weight>;
   static constexpr bool MX = is_same<Weight, e2m1>;
-  float remaining[2];
-  int tops[2] = {}, drops[2][4] = {};
+  float remaining[2] = {};  // once started, never so small that sums could not be in its units
 
   DEVICE void start(const Shared& s, int stage, int half) {
     UNROLL for (int lower = 0; lower < 2; ++lower) {
-      if constexpr (MX) {
-        int exponents[4], &top = tops[lower];
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const auto* scales = reinterpret_cast<const u8*>(s.scales[stage].at[i][half]);
-          exponents[i] = scales[weight_row(lower)];
-          top = max(top, exponents[i]);
-        }
-        UNROLL for (int i = 0; i < 4; ++i)
-          drops[lower][i] = min(top - exponents[i], ByteDecoder<e2m1>::MOST_DROP);
-        remaining[lower] = __int_as_float(top << 23) * POWER<-Bytes::LIFT>;
-      } else {
-        remaining[lower] = weight_scale(s, stage, half, lower) * POWER<-Bytes::LIFT>;
-      }
+      const float scale = (MX ? 1.f : weight_scale(s, stage, half, lower)) * POWER<-Bytes::LIFT>;
+      remaining[lower] = !PROMOTED && fabsf(scale) < POWER<-80> ? POWER<-80> : scale;
     }
   }
 
@@ -111,7 +99,8 @@ template <bool D> struct WeightReader<D, D ? 8 : -1> {
         const uint4& chunk = s.ring[stage].weight_chunk(half, weight_row(lower), 2 * run + i);
         const uint2 words = reinterpret_cast<const uint2*>(&chunk)[lane_id() % 2];
         const u32 codes = ptx::prmt(words.x, words.y, lane_id() & 2 ? 0x7531 : 0x6420);
-        const uint2 decoded = Bytes(drops[lower][2 * run + i])(codes);
+        const Bytes decode(s.scales[stage].at[MX ? 2 * run + i : 0][half][MX ? weight_row(lower) : 0]);
+        const uint2 decoded = decode(codes);
         to[i][lower] = decoded.x, to[i][2 + lower] = decoded.y;
       }
   }

@@ -17,32 +17,39 @@ struct TokenLoader {
   }
 
   // Calls `copy(offset in rows, address)` for each row, which starts `stride` bytes after the last.
+  // A copy is slow to give up its address's registers, so a batch has its own for each.
   template <class Copy> DEVICE void for_each_row(const void* base, u32 stride, Copy copy) const {
-    constexpr int BATCH = PASSES <= 4 ? 1 : PASSES % 4 ? 2 : 4;
+    constexpr int BATCH = PASSES <= 4 ? 1 : 4;
     UNROLL for (int first = 0; first < PASSES; first += BATCH) {
       if (first > 0 && 8 * first >= rows) break;
-      UNROLL for (int pass = first; pass < first + BATCH; ++pass)
-        copy(8 * pass, ptx::mad_wide(sources[pass], stride, base));
+      const u8* from[BATCH];
+      UNROLL for (int i = 0; i < BATCH && first + i < PASSES; ++i)
+        from[i] = ptx::mad_wide(sources[first + i], stride, base);
+      UNROLL for (int i = 0; i < BATCH && first + i < PASSES; ++i) copy(8 * (first + i), from[i]);
     }
   }
 
-  DEVICE void copy_slab(Stage& stage, int slab, const GemmParams& p, int first_byte) const {
-    const int byte = first_byte + 16 * lane, row_bytes = p.columns * sizeof(Token);
-    uint4* to = &stage.token_chunk(first_row, 8 * slab + lane);
-    if (first_byte + SLAB_BYTES <= row_bytes)
-      return for_each_row(p.tokens.data + byte, p.tokens.stride, [&](int row, const void* from) {
-        ptx::cp_async_16(to + 8 * row, from);
+  DEVICE void copy_step(Stage& stage, const GemmParams& p, int step) const {
+    const int first_byte = step * SLABS * SLAB_BYTES, row_bytes = p.columns * sizeof(Token);
+    uint4* to = &stage.token_chunk(first_row, lane);
+    const u32 stride = p.tokens.stride;
+    if (first_byte + SLABS * SLAB_BYTES <= row_bytes)
+      return for_each_row(p.tokens.data + first_byte + 16 * lane, stride, [&](int row, auto from) {
+        UNROLL for (int slab = 0; slab < SLABS; ++slab)
+          ptx::cp_async_16(to + 8 * (slab * ROWS + row), from + slab * SLAB_BYTES);
       });
-    const int bytes = max(min(row_bytes - byte, 16), 0);
-    const u8* column = p.tokens.data + (bytes ? byte : 0);
-    for_each_row(column, p.tokens.stride, [&](int row, const void* from) {
-      ptx::cp_async_16(to + 8 * row, from, bytes);
-    });
+    NO_UNROLL for (int slab = 0; slab < SLABS; ++slab, to += 8 * ROWS) {
+      const int byte = first_byte + slab * SLAB_BYTES + 16 * lane;
+      const int bytes = max(min(row_bytes - byte, 16), 0);
+      for_each_row(p.tokens.data + (bytes ? byte : 0), stride, [&](int row, auto from) {
+        ptx::cp_async_16(to + 8 * row, from, bytes);
+      });
+    }
   }
 
   DEVICE void copy_scales(float* to, const Scales& scales, int step) const {
     const float* column = static_cast<const float*>(scales.data) + i64(step) * scales.group_stride;
-    for_each_row(column, scales.row_stride * sizeof(float), [&](int row, const void* from) {
+    for_each_row(column, scales.row_stride * sizeof(float), [&](int row, auto from) {
       ptx::cp_async_4(to + first_row + row, from);
     });
   }
@@ -74,12 +81,12 @@ DEVICE void load_tokens(Shared& s, const ptx::TensorMap& map, const GemmParams& 
       Stage& stage = s.ring[at.stage];
       ptx::mbarrier_wait(s.empty[at.stage], at.phase ^ 1);
       if (!TOKENS_BY_TMA) {
-        UNROLL for (int slab = 0; slab < SLABS; ++slab)
-          loader.copy_slab(stage, slab, p, (step * SLABS + slab) * SLAB_BYTES);
+        loader.copy_step(stage, p, step);
       } else if (leads && ptx::elect()) {
         load_token_boxes(stage, s.full[at.stage], map, first_row, loader.rows, step);
       }
-      if (TOKEN_SCALES && i % SCALE_RUN == 0 && i + loader.lane < steps) {
+      const bool has_scales = TOKEN_GROUPS ? i % SCALE_RUN == 0 : i == steps - 1;
+      if (TOKEN_SCALES && has_scales && i + loader.lane < steps) {
         float* slot = s.token_scales[(at.slot + loader.lane) & (SCALE_SLOTS - 1)];
         loader.copy_scales(slot, p.tokens.scales, step + loader.lane);
       }

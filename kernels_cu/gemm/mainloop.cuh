@@ -34,16 +34,18 @@ template <int N> DEVICE void scale_half(float* sums, const float (&by_row)[2]) {
   UNROLL for (int i = 0; i < N / 2; ++i) sums[i] *= by_row[i / 2 % 2];
 }
 
-// MXFP4 sums are in units of the largest scale of their row so far, which seldom grows.
+// The sums of 8-bit tokens are in units of what their reader leaves of each row's scale. That of
+// INT4 changes from step to step.
+constexpr bool RESCALED = TOKEN_BITS == 8 && is_same<Weight, u4> && TABLE;
+
 template <int N, class Reader>
 DEVICE void follow_scales(float* sums, Reader& reader, const Shared& s, int stage, int half) {
   if constexpr (TOKEN_BITS == 8) {
-    const int before[2] = {reader.tops[0], reader.tops[1]};
+    const float upper = reader.remaining[0], lower = reader.remaining[1];
     reader.start(s, stage, half);
-    const int falls[2] = {reader.tops[0] - before[0], reader.tops[1] - before[1]};
-    const auto factor = [](int fall) { return __int_as_float(max(127 - fall, 0) << 23); };
-    if (__any_sync(ALL_LANES, falls[0] | falls[1]))
-      scale_half<N>(sums, {factor(falls[0]), factor(falls[1])});
+    if (RESCALED)
+      scale_half<N>(sums, {__fdividef(upper, reader.remaining[0]),
+                           __fdividef(lower, reader.remaining[1])});
   }
 }
 
@@ -54,25 +56,24 @@ template <int N>
 DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
   constexpr int HALVES = HOPPER && N > 64 ? 1 : 2;  // in a turn: two share each load of tokens
   constexpr int TURNS = 2 * RUNS / HALVES;
-  // Decoding may run ahead into the next step, in vain after the last. With small groups it is the
-  // slower part already.
-  constexpr bool AHEAD = HOPPER && TOKEN_BITS == 16 && STEP_GROUPS == 1;
+  // Decoding may run ahead into the next step, in vain after the last.
+  constexpr bool AHEAD = HOPPER && !RESCALED;
   WeightReader<> readers[2];
   Run weights[2][HALVES];
+  const auto enter_step = [&] {
+    wait_for_stage(s, at);
+    UNROLL for (int half = 0; half < 2; ++half)
+      follow_scales<N>(sums.at[half], readers[half], s, at.stage, half);
+  };
   const auto read = [&](int turn) {
     UNROLL for (int i = 0, half = turn * HALVES % 2; i < HALVES; ++i, ++half)
       readers[half].read(weights[turn % 2][i], s, at.stage, half, turn * HALVES / 2);
   };
 
-  if (AHEAD) wait_for_stage(s, at), read(0);
+  if (AHEAD) enter_step(), read(0);
   NO_UNROLL for (int left = steps; left > 0; --left) {
     const int stage = at.stage;
-    if (!AHEAD) {
-      wait_for_stage(s, at);
-      UNROLL for (int half = 0; half < 2; ++half)
-        follow_scales<N>(sums.at[half], readers[half], s, stage, half);
-      read(0);
-    }
+    if (!AHEAD) enter_step(), read(0);
     pin<N>(sums.at);
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
       const int half = turn * HALVES % 2, run = turn * HALVES / 2;
@@ -81,7 +82,7 @@ DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weig
       const bool last = turn == TURNS - 1;
       if (!HOPPER && N > 64 && !last) __syncwarp();  // or ptxas loads two turns' tokens at once
       if (last) at.advance();
-      if (last && AHEAD && left > 1) wait_for_stage(s, at);
+      if (last && AHEAD && left > 1) enter_step();
       if (turn > 0) await_products<1>();
       if (!last || AHEAD) read((turn + 1) % TURNS);
     }
@@ -153,7 +154,6 @@ DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& 
   WeightReader<> readers[2];
   Run weights[2][RUNS];
   const auto start = [&](int half) {
-    readers[half] = {};
     readers[half].start(s, at.stage, half);
     if (AHEAD)
       UNROLL for (int run = 0; run < RUNS; ++run)

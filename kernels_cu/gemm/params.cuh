@@ -20,6 +20,18 @@
 #include "activation.cuh"
 #include "gemm/tile_list.cuh"
 
+//STAMPS
+__device__ u64 stamps[132][12];
+DEVICE void STAMP(int i) {
+  if (EXP & 256 && threadIdx.x == 0) {
+    u64 t; u32 sm;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory");
+    stamps[blockIdx.x][i] = t;
+    asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
+    if (i == 0) stamps[blockIdx.x][11] = sm;
+  }
+}
+//END
 // A `block` scale spans 128 rows or a multiple. In a `table` each row has its own, and those of
 // neighbouring rows lie together, aligned to 16 bytes.
 enum class Scaling { none, block, table };  // as cumoe.scaling.Scaling
@@ -124,13 +136,19 @@ DEVICE u32 token_of(const Tokens& tokens, int row) {
   return GATHER ? slot_of(tokens, row) / u32(tokens.slots_per_token) : row;
 }
 
-// From a sum along K to the activation's input. What lies past the last feature gives 0.
-DEVICE float finish_sum(const GemmParams& p, int expert, int half, int feature, int row,
-                        float sum) {
-  const Weights& w = p.halves[half];
-  const bool exists = feature < p.features;
-  if (FACTORS) sum *= exists ? *row_of<float>(w.factors, expert, feature) : 0.f;
+DEVICE const float* factor_of(const GemmParams& p, int expert, int half, int feature) {
+  return row_of<float>(p.halves[half].factors, expert, feature);
+}
+
+// Or null.
+DEVICE const float* bias_of(const GemmParams& p, int expert, int half, int feature) {
+  const float* bias = p.halves[half].bias;
+  return bias ? bias + i64(expert) * p.features + feature : nullptr;
+}
+
+// From a sum along K to the activation's input.
+DEVICE float finish_sum(const GemmParams& p, int row, float sum, float factor, float bias) {
+  if (FACTORS) sum *= factor;
   if (WEIGHTED) sum *= p.tokens.slot_weights[slot_of(p.tokens, row)];
-  if (BIASED && w.bias && exists) sum += w.bias[i64(expert) * p.features + feature];
-  return sum;
+  return BIASED ? sum + bias : sum;
 }

@@ -40,11 +40,13 @@ template <class T, bool TABLED> struct alignas(16) StageScales {
 struct Shared {
   Stage ring[STAGES];
   uint4 staging[STAGING_ROWS][16];  // results on their way out: 128 16-bit features a row
+  float4 inbox[TEAM][TEAM > 1 ? SHARE_ROWS / 4 : 1][TEAM > 1 ? CONSUMERS : 1];
   StageScales<Scale, TABLE> scales[STAGES];
   StageScales<Zero, ZEROS> zeros[STAGES];
   alignas(16) float token_scales[SCALE_SLOTS][TOKEN_SCALES ? ROWS + 4 : 1];
+  float factors[2][HALF_ROWS], biases[2][HALF_ROWS];  // of the tile that is being multiplied
   Tile queue[QUEUE];
-  ptx::Barrier full[STAGES], empty[STAGES], queued[QUEUE], wanted;
+  ptx::Barrier full[STAGES], empty[STAGES], queued[QUEUE], wanted, delivered;
   int2 share;  // of the rows of a split tile
 
   DEVICE void init_barriers() {
@@ -54,6 +56,7 @@ struct Shared {
     UNROLL for (auto& barrier : empty) ptx::mbarrier_init(barrier, CLUSTER * CONSUMERS / 32);
     UNROLL for (auto& barrier : queued) ptx::mbarrier_init(barrier, 1);
     ptx::mbarrier_init(wanted, 1);
+    if (TEAM > 1) ptx::mbarrier_init(delivered, 1);
     if (HOPPER) ptx::fence_mbarrier_init();
   }
 };

@@ -17,7 +17,7 @@ template <int N, class D, int HALVES, int SIZE> DEVICE void pin(D (&d)[HALVES][S
 
 DEVICE void wait_for_stage(Shared& s, const Cursor& at) {
   ptx::mbarrier_wait(s.full[at.stage], at.phase);
-  if (HOPPER && GATHER && !(EXP & 1)) ptx::fence_proxy_async();
+  if (HOPPER && GATHER) ptx::fence_proxy_async();
 }
 
 DEVICE void begin_products() { if (HOPPER) ptx::wgmma_fence(); }

@@ -4,7 +4,7 @@
 // innermost, so that the clusters that need the same weights ask for them at the same time.
 // The jobs of the last, partial wave are split along K until they fill the GPU.
 #pragma once
-#include "gemm/pipeline.cuh"
+#include "gemm/team.cuh"
 
 // A split costs a round trip of the tile's sums through L2, which takes longer for more rows.
 constexpr int LEAST_SPLIT_STEPS = ROWS <= 32 ? 2 : 12;
@@ -65,7 +65,7 @@ struct Scheduler {
     tile.multicast = CLUSTER > 1 && in_team;
     // Weights that are read once should not push a layer's tokens out of L2. But what L2 fetches
     // ahead may then go before its use, which costs more with narrow loads or in a lone product.
-    tile.streamed = pieces <= CLUSTER && (TILED && !(EXP & 2) || !DECODED && !schedule.experts);
+    tile.streamed = pieces <= CLUSTER && (TILED || !DECODED && !schedule.experts);
     return tile;
   }
 };
@@ -75,17 +75,25 @@ DEVICE void schedule(Shared& s, const GemmParams& p) {
   constexpr u32 LANES = (1 << CLUSTER) - 1;
   const int rank = lane_id();
   if (cluster_rank() != 0 || rank >= CLUSTER) return;
-  if (!p.schedule.early) ptx::griddep_wait();
-
-  const Scheduler scheduler(p);
   u32 sent = 0;
   const auto send = [&](const Tile& tile) {
     const u32 at = sent++ % QUEUE;
-    if (CLUSTER > 1) return ptx::send(s.queue[at], tile, s.queued[at], rank);
-    s.queue[at] = tile;
-    ptx::mbarrier_arrive(s.queued[at]);
+    if constexpr (CLUSTER > 1) {
+      ptx::mbarrier_arrive_expect_in(s.queued[at], rank, sizeof(Tile));
+      ptx::send(s.queue[at], tile, s.queued[at], rank);
+    } else {
+      s.queue[at] = tile;
+      ptx::mbarrier_arrive(s.queued[at]);
+    }
   };
+  if constexpr (TEAM > 1) {
+    const Tile tile = team_tile(p);
+    ptx::griddep_wait();
+    return send(tile), send({.rows = -1});
+  }
+  if (!p.schedule.early) ptx::griddep_wait();
 
+  const Scheduler scheduler(p);
   for (int ticket = blockIdx.x / CLUSTER; ticket < scheduler.tickets;) {
     const Tile tile = scheduler.tile(ticket, rank);
     if (__any_sync(LANES, tile.feature < p.features)) {

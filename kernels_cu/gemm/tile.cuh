@@ -1,7 +1,7 @@
 // The shape of a tile, and what follows from it and the operands. See cumoe/tiles.py.
 //
 // Constants: ROWS, STAGES, CLUSTER, BOX_ROWS, STAGING_ROWS, SHARED_BYTES; PROMOTED; TOKENS_AS_M;
-// and HOPPER, without which no instruction is newer than sm_80, or than sm_89 for FP8.
+// TEAM: see team.cuh; and HOPPER, without which no instruction is newer than sm_80, or than sm_89 for FP8.
 #pragma once
 #include "gemm/params.cuh"
 
@@ -19,6 +19,9 @@ constexpr int STEP_GROUPS = GROUP < STEP_COLUMNS ? STEP_COLUMNS / GROUP : 1;
 // With tokens as wgmma's M side a thread needs two token scales, instead of one for every four
 // rows. So FP8 tiles that are nearly full run that way, and all others with tokens as N.
 constexpr int WIDEST_N = TOKENS_AS_M ? ROWS - 32 : ROWS;
+
+// The rows that each block of a team finishes.
+constexpr int SHARE_ROWS = ceil_div(ROWS, 8 * TEAM) * 8;
 
 constexpr int CONSUMERS = 256, TOKEN_LOADERS = 64, THREADS = 384;
 

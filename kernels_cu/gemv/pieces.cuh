@@ -1,10 +1,10 @@
 // A piece is one expert and up to `piece_rows` of its rows. They come from a batch or a tile list,
 // or, if ROUTED, straight from the ids of at most 32 slots. A slot's row is then its own number.
+//
+// Constants: ROWS, the most that `piece_rows` may be.
 #pragma once
 #include "gemm/params.cuh"
 #include "ids.cuh"
-
-constexpr int ROWS = 4;  // the most that `piece_rows` may be
 
 struct GemvParams {
   int piece_rows;
@@ -15,13 +15,14 @@ struct GemvParams {
 struct Piece {
   int expert, rows;
   int first;
-  u32 members;  // bit i stands for row first + i
+  u32 members;  // ROUTED: its slots
 
   DEVICE int row(int index) const {
+    if (!ROUTED) return first + index;
     u32 rest = members;
     UNROLL for (int i = 1; i < ROWS; ++i)
       if (i <= index) rest &= rest - 1;
-    return first + __ffs(rest) - 1;
+    return __ffs(rest) - 1;
   }
 };
 
@@ -36,7 +37,7 @@ template <bool = ROUTED> struct Pieces {
   DEVICE Piece operator[](int index) const {
     const Band band = band_of(schedule, index, piece_rows);
     const int skipped = (index - band.first_piece) * piece_rows;
-    return {band.expert, min(band.rows - skipped, piece_rows), band.row + skipped, ~0u};
+    return {band.expert, min(band.rows - skipped, piece_rows), band.row + skipped};
   }
 };
 

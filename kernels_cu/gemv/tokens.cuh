@@ -1,10 +1,11 @@
-// A piece's tokens in shared memory, as 16-bit values. Tokens of 8 bits keep their codes, which 16
-// bits hold exactly, and have a scale for each 128 columns.
+// A job's columns of its piece's tokens, in shared memory as 16-bit values. Tokens of 8 bits keep
+// their codes, which 16 bits hold exactly, and have a scale for each 128 columns.
 //
 // Constants: Rounded, the codes that 16-bit tokens are quantized to here, with dynamic scales by
 // row or, if TOKEN_GROUPS, by group. For no such step it is Token.
 #pragma once
-#include "gemv/pieces.cuh"
+#include "gemv/job.cuh"
+#include "ptx/copy.cuh"
 #include "quantizer.cuh"
 
 constexpr bool ROUNDS = !is_same<Rounded, Token>, SCALED = ROUNDS || TOKEN_BITS == 8;
@@ -15,12 +16,17 @@ using TokenQuantizer = Quantizer<is_same<Rounded, i8>     ? CodeType::int8
                                  ScaleType::float32>;
 constexpr float LARGEST = is_same<Rounded, i8> ? 127.f : is_same<Rounded, e5m2> ? 57344.f : 448.f;
 
-// The layout of gemv_shared_bytes in cumoe/tiles.py. Rows are padded with zeros to whole spans.
+// The layout of thin_token_bytes in cumoe/tiles.py. Rows are padded with zeros to whole spans.
 template <class Half> class StagedTokens {
   static constexpr int SPAN = 32 * 8, BATCH = 4;
   const int spans;
   float (*const scales)[ROWS];
   Half* const values;
+
+  static DEVICE const Token* source(const GemmParams& p, const Job& job, int index) {
+    const u64 token = token_of(p.tokens, job.piece.row(index));
+    return reinterpret_cast<const Token*>(p.tokens.data + token * p.tokens.stride);
+  }
 
   // Calls `use(column, eight tokens)` in whole warps. A batch of loads is in flight at once.
   template <class Use> DEVICE void for_each_eight(const Token* row, int columns, Use use) const {
@@ -37,28 +43,43 @@ template <class Half> class StagedTokens {
   DEVICE float row_amax(const Token* row, int columns, float (&by_warp)[WARPS]) const {
     float amax = AMAX_FLOOR;
     for_each_eight(row, columns, [&](int, const auto& x) { amax = amax_of(widen(x), amax); });
-    by_warp[threadIdx.x / 32] = lanes_max<32>(amax);
+    amax = lanes_max<32>(amax);
+    if (lane_id() == 0) by_warp[threadIdx.x / 32] = amax;
     __syncthreads();
     return lanes_max<WARPS>(by_warp[lane_id() % WARPS]);
   }
 
  public:
-  DEVICE StagedTokens(void* memory, int columns)
-      : spans(ceil_div(u32(columns), SPAN)),
+  DEVICE StagedTokens(void* memory, const Job& job)
+      : spans(ceil_div(job.steps * STEP_COLUMNS, SPAN)),
         scales(static_cast<float(*)[ROWS]>(memory)),
         values(reinterpret_cast<Half*>(scales + 2 * spans)) {}
 
   DEVICE Half* row(int index) const { return values + index * (spans * SPAN + 8); }
   DEVICE const float* scales_at(u32 column) const { return scales[column / 128]; }
 
-  // The whole block calls it.
-  DEVICE void fill(const GemmParams& p, const Piece& piece, float (&amaxes)[ROWS][WARPS]) const {
-    NO_UNROLL for (int index = 0; index < piece.rows; ++index) {
-      const u32 token = token_of(p.tokens, piece.row(index));
-      const auto* from = reinterpret_cast<const Token*>(p.tokens.data + u64(token) * p.tokens.stride);
+  // The whole block calls these two. Tokens that need no work are one group of copies.
+  DEVICE void start(const GemmParams& p, const Job& job) const {
+    if (SCALED) return;
+    // The warps form a crew for each row, or as many as there can be.
+    const u32 shift = 32 - __clz(min(job.piece.rows, WARPS) - 1), warp = threadIdx.x / 32;
+    const int first = (warp >> shift) * SPAN + 8 * lane_id(), stride = (WARPS >> shift) * SPAN;
+    NO_UNROLL for (int index = warp & (1 << shift) - 1; index < job.piece.rows; index += WARPS) {
+      const Token* from = source(p, job, index) + job.first_step * STEP_COLUMNS;
+      const int columns = p.columns - job.first_step * STEP_COLUMNS;
+      NO_UNROLL for (int at = first; at < spans * SPAN; at += stride)
+        ptx::cp_async_16(row(index) + at, from + at, at < columns ? 16 : 0);
+    }
+    ptx::cp_async_commit();
+  }
+
+  DEVICE void finish(const GemmParams& p, const Job& job, float (&amaxes)[ROWS][WARPS]) const {
+    static_assert(!SCALED || TEAM == 1);
+    NO_UNROLL for (int index = 0; SCALED && index < job.piece.rows; ++index) {
+      const Token* from = source(p, job, index);
       const float whole = ROUNDS && !TOKEN_GROUPS ? row_amax(from, p.columns, amaxes[index]) : 0.f;
       // The last warps have the fewest codes to load.
-      const float* given = row_of<float>(p.tokens.scales, 0, token);
+      const float* given = row_of<float>(p.tokens.scales, 0, token_of(p.tokens, job.piece.row(index)));
       const int groups = TOKEN_BITS == 8 ? ceil_div(u32(p.columns), 128) : 0;
       for (int group = 32 * WARPS - 1 - threadIdx.x; group < groups; group += 32 * WARPS)
         scales[group][index] = given[i64(group) * p.tokens.scales.group_stride];
@@ -70,9 +91,7 @@ template <class Half> class StagedTokens {
           wide = TokenQuantizer::Code::decode(TokenQuantizer::encode(wide, ptx::rcp_rn(scale)));
           if (column % 128 == 0) scales[column / 128][index] = scale;
         }
-        auto& to = reinterpret_cast<Eight<Half>&>(row(index)[column]);
-        if constexpr (!SCALED && is_same<Token, Half>) to = x;
-        else to = narrow<Half>(wide);
+        reinterpret_cast<Eight<Half>&>(row(index)[column]) = narrow<Half>(wide);
       });
     }
     __syncthreads();

@@ -33,6 +33,8 @@ DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& 
         "r"(shared_address(&b)), "l"(policy), "h"(u16(0b11)) : "memory");
 }
 
+DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // Asks L2 for a range whose start and size are multiples of 16 bytes, if the GPU can.
 DEVICE void bulk_prefetch(const void* from, int bytes) {
   if constexpr (__CUDA_ARCH__ >= 900)

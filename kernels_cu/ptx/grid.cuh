@@ -15,10 +15,11 @@ DEVICE void griddep_launch_dependents() {
   if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
 }
 
-// Orders no memory but the set-up of barriers that fence_mbarrier_init has published.
-DEVICE void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+// A barrier for the cluster's threads that have not exited. It orders no memory but the set-up of
+// barriers that fence_mbarrier_init has published.
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 // True in one lane of the warp. Unlike a test of the lane, it tells ptxas that only one runs.
 DEVICE bool elect() {

@@ -14,11 +14,19 @@ DEVICE float max_nan(float a, float b) {
   return a;
 }
 
-// base + index * stride in one instruction. It is volatile, or a loop's addresses would be hoisted
-// into more registers than there are.
-DEVICE const void* mad_wide(u32 index, u32 stride, const void* base) {
-  const void* address;
-  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+// With a relative error of at most 2^-11.
+DEVICE float tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// base + index * stride in one instruction; ptxas makes three of mad.wide. It is volatile, or a
+// loop's addresses would be hoisted into more registers than there are.
+DEVICE const u8* mad_wide(u32 index, u32 stride, const void* base) {
+  const u8* address;
+  asm volatile("{.reg .b32 low, high; mov.b64 {low, high}, %3; mad.lo.cc.u32 low, %1, %2, low;"
+               " madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high};}"
+               : "=l"(address) : "r"(index), "r"(stride), "l"(base));
   return address;
 }
 

@@ -54,20 +54,33 @@ DEVICE void cp_async_mbarrier_arrive(Barrier& b) {
                ::"r"(shared_address(&b)) : "memory");
 }
 
-// Writes `value` to `to` in block `rank` of the cluster, and then arrives at `b` there.
-template <class T> DEVICE void send(T& to, const T& value, Barrier& b, int rank) {
-  static_assert(alignof(T) == 16);
-  u32 data, barrier;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(data) : "r"(shared_address(&to)), "r"(rank));
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(barrier) : "r"(shared_address(&b)), "r"(rank));
+// Where something of this block's lies in block `rank` of the cluster.
+DEVICE u32 address_in(const void* own, int rank) {
+  u32 theirs;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(shared_address(own)), "r"(rank));
+  return theirs;
+}
+
+// Arrives at `b` in block `rank`, which then waits for so many bytes to be sent.
+DEVICE void mbarrier_arrive_expect_in(Barrier& b, int rank, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;"
-               ::"r"(barrier), "n"(sizeof(T)) : "memory");
-  UNROLL for (int i = 0; i < sizeof(T) / 16; ++i) {
-    const int4 v = reinterpret_cast<const int4*>(&value)[i];
-    asm volatile(
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-        ::"r"(data + 16 * i), "r"(barrier), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
-  }
+               ::"r"(address_in(&b, rank)), "r"(bytes) : "memory");
+}
+
+// Writes `value` to `to` in block `rank`, and counts its bytes on `b` there.
+template <class T> DEVICE void send(T& to, const T& value, Barrier& b, int rank) {
+  const u32 data = address_in(&to, rank), barrier = address_in(&b, rank);
+  const int* v = reinterpret_cast<const int*>(&value);
+#define STORE "st.async.shared::cluster.mbarrier::complete_tx::bytes"
+  if constexpr (sizeof(T) == 8)
+    asm volatile(STORE ".v2.b32 [%0], {%2, %3}, [%1];"
+                 ::"r"(data), "r"(barrier), "r"(v[0]), "r"(v[1]) : "memory");
+  else
+    UNROLL for (int i = 0; i < sizeof(T) / 4; i += 4)
+      asm volatile(STORE ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+                   ::"r"(data + 4 * i), "r"(barrier), "r"(v[i]), "r"(v[i + 1]), "r"(v[i + 2]),
+                     "r"(v[i + 3]) : "memory");
+#undef STORE
 }
 
 }  // namespace ptx

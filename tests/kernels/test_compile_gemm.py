@@ -33,15 +33,16 @@ OPERANDS = {
     "int8g64_zero_x_fp16": Operands(INT8, TABLE, FP16, 64, INT8, token=FP16),
     "int4g128_x_bf16": Operands(UINT4, TABLE, BF16, 128),
     "int4g32_zero_x_fp16": Operands(UINT4, TABLE, FP16, 32, UINT8, token=FP16),
-    "mxfp4_x_bf16": Operands(E2M1, TABLE, E8M0, 32),
+    "mxfp4_x_bf16": Operands(E2M1, TABLE, E8M0, 32, factors=True),
     "nvfp4_x_bf16": Operands(E2M1, TABLE, E4M3, 16, factors=True),
     "int4g128_x_fp8row": Operands(UINT4, TABLE, BF16, 128, token=E4M3),
-    "mxfp4_x_fp8row": Operands(E2M1, TABLE, E8M0, 32, token=E4M3),
+    "mxfp4_x_fp8row": Operands(E2M1, TABLE, E8M0, 32, factors=True, token=E4M3),
 }
 
 FIRST = Epilogue(BF16, "swiglu", gated=True, gather=True)
 SECOND = Epilogue(BF16)
 HOPPER = Gpu.of(90)
+THIN = tiles.Tile(tiles.FEW_ROWS, max_splits=1)
 
 
 def main_loops(sass):
@@ -91,10 +92,10 @@ def test_the_narrow_tile(operands, architecture, tmp_path):
 @pytest.mark.parametrize(("operands", "architecture"), list(pairs(ARCHITECTURES)))
 def test_gemv(operands, architecture, tmp_path):
     gpu = Gpu.of(architecture)
-    assert_clean(gemv_kernel(operands, FIRST, gpu), tmp_path, architecture)
+    assert_clean(gemv_kernel(operands, FIRST, THIN, gpu), tmp_path, architecture)
     if operands.token.itemsize == 1 and architecture == 90:
         rounding = operands._replace(token=BF16, rounded=operands.token)
-        assert_clean(gemv_kernel(rounding, FIRST, gpu, (INT64, INT32)), tmp_path)
+        assert_clean(gemv_kernel(rounding, FIRST, THIN, gpu, (INT64, INT32)), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -143,8 +144,8 @@ def layout_assertions(name):
 @pytest.mark.parametrize(
     ("kernel", "name"),
     [
-        (gemv_kernel(OPERANDS["bf16"], SECOND, HOPPER), "GemmParams"),
-        (gemv_kernel(OPERANDS["bf16"], SECOND, HOPPER), "GemvParams"),
+        (gemv_kernel(OPERANDS["bf16"], SECOND, THIN, HOPPER), "GemmParams"),
+        (gemv_kernel(OPERANDS["bf16"], SECOND, THIN, HOPPER), "GemvParams"),
         (tile_list_kernel(), "ListParams"),
     ],
     ids=["GemmParams", "GemvParams", "ListParams"],

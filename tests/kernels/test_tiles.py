@@ -20,7 +20,7 @@ PAIRS = {
     "w4a8": (MXFP4, FP8_GROUP),
 }
 
-THIN = tiles.Tile(tiles.THIN_ROWS, max_splits=1)
+THIN = tiles.Tile(tiles.FEW_ROWS, max_splits=1)
 
 # A tile, or None for the widest, and the GPU whose limits hold.
 TILES = {

@@ -1,0 +1,74 @@
+// A block's work, and how its warps share it.
+//
+// A unit is two halves of 8 rows of weights: gate and up if GATED, or else neighbours. A step is 64
+// bytes of each row if the codes are tiled, and otherwise 128. In a turn, the GANG warps of a gang
+// take neighbouring steps. Each gang has a run of turns, unit by unit.
+//
+// Constants: WARPS, GANG; MOST_UNITS, of a job; TEAM.
+#pragma once
+#include "gemv/pieces.cuh"
+
+constexpr int GANGS = WARPS / GANG;
+constexpr int UNIT_FEATURES = GATED ? 8 : 16;
+constexpr int CHUNKS = TILED ? 4 : 8, STEP_COLUMNS = CHUNKS * 128 / WEIGHT_BITS;
+
+DEVICE int first_feature(int unit, int half) {
+  return unit * UNIT_FEATURES + (GATED ? 0 : 8 * half);
+}
+
+struct Job {
+  Piece piece;
+  u32 first_unit, units;
+  u32 first_step, steps, turns;  // of each unit
+  u32 share;                     // the turns of each gang
+};
+
+// Whole waves of jobs, shared out evenly among the pieces, and each piece's units among its jobs.
+// A block with no work would leave its SM to two of the next kernel's.
+struct Jobs {
+  const u32 units, steps, pieces, count;
+
+  DEVICE Jobs(const GemmParams& p, u32 pieces)
+      : units(ceil_div(u32(p.features), UNIT_FEATURES)),
+        steps(ceil_div(u32(p.columns), STEP_COLUMNS)),
+        pieces(pieces),
+        count(TEAM > 1 ? gridDim.x / TEAM
+                       : ceil_div(pieces * ceil_div(units, MOST_UNITS), gridDim.x) * gridDim.x) {}
+
+  DEVICE Job at(u32 index, const Pieces<>& all) const {
+    const u32 least = TEAM > 1 ? units : count / pieces, longer = count - least * pieces;
+    const bool is_early = index < longer * (least + 1);
+    const u32 parts = least + is_early, shifted = is_early ? index : index - longer;
+    const u32 part = shifted % parts, each = TEAM > 1 ? 1 : units / parts, extra = units - each * parts;
+    Job job = {all[shifted / parts], part * each + min(part, extra), each + (part < extra)};
+    job.first_step = steps * (blockIdx.x % TEAM) / TEAM;
+    job.steps = steps * (blockIdx.x % TEAM + 1) / TEAM - job.first_step;
+    job.turns = ceil_div(job.steps, GANG);
+    job.share = ceil_div(job.units * job.turns, GANGS);
+    return job;
+  }
+};
+
+// A warp's place in its job.
+struct Cursor {
+  const u32 member, steps;
+  u32 unit, step;
+  int left;
+
+  DEVICE Cursor(const Job& job, u32 warp) : member(warp % GANG), steps(job.steps) {
+    const u32 first = warp / GANG * job.share;
+    unit = first / job.turns, step = first % job.turns * GANG + member;
+    left = min(int(job.share), int(job.units * job.turns - first));
+  }
+
+  // A unit's last turn may lack steps.
+  DEVICE bool has_step() const { return GANG == 1 || step < steps; }
+
+  // Returns whether a unit has ended.
+  DEVICE bool advance() {
+    --left, step += GANG;
+    if (step - member < steps) return false;
+    step = member, ++unit;
+    return true;
+  }
+};
