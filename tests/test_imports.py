@@ -30,6 +30,12 @@ LAYERS = [
     ["checks", "packing", "values"],
     ["formats", "interop"],
 ]
+# The modules of `interop` that are above all of those, and the frameworks that they may import.
+ADAPTERS = {
+    **dict.fromkeys(("torch", "torch_op"), ("torch",)),
+    **dict.fromkeys(("jax", "pytrees", "xla"), ("jax",)),
+    "transformers": ("torch", "transformers"),
+}
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 HEAVY = {"cupy", "cuda", "numba", "torch", "jax", "huggingface_hub", "tqdm"}
 
@@ -56,10 +62,12 @@ def python(code):
 @pytest.mark.parametrize("module", MODULES, ids=str)
 def test_imports_run_one_way(module):
     own = module.parts[1].removesuffix(".py")
+    frameworks = ADAPTERS.get(module.stem, ()) if own == "interop" else ()
     for name in imported_names(module):
-        package, part, *_ = [*name.split("."), ""]
-        assert package not in ("torch", "jax"), name
-        if package == "cumoe" and part != own:
+        package, part, inner, *_ = [*name.split("."), "", ""]
+        assert package in frameworks or package not in ("torch", "jax", "transformers"), name
+        assert frameworks or part != "interop" or inner not in ADAPTERS, name
+        if package == "cumoe" and part != own and not frameworks:
             assert DEPTH.get(part, DEPTH["__init__"]) > DEPTH[own], f"{own} imports {name}"
 
 
