@@ -1,0 +1,289 @@
+"""transformers' models on cumoe, against the same models on transformers' own experts."""
+
+import copy
+import gc
+import inspect
+import weakref
+from importlib import import_module
+
+import pytest
+from support import ROUNDOFF, assert_rows_close, get, relative_error
+
+import cumoe
+from cumoe import FP8_BLOCK, FP8_GROUP, INT4, MXFP4, NVFP4
+from cumoe.formats import BF16, FP32
+
+transformers = pytest.importorskip("transformers")
+
+from cumoe.interop import torch_op  # noqa: E402
+from cumoe.interop.transformers import _OWN_GATES, quantize  # noqa: E402
+
+EXPERTS, HIDDEN, INNER = 4, 256, 128
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": HIDDEN,
+    "intermediate_size": INNER,
+    "moe_intermediate_size": INNER,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "num_experts_per_tok": 2,
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), EXPERTS),
+}
+
+FAMILIES = {
+    "Qwen3MoeExperts": ("qwen3_moe", {}),
+    "MixtralExperts": ("mixtral", {"hidden_act": "gelu"}),
+    "Lfm2MoeExperts": ("lfm2_moe", {}),
+    "NemotronHExperts": ("nemotron_h", {}),
+    "GptOssExperts": ("gpt_oss", {}),
+    "BailingHybridExperts": ("bailing_hybrid", {}),
+    "DeepseekV4Experts": ("deepseek_v4", {}),
+    "Glm5NextTextExperts": ("glm5_next", {}),
+    "HYV4Experts": ("hy_v4", {}),
+    "HYV4VLExperts": ("hy_v4_vl", {}),
+    "MiniMaxM3VLExperts": ("minimax_m3_vl", {}),
+    "OpenAIPrivacyFilterExperts": ("openai_privacy_filter", {}),
+    "Step3p7Experts": ("step3p7", {}),
+}
+"""Each way of storing and activating experts: a class, its folder, and a change to its config."""
+
+GPU_FAMILIES = ["Qwen3MoeExperts", "NemotronHExperts", "GptOssExperts"]
+
+
+class Config:
+    """All that a module of experts reads."""
+
+    def __init__(self, **changes):
+        swiglu = {"swiglu_alpha": 1.3, "swiglu_limit": 0.75, "swiglu_limits": [0.75]}
+        activations = {"hidden_act": "silu", "mlp_hidden_act": "relu2", "moe_latent_size": None}
+        vars(self).update(SIZES | swiglu | activations | changes)
+        self._experts_implementation = "eager"
+
+
+def some_experts(torch, name, device="cpu", **changes):
+    folder, own = FAMILIES[name]
+    try:
+        kind = getattr(import_module(f"transformers.models.{folder}.modeling_{folder}"), name)
+    except ModuleNotFoundError:
+        pytest.skip(f"this transformers has no {name}")
+    layer = {"layer_idx": 0} if "layer_idx" in inspect.signature(kind).parameters else {}
+    module = kind(Config(**own | changes), **layer)
+    if not hasattr(module, "is_concatenated"):
+        pytest.skip(f"in this transformers, {name} takes no experts_implementation")
+    if hasattr(module, "limit"):
+        module.limit = 0.75  # low enough to matter
+    torch.manual_seed(0)
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, std=0.5 if parameter.ndim == 2 else HIDDEN**-0.5)
+    return module.to(device, torch.bfloat16)
+
+
+def some_tokens(torch, device):
+    x = torch.randn(37, HIDDEN).to(device, torch.bfloat16)
+    weights, ids = torch.rand(37, EXPERTS).to(device, torch.bfloat16).topk(2)
+    return x, ids, weights
+
+
+def a_model(torch, device, family="qwen3_moe", **changes):
+    """In float32 on the CPU. Every expert is chosen, so that rounding cannot change the routing."""
+    torch.manual_seed(0)
+    sizes = SIZES | {"num_experts_per_tok": EXPERTS, "initializer_range": HIDDEN**-0.5}
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **sizes | changes),
+        experts_implementation="cumoe",
+        dtype=torch.float32 if device == "cpu" else torch.bfloat16,
+    )
+    return model.to(device).eval()
+
+
+def on_cumoe(module, *tokens):
+    module.config._experts_implementation = "cumoe"
+    return module(*tokens).detach()
+
+
+def in_float32(module, x, ids, weights):
+    """What transformers' own loop gives."""
+    twin = copy.deepcopy(module).float()
+    twin.config._experts_implementation = "eager"
+    return twin(x.float(), ids, weights.float()).detach()
+
+
+def assert_rounded(got, want, device):
+    """NumPy rounds the result. A GPU also rounds the hidden values, and each expert's output."""
+    assert_rows_close(got, want, (1 if device == "cpu" else 3) * ROUNDOFF[BF16] + 1e-5)
+
+
+@pytest.fixture
+def prompt(torch, device):
+    return torch.arange(3, 40, device=device)[None]
+
+
+def test_every_gate_that_cumoe_knows_is_tested():
+    assert set(_OWN_GATES) <= set(FAMILIES)
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [(name, "cpu") for name in FAMILIES]
+    + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in GPU_FAMILIES],
+)
+def test_each_family_of_experts(name, device, torch):
+    module, tokens = some_experts(torch, name, device), some_tokens(torch, device)
+    assert_rounded(on_cumoe(module, *tokens), in_float32(module, *tokens), device)
+
+
+def test_slots_of_other_ranks_are_skipped(torch, device):
+    module = some_experts(torch, "Qwen3MoeExperts", device)
+    x, ids, weights = some_tokens(torch, device)
+    want = in_float32(module, x, ids[:, :1], weights[:, :1])
+    ids[:, 1] = EXPERTS
+    assert_rounded(on_cumoe(module, x, ids, weights), want, device)
+
+
+def test_parameters_that_change_are_followed(torch, device):
+    """On a GPU, GPT-OSS's transposed weights are copied."""
+    module, tokens = some_experts(torch, "GptOssExperts", device), some_tokens(torch, device)
+    on_cumoe(module, *tokens)
+    with torch.no_grad():
+        module.down_proj.neg_()
+    assert_rounded(on_cumoe(module, *tokens), in_float32(module, *tokens), device)
+    module.gate_up_proj.data = module.gate_up_proj.flip(0)
+    assert_rounded(on_cumoe(module, *tokens), in_float32(module, *tokens), device)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_experts_that_cumoe_would_get_wrong_are_refused(torch, device):
+    tokens = some_tokens(torch, device)
+    with pytest.raises(ValueError, match="no activation like GELUTanh"):
+        on_cumoe(some_experts(torch, "MixtralExperts", hidden_act="gelu_pytorch_tanh"), *tokens)
+    with pytest.raises(ValueError, match="does not know this class's _apply_gate"):
+        on_cumoe(some_experts(torch, "DeepseekV4Experts", hidden_act="gelu"), *tokens)
+    module = some_experts(torch, "GptOssExperts")
+    module.__class__ = type("NewExperts", (type(module),), {})
+    with pytest.raises(ValueError, match="NewExperts: it does not know this class's _apply_gate"):
+        on_cumoe(module, *tokens)
+    module.has_post_expert_norm = True
+    with pytest.raises(ValueError, match="norms each expert's output"):
+        on_cumoe(module, *tokens)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_logits_are_as_near_to_float32_as_transformers_own(family, prompt, torch, device):
+    model = a_model(torch, device, family).bfloat16()
+    with torch.no_grad():
+        ours = model(prompt).logits
+        model.set_experts_implementation("eager")
+        theirs, exact = model(prompt).logits, model.float()(prompt).logits
+    assert relative_error(ours, exact) < 1.25 * relative_error(theirs, exact)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_saved_model_generates_the_same_text(prompt, torch, device, tmp_path):
+    a_model(torch, device, num_experts_per_tok=2).save_pretrained(tmp_path)
+    ours, theirs = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation=name)
+        for name in ("cumoe", "eager")
+    )
+    options = {"do_sample": False, "min_new_tokens": 12, "max_new_tokens": 12}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        text = ours.generate(prompt, **options)
+    assert torch.equal(text, theirs.generate(prompt, **options))
+    assert sum(event.name == "cumoe::moe" for event in profile.events()) == 2 * 12
+
+
+@pytest.mark.parametrize(
+    ("family", "format"), [("qwen3_moe", None), ("gpt_oss", None), ("qwen3_moe", MXFP4)], ids=str
+)
+def test_compiled_whole_with_no_call_before(family, format, prompt, torch, device, monkeypatch):
+    model = a_model(torch, device, family, num_hidden_layers=1)
+    if format is not None:
+        quantize(model, format)
+    block = model.model.layers[0].mlp
+    torch.compiler.reset()
+    with torch.no_grad():
+        x = model.get_input_embeddings()(prompt)
+        run = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+        got = run(x)
+        monkeypatch.delattr(torch_op, "join")  # No later call may build the layer again.
+        torch.testing.assert_close(got, block(x), rtol=0, atol=0)
+        torch.testing.assert_close(got, run(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "act_format"),
+    [
+        ("qwen3_moe", FP8_BLOCK, FP8_GROUP),
+        ("qwen3_moe", INT4, None),
+        ("qwen3_moe", NVFP4, None),
+        ("gpt_oss", MXFP4, None),
+    ],
+    ids=str,
+)
+def test_quantize_gives_the_model_of_rounded_weights(family, format, act_format, torch, device):
+    model = a_model(torch, device, family)
+    model.set_experts_implementation("eager")
+    module = model.model.layers[1].mlp.experts
+    rounded = copy.deepcopy(module).float()
+    first, down = (
+        w.data.mT if module.is_transposed else w.data
+        for w in (rounded.gate_up_proj, rounded.down_proj)
+    )
+    halves = first.chunk(2, 1) if module.is_concatenated else (first[:, ::2], first[:, 1::2])
+    for w in (*halves, down):
+        w.copy_(torch.from_numpy(cumoe.dequantize(cumoe.quantize(get(w), format), FP32)))
+
+    quantize(model, format, act_format=act_format)
+    tokens = some_tokens(torch, device)
+    got, want = module(*tokens), in_float32(rounded, *tokens)
+    if act_format is not None:  # Each of the two FP8 inputs has an error of about 3%.
+        assert 0.02 < relative_error(got, want) < 0.06
+    else:  # A GPU also rounds the decoded weights of both GEMMs.
+        assert_rows_close(got, want, (1 if device == "cpu" else 5) * ROUNDOFF[BF16] + 1e-5)
+
+
+def test_quantize_frees_the_parameters(prompt, torch, device):
+    model = a_model(torch, device)
+    with torch.no_grad():
+        model(prompt)
+    memory = weakref.ref(model.model.layers[0].mlp.experts.gate_up_proj.untyped_storage())
+    assert memory() is not None
+    quantize(model, MXFP4)
+    gc.collect()
+    assert memory() is None
+    assert model.generate(prompt, min_new_tokens=2, max_new_tokens=2).shape == (1, 39)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_quantize_refuses_before_it_changes_anything(torch, device):
+    model = a_model(torch, device)
+    names = list(model.state_dict())
+    with pytest.raises(TypeError, match="must be a transformers model"):
+        quantize(model.model.layers[0], INT4)
+    with pytest.raises(TypeError, match=r"format is a str, but must be a cumoe\.Format"):
+        quantize(model, "int4")
+    with pytest.raises(TypeError, match=r"act_format is a str, but must be a cumoe\.Format"):
+        quantize(model, INT4, act_format="fp8")
+    last = model.model.layers[-1].mlp.experts
+    last.act_fn = torch.nn.Tanh()
+    with pytest.raises(ValueError, match="no activation like Tanh"):
+        quantize(model, INT4)
+    assert list(model.state_dict()) == names
+
+    last.act_fn = torch.nn.SiLU()
+    quantize(model, INT4)
+    with pytest.raises(ValueError, match="quantized already"):
+        quantize(model, INT4)
+    with pytest.raises(ValueError, match="LlamaForCausalLM has no experts"):
+        quantize(a_model(torch, device, "llama"), INT4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_formats_that_the_gpu_refuses_leave_the_model_whole(torch, device):
+    model = a_model(torch, device)
+    names = list(model.state_dict())
+    with pytest.raises(TypeError, match="the GPU does not multiply"):
+        quantize(model, cumoe.Format("int8", (1, 8)))
+    assert list(model.state_dict()) == names
