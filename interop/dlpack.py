@@ -93,6 +93,8 @@ def device_of(x: Array) -> int | None:
             return int(x.data.device_id)
         case "torch" if x.is_cuda:
             return int(x.get_device())
+        case "jax" if not hasattr(x, "__dlpack_device__"):
+            raise TypeError("a JAX tracer has no memory; inside jit, use cumoe.interop.jax")
     kind, index = x.__dlpack_device__()
     if kind not in _CPU_DEVICES + _GPU_DEVICES:
         raise TypeError(f"DLPack device type {int(kind)} is neither a CPU nor an NVIDIA GPU")

@@ -1,0 +1,82 @@
+"""cumoe's values as JAX pytrees: their arrays are the leaves, and all else is static."""
+
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+
+from ..values import Value
+from . import dlpack
+from .dlpack import Array
+
+V = TypeVar("V")
+
+_CHILDREN = "_pytree_children"
+
+
+@dataclass(frozen=True, eq=False)
+class Strided:
+    """An array with gaps or a turned layout, which JAX cannot hold, as the memory that it spans."""
+
+    memory: Array
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: Array) -> "Strided":
+        """From a NumPy or CuPy array with no negative stride."""
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True))
+        return cls(_as_strided(x, (last // x.itemsize + 1,), (x.itemsize,)), x.shape, x.strides)
+
+
+def unchecked(kind: type[V], parts: dict[str, Any]) -> V:
+    """A value with these fields. Its constructor is not called, since it cannot read a tracer."""
+    value = object.__new__(kind)
+    vars(value).update(parts)
+    return value
+
+
+def checked(x: Any) -> Any:
+    """A pytree of NumPy or CuPy arrays, with each value in it built by its constructor."""
+    if isinstance(x, Strided):
+        return _as_strided(x.memory, x.shape, x.strides)
+    if isinstance(x, Value):
+        return type(x)(**checked(_fields(x)))
+    if isinstance(x, dict):
+        return {name: checked(part) for name, part in x.items()}
+    return tuple(map(checked, x)) if isinstance(x, tuple) else x
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array) or dlpack.is_array(x)
+
+
+def _as_strided(x: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    bits = x.view(f"u{x.itemsize}")  # NumPy cannot restride the narrow floats
+    return dlpack.namespace(x).lib.stride_tricks.as_strided(bits, shape, strides).view(x.dtype)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in fields(value)}
+
+
+def _flatten(value: Value) -> tuple[list[tuple[Any, Any]], Any]:
+    parts = _fields(value)
+    names = vars(value).get(_CHILDREN) or tuple(
+        name for name, part in parts.items() if is_array(part) or isinstance(part, Value | Strided)
+    )
+    children = [(jax.tree_util.GetAttrKey(name), parts.pop(name)) for name in names]
+    return children, (names, tuple(parts.items()))
+
+
+def _unflatten(kind: type[V], static: Any, children: Any) -> V:
+    """JAX may put anything in place of an array, so the value remembers which fields those were."""
+    names, constants = static
+    parts = dict(constants) | dict(zip(names, children, strict=True))
+    return unchecked(kind, parts | {_CHILDREN: names})
+
+
+jax.tree_util.register_dataclass(Strided, data_fields=["memory"], meta_fields=["shape", "strides"])
+for _kind in Value.__subclasses__():
+    jax.tree_util.register_pytree_with_keys(_kind, _flatten, partial(_unflatten, _kind))
