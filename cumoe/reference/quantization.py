@@ -122,7 +122,7 @@ def _amax(x: Array, block: tuple[int | None, int | None]) -> Array:
     for axis, side in zip((-2, -1), block, strict=True):
         if side is None:
             amax = np.fmax.reduce(amax, axis, keepdims=True, initial=0)
-        else:
+        elif side > 1:
             amax = np.fmax.reduceat(amax, np.arange(0, x.shape[axis], side), axis)
     return np.fmax(amax, np.float32(AMAX_FLOOR))
 
