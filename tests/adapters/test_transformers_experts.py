@@ -38,14 +38,14 @@ FAMILIES = {
     "Lfm2MoeExperts": ("lfm2_moe", {}),
     "NemotronHExperts": ("nemotron_h", {}),
     "GptOssExperts": ("gpt_oss", {}),
-    "BailingHybridExperts": ("bailing_hybrid", {}),
+    "BailingHybridExperts": ("bailing_hybrid", {"limit_after_act": True}),
     "DeepseekV4Experts": ("deepseek_v4", {}),
     "Glm5NextTextExperts": ("glm5_next", {}),
     "HYV4Experts": ("hy_v4", {}),
     "HYV4VLExperts": ("hy_v4_vl", {}),
     "MiniMaxM3VLExperts": ("minimax_m3_vl", {}),
     "OpenAIPrivacyFilterExperts": ("openai_privacy_filter", {}),
-    "Step3p7Experts": ("step3p7", {}),
+    "Step3p7Experts": ("step3p7", {"limit_after_act": True}),
 }
 """Each way of storing and activating experts: a class, its folder, and a change to its config."""
 
