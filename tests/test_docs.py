@@ -27,6 +27,8 @@ def examples():
 def test_example_runs_and_its_assertions_hold(code, device, request):
     if "import torch" in code:
         request.getfixturevalue("torch")
+    for package in re.findall(r"^import (jax|transformers)$", code, re.M):
+        pytest.importorskip(package)
     try:
         exec(code, {})
     except ConnectionError as error:
