@@ -4,7 +4,7 @@ Every function takes NumPy arrays, CuPy arrays or DLPack tensors, with any leadi
 in kind. Those for weights are meant for load time: on a GPU they may wait for the device.
 """
 
-from .gptq import from_gptq, from_shuffled_gptq
+from .gptq import from_gptq, from_shuffled_gptq, to_shuffled_gptq
 from .marlin import from_marlin, from_marlin_fp8, from_marlin_nvfp4
 from .published import from_awq, from_compressed_tensors, from_w4afp8
 from .qserve import from_qserve_channels, from_qserve_groups
@@ -32,6 +32,7 @@ __all__ = [
     "from_tma_aligned",
     "from_w4afp8",
     "to_packed_ue8m0",
+    "to_shuffled_gptq",
     "to_swizzled",
     "to_tma_aligned",
 ]

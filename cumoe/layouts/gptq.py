@@ -7,7 +7,7 @@ import numpy as np
 from .. import checks
 from ..formats import FP32, UINT8, ceil_div
 from ..interop.dlpack import Array, namespace
-from ..packing import contiguous
+from ..packing import contiguous, take_columns
 from ..qarray import QArray
 from ..verbs.boundary import verb
 from .fields import WORDS, fields, interleaved_fields, transposed
@@ -77,14 +77,35 @@ def from_shuffled_gptq(
     return integer_array(data, transposed(scales), zero, bits, group_size, order=q_perm)
 
 
+@verb
+def to_shuffled_gptq(qweight: Array, q_perm: Array | None = None, *, bits: int) -> Array:
+    """What `gptq_shuffle(qweight, q_perm, bits)` leaves in `qweight`, as a new array."""
+    call = "to_shuffled_gptq"
+    bits = check_bits(call, bits)
+    columns = _columns(call, qweight, bits)
+    q_perm = check_columns(call, "q_perm", q_perm, (*qweight.shape[:-2], columns))
+    codes = fields(transposed(qweight), bits)
+    if q_perm is not None:
+        if (namespace(codes).sort(q_perm) != namespace(codes).arange(columns)).any():
+            raise ValueError(f"{call}: q_perm must name each of the {columns} columns once")
+        codes = take_columns(codes, q_perm)
+    return contiguous(transposed(_shuffled(codes, bits).view(qweight.dtype)))
+
+
+def _columns(call: str, qweight: Any, bits: int) -> int:
+    """Check `qweight`. Returns K."""
+    words = check_matrices(call, "qweight", qweight, WORDS)[-2]
+    if 32 * words % bits:
+        raise ValueError(f"{call}: qweight has {words} rows, but 3-bit codes fill words in threes")
+    return 32 * words // bits
+
+
 def _read(
     call: str, qweight: Any, qzeros: Any, scales: Any, bits: int, group_size: Any, version: Any
 ) -> tuple[int, int, Array | None]:
     """Check the tensors. Returns K, the size of a group, and the zero points `[..., N, groups]`."""
-    *leading, words, rows = check_matrices(call, "qweight", qweight, WORDS)
-    columns, rest = divmod(32 * words, bits)
-    if rest:
-        raise ValueError(f"{call}: qweight has {words} rows, but 3-bit codes fill words in threes")
+    columns = _columns(call, qweight, bits)
+    *leading, _, rows = qweight.shape
     version = checks.integer(call, "version", version, 1, 2)
     group_size = check_group_size(call, group_size, columns)
     groups = ceil_div(columns, group_size)
@@ -111,3 +132,20 @@ def _unshuffled(words: Array, bits: int) -> Array:
         for half in range(2):
             codes[..., 30 + half :: 32] |= ((word >> (16 * half + 15)) & 1).astype(UINT8) << place
     return codes
+
+
+def _shuffled(codes: Array, bits: int) -> Array:
+    """The inverse of `_unshuffled`."""
+    if bits == 8:
+        return contiguous(codes).view(np.uint32)
+    per_word, words_in_run = 32 // bits, 3 if bits == 3 else 1
+    run = 32 * words_in_run // bits
+    words = namespace(codes).zeros((*codes.shape[:-1], codes.shape[-1] * bits // 32), np.uint32)
+    for place in range(words_in_run):
+        word = words[..., place::words_in_run]
+        for i in range(per_word):
+            code = codes[..., per_word * place + i :: run].astype(np.uint32)
+            word |= code << (16 * (i % 2) + bits * (i // 2))
+        for half in range(run - per_word * words_in_run):
+            word |= (codes[..., 30 + half :: run] >> place & 1).astype(np.uint32) << 16 * half + 15
+    return words

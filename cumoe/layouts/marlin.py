@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from .. import checks
-from ..formats import BF16, E4M3, FP16, FP32, HALVES, NVFP4, UINT8, Format
+from ..formats import BF16, E4M3, FLOATS, FP16, FP32, HALVES, NVFP4, UINT8, Format
 from ..interop.dlpack import Array, namespace
 from ..packing import pack_codes
 from ..qarray import QArray
@@ -43,7 +43,8 @@ def from_marlin(
     Args:
         qweight: `int32 [..., K / 16, N * bits / 2]`, with N a multiple of 64.
         scales: `[..., groups, N]`, in Marlin's order.
-        zeros: `int32 [..., groups, N * bits / 32]`, in Marlin's order; None for symmetric codes.
+        zeros: `int32 [..., groups, N * bits / 32]`, in Marlin's order; floats like `scales`; or
+            None for symmetric codes.
         perm: `[..., K]`, the indices that sorted the columns. It becomes the result's `order`.
         bits: 4 or 8.
     """
@@ -54,7 +55,10 @@ def from_marlin(
     scale = _scales(call, scales, codes.shape)
     groups = scale.shape[-1]
     perm = check_columns(call, "perm", perm, (*leading, columns))
-    if zeros is not None:
+    if zeros is not None and checks.array(call, "zeros", zeros, (*WORDS, *FLOATS)).dtype in FLOATS:
+        check_part(call, "zeros", zeros, scales.shape)
+        zeros = _scales(call, zeros, codes.shape)
+    elif zeros is not None:
         check_part(call, "zeros", zeros, (*leading, groups, rows * bits // 32), WORDS)
         zeros = _by_group(interleaved_fields(zeros, bits))
     data = data_of_codes(codes, bits)
