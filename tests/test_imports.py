@@ -35,7 +35,8 @@ HEAVY = {"cupy", "cuda", "numba", "torch", "jax", "huggingface_hub", "tqdm"}
 
 MODULES = sorted(
     {path.relative_to(ROOT) for path in ROOT.glob("cumoe/**/*.py")}
-    | {"cumoe" / path.relative_to(ROOT) for path in ROOT.glob("interop/**/*.py")}
+    # The packages within `interop` are above the verbs, and tests/dropin has their order.
+    | {"cumoe" / path.relative_to(ROOT) for path in ROOT.glob("interop/*.py")}
 )
 
 

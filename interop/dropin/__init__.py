@@ -1,0 +1,1 @@
+"""What the stand-ins for SGLang, sgl-kernel and FlashInfer share. See docs/upstream.md."""

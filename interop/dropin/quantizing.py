@@ -1,0 +1,78 @@
+"""`quantize` and `activate` into the caller's buffers, whose matrices may be masked."""
+
+import math
+from typing import Any
+
+from ... import checks
+from ...activations import SWIGLU
+from ...formats import INDICES, INT32, UINT8, Format, scale_dtype, scale_shape
+from ...groups import Groups
+from ...qarray import QArray
+from ...verbs import activate, quantize
+from ..dlpack import Array, namespace
+from .arguments import filling
+
+
+def result_shape(call: str, name: str, x: Any, multiple: int, gated: bool) -> tuple[int, ...]:
+    """Check for floats `[..., K]`, or `[..., 2K]` if gated. Returns `[..., K]`."""
+    step = multiple * (2 if gated else 1)
+    if not checks.array(call, name, x).ndim or x.shape[-1] % step:
+        raise ValueError(
+            f"{call}: {name} is {list(x.shape)}, but its last axis must be a multiple of {step}"
+        )
+    return *x.shape[:-1], x.shape[-1] // (2 if gated else 1)
+
+
+def check_mask(call: str, name: str, mask: Any, input_name: str, x: Array) -> None:
+    """Check for the number of live rows in each matrix of `x`."""
+    checks.shape(call, f"with {name}, {input_name}", x, E=None, M=None, K=None)
+    checks.array(call, name, mask, INDICES, E=len(x))
+
+
+def masked_groups(mask: Array, rows: int) -> Groups:
+    """The first `mask[e]` rows of each of the matrices, which have `rows` each."""
+    starts = namespace(mask).arange(len(mask), dtype=INT32) * rows
+    return Groups(starts, mask.clip(0, rows).astype(INT32))
+
+
+def live_rows(mask: Array, rows: int) -> Array:
+    """Whether each row is live: `[E, rows, 1]`."""
+    return namespace(mask).arange(rows)[:, None] < mask[:, None, None]
+
+
+def quantize_into(
+    codes: Array,
+    x: Array,
+    format: Format,
+    *,
+    gated: bool = False,
+    mask: Array | None = None,
+    scale: Array | None = None,
+) -> Array:
+    """Fill `codes`, `[..., K]`, and return the scales of all its rows as one matrix.
+
+    Args:
+        x: `[..., K]`. If gated it is `[..., 2K]`, and `silu(gate) * up` is quantized.
+        mask: The live rows of each matrix of `x`. Others have no codes written, and no valid scale.
+        scale: A static scale, which broadcasts to the result.
+    """
+    shape = rows, width = math.prod(codes.shape[:-1]), codes.shape[-1]
+    groups = None if mask is None else masked_groups(mask, x.shape[-2])
+    x = x.reshape(rows, x.shape[-1])
+    scales = namespace(x).empty(scale_shape(format, shape), scale_dtype(format))
+    with filling(codes.view(UINT8)) as data:
+        out = QArray(data.reshape(shape), scales, format)
+        if gated:
+            gate, up = x[:, :width], x[:, width:]
+            activate(gate, up, SWIGLU, groups=groups, format=format, scale=scale, out=out)
+        else:
+            quantize(x, format, scale=scale, groups=groups, out=out)
+    return scales
+
+
+def store(out: Array, values: Array, mask: Array | None = None) -> None:
+    """Copy `values` to the live rows of `out`, which has as many elements and any strides."""
+    if mask is None:
+        out[...] = values.reshape(out.shape)
+    else:
+        namespace(out).copyto(out, values.reshape(out.shape), where=live_rows(mask, out.shape[-2]))

@@ -1,0 +1,52 @@
+"""`moe` one verb at a time, for static activation scales that differ between experts."""
+
+from dataclasses import replace
+
+from ...formats import FP8_ROW, FP32, NVFP4, DType, Format, static_keyword
+from ...qarray import Operand, QArray
+from ...values import map_arrays
+from ...verbs import activate, combine, dispatch, matmul, plan, quantize
+from ..dlpack import Array
+from .modes import Network
+
+
+def moe_by_steps(
+    x: Operand,
+    network: Network,
+    ids: Array,
+    weights: Array,
+    expert_offset: int,
+    dtype: DType,
+    out: Array | None,
+) -> Array:
+    """Tokens are quantized after they are dispatched, when each row has one expert."""
+    experts = network.experts
+    order = plan(ids, len(experts), expert_offset=expert_offset)
+    groups, owners = order.groups, ids.ravel()[order.slots] - expert_offset
+    format = NVFP4 if experts.act_format == NVFP4 else FP8_ROW
+
+    def by_row(scales: Array) -> Array:
+        return scales[owners.clip(0, len(scales) - 1)][:, None]
+
+    def linear(rows: Operand, w: Operand, bias: Array | None) -> Array:
+        return matmul(rows, w, groups, bias=bias, dtype=FP32)
+
+    rows = dispatch(x, order)
+    if not isinstance(rows, QArray):
+        rows = _quantize_rows(rows, format, by_row(network.input_scale))
+    elif format == NVFP4:
+        rows = replace(rows, outer_scale=by_row(network.input_scale))
+    gate = None if experts.gate is None else linear(rows, experts.gate, experts.gate_bias)
+    hidden = activate(
+        gate, linear(rows, experts.up, experts.up_bias), experts.activation, groups=groups
+    )
+    hidden = _quantize_rows(hidden, format, by_row(network.hidden_scale))
+    y = linear(hidden, experts.down, experts.down_bias)
+    return combine(y, order, weights, dtype=dtype, out=out)
+
+
+def _quantize_rows(x: Array, format: Format, scales: Array) -> Operand:
+    """Each row as a matrix of its own, since only a matrix has its own outer scale."""
+    static = {static_keyword(format): scales[:, None]}
+    q = quantize(x.reshape(len(x), 1, x.shape[1]), format, **static)
+    return map_arrays(lambda part: part[:, 0], q)

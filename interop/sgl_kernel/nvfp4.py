@@ -1,0 +1,111 @@
+"""The NVFP4 quantizers. Their global scales divide, and their block scales are swizzled."""
+
+import math
+
+from ... import checks, layouts
+from ...activations import SWIGLU
+from ...formats import E4M3, INDICES, INT64, NVFP4, UINT8, round_up
+from ...verbs import activate, quantize
+from ...verbs.boundary import verb
+from ..dlpack import Array, namespace
+from ..dropin.arguments import each, numbers
+from ..dropin.quantizing import check_mask, live_rows, masked_groups, result_shape
+from ..dropin.rows import row_numbers, scatter
+from .shuffling import shuffle_rows
+
+_BLOCK = 16
+_MAGNITUDES = 0x7777_7777_7777_7777
+"""The codes of a block, without their signs."""
+
+
+@verb
+def scaled_fp4_quant(input: Array, input_global_scale: Array) -> tuple[Array, Array]:
+    """`[..., K]` as codes `[M, K / 2]` and swizzled E4M3 scales, padded with zeros."""
+    call = "scaled_fp4_quant"
+    *leading, width = result_shape(call, "input", input, _BLOCK, gated=False)
+    divisor = numbers(call, "input_global_scale", input_global_scale, input)
+    codes, scales = _quantized(input.reshape(1, math.prod(leading), width), divisor)
+    return codes[0], layouts.to_swizzled(scales[0]).view(E4M3)
+
+
+@verb
+def scaled_fp4_grouped_quant(
+    input_tensor: Array, input_global_scale: Array, mask: Array
+) -> tuple[Array, Array]:
+    """The first `mask[l]` rows of `[L, M, K]`, each matrix by its own global scale.
+
+    Both results are views with L last: codes `[M, K / 2, L]`, and scales in which block `c` of row
+    `r` is at `[r % 32, r // 32 % 4, r // 128, c % 4, c // 4, l]`.
+    """
+    return _grouped("scaled_fp4_grouped_quant", input_tensor, input_global_scale, mask, False)
+
+
+@verb
+def silu_and_mul_scaled_fp4_grouped_quant(
+    input_tensor: Array, input_global_scale: Array, mask: Array
+) -> tuple[Array, Array]:
+    """`scaled_fp4_grouped_quant` of `silu(gate) * up`, from `[L, M, 2K]`."""
+    call = "silu_and_mul_scaled_fp4_grouped_quant"
+    return _grouped(call, input_tensor, input_global_scale, mask, True)
+
+
+@verb
+def scaled_fp4_experts_quant(
+    input_tensor: Array,
+    input_global_scale: Array,
+    expert_offsets: Array,
+    blockscale_offsets: Array,
+    topk: int,
+    expert_map: Array | None = None,
+) -> tuple[Array, Array]:
+    """Rows `[R, K]` in the order of their experts, each by its expert's global scale.
+
+    Args:
+        expert_offsets: `[E + 1]`, each expert's first row.
+        blockscale_offsets: `[E + 1]`, multiples of 128: where its swizzled scales start.
+        expert_map: `[T * topk]`, each row's token, if `input_tensor` is `[T, K]`.
+    """
+    call, x = "scaled_fp4_experts_quant", input_tensor
+    checks.array(call, "input_tensor", x, R=None, K=None)
+    count, width = result_shape(call, "input_tensor", x, _BLOCK, gated=False)
+    bounds = len(checks.array(call, "expert_offsets", expert_offsets, INDICES, offsets=None))
+    experts = checks.integer(call, "the number of experts", bounds - 1, 1)
+    checks.array(call, "blockscale_offsets", blockscale_offsets, INDICES, offsets=bounds)
+    divisors = each(call, "input_global_scale", input_global_scale, x, experts)
+    if expert_map is not None:
+        count *= checks.integer(call, "topk", topk, 1)
+        checks.array(call, "expert_map", expert_map, INDICES, R=count)
+        x = shuffle_rows(x, expert_map, (count, width))
+
+    xp = namespace(x)
+    rows = xp.arange(count, dtype=expert_offsets.dtype)
+    owners = xp.searchsorted(expert_offsets[1:-1], rows, side="right")
+    codes, scales = _quantized(x.reshape(count, 1, width), divisors[owners])
+    # Every expert starts a tile, so swizzling all scales at once swizzles each on its own.
+    padded = xp.zeros((round_up(count + 127 * experts, 128), width // _BLOCK), UINT8)
+    places = rows + (blockscale_offsets - expert_offsets)[owners]
+    is_live = (rows >= expert_offsets[:1]) & (rows < expert_offsets[-1:])
+    scatter(scales[:, 0], row_numbers(places, len(padded), is_live)[:, None], padded)
+    return codes[:, 0], layouts.to_swizzled(padded).view(E4M3)
+
+
+def _grouped(
+    call: str, x: Array, global_scale: Array, mask: Array, gated: bool
+) -> tuple[Array, Array]:
+    shape = result_shape(call, "input_tensor", x, _BLOCK, gated)
+    check_mask(call, "mask", mask, "input_tensor", x)
+    count, rows, width = shape
+    divisors = each(call, "input_global_scale", global_scale, x, count)
+    if gated:
+        both, groups = x.reshape(count * rows, 2 * width), masked_groups(mask, rows)
+        x = activate(both[:, :width], both[:, width:], SWIGLU, groups=groups)
+    codes, scales = _quantized(x.reshape(shape), divisors)
+    swizzled = layouts.to_swizzled(scales * live_rows(mask, rows))
+    tiles = swizzled.reshape(count, swizzled.shape[1] // 128, swizzled.shape[2] // 4, 32, 4, 4)
+    return codes.transpose(1, 2, 0), tiles.transpose(3, 4, 1, 5, 2, 0).view(E4M3)
+
+
+def _quantized(x: Array, divisors: Array) -> tuple[Array, Array]:
+    """The codes and scales of `[L, M, K]`. As upstream, a block of zeros has a scale of 0."""
+    q = quantize(x, NVFP4, outer_scale=(1 / divisors)[:, None, None])
+    return q.data, q.scale * (q.data.view(INT64) & _MAGNITUDES != 0)

@@ -1,0 +1,121 @@
+"""The sort of slots by expert, and the kernels that derive indices from one."""
+
+from typing import Any
+
+from .... import checks
+from ....formats import INDICES, INT32, INT64
+from ....groups import MAX_EXPERTS, Plan
+from ....verbs import plan
+from ....verbs.boundary import verb
+from ...dlpack import Array, is_array, namespace
+from ...dropin.arguments import flat_rows, writable
+from .launch import Kernel
+
+
+@verb
+def deepep_run_moe_deep_preprocess(topk_ids: Array, num_experts: int) -> tuple[Array, Array, Array]:
+    """The sorted ids that are not negative, each slot's row, and each expert's first row.
+
+    A skipped slot's row is negative. The length of the first result waits for the device.
+    """
+    call = "deepep_run_moe_deep_preprocess"
+    num_experts = checks.integer(call, "num_experts", num_experts, 1, MAX_EXPERTS - 2)
+    order = _sorted(call, topk_ids, num_experts)
+    starts = order.groups.starts[1:].astype(INT64)
+    skipped = int(starts[0])
+    ids = topk_ids.ravel()[order.slots[skipped:]]
+    return ids, order.rows.ravel().astype(INT64) - skipped, starts - skipped
+
+
+@verb
+def cutlass_w4_run_moe_ep_preproess(topk_ids: Array) -> Array:
+    """Each slot's place in the stable sort of the ids: `int32 [T * k]`."""
+    return _sorted("cutlass_w4_run_moe_ep_preproess", topk_ids, MAX_EXPERTS - 2).rows.ravel()
+
+
+@Kernel
+def compute_src2dst_triton_kernel(
+    reorder_ids: Array, src2dst: Array, num_toks: int, BLOCK_SIZE: int | None = None
+) -> None:
+    """`src2dst[reorder_ids[r]] = r`."""
+    slots, out = _sort_and_inverse("compute_src2dst_triton_kernel", reorder_ids, src2dst, num_toks)
+    out[slots] = namespace(out).arange(len(slots), dtype=out.dtype)
+
+
+@Kernel
+def deepep_compute_src2dst_triton_kernel(
+    reorder_ids: Array,
+    src2dst: Array,
+    num_toks: int,
+    num_minus_one: Array | int,
+    BLOCK_SIZE: int | None = None,
+) -> None:
+    """`src2dst[reorder_ids[r]] = r - num_minus_one`."""
+    call = "deepep_compute_src2dst_triton_kernel"
+    slots, out = _sort_and_inverse(call, reorder_ids, src2dst, num_toks)
+    if is_array(num_minus_one):
+        skipped = _first(call, "num_minus_one", num_minus_one, 1)
+    else:
+        skipped = checks.integer(call, "num_minus_one", num_minus_one, 0)
+    out[slots] = (namespace(out).arange(len(slots)) - skipped).astype(out.dtype)
+
+
+@Kernel
+def deepgemm_compute_src2dst_triton_kernel(
+    topk_ids: Array,
+    reorder_ids: Array,
+    seg_indptr: Array,
+    src2dst: Array,
+    m_max: int,
+    num_toks: int,
+    BLOCK_SIZE: int | None = None,
+) -> None:
+    """Each slot's row where every expert has `m_max` rows, or -1 for a negative id."""
+    call = "deepgemm_compute_src2dst_triton_kernel"
+    slots, out = _sort_and_inverse(call, reorder_ids, src2dst, num_toks)
+    xp, m_max = namespace(out), checks.integer(call, "m_max", m_max, 1)
+    experts = _first(call, "topk_ids", topk_ids, len(slots))[slots].astype(INT64)
+    starts = _first(call, "seg_indptr", seg_indptr)[xp.maximum(experts, 0)]
+    rows = experts * m_max + xp.arange(len(slots)) - starts
+    out[slots] = xp.where(experts >= 0, rows, -1).astype(out.dtype)
+
+
+@Kernel
+def compute_seg_indptr_triton_kernel(
+    reorder_topk_ids: Array, seg_indptr: Array, num_toks: int, *, programs: int | None = None
+) -> None:
+    """`seg_indptr[e]` is the number of sorted ids under `e`."""
+    call = "compute_seg_indptr_triton_kernel"
+    count = checks.integer(call, "num_toks", num_toks, 0)
+    ids = _first(call, "reorder_topk_ids", reorder_topk_ids, count)
+    out = _first(call, "seg_indptr", writable(call, "seg_indptr", seg_indptr), programs)
+    xp = namespace(out)
+    out[...] = xp.searchsorted(ids, xp.arange(len(out), dtype=ids.dtype))
+
+
+@Kernel
+def compute_masked_m_triton_kernel(
+    seg_indptr: Array, masked_m: Array, *, programs: int | None = None
+) -> None:
+    """`masked_m[e] = seg_indptr[e + 1] - seg_indptr[e]`."""
+    call = "compute_masked_m_triton_kernel"
+    out = _first(call, "masked_m", writable(call, "masked_m", masked_m), programs)
+    starts = _first(call, "seg_indptr", seg_indptr, len(out) + 1)
+    out[...] = starts[1:] - starts[:-1]
+
+
+def _sorted(call: str, topk_ids: Any, num_experts: int) -> Plan:
+    """A plan that skips nothing: negative ids make a first group, and ids too large a last."""
+    ids = flat_rows(call, "topk_ids", topk_ids, INDICES, 1)
+    return plan((ids.clip(-1, num_experts) + 1).astype(INT32, copy=False), num_experts + 2)
+
+
+def _sort_and_inverse(call: str, reorder_ids: Any, src2dst: Any, num_toks: Any) -> tuple[Any, Any]:
+    count = checks.integer(call, "num_toks", num_toks, 0)
+    slots = _first(call, "reorder_ids", reorder_ids, count)
+    return slots, _first(call, "src2dst", writable(call, "src2dst", src2dst), count)
+
+
+def _first(call: str, name: str, x: Any, count: int | None = None) -> Array:
+    """The first `count` indices in an array of any shape, or else all."""
+    return flat_rows(call, name, x, INDICES, 1, count)[:, 0]

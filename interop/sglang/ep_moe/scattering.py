@@ -1,0 +1,194 @@
+"""Tokens copied to their experts' rows, in the compact, padded and masked layouts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .... import checks
+from ....formats import E4M3, FLOATS, FP8_TENSOR, FP32, INDICES, INT32, Format, ceil_div
+from ....verbs import dispatch, plan, quantize
+from ....verbs.boundary import verb
+from ...dlpack import Array, namespace
+from ...dropin.arguments import FP8, any_array, flat_rows, numbers, writable
+from ...dropin.quantizing import result_shape
+from ...dropin.rows import row_numbers, scatter
+from .launch import Kernel
+
+_TOKENS = (*FLOATS, *FP8)
+_SCALES = (*FLOATS, INT32)
+
+
+@Kernel
+def deepep_permute_triton_kernel(
+    input_ptr: Array,
+    gateup_input_ptr: Array,
+    src2dst_ptr: Array,
+    topk_ids_ptr: Array | None,
+    a1_scales_ptr: Array | None,
+    topk: int,
+    hidden_size: int,
+    BLOCK_SIZE: int | None = None,
+    *,
+    programs: int | None = None,
+) -> None:
+    """Cast each token into the rows of its slots that are not negative. Nothing is scaled."""
+    call = "deepep_permute_triton_kernel"
+    x, out = _ends(call, "input", input_ptr, gateup_input_ptr, _TOKENS, hidden_size, programs)
+    rows = row_numbers(slot_table(call, "src2dst", src2dst_ptr, topk, len(x)), len(out))
+    scatter(_cast(call, x, out), rows, out)
+
+
+@verb
+def pre_reorder_for_cutlass_moe(
+    input: Array,
+    gateup_input: Array,
+    src2dst: Array,
+    topk_ids: Array,
+    a1_scales: Array | None,
+    num_local_experts: int,
+    topk: int,
+    num_tokens: int,
+    hidden_size: int,
+) -> None:
+    """Cast `input / a1_scales` into the rows of the slots whose id is not `num_local_experts`."""
+    call = "pre_reorder_for_cutlass_moe"
+    skip = checks.integer(call, "num_local_experts", num_local_experts, 1)
+    tokens = checks.integer(call, "num_tokens", num_tokens, 0)
+    x, out = _ends(call, "input", input, gateup_input, _TOKENS, hidden_size, tokens)
+    is_used = slot_table(call, "topk_ids", topk_ids, topk, tokens) != skip
+    rows = row_numbers(slot_table(call, "src2dst", src2dst, topk, tokens), len(out), is_used)
+    scale = None if a1_scales is None else numbers(call, "a1_scales", a1_scales, x)
+    scatter(_cast(call, x, out, scale), rows, out)
+
+
+@Kernel
+def fill_gateup_input_triton_kernel(
+    input_ptr: Array,
+    scale_ptr: Array,
+    gateup_input_ptr: Array,
+    gateup_input_scale_ptr: Array,
+    src2dst_ptr: Array,
+    topk_ids_ptr: Array,
+    topk: int,
+    hidden_size: int,
+    scale_size: int,
+    BLOCK_SIZE: int | None = None,
+    *,
+    programs: int | None = None,
+) -> None:
+    """Copy each token and its scales to the rows of its slots whose id is not negative."""
+    call = "fill_gateup_input_triton_kernel"
+    x, out = _ends(call, "input", input_ptr, gateup_input_ptr, _TOKENS, hidden_size, programs)
+    scale, out_scale = _ends(
+        call, "scale", scale_ptr, gateup_input_scale_ptr, _SCALES, scale_size, len(x)
+    )
+    checks.array(call, "gateup_input_scale", out_scale, (scale.dtype,), R=len(out), C=None)
+    is_used = slot_table(call, "topk_ids", topk_ids_ptr, topk, len(x)) >= 0
+    rows = row_numbers(slot_table(call, "src2dst", src2dst_ptr, topk, len(x)), len(out), is_used)
+    scatter(_cast(call, x, out), rows, out)
+    scatter(scale, rows, out_scale)
+
+
+@verb
+def moe_ep_deepgemm_preprocess(
+    topk_ids: Array,
+    num_local_experts: int,
+    hidden_states: Array,
+    top_k: int,
+    block_shape: Sequence[int] | None,
+    output_dtype: Any = E4M3,
+) -> tuple[Array, int, Array, Array, Array]:
+    """Tokens quantized to FP8 in groups, in the masked layout `[E, m_max, H]`.
+
+    Returns each expert's rows, their mean rounded up, each slot's row, the codes and the scales.
+    """
+    call = "moe_ep_deepgemm_preprocess"
+    experts = checks.integer(call, "num_local_experts", num_local_experts, 1)
+    checks.dtype(call, output_dtype, (E4M3,))
+    block = (128, 128) if block_shape is None else block_shape
+    if not isinstance(block, Sequence) or len(block) != 2:
+        raise ValueError(f"{call}: block_shape is {block!r}, but must be two sizes or None")
+    group = checks.integer(call, "block_shape[1]", block[1], 1)
+    checks.array(call, "hidden_states", hidden_states, T=None, H=None)
+    tokens, hidden = result_shape(call, "hidden_states", hidden_states, group, gated=False)
+    checks.array(call, "topk_ids", topk_ids, INDICES, T=tokens, k=top_k)
+
+    m_max = (tokens // 256 + 1) * 256
+    order = plan(topk_ids, experts, capacity=m_max)
+    q = dispatch(quantize(hidden_states, Format("e4m3", (1, group))), order)
+    return (
+        order.groups.counts,
+        ceil_div(topk_ids.size, experts),
+        order.rows.ravel(),
+        q.data.reshape(experts, m_max, hidden).view(E4M3),
+        q.scale.reshape(experts, m_max, hidden // group),
+    )
+
+
+@verb
+def ep_scatter(
+    recv_x: Array,
+    recv_x_scale: Array,
+    recv_topk: Array,
+    num_recv_tokens_per_expert: Array,
+    expert_start_loc: Array,
+    output_tensor: Array,
+    output_tensor_scale: Array,
+    m_indices: Array,
+    output_index: Array,
+    scale_ue8m0: bool = False,
+) -> None:
+    """Copy tokens and their scales into segments of the given sizes, in the order of their slots.
+
+    `m_indices` gets each row's expert, `output_index` each slot's row, and `expert_start_loc` the
+    end of each expert's real rows.
+    """
+    call, sizes = "ep_scatter", num_recv_tokens_per_expert
+    tokens, hidden = any_array(call, "recv_x", recv_x, T=None, H=None).shape
+    width = ceil_div(hidden // 128, 4 if checks.flag(call, "scale_ue8m0", scale_ue8m0) else 1)
+    checks.array(call, "recv_x_scale", recv_x_scale, _SCALES, T=tokens, C=width)
+    k = checks.array(call, "recv_topk", recv_topk, INDICES, T=tokens, k=None).shape[1]
+    experts = len(checks.array(call, "num_recv_tokens_per_expert", sizes, INDICES, E=None))
+    checks.array(call, "expert_start_loc", expert_start_loc, INDICES, E=experts)
+    count = len(checks.array(call, "m_indices", m_indices, INDICES, R=None))
+    types = FP8 if recv_x.dtype in FP8 else (recv_x.dtype,)
+    checks.array(call, "output_tensor", output_tensor, types, R=count, H=hidden)
+    types = (recv_x_scale.dtype,)
+    checks.array(call, "output_tensor_scale", output_tensor_scale, types, R=count, C=width)
+    checks.array(call, "output_index", output_index, INDICES, T=tokens, k=k)
+
+    xp, compact = namespace(recv_x), plan(recv_topk, experts)
+    ends = xp.cumsum(sizes)
+    shifts = (ends - sizes - compact.groups.starts)[recv_topk.clip(0, experts - 1)]
+    rows = row_numbers(compact.rows + shifts, count, compact.rows >= 0)
+    scatter(recv_x, rows, output_tensor)
+    scatter(recv_x_scale, rows, output_tensor_scale)
+    xp.copyto(output_index, rows, where=rows >= 0)
+    owners = xp.searchsorted(ends, xp.arange(count), side="right")
+    xp.copyto(m_indices, owners, where=owners < experts)
+    expert_start_loc[...] = ends - sizes + compact.groups.counts
+
+
+def slot_table(call: str, name: str, x: Any, topk: Any, tokens: int, dtypes: Any = INDICES) -> Any:
+    """An entry for each slot, flat or not, as `[tokens, topk]`."""
+    return flat_rows(call, name, x, dtypes, checks.integer(call, "topk", topk, 1), tokens)
+
+
+def _ends(
+    call: str, name: str, x: Any, out: Any, dtypes: Any, width: Any, tokens: int | None
+) -> tuple[Array, Array]:
+    """The rows to copy from, and those to copy to."""
+    width = checks.integer(call, f"the width of {name}", width, 1)
+    target = f"the buffer for {name}"
+    rows = flat_rows(call, name, x, dtypes, width, tokens)
+    return rows, flat_rows(call, target, writable(call, target, out), dtypes, width)
+
+
+def _cast(call: str, x: Array, like: Array, scale: Array | None = None) -> Array:
+    """`x / scale` in the type of `like`. FP8 saturates."""
+    if scale is None and (x.dtype == like.dtype or (x.dtype in FP8 and like.dtype in FP8)):
+        return x
+    checks.array(call, "to be cast or scaled, input", x)
+    if like.dtype in FP8:
+        return quantize(x, FP8_TENSOR, scale=1.0 if scale is None else scale).data
+    wide = x.astype(FP32)
+    return (wide if scale is None else wide * (1 / scale)).astype(like.dtype)
