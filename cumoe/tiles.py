@@ -196,19 +196,15 @@ class ThinPipeline(NamedTuple):
         return self.fixed_bytes + spans * 2 * self.rows * 4 + tile.rows * (spans * 512 + 16)
 
 
-GANG, WARPS, DEPTH = 4, 0, 0
-
-
 def thin_pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> ThinPipeline:
     """The rings take a third of the memory, so that the next kernel's fit beside them."""
     rows = max(1 << (tile.rows - 1).bit_length(), FEW_ROWS)
-    warps, gang, step = (16, 1, 1024) if operands.weight_bits == 4 else (8, GANG, 2048)
-    warps = WARPS or warps
+    warps, gang, step = (16, 1, 1024) if operands.weight_bits == 4 else (8, 4, 2048)
     columns = step // 2 // operands.weight_bits
     table = 16 * max(columns // operands.group, 1)
     step += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
     step += 16 if operands.zero is None else table * operands.zero.itemsize
-    depth = DEPTH or max(gpu.shared_bytes // 3 // (warps * step), 2)
+    depth = max(gpu.shared_bytes // 3 // (warps * step), 2)
     units = 1 if tile.team > 1 else 32 // min(gang, 3)
     inbox = tile.team * rows * 64 + 16
     sums_and_amaxes = (units * gang + warps) * rows * 64 + rows * warps * 4

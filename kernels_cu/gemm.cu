@@ -30,34 +30,22 @@ template <Side M>
 DEVICE void compute_tile(Shared& s, Cursor& at, const GemmParams& p, const Tile& tile, int rows) {
   Sums<M> sums;
   fetch_factors(s, p, tile);
-  STAMP(3);
-  const i64 c0 = EXP & 512 ? clock64() : 0;
-  if (EXP & 256) ptx::mbarrier_wait(s.full[at.stage], at.phase), STAMP(4);
   multiply<(M == Side::tokens ? HALF_ROWS : 8)>(s, at, uniform(tile.steps), rows, sums);
   Tile finished = tile;
   finished.rows = rows;
   sums.forget_places();
-  STAMP(5);
-  const i64 c1 = EXP & 512 ? clock64() : 0;
   share_factors<M>();
   bool has_rows;
   if constexpr (TEAM > 1) ptx::cluster_wait(), has_rows = join_team(s, finished, sums);
   else has_rows = join_splits(s, p.schedule, finished, sums);
-  if (has_rows) STAMP(6), store_tile(s, p, finished, sums);
+  if (has_rows) store_tile(s, p, finished, sums);
   share_factors<M>();
-  STAMP(7);
-  if (EXP & 512 && threadIdx.x == 0) {
-    u64* to = stamps[blockIdx.x] + (M == Side::tokens ? 0 : rows > 80 ? 4 : 8);
-    atomicAdd(to, c1 - c0), atomicAdd(to + 1, tile.steps), atomicAdd(to + 2, clock64() - c1), atomicAdd(to + 3, 1);
-  }
   __syncwarp();  // or ptxas takes the loop over tiles for divergent, and uses no uniform registers
 }
 
 template <Side FULL = TOKENS_AS_M ? Side::tokens : Side::weights>
 DEVICE void consume(Shared& s, const GemmParams& p) {
-  STAMP(1);
   ptx::griddep_wait();
-  STAMP(2);
   Cursor at;
   for (TileReader reader; reader.next(s);) {
     const Tile& tile = *reader.tile;
@@ -72,7 +60,6 @@ void gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmP
   extern __shared__ __align__(1024) u8 memory[];
   Shared& s = *reinterpret_cast<Shared*>(memory);
   const int warp = uniform(threadIdx.x / 32);
-  STAMP(0);
   if (warp == 0 && ptx::elect()) s.init_barriers();
   CLUSTER == 1 ? __syncthreads() : ptx::cluster_sync();
   if (TEAM > 1) ptx::cluster_arrive();  // its barriers are ready

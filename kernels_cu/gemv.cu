@@ -37,14 +37,11 @@ DEVICE void multiply(Shared& s, const GemmParams& p, const Job& job) {
   if (!p.schedule.early) staged.start(p, job);
   NO_UNROLL for (int slot = 0; slot < DEPTH; ++slot) stream.copy(s.rings, ring + slot);
   if (FACTORS || BIASED) prefetch_factors(p, job);
-  STAMP(2);
   if (p.schedule.early) ptx::griddep_wait(), staged.start(p, job);
-  STAMP(3);
   // Every SM still has its block now. Later, one that is free could get two of the next kernel's.
   ptx::griddep_launch_dependents();
   if (!SCALED) p.schedule.early ? ptx::cp_async_wait<0>() : ptx::cp_async_wait<DEPTH>();
   staged.finish(p, job, s.amaxes);
-  STAMP(4);
 
   float sums[ROW_TILES][4] = {};
   NO_UNROLL for (int slot = 0; at.left > 0; slot = slot + 1 == DEPTH ? 0 : slot + 1) {
@@ -86,7 +83,8 @@ DEVICE void store(const GemmParams& p, const Job& job, u32 unit, u32 index, u32 
     return finish_sum(p, row, x, factor, bias ? *bias : 0.f);
   };
   const Activation<Kind(ACTIVATION)> activation(p.activation, expert);
-  const float upper = finish(0, feature, sum.x), lower = finish(1, min(next, p.features - 1), sum.y);
+  const float upper = finish(0, feature, sum.x);
+  const float lower = finish(1, min(next, p.features - 1), sum.y);
   Result* out = static_cast<Result*>(p.out.data) + i64(row) * p.out.stride;
   out[feature] = Result(GATED ? activation(upper, lower) : activation(upper));
   if (!GATED && next < p.features) out[next] = Result(activation(lower));
@@ -101,13 +99,13 @@ template <int BLOCKS> DEVICE bool join_team(Shared& s, const Job& job, float2& s
   if (threadIdx.x == 0) ptx::mbarrier_arrive_expect(s.delivered, bytes);
   ptx::mbarrier_wait(s.delivered, 0);
   sum = {};
-  UNROLL for (const auto& from : s.inbox) sum.x += from[threadIdx.x].x, sum.y += from[threadIdx.x].y;
+  UNROLL for (const auto& from : s.inbox)
+    sum.x += from[threadIdx.x].x, sum.y += from[threadIdx.x].y;
   return true;
 }
 
 DEVICE void finish(Shared& s, const GemmParams& p, const Job& job) {
   __syncthreads();
-  STAMP(7);
   if (TEAM > 1) ptx::cluster_wait();
   for (u32 at = threadIdx.x; at < job.units * 8 * ROWS; at += 32 * WARPS) {
     const u32 place = at % 8, index = at / 8 % ROWS, unit = at / (8 * ROWS);
@@ -127,17 +125,13 @@ void gemv(const __grid_constant__ GemmParams p, const __grid_constant__ GemvPara
     if (threadIdx.x == 0) ptx::mbarrier_init(s.delivered, 1), ptx::fence_mbarrier_init();
     ptx::cluster_arrive();
   }
-  STAMP(0);
   if (!p.schedule.early) ptx::griddep_wait();
-  STAMP(1);
   const Pieces<> pieces(p.schedule, v);
   const Jobs jobs(p, pieces.count);
   for (u32 index = blockIdx.x / TEAM; index < jobs.count; index += gridDim.x / TEAM) {
     const Job job = jobs.at(index, pieces);
     multiply(s, p, job);
-    STAMP(6);
     finish(s, p, job);
-    STAMP(8);
   }
   ptx::griddep_wait();  // or the next kernel could overtake the last
 }

@@ -17,7 +17,6 @@ from .ids import Ids, id_constants
 from .operands import Weights
 from .scratch import Scratch
 
-EXP = 0
 _BAND_BYTES = 16
 _GEMM_THREADS = 384
 
@@ -92,7 +91,6 @@ class Epilogue(NamedTuple):
 
 def _constants(operands: Operands, epilogue: Epilogue) -> dict[str, DType | int]:
     return {
-        "EXP": EXP,
         "Token": operands.token,
         "Weight": operands.weight,
         "Result": epilogue.result,

@@ -51,11 +51,11 @@ class CudaKernel(Kernel):
 
     @property
     def source(self) -> str:
-        lines = [f"// {sources.digest()}", '#include "types.cuh"']
+        lines = [_include("types.cuh")]
         for name, value in self.constants.items():
             keyword = "constexpr auto" if isinstance(value, int) else "using"
             lines.append(f"{keyword} {name} = {_literal(value)};")
-        return "\n".join((*lines, f'#include "{self.file}"', ""))
+        return "\n".join((*lines, _include(self.file), ""))
 
     def load(self, architecture: int) -> Any:
         # No name_expressions: with them, CuPy skips its disk cache.
@@ -67,6 +67,10 @@ class CudaKernel(Kernel):
 def cuda_kernel(file: str, name: str, **constants: DType | int) -> CudaKernel:
     """Equal arguments give the same object, which is loaded once for each GPU."""
     return CudaKernel(file, name, constants)
+
+
+def _include(file: str) -> str:
+    return f'#include "{file}"  // {sources.digest(file)}'
 
 
 def _literal(value: DType | int) -> str:

@@ -18,9 +18,11 @@ def _text() -> str:
 
 
 @cache
-def digest() -> str:
-    """Changes with any source. CuPy's cache does not look into included files."""
-    return hashlib.sha256(_text().encode()).hexdigest()
+def digest(file: str) -> str:
+    """Changes with a file or any that it includes, which CuPy's cache does not look into."""
+    text = (FOLDER / file).read_text("utf-8")
+    included = re.findall(r'^#include "(.+)"', text, re.MULTILINE)
+    return hashlib.sha256("".join((text, *map(digest, included))).encode()).hexdigest()
 
 
 @cache

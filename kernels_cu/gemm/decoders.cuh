@@ -112,8 +112,8 @@ template <> struct ByteDecoder<e2m1> {
   uint2 table;
 
   DEVICE ByteDecoder(e8m0 scale) {
-    const u32 exponent = max(scale.exponent, 127 - 11);
-    table = {0x6c686000 + (exponent - 127) * 0x08080800, 0x7c787470 + (exponent - 127) * 0x08080808};
+    const u32 power = max(scale.exponent, 127 - 11) - 127;
+    table = {0x6c686000 + power * 0x08080800, 0x7c787470 + power * 0x08080808};
   }
 
   DEVICE uint2 operator()(u32 word) const {

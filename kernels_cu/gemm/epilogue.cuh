@@ -75,9 +75,11 @@ DEVICE void store_rows(Shared& s, const GemmParams& p, const Tile& tile, int hal
   const int valid = p.features - first_feature - 8 * chunk, rows = tile.rows - first - lane / 16;
   const i64 row = tile.row + first + lane / 16;
   Result* out = static_cast<Result*>(p.out.data) + row * p.out.stride + first_feature + 8 * chunk;
+  const auto of_pass = [&](int pass) -> const uint4& {
+    return staged(s, warp * WARP_ROWS + 2 * pass + lane / 16, chunk);
+  };
   Eight<Staged> values[PASSES];
-  UNROLL for (int pass = 0; pass < PASSES; ++pass)
-    reinterpret_cast<uint4&>(values[pass]) = staged(s, warp * WARP_ROWS + 2 * pass + lane / 16, chunk);
+  UNROLL for (int i = 0; i < PASSES; ++i) reinterpret_cast<uint4&>(values[i]) = of_pass(i);
 
   if constexpr (REQUANTIZED) {  // into padded rows, so all eight fit
     // The lanes of a row share out the work on the passes' scales.
@@ -101,11 +103,9 @@ DEVICE void store_rows(Shared& s, const GemmParams& p, const Tile& tile, int hal
       if (2 * pass < rows)
         *reinterpret_cast<Eight<Staged>*>(out + i64(2 * pass) * p.out.stride) = values[pass];
   } else {
-    NO_UNROLL for (int pass = 0; pass < PASSES && 2 * pass < rows; ++pass) {
-      const uint4& eight = staged(s, warp * WARP_ROWS + 2 * pass + lane / 16, chunk);
+    NO_UNROLL for (int pass = 0; pass < PASSES && 2 * pass < rows; ++pass)
       NO_UNROLL for (int i = 0; i < min(valid, 8); ++i)
-        out[i64(2 * pass) * p.out.stride + i] = reinterpret_cast<const Result*>(&eight)[i];
-    }
+        out[i64(2 * pass) * p.out.stride + i] = reinterpret_cast<const Result*>(&of_pass(pass))[i];
   }
 }
 

@@ -99,8 +99,8 @@ template <bool D> struct WeightReader<D, D ? 8 : -1> {
         const uint4& chunk = s.ring[stage].weight_chunk(half, weight_row(lower), 2 * run + i);
         const uint2 words = reinterpret_cast<const uint2*>(&chunk)[lane_id() % 2];
         const u32 codes = ptx::prmt(words.x, words.y, lane_id() & 2 ? 0x7531 : 0x6420);
-        const Bytes decode(s.scales[stage].at[MX ? 2 * run + i : 0][half][MX ? weight_row(lower) : 0]);
-        const uint2 decoded = decode(codes);
+        const auto& scales = s.scales[stage].at[MX ? 2 * run + i : 0][half];
+        const uint2 decoded = Bytes(scales[MX ? weight_row(lower) : 0])(codes);
         to[i][lower] = decoded.x, to[i][2 + lower] = decoded.y;
       }
   }

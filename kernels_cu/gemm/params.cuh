@@ -20,18 +20,6 @@
 #include "activation.cuh"
 #include "gemm/tile_list.cuh"
 
-//STAMPS
-__device__ u64 stamps[132][12];
-DEVICE void STAMP(int i) {
-  if (EXP & 256 && threadIdx.x == 0) {
-    u64 t; u32 sm;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory");
-    stamps[blockIdx.x][i] = t;
-    asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
-    if (i == 0) stamps[blockIdx.x][11] = sm;
-  }
-}
-//END
 // A `block` scale spans 128 rows or a multiple. In a `table` each row has its own, and those of
 // neighbouring rows lie together, aligned to 16 bytes.
 enum class Scaling { none, block, table };  // as cumoe.scaling.Scaling

@@ -1,7 +1,7 @@
 // For a batch with few tiles. The GPU runs all of them at once, each in a cluster of TEAM blocks
 // that share its K. So there is no list and no counter, and sums go straight from block to block.
 #pragma once
-#include "gemm/sums.cuh"
+#include "gemm/products.cuh"
 
 DEVICE int team_rank() { return blockIdx.x % TEAM; }
 
@@ -25,6 +25,7 @@ template <Side M> DEVICE bool join_team(Shared& s, Tile& tile, Sums<M>& sums) {
   constexpr int QUADS = SHARE_ROWS / 4;  // for 8 rows, a thread has four sums in each half
   const auto quad = [&](int q) { return &sums.at[q % 2][q / 2 * 4]; };
   const int rank = team_rank(), rows = min(tile.rows - rank * SHARE_ROWS, SHARE_ROWS);
+  pin<ROWS>(sums.at);  // or ptxas runs the main loop's products one at a time
   UNROLL for (int q = 0; q < ROWS / 4; ++q) {
     const float* v = quad(q);
     if (q / 2 * 8 < tile.rows)

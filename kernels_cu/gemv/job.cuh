@@ -23,8 +23,8 @@ struct Job {
   u32 share;                     // the turns of each gang
 };
 
-// Whole waves of jobs, shared out evenly among the pieces, and each piece's units among its jobs.
-// A block with no work would leave its SM to two of the next kernel's.
+// Each piece is cut into equal parts, to make whole waves of jobs. Some may be empty, and are run
+// all the same: a block that ended at once would leave its SM to two of the next kernel's.
 struct Jobs {
   const u32 units, steps, pieces, count;
 
@@ -36,11 +36,10 @@ struct Jobs {
                        : ceil_div(pieces * ceil_div(units, MOST_UNITS), gridDim.x) * gridDim.x) {}
 
   DEVICE Job at(u32 index, const Pieces<>& all) const {
-    const u32 least = TEAM > 1 ? units : count / pieces, longer = count - least * pieces;
-    const bool is_early = index < longer * (least + 1);
-    const u32 parts = least + is_early, shifted = is_early ? index : index - longer;
-    const u32 part = shifted % parts, each = TEAM > 1 ? 1 : units / parts, extra = units - each * parts;
-    Job job = {all[shifted / parts], part * each + min(part, extra), each + (part < extra)};
+    const u32 parts = TEAM > 1 ? units : count / pieces;
+    const u32 each = TEAM > 1 ? 1 : ceil_div(units, parts), piece = min(index / parts, pieces - 1);
+    const u32 first = min((index - piece * parts) * each, units);
+    Job job = {all[piece], first, min(each, units - first)};
     job.first_step = steps * (blockIdx.x % TEAM) / TEAM;
     job.steps = steps * (blockIdx.x % TEAM + 1) / TEAM - job.first_step;
     job.turns = ceil_div(job.steps, GANG);

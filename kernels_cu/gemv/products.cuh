@@ -69,8 +69,10 @@ DEVICE void add_step(float (&sums)[ROW_TILES][4], const Rings& rings, int slot,
                      const StagedTokens<Half>& staged, int column, const Places& own) {
   constexpr int PAIRS = 16 / WEIGHT_BITS;
   Fragment words[CHUNKS / 2];
-  UNROLL for (int i = 0; i < CHUNKS / 2; ++i)
-    ptx::ldmatrix(words[i], rings.codes[slot][0] + (TILED ? own.codes + 16 * i : own.codes ^ 2 * i));
+  UNROLL for (int i = 0; i < CHUNKS / 2; ++i) {
+    const u32 place = TILED ? own.codes + 16 * i : own.codes ^ 2 * i;
+    ptx::ldmatrix(words[i], rings.codes[slot][0] + place);
+  }
 
   float products[2][4] = {};  // two chains, so that one's latency hides the other's
   UNROLL for (int run = 0; run < STEP_COLUMNS / 32; ++run) {
@@ -94,6 +96,7 @@ DEVICE void add_step(float (&sums)[ROW_TILES][4], const Rings& rings, int slot,
       float factor = WEIGHT_UNIT;
       if (POSTSCALED) factor *= float(rings.scales[slot].at[0][i / 2][TABLE ? own.row : 0]);
       if (SCALED) factor *= staged.scales_at(column)[8 * tile + own.token_scales + i % 2];
-      sums[tile][i] += factor * (ROW_TILES > 1 ? products[tile][i] : products[0][i] + products[1][i]);
+      const float product = ROW_TILES > 1 ? products[tile][i] : products[0][i] + products[1][i];
+      sums[tile][i] += factor * product;
     }
 }

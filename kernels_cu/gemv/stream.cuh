@@ -21,7 +21,9 @@ struct Rings {
 };
 
 // Where a chunk lies in its half. One chunk of eight rows is in all banks.
-DEVICE u32 place_of(u32 row, u32 chunk) { return TILED ? 8 * chunk + row : 8 * row + (chunk ^ row); }
+DEVICE u32 place_of(u32 row, u32 chunk) {
+  return TILED ? 8 * chunk + row : 8 * row + (chunk ^ row);
+}
 
 // The compiler would work out what follows from the lane anew in every step.
 DEVICE u32 kept(u32 x) { return ptx::pin(x), x; }
@@ -29,7 +31,8 @@ DEVICE u32 kept(u32 x) { return ptx::pin(x), x; }
 // A lane's share of a unit's codes. Past K they are zeros, and past N the last row repeats.
 struct CodeSource {
   static constexpr int PASSES = CHUNKS / 4;
-  const int row = TILED ? lane_id() % 8 : lane_id() / 8, chunk = TILED ? lane_id() / 8 : lane_id() % 8;
+  const int row = TILED ? lane_id() % 8 : lane_id() / 8;
+  const int chunk = TILED ? lane_id() / 8 : lane_id() % 8;
   const u32 place = kept(place_of(row, chunk));
   u32 steps;  // in which its chunk exists
   const u8* from[2][PASSES];
@@ -48,9 +51,10 @@ struct CodeSource {
 
   DEVICE void copy(uint4 (&to)[2][8 * CHUNKS], u32 step) const {
     UNROLL for (int half = 0; half < 2; ++half)
-      UNROLL for (int pass = 0; pass < PASSES; ++pass)
-        ptx::cp_async_ahead(to[half] + (place ^ place_of(4 * pass, 0)),
-                            ptx::mad_wide(step, CHUNKS * CHUNK_STRIDE, from[half][pass]), step < steps);
+      UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+        const u8* source = ptx::mad_wide(step, CHUNKS * CHUNK_STRIDE, from[half][pass]);
+        ptx::cp_async_ahead(to[half] + (place ^ place_of(4 * pass, 0)), source, step < steps);
+      }
   }
 };
 
@@ -74,7 +78,8 @@ template <class T, bool TABLED> struct ScaleSource {
   DEVICE void copy(StepScales<T, TABLED>& to, const GemmParams& p, int step) const {
     UNROLL for (int base = 0; base < COUNT; base += 32) {
       u32 group = u32(step * STEP_COLUMNS) / GROUP;
-      if (STEP_GROUPS > 1) group = min(group + (base + lane) / (2 * WORDS), (p.columns - 1u) / GROUP);
+      if (STEP_GROUPS > 1)
+        group = min(group + (base + lane) / (2 * WORDS), (p.columns - 1u) / GROUP);
       u32* word = reinterpret_cast<u32*>(&to) + base + lane;
       if (base + lane < COUNT) ptx::cp_async_4(word, ptx::mad_wide(group, stride, from));
     }

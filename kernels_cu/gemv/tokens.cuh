@@ -79,7 +79,8 @@ template <class Half> class StagedTokens {
       const Token* from = source(p, job, index);
       const float whole = ROUNDS && !TOKEN_GROUPS ? row_amax(from, p.columns, amaxes[index]) : 0.f;
       // The last warps have the fewest codes to load.
-      const float* given = row_of<float>(p.tokens.scales, 0, token_of(p.tokens, job.piece.row(index)));
+      const u32 token = token_of(p.tokens, job.piece.row(index));
+      const float* given = row_of<float>(p.tokens.scales, 0, token);
       const int groups = TOKEN_BITS == 8 ? ceil_div(u32(p.columns), 128) : 0;
       for (int group = 32 * WARPS - 1 - threadIdx.x; group < groups; group += 32 * WARPS)
         scales[group][index] = given[i64(group) * p.tokens.scales.group_stride];
