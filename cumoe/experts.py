@@ -30,8 +30,9 @@ class Experts(Value):
         gate_bias, up_bias, down_bias: `[E, I]`, `[E, I]` and `[E, H]`.
         weight_on_input: Apply the router's weight to an expert's input, as Llama 4 does.
 
-    On a GPU, weights whose rows are contiguous and 16-byte aligned are read where they lie. Others
-    are copied once, here, as are weights with a `group_index` and biases that are not float32.
+    On a GPU, weights of 8 or 16 bits are read where they lie, if their rows are contiguous and
+    16-byte aligned, and so are those from `QArray.packed`. Others are copied once, here, as are
+    weights with a `group_index` and biases that are not float32.
     """
 
     gate: Operand | None

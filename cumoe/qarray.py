@@ -46,8 +46,8 @@ class QArray(Value):
         group_index: `[..., K]`, each column's scale group under act-order.
         order: `int32 [..., K]`, in place of `group_index`: stored column `j` is column `order[j]`,
             and the blocks are those of the stored columns.
-        tiled: N and K, once `packed()` has put 4-bit codes in the order of the GPU's GEMM. That
-            order is private. `.to("cpu")`, pickling and slicing N or K undo it.
+        tiled: N and K, once `packed()` has put 4-bit codes in the order of the GPU's GEMM. Moving
+            to the CPU, pickling and slicing N or K undo that order.
 
     Codes or scales in their own narrow type are viewed as `uint8`. Slicing gives a view of `data`.
     A slice that cuts through blocks gets a finer block, with the same scales repeated.
@@ -100,8 +100,8 @@ class QArray(Value):
     def _check_tiled(self, sides: tuple[int, int]) -> None:
         if self.format.bits != 4 or self.data.shape[-3:] != tiling.tiled_shape(sides):
             raise ValueError(f"QArray: tiled is {sides}, but data is not what packed() made of it")
-        if isinstance(self.data, np.ndarray):
-            object.__setattr__(self, "data", tiling.untile(self.data, *sides))
+        if dlpack.device_of(self.data) is None:
+            object.__setattr__(self, "data", _in_rows(self.data, sides))
             object.__setattr__(self, "tiled", None)
 
     def _check_zero(self) -> None:
@@ -255,10 +255,12 @@ def packed(x: Operand) -> Operand:
 
 def untiled(q: QArray) -> QArray:
     """The same values, with codes in rows."""
-    if q.tiled is None:
-        return q
-    with scope(q.data) as owner:
-        return replace(q, data=owner.export(tiling.untile(view(q.data), *q.tiled)), tiled=None)
+    return q if q.tiled is None else replace(q, data=_in_rows(q.data, q.tiled), tiled=None)
+
+
+def _in_rows(tiled: Array, sides: tuple[int, int]) -> Array:
+    with scope(tiled) as owner:
+        return owner.export(tiling.untile(view(tiled), *sides))
 
 
 def sorted_by_group(q: QArray) -> QArray:

@@ -44,7 +44,8 @@ def with_gemm_scales(q: QArray) -> QArray:
     """The same values, with scales as their `Scaling` needs them."""
     if scaling_of(q) == Scaling.TABLE:
         q = _refined(q)
-        if (q.format.element, q.format.scale) == ("e2m1", "e8m0") and not q.tiled:
+        is_mxfp4 = (q.format.element, q.format.scale) == ("e2m1", "e8m0")
+        if is_mxfp4 and q.scale.size and not q.tiled:
             q = _lowered(q)
     outer = None if q.outer_scale is None else packing.float32(q.outer_scale)
     if scaling_of(q) == Scaling.TABLE:

@@ -3,8 +3,10 @@
 Codes `[..., N, K]` become bytes `[..., ceil(N / 8), ceil(K / 32), 128]`, padded with zeros. A tile
 of 8 rows by 32 columns is what one `ldmatrix` hands out, and the tiles of 8 rows make one stream.
 Word `t` of a row in a tile has what thread `t` of four gives the tensor core: the pairs of columns
-`t`, `t + 4`, `t + 8` and `t + 12`. Their even columns are in its low half, and their odd ones in
+`t`, `t + 8`, `t + 4` and `t + 12`. Their even columns are in its low half, and their odd ones in
 its high half, so that one mask picks out a pair.
+
+The `state_dict` of a torch module holds codes in this order, so a change to it needs a migration.
 """
 
 import math

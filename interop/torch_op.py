@@ -37,13 +37,14 @@ def layer_of(parts: list[Tensor], skeleton: str, refresh: bool = False) -> Any:
     source = [skeleton, *((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in parts)]
     versions = [0 if x.is_inference() else x._version for x in parts]
     kept = _kept.get(parts[0])
-    if kept is None or kept.source != source:
+    stale = kept is not None and (refresh or kept.versions != versions)
+    if kept is None or kept.source != source or (stale and parts[0].is_cpu):  # it may hold copies
         if skeleton not in _skeletons:
             raise ValueError(f"cumoe::moe: this process has built no module of {skeleton}")
         # The layer gets aliases: with the first tensor itself, it would keep its own key alive.
         layer = join(_skeletons[skeleton], (x.detach() for x in parts))
         kept = _kept[parts[0]] = _Kept(layer, source, versions)
-    elif refresh or kept.versions != versions:
+    elif stale:
         kept.layer.refresh()
         kept.versions = versions
     return kept.layer

@@ -143,7 +143,7 @@ class Weights:
         return self.types._replace(token=ELEMENTS[tokens.element], token_groups=groups)
 
     def rounding(self, tokens: DType, format: Format) -> Operands:
-        """With 16-bit tokens that `THIN` quantizes to a format which these weights take."""
+        """With 16-bit tokens that a thin tile quantizes to a format which these weights take."""
         return self.by(format)._replace(token=tokens, rounded=ELEMENTS[format.element])
 
 

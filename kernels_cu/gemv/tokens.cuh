@@ -16,7 +16,7 @@ using TokenQuantizer = Quantizer<is_same<Rounded, i8>     ? CodeType::int8
                                  ScaleType::float32>;
 constexpr float LARGEST = is_same<Rounded, i8> ? 127.f : is_same<Rounded, e5m2> ? 57344.f : 448.f;
 
-// The layout of thin_token_bytes in cumoe/tiles.py. Rows are padded with zeros to whole spans.
+// ThinPipeline in cumoe/tiles.py sizes it. Rows are padded with zeros to whole spans.
 template <class Half> class StagedTokens {
   static constexpr int SPAN = 32 * 8, BATCH = 4;
   const int spans;

@@ -42,7 +42,7 @@ OPERANDS = {
 FIRST = Epilogue(BF16, "swiglu", gated=True, gather=True)
 SECOND = Epilogue(BF16)
 HOPPER = Gpu.of(90)
-THIN = tiles.Tile(tiles.FEW_ROWS, max_splits=1)
+THIN = tiles.Tile(tiles.FEW_ROWS)
 
 
 def main_loops(sass):
@@ -96,6 +96,17 @@ def test_gemv(operands, architecture, tmp_path):
     if operands.token.itemsize == 1 and architecture == 90:
         rounding = operands._replace(token=BF16, rounded=operands.token)
         assert_clean(gemv_kernel(rounding, FIRST, THIN, gpu, (INT64, INT32)), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["bf16", "fp8block_x_fp8group", "int4g128_x_bf16", "mxfp4_x_fp8row"]
+)
+def test_teams(name, tmp_path):
+    operands = OPERANDS[name]
+    for tile in tiles.Tile(32, team=8), tiles.Tile(64, team=3):
+        assert_gemm_clean(operands, SECOND, tile, 90, tmp_path)
+    if operands.token.itemsize == 2:
+        assert_clean(gemv_kernel(operands, SECOND, tiles.Tile(16, team=5), HOPPER), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from support import assert_rows_close, assert_same_bits, dirty, get, is_dirty, p
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP, INT4, INT8_ROW, MXFP4, tiles
-from cumoe.formats import BF16, INT32, UINT8
+from cumoe.formats import BF16, INT32, UINT4, UINT8
+from cumoe.tiles import Tile
 
 # Weights and activations: a pair for each main loop.
 PAIRS = {
@@ -20,7 +21,7 @@ PAIRS = {
     "w4a8": (MXFP4, FP8_GROUP),
 }
 
-THIN = tiles.Tile(tiles.FEW_ROWS, max_splits=1)
+THIN = Tile(tiles.FEW_ROWS)
 
 # A tile, or None for the widest, and the GPU whose limits hold.
 TILES = {
@@ -71,6 +72,42 @@ def test_grouped_matmul(counts, n, k, storage, activations, forced, rng):
     assert_same_bits(get(cumoe.matmul(*arguments))[live], got[live])
 
 
+def teams():
+    """Each tile with the rows of a matrix: as many as it holds, and too few for some blocks."""
+    for name, pair in PAIRS.items():
+        found = {Tile(32, team=8): (32, 3), Tile(64, team=3): (100, 17)}
+        if pair[1] == BF16:
+            found |= {Tile(3, team=8): (3,), Tile(7, team=5): (7,), Tile(16, team=2): (16,)}
+        for tile, sizes in found.items():
+            for m in sizes:
+                yield pytest.param(*pair, tile, m, id=f"{name}-{tile.rows}x{tile.team}-{m}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("storage", "activations", "tile", "m"), list(teams()))
+@pytest.mark.parametrize(("count", "n", "k"), [(1, 40, 4128), (2, 264, 2048)])
+def test_teams(storage, activations, tile, m, count, n, k, monkeypatch, rng):
+    monkeypatch.setattr(tiles, "teamed_tile", lambda *_: tile)
+    a, w = cases.matrix(rng, (count, m, k), activations), cases.matrix(rng, (count, n, k), storage)
+    want, arguments = cumoe.matmul(a, w, dtype=np.float32), put((a, w), "cuda")
+    with cumoe.limited_to(90), cumoe.trace() as kernels:
+        got = get(cumoe.matmul(*arguments, out=dirty(want.shape, BF16, "cuda")))
+        assert_same_bits(cumoe.matmul(*arguments), got)
+    assert f"TEAM={tile.team}" in kernels[-1]
+    assert_rows_close(got, want, (3 if storage == INT4 else 1) * 2.0**-8)
+
+
+@pytest.mark.parametrize("storage", [BF16, UINT4], ids=str)
+def test_all_teams_of_a_batch_run_at_once(storage, rng):
+    operands, gpu, found = tiles.Operands(storage), tiles.Gpu.of(90), 0
+    for batch in (2 ** rng.uniform(0, (3, 8, 14, 15), (300, 4))).astype(int).tolist():
+        if tile := tiles.teamed_tile(operands, batch, gpu, lambda size: 128 // size):
+            found += 1
+            assert tile.jobs(*batch[:3]) * tile.team <= 128
+            assert 2 * tile.team * operands.step_columns <= batch[3]
+    assert found > 30
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("inner", "hidden"), [(352, 416), (128, 3200)])
 @pytest.mark.parametrize("storage", [BF16, FP8_BLOCK], ids=str)
@@ -85,7 +122,7 @@ def test_layer(inner, hidden, storage, forced, rng):
     cases.assert_layer_close(got, formulas.moe(x, experts, ids, weights), experts, "cuda")
 
 
-@pytest.mark.parametrize("tile", [THIN, tiles.NARROW, tiles.Tile(128)], ids=str)
+@pytest.mark.parametrize("tile", [THIN, tiles.NARROW, Tile(128)], ids=str)
 def test_the_list_has_room_for_any_routing(tile, rng):
     for _ in range(200):
         counts = rng.integers(0, 3, 8) * tile.rows + rng.integers(0, 2, 8)

@@ -4,6 +4,7 @@ A test's id is its row, its size and its machine: `-k "mxfp4_x_bf16 and many and
 combination compiles kernels of its own, so those marked `exhaustive` run only when asked for.
 """
 
+import pickle
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -265,11 +266,36 @@ def test_weights_with_any_strides_packed_or_not(row, device, rng):
     packed = view.packed()
     assert packed.packed() is packed
     assert (packed.data.nbytes, packed.scale.dtype) == (w.data.nbytes, w.scale.dtype)
+    assert (packed.tiled is None) == (device == "cpu")
     assert device == "cpu" or packed.group_index is None
     np.testing.assert_array_equal(formulas.values(get(packed)), formulas.values(w))
     for each in (view, packed):
         got = cumoe.matmul(put(a, device), each, dtype=result_type(row, device))
         assert_product(got, a, w, row, device)
+
+
+@rows("int4g32_zero_x_fp16", "mxfp4_x_bf16")
+@pytest.mark.parametrize("index", [1, np.s_[1:], np.s_[:, 3:61], np.s_[..., 32:96]], ids=str)
+def test_packed_weights_keep_their_values(row, index, device, rng):
+    w = cases.weights(rng, (3, 75, 208), row, 0.05)
+    packed, want = put(w, device).packed()[index], formulas.values(w)[index]
+    assert packed.shape == want.shape
+    for each in (packed, pickle.loads(pickle.dumps(packed))):
+        np.testing.assert_array_equal(formulas.values(get(each)), want)
+        np.testing.assert_allclose(wide(cumoe.dequantize(each, FP32)), want, rtol=2.0**-22)
+
+
+@rows("mxfp4_x_bf16", "mxfp4_x_fp8row")
+@pytest.mark.parametrize("tokens", [2, 7])
+def test_mxfp4_rows_far_apart_in_size(row, tokens, device, rng):
+    w = cases.weights(rng, (72, 448), row)
+    w = replace(w, scale=(w.scale + rng.integers(-40, 40, (72, 1))).astype(UINT8))
+    a = cases.matrix(rng, (tokens, 448), row.activations)
+    sizes = np.linalg.norm(formulas.values(w), axis=1)
+    got = cumoe.matmul(*put((a, w), device), dtype=result_type(row, device))
+    want = formulas.values(a) @ formulas.values(w).T
+    limit = ROUNDOFF[got.dtype] + product_error(row, device)
+    assert_rows_close(wide(got) / sizes, want / sizes, limit)
 
 
 @rows("int4g128_x_bf16", "nvfp4_x_bf16")

@@ -68,6 +68,17 @@ def test_rows_for_each_expert(counts, storage, device, rng):
     check(device, x, experts, ids, weights)
 
 
+@bf16_and_fp8
+@pytest.mark.parametrize(
+    ("tokens", "k"), [(1, 1), (1, 32), (1, 33), (3, 7), (4, 8), (4, 9), (5, 6)]
+)
+def test_a_few_slots_with_and_without_a_plan(tokens, k, storage, device, rng):
+    x, experts, _, _ = problem(rng, storage, tokens, count=5, inner=160, hidden=544, biases=True)
+    ids = rng.integers(0, 7, (tokens, k), INT32)  # so an expert may have more rows than tokens
+    weights, table = rng.uniform(0.25, 1, ids.shape).astype(FP32), np.int32([4, 0, 3, 1, -1, 2, 2])
+    check(device, x, experts, ids, weights, table[ids], expert_map=table)
+
+
 @every_storage
 def test_no_tokens(storage, device, rng):
     x, *rest = put(problem(rng, storage, 0), device)
@@ -99,9 +110,9 @@ def test_biases_and_parameters_for_each_expert(tokens, storage, device, rng):
 
 
 @bf16_and_fp8
-@pytest.mark.parametrize("k", [1, 2])
-def test_weight_on_input(k, storage, device, rng):
-    check(device, *problem(rng, storage, 37, k, biases=True, weight_on_input=True))
+@pytest.mark.parametrize(("tokens", "k"), [(37, 1), (37, 2), (2, 2)])
+def test_weight_on_input(tokens, k, storage, device, rng):
+    check(device, *problem(rng, storage, tokens, k, biases=True, weight_on_input=True))
 
 
 @pytest.mark.parametrize("format", cases.PRESETS[:3], ids=str)
