@@ -31,13 +31,11 @@ def test_there_and_back(shape, device, rng, monkeypatch):
     assert_same_bits(tiling.untile(tiled, *shape[-2:]), data)
 
 
-@pytest.mark.gpu
-def test_a_packed_module_runs_on_the_cpu_and_takes_up_a_state(rng):
-    torch = pytest.importorskip("torch")
+def test_a_packed_module_runs_on_the_cpu_and_takes_up_a_state(torch, device, rng):
     from cumoe.interop.torch import Experts
 
     def module(experts):
-        parts = (w.to("cuda").packed() for w in (experts.gate, experts.up, experts.down))
+        parts = (w.to(device).packed() for w in (experts.gate, experts.up, experts.down))
         return Experts(cumoe.Experts(*parts)).cpu()
 
     (x, old, *routing), new = (cases.problem(rng, cumoe.INT4, act_format=None) for _ in range(2))
