@@ -120,7 +120,7 @@ def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) ->
         HOPPER=gpu.hopper,
         ROWS=tile.rows,
         PROMOTED=operands.promoted(gpu),
-        TOKENS_AS_M=operands.plain_fp8 and tile.rows == HALF_ROWS,
+        TOKENS_AS_M=tile.rows == tiles.widest_tile(operands, gpu).rows == HALF_ROWS,
         CLUSTER=tile.cluster,
         TEAM=tile.team,
         BOX_ROWS=tile.box_rows,

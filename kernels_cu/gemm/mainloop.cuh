@@ -6,28 +6,30 @@
 #pragma once
 #include "gemm/products.cuh"
 
-// Both operands in shared memory. One step stays in flight while the next is issued.
-template <int N>
-DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
+// Both operands in shared memory. One step stays in flight while the next is issued. With tokens as
+// M, both halves are one product, which reads the tokens once.
+template <int N, Side M>
+DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, Sums<M>& sums) {
+  constexpr int PARTS = M == Side::tokens ? 1 : 2, WIDTH = 2 * N / PARTS;
   const int warpgroup = uniform(threadIdx.x / 128);
-  Product totals[2][N / 2] = {};
+  Product totals[PARTS][WIDTH / 2] = {};
   int previous = 0;
-  pin<N>(totals);
+  pin<WIDTH>(totals);
   NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
     wait_for_stage(s, at);
     begin_products();
-    UNROLL for (int half = 0; half < 2; ++half)
-      multiply_half<N, Side::weights>(totals[half], s.ring[at.stage], half, warpgroup, true);
+    UNROLL for (int part = 0; part < PARTS; ++part)
+      multiply_half<WIDTH, M>(totals[part], s.ring[at.stage], part, warpgroup, true);
     commit_products();
     await_products<1>();
     release(s, previous, i > 0);
     previous = at.stage;
   }
   await_products<0>();
-  pin<N>(totals);
+  pin<WIDTH>(totals);
   release(s, previous);
-  UNROLL for (int half = 0; half < 2; ++half)
-    UNROLL for (int i = 0; i < N / 2; ++i) sums.at[half][i] = totals[half][i];
+  UNROLL for (int i = 0; i < N; ++i)
+    sums.at[2 * i / N][i % (N / 2)] = totals[2 * i / WIDTH][i % (WIDTH / 2)];
 }
 
 template <int N> DEVICE void scale_half(float* sums, const float (&by_row)[2]) {

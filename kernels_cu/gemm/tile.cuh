@@ -16,9 +16,9 @@ constexpr int STEP_COLUMNS = WEIGHT_BYTES * 8 / WEIGHT_BITS;
 constexpr int SLABS = STEP_COLUMNS * TOKEN_BITS / 8 / SLAB_BYTES;
 constexpr int STEP_GROUPS = GROUP < STEP_COLUMNS ? STEP_COLUMNS / GROUP : 1;
 
-// With tokens as wgmma's M side a thread needs two token scales, instead of one for every four
-// rows. So FP8 tiles that are nearly full run that way, and all others with tokens as N.
-constexpr int WIDEST_N = TOKENS_AS_M ? ROWS - 32 : ROWS;
+// With tokens as wgmma's M side, a thread needs two token scales instead of one for every four
+// rows, and shared memory is read less. So tiles that are nearly full run that way, if they can.
+constexpr int WIDEST_N = !TOKENS_AS_M ? ROWS : PROMOTED ? ROWS - 32 : ROWS - 16;
 
 // The rows that each block of a team finishes.
 constexpr int SHARE_ROWS = ceil_div(ROWS, 8 * TEAM) * 8;

@@ -32,8 +32,13 @@ template <int PENDING> DEVICE void wgmma_wait() {
 #define REGISTERS_128 REGISTERS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define REGISTERS_144 REGISTERS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define REGISTERS_160 REGISTERS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define REGISTERS_256 REGISTERS_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91" \
+  ", %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108" \
+  ", %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123"     \
+  ", %124, %125, %126, %127"
 
 #define FOUR(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define SIXTEEN(c, i) FOUR(c, i), FOUR(c, i + 4), FOUR(c, i + 8), FOUR(c, i + 12)
 #define OPERANDS_8(c) FOUR(c, 0)
 #define OPERANDS_16(c) OPERANDS_8(c), FOUR(c, 4)
 #define OPERANDS_32(c) OPERANDS_16(c), FOUR(c, 8), FOUR(c, 12)
@@ -45,6 +50,7 @@ template <int PENDING> DEVICE void wgmma_wait() {
 #define OPERANDS_128(c) OPERANDS_112(c), FOUR(c, 56), FOUR(c, 60)
 #define OPERANDS_144(c) OPERANDS_128(c), FOUR(c, 64), FOUR(c, 68)
 #define OPERANDS_160(c) OPERANDS_144(c), FOUR(c, 72), FOUR(c, 76)
+#define OPERANDS_256(c) OPERANDS_160(c), SIXTEEN(c, 80), SIXTEEN(c, 96), SIXTEEN(c, 112)
 
 // The inputs are numbered after the sums: `add`, `b`, then the one or four of `a`.
 #define IN_SHARED(a0, a1, a2, a3) "%" #a0
@@ -68,12 +74,13 @@ template <int PENDING> DEVICE void wgmma_wait() {
     WIDTH(128, 64, 65, 66, 67, 68, 69, __VA_ARGS__)        \
     WIDTH(144, 72, 73, 74, 75, 76, 77, __VA_ARGS__)        \
     WIDTH(160, 80, 81, 82, 83, 84, 85, __VA_ARGS__)        \
+    WIDTH(256, 128, 129, 130, 131, 132, 133, __VA_ARGS__)  \
   }
 
 // d[64, N] = a[64, 32 bytes] @ b[N, 32 bytes].T + (add ? d : 0), in the first N / 2 registers.
 template <class A, class B, int N, class D, int SIZE>
 DEVICE void wgmma(D (&d)[SIZE], u64 a, u64 b, int add) {
-  static_assert((N == 8 || N % 16 == 0) && N <= 160 && N <= 2 * SIZE);
+  static_assert((N == 8 || N % 16 == 0 && N <= 160 || N == 256) && N <= 2 * SIZE);
   TYPES(bf16, bf16, "+f", "k16.f32.bf16.bf16", IN_SHARED, ", 1, 1, 0, 0", "l"(a))
   TYPES(f16, f16, "+f", "k16.f32.f16.f16", IN_SHARED, ", 1, 1, 0, 0", "l"(a))
   TYPES(e4m3, e4m3, "+f", "k32.f32.e4m3.e4m3", IN_SHARED, ", 1, 1", "l"(a))

@@ -67,7 +67,8 @@ def assert_clean(kernel, folder, architecture=90):
 
 def assert_gemm_clean(operands, epilogue, tile, architecture, folder):
     kernel = gemm_kernel(operands, epilogue, tile, Gpu.of(architecture))
-    widths = 1 + tile.rows // 16 - kernel.constants["TOKENS_AS_M"]  # 8 rows, and each 16 more
+    skips_one = kernel.constants["TOKENS_AS_M"] and kernel.constants["PROMOTED"]
+    widths = 1 + tile.rows // 16 - skips_one  # 8 rows, and each 16 more
     assert len(assert_clean(kernel, folder, architecture)) == widths
 
 

@@ -224,7 +224,7 @@ def test_same_bits_on_every_run(tokens, storage, device, rng):
 
 @bf16_and_fp8
 def test_batch_invariant(storage, device, rng):
-    tokens = 9 if device == "cpu" else 301
+    tokens = 9 if device == "cpu" else 501
     x, experts, ids, weights = problem(rng, storage, tokens, inner=512, hidden=1024)
     x[0] = (wide(x[0]) * 1000).astype(BF16)
     together = run(device, x, experts, ids, weights, FP32, batch_invariant=True)
