@@ -1,6 +1,6 @@
 """Quantized Mixture-of-Experts inference. NumPy arrays run in NumPy, and GPU arrays in kernels."""
 
-from . import layouts
+from . import layouts, parallel
 from .activations import GEGLU, IDENTITY, RELU2, SWIGLU, Activation
 from .checkpoints import load
 from .experts import Experts
@@ -70,6 +70,7 @@ __all__ = [
     "load",
     "matmul",
     "moe",
+    "parallel",
     "plan",
     "quantize",
     "route",

@@ -17,6 +17,7 @@ LAYERS = [
     ["__main__"],
     ["cli"],
     ["__init__"],
+    ["parallel"],
     ["checkpoints"],
     ["layer"],
     ["layouts", "router", "tracing"],
@@ -25,7 +26,7 @@ LAYERS = [
     ["runtime"],
     ["tiles"],
     ["experts"],
-    ["activations", "groups", "qarray"],
+    ["activations", "groups", "qarray", "shares"],
     ["scaling"],
     ["checks", "packing", "tiling", "values"],
     ["formats", "interop"],
@@ -37,7 +38,7 @@ ADAPTERS = {
     "transformers": ("torch", "transformers"),
 }
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
-HEAVY = {"cupy", "cuda", "numba", "torch", "jax", "huggingface_hub", "tqdm"}
+HEAVY = {"cupy", "cuda", "numba", "torch", "jax", "huggingface_hub", "tqdm", "mpi4py"}
 
 MODULES = sorted(
     {path.relative_to(ROOT) for path in ROOT.glob("cumoe/**/*.py")}

@@ -6,6 +6,8 @@ Each module builds only on those below it:
     block      puts the router, the experts and the shared expert together
     families   what each architecture calls its tensors, and how it routes
     schemes    one reader for each way of quantizing a projection
+    slicing    one rank's slice of each expert's width
+    parts      the bytes that a rank needs, if it holds only some experts
     stacking   experts that are converted one at a time, gathered into one `QArray`
     linear     a projection's tensors, stacked over the experts
     tensors    the safetensors index and headers

@@ -1,7 +1,7 @@
 """Puts a `MoE` together from the tensors of one block."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -14,11 +14,14 @@ from ..interop.scopes import scope
 from ..layer import MoE
 from ..qarray import Operand, QArray, packed
 from ..router import Router
+from ..shares import WHOLE, Share, columns_of, ids_of, placement_of
 from ..values import check_device, first_array, move
 from ..verbs import dequantize, quantize
 from .families import ROUTER, STACKS, Architecture
 from .linear import Linear, StackedLinear
+from .parts import needed_parts
 from .schemes import Method, Scheme
+from .slicing import slice_experts
 from .stacking import stack_experts
 from .tensors import Tensors
 
@@ -29,6 +32,9 @@ class Projection(NamedTuple):
     linear: Linear
     scheme: Scheme | None
     fused: bool = False
+
+    def select(self, experts: Sequence[int]) -> "Projection":
+        return self._replace(linear=self.linear.select(experts))
 
 
 @dataclass(frozen=True)
@@ -42,18 +48,22 @@ class Block:
     act_format: Format | Literal["checkpoint"] | None
     device: str
 
-    def moe(self) -> MoE:
+    def moe(self, share: Share) -> MoE:
         family, width = self.model.family, self.model.shared_width
         # Found first, so that an unknown scheme is refused before a weight is downloaded.
         routed = self.routed()
         shared = self.separate([family.shared], width) if width else None
         gate = family.shared_gate if shared else None
-        with self.tensors.reading():
+        count = self.model.num_experts
+        parts = needed_parts(self.tensors, [p.linear for p in routed], ids_of(share, count))
+        columns_of(share, self.model.width)  # Raises before the download, if it is to.
+        with self.tensors.reading(parts):
             return MoE(
                 self.router().to(self.device),
-                self.experts(routed, family.weight_on_input),
-                shared=self.experts(shared, False) if shared else None,
+                self.experts(routed, family.weight_on_input, share),
+                shared=self.experts(shared, False, WHOLE) if shared else None,
                 shared_gate=move(self.scores(self.scorer(gate, 1)), self.device) if gate else None,
+                **placement_of(share, count, self.device),
             )
 
     @property
@@ -129,13 +139,17 @@ class Block:
 
     # The experts.
 
-    def experts(self, projections: Sequence[Projection], weight_on_input: bool) -> Experts:
-        gate, up, down = (self.place(part) for p in projections for part in self.weights(p))
-        gate_bias, up_bias, down_bias = (
-            move(part, self.device)
-            for p in projections
-            for part in self.unfuse(p, self.bias(p.linear))
-        )
+    def experts(
+        self, projections: Sequence[Projection], weight_on_input: bool, share: Share
+    ) -> Experts:
+        ids = ids_of(share, len(projections[0].linear))
+        own = [p.select(ids) for p in projections]
+        weights: Iterable[Any] = (part for p in own for part in self.weights(p))
+        biases: Iterable[Any] = (part for p in own for part in self.unfuse(p, self.bias(p.linear)))
+        if share.tensor_parallel > 1:
+            weights, biases = slice_experts(self.each_expert(own), biases, share)
+        gate, up, down = map(self.place, weights)
+        gate_bias, up_bias, down_bias = (move(part, self.device) for part in biases)
         act_format = self.activations(projections)
         input_scale = hidden_scale = None
         if self.act_format == "checkpoint" and act_format is not None:
@@ -155,6 +169,11 @@ class Block:
             down_bias=down_bias,
             weight_on_input=weight_on_input,
         )
+
+    def each_expert(self, projections: Sequence[Projection]) -> Iterator[list[Operand]]:
+        """Gate, up and down, `[N, K]`, of one expert at a time."""
+        for expert in range(len(projections[0].linear)):
+            yield [part[0] for p in projections for part in self.weights(p.select([expert]))]
 
     def weights(self, projection: Projection) -> Sequence[Operand]:
         linear, format = projection.linear, self.format

@@ -30,7 +30,11 @@ class Linear:
 
     def __iter__(self) -> Iterator[Self]:
         """Each expert on its own."""
-        return (replace(self, modules=[module]) for module in self.modules)
+        return (self.select([expert]) for expert in range(len(self)))
+
+    def select(self, experts: Sequence[int]) -> Self:
+        """Only these experts, in this order."""
+        return replace(self, modules=[self.modules[expert] for expert in experts])
 
     def names(self, suffix: str) -> list[str]:
         return [f"{module}.{suffix}" for module in self.modules]
@@ -103,13 +107,17 @@ class StackedLinear(Linear):
 
     count: int
     transposed: bool
-    only: int | None = None  # The one expert to read.
+    only: Sequence[int] | None = None  # The experts to read, if not all.
+
+    @property
+    def ids(self) -> Sequence[int]:
+        return range(self.count) if self.only is None else self.only
 
     def __len__(self) -> int:
-        return self.count if self.only is None else 1
+        return len(self.ids)
 
-    def __iter__(self) -> Iterator[Self]:
-        return (replace(self, only=(self.only or 0) + expert) for expert in range(len(self)))
+    def select(self, experts: Sequence[int]) -> Self:
+        return replace(self, only=[self.ids[expert] for expert in experts])
 
     def names(self, suffix: str) -> list[str]:
         (module,) = self.modules
@@ -122,7 +130,7 @@ class StackedLinear(Linear):
         return [module + f"_{suffix}".removeprefix("_weight")]
 
     def where(self, suffix: str, expert: int = 0) -> str:
-        return f"{super().where(suffix)}, in expert {(self.only or 0) + expert},"
+        return f"{super().where(suffix)}, in expert {self.ids[expert]},"
 
     def _stack(
         self, suffix: str, shape: Shape, stored: Collection[str], dtype: DTypeLike
@@ -133,5 +141,7 @@ class StackedLinear(Linear):
         transposed = self.transposed and suffix.startswith("weight") and len(shape) == 2
         self.tensors.check(name, (self.count, *(shape[::-1] if transposed else shape)), stored)
         stack = np.empty((len(self), *shape), dtype)
-        self.tensors.read_into(name, stack.mT if transposed else stack, self.only or 0)
+        for place, expert in enumerate(self.ids):
+            own = stack[place : place + 1]
+            self.tensors.read_into(name, own.mT if transposed else own, expert)
         return stack

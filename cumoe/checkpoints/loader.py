@@ -7,6 +7,7 @@ from typing import Literal
 from .. import checks
 from ..formats import Format
 from ..layer import MoE
+from ..shares import WHOLE, Share
 from ..values import check_device
 from .block import Block
 from .config import Config
@@ -28,6 +29,7 @@ def load(
     format: Format | None = None,
     act_format: Format | Literal["checkpoint"] | None = "checkpoint",
     revision: str | None = None,
+    share: Share | None = None,
 ) -> MoE:
     """One MoE layer of a checkpoint. Only that layer's tensors are downloaded and read.
 
@@ -40,6 +42,7 @@ def load(
             None for nothing; or "checkpoint" for what the model was published with, static scales
             included. Experts that a quantized checkpoint left unquantized take unquantized inputs.
         revision: A branch, tag or commit on Hugging Face.
+        share: Read only one rank's experts, and keep only its slice of them: see `cumoe.parallel`.
     """
     checks.integer("load", "layer", layer, -(2**31))  # Any integer: the config decides the range.
     if not isinstance(act_format, Format | None) and act_format != "checkpoint":
@@ -48,6 +51,8 @@ def load(
         )
     if format is not None:
         checks.instance("load", "format", format, Format)
+    if not isinstance(share, Share | None):
+        raise TypeError(f"load: share is {share!r}, but must be a cumoe.parallel.Share or None")
     check_device(device)
 
     files = open_files(source, revision)
@@ -66,7 +71,7 @@ def load(
             f"{files.source} is quantized already, and format={format} is for checkpoints that "
             "are not: leave it out, or load the unquantized model"
         )
-    return Block(model, tensors, method, format, act_format, device).moe()
+    return Block(model, tensors, method, format, act_format, device).moe(share or WHOLE)
 
 
 def moe_layers(source: Source, *, revision: str | None = None) -> list[int]:

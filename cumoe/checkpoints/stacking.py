@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..formats import FP32, INT8, INT32, UINT8, ZEROS, block_shape
-from ..qarray import QArray
+from ..qarray import Operand, QArray
 from .linear import Linear
 
 
@@ -22,6 +22,16 @@ def stack_experts(linear: Linear, convert: Callable[[Linear], Sequence[QArray]])
     return [stack.result() for stack in stacks]
 
 
+def stack(matrices: Sequence[Any]) -> Operand:
+    """`np.stack`, of arrays or of `QArray`s."""
+    if not isinstance(matrices[0], QArray):
+        return np.stack(matrices)
+    stacked = _Stack(len(matrices), matrices[0])
+    for matrix in matrices:
+        stacked.append(matrix)
+    return stacked.result()
+
+
 class _Stack:
     """Room for `count` matrices with the shape and the format of `like`."""
 
@@ -29,7 +39,7 @@ class _Stack:
         self._format, self._shape = like.format, like.shape
         self._data = np.empty((count, *like.data.shape), UINT8)
         self._parts: dict[str, list[Any]] = {
-            name: [] for name in ("scale", "zero", "outer_scale", "group_index")
+            name: [] for name in ("scale", "zero", "outer_scale", "group_index", "order")
         }
 
     def append(self, matrix: QArray) -> None:
@@ -50,6 +60,7 @@ class _Stack:
             zero=_stacked(parts["zero"], zero),
             outer_scale=_stacked(outer_scales),
             group_index=_stacked(parts["group_index"], in_order),
+            order=_stacked(parts["order"]),
         )
 
 

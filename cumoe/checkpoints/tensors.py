@@ -5,7 +5,7 @@ tensor's type, shape and offsets into the data), then the data.
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
@@ -95,11 +95,15 @@ class Tensors:
             raise ValueError(f"{where} has {entry.span.size} bytes, but its shape needs {size}")
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Fetches the block for `read_into`, and on the way out checks that all of it was used."""
+    def reading(self, parts: Mapping[str, Sequence[Span]]) -> Iterator[None]:
+        """Fetches the block for `read_into`, and on the way out checks that all of it was used.
+
+        Of the tensors that `parts` names, only those spans are fetched, which may be none.
+        """
         from tqdm.auto import tqdm
 
-        spans = [entry.span for entry in self._entries.values()]
+        spans = [span for name in self for span in parts.get(name, [self[name].span])]
+        self._unread -= {name for name, own in parts.items() if not own}
         self._files.prefetch(spans)
         total = sum(span.size for span in spans)
         self._bar = tqdm(desc="Reading", total=total, unit="B", unit_scale=True, delay=1)

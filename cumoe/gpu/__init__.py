@@ -10,6 +10,7 @@ from .layer import moe, workspace_size
 from .matmul import matmul
 from .planning import plan
 from .quantization import dequantize, quantize
+from .ranks import destinations, sum_ranks
 from .routing import check_router, route
 
 __all__ = [
@@ -17,11 +18,13 @@ __all__ = [
     "check_router",
     "combine",
     "dequantize",
+    "destinations",
     "dispatch",
     "matmul",
     "moe",
     "plan",
     "quantize",
     "route",
+    "sum_ranks",
     "workspace_size",
 ]

@@ -8,16 +8,19 @@ from .gemm import matmul
 from .layer import moe
 from .permutation import combine, dispatch, plan
 from .quantization import dequantize, quantize
+from .ranks import destinations, sum_ranks
 from .routing import route
 
 __all__ = [
     "activate",
     "combine",
     "dequantize",
+    "destinations",
     "dispatch",
     "matmul",
     "moe",
     "plan",
     "quantize",
     "route",
+    "sum_ranks",
 ]

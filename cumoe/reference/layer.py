@@ -46,12 +46,17 @@ def moe(
         order = plan(ids[own], len(experts), expert_offset=expert_offset, expert_map=expert_map)
         total[own] = _routed(x[own], experts, order, weights[own])
     if identity:
-        is_identity = (ids >= identity.start) & (ids < identity.stop)
-        for chosen, weight in zip(is_identity.T, weights.T, strict=True):
-            total[chosen] += weight[chosen, None] * as_float32(x)[chosen]
+        add_identity(total, x, ids, weights, identity)
     if addend is not None:
         total += addend.astype(FP32)
     return result(total, dtype, out)
+
+
+def add_identity(total: Array, x: Operand, ids: Array, weights: Array, identity: range) -> None:
+    """Add its weight times its token for each slot whose id is in `identity`."""
+    is_identity = (ids >= identity.start) & (ids < identity.stop)
+    for chosen, weight in zip(is_identity.T, weights.T, strict=True):
+        total[chosen] += weight[chosen, None] * as_float32(x)[chosen]
 
 
 def _routed(x: Operand, experts: Experts, order: Plan, weights: Array) -> Array:

@@ -1,0 +1,41 @@
+"""A rank's share of a layer that is in memory."""
+
+from dataclasses import replace
+
+from .. import checks
+from ..checkpoints.slicing import slice_experts
+from ..experts import Experts
+from ..interop import dlpack
+from ..layer import MoE
+from ..shares import Share, ids_of, placement_of
+from ..values import device_name, first_array, map_arrays, move
+
+_WEIGHTS = ("gate", "up", "down")
+_BIASES = ("gate_bias", "up_bias", "down_bias")
+
+
+def cut(layer: MoE, share: Share) -> MoE:
+    """What `load(..., share=share)` gives, from a whole layer. The share's weights are copied.
+
+    The result is on the device of `layer`, in NumPy or CuPy arrays.
+    """
+    checks.instance("cut", "layer", layer, MoE)
+    checks.instance("cut", "share", share, Share)
+    count = len(layer.router) - layer.identity_experts
+    if len(layer.experts) != count or layer.expert_map is not None:
+        raise ValueError(f"cut: layer is a share already, but must hold all {count} experts by id")
+    device = device_name(dlpack.device_of(first_array(layer)))
+    experts = _cut_experts(layer.experts.to("cpu"), share).to(device)
+    return replace(move(layer, device), experts=experts, **placement_of(share, count, device))
+
+
+def _cut_experts(whole: Experts, share: Share) -> Experts:
+    ids = ids_of(share, len(whole))
+    stacks = whole.gate, whole.up, whole.down
+    *biases, activation = (
+        map_arrays(lambda x: x[ids], getattr(whole, name)) for name in (*_BIASES, "activation")
+    )
+    experts = ([None if w is None else w[e] for w in stacks] for e in ids)
+    weights, biases = slice_experts(experts, biases, share)
+    parts = dict(zip(_WEIGHTS + _BIASES, weights + biases, strict=True))
+    return replace(whole, activation=activation, **parts)  # type: ignore[arg-type]

@@ -1,0 +1,182 @@
+"""A layer whose experts are spread over several ranks."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from numpy.typing import DTypeLike
+
+from .. import checks
+from ..formats import BF16, FLOATS, HALVES, INT32
+from ..groups import MAX_ROWS
+from ..interop import dlpack
+from ..interop.dlpack import Array
+from ..layer import MoE
+from ..router import choose
+from ..shares import part
+from ..values import common_array, device_name, first_array, move, view
+from ..verbs.boundary import twins, verb
+from ..verbs.outputs import check_out
+from .agreement import agree
+from .engines import Engine, to_host
+from .messages import Batch, as_sent, pack, pack_padded, plan_ranks
+
+
+class ParallelMoE:
+    """One rank's end of a layer: `layer(x)` maps its tokens, `[..., H]`, to `[..., H]`.
+
+    All ranks build it together, and call it together. Each token goes once to each rank that holds
+    one of its experts, or a slice of one. The sums that come back are added in rank order.
+
+    Args:
+        local: This rank's share of the layer, from `load(..., share=)` or `cut`. Every rank has
+            the whole router and shared expert.
+        engine: From `connect`.
+        tensor_parallel: The number of ranks that hold a slice of each expert, as in `Share`.
+        replicated: All ranks pass the same tokens, and get the same result. Only sums travel.
+        capacity: The most tokens that a rank may pass. Messages then have a fixed size, so with
+            NCCL nothing waits for the host, and a graph can capture the call.
+        dtype: The type of `x`, of the sums that travel and of the result.
+    """
+
+    def __init__(
+        self,
+        local: MoE,
+        engine: Engine,
+        *,
+        tensor_parallel: int = 1,
+        replicated: bool = False,
+        capacity: int | None = None,
+        dtype: DTypeLike = BF16,
+    ) -> None:
+        call = "ParallelMoE"
+        checks.instance(call, "local", local, MoE)
+        if not isinstance(engine, Engine):
+            raise TypeError(f"{call}: engine is {engine!r}, but must come from `with connect(...)`")
+        device = device_name(dlpack.device_of(first_array(local)))
+        if not engine._takes(device):
+            raise ValueError(
+                f"{call}: local is on {device}, but NCCL moves arrays only on the GPU that was "
+                'current at `connect`; move it there, or use connect("mpi")'
+            )
+        if capacity is not None:
+            most = MAX_ROWS // (engine.size * local.router.k)
+            capacity = checks.integer(call, "capacity", capacity, 1, most)
+        self._local, self._engine, self._capacity = view(local), engine, capacity
+        self._replicated = checks.flag(call, "replicated", replicated)
+        self._dtype = checks.dtype(call, dtype, FLOATS if device == "cpu" else HALVES)
+        holds = agree(
+            engine,
+            self._local,
+            checks.integer(call, "tensor_parallel", tensor_parallel, 1, engine.size),
+            replicated=self._replicated,
+            capacity=capacity,
+            dtype=str(self._dtype),
+        )
+        self._holds = move(holds, device)
+
+    def __repr__(self) -> str:
+        return f"ParallelMoE(rank {self._engine.rank} of {self._engine.size}, {self._local})"
+
+    @verb
+    def __call__(self, x: Array, *, out: Array | None = None) -> Array:
+        """The layer's output for this rank's tokens, of which there may be none."""
+        tokens = self._checked(x)
+        check_out("ParallelMoE", out, x.shape, self._dtype)
+        y = dlpack.namespace(x).empty(x.shape, x.dtype) if out is None else out
+        batch = Batch(tokens, *choose(self._local.router, tokens))
+        run = self._run_replicated if self._replicated else self._run_own
+        run(batch, y.reshape(tokens.shape))
+        return y
+
+    def _checked(self, x: Array) -> Array:
+        """`x` as `[T, H]`."""
+        call, hidden = "ParallelMoE", self._local.experts.up.shape[2]
+        if checks.array(call, "x", x).dtype != self._dtype:
+            raise TypeError(
+                f"{call}: x is {x.dtype}, but the ranks agreed on {self._dtype}; convert it, or "
+                "build the layer with dtype="
+            )
+        common_array(call, {"x": x, "the layer": self._local})
+        if x.shape[-1:] != (hidden,):
+            raise ValueError(f"{call}: x is {list(x.shape)}, but must be [..., H={hidden}]")
+        tokens = x.size // hidden
+        most = MAX_ROWS // max(self._engine.size, self._local.router.k)
+        checks.integer(call, "the number of tokens", tokens, 0, most)
+        if self._capacity is not None and tokens > self._capacity:
+            raise ValueError(
+                f"{call}: x has {tokens} tokens, over the capacity of {self._capacity}; split "
+                "them, or build the layer with a larger capacity or none"
+            )
+        return x.reshape(tokens, hidden)
+
+    def _run_own(self, batch: Batch, out: Array) -> None:
+        """Send this rank's tokens to their experts, and add up what comes back."""
+        engine = self._engine
+        order = plan_ranks(batch.ids, self._holds, self._capacity)
+        tokens = batch._replace(x=as_sent(batch.x, self._local.experts))
+        if self._capacity is None:
+            sent = to_host(order.groups.counts).tolist()
+            received = [counts[engine.rank] for counts in engine.gather(sent)]
+            rows = pack(tokens, order, sum(sent))
+        else:
+            sent = received = [self._capacity] * engine.size
+            rows = pack_padded(tokens, order)
+        guests = rows.with_arrays(self._all_to_all(rows.arrays(), sent, received))
+        (sums,) = self._all_to_all([self._partial_sums(guests)], received, sent)
+        self._finish(batch, sums, order.rows, out)
+
+    def _run_replicated(self, batch: Batch, out: Array) -> None:
+        """Add up all ranks' sums for a run of the tokens, then hand the totals round."""
+        engine, count = self._engine, len(out)
+        if self._capacity is None and len(set(counts := engine.gather(count))) > 1:
+            raise ValueError(
+                f"ParallelMoE: the ranks have {counts} tokens, but with replicated=True all must "
+                "pass the same ones"
+            )
+        runs = [part(count, engine.size, rank) for rank in range(engine.size)]
+        sizes, own = [run.stop - run.start for run in runs], runs[engine.rank]
+        size = sizes[engine.rank]
+        (sums,) = self._all_to_all([self._partial_sums(batch)], sizes, [size] * engine.size)
+        rows = dlpack.namespace(out).arange(len(sums), dtype=INT32).reshape(engine.size, size)
+        self._finish(Batch(*(x[own] for x in batch)), sums, rows.T.copy(), out[own])
+        peers = [rank for rank in range(engine.size) if rank != engine.rank]
+        engine.exchange([(r, out[own]) for r in peers], [(r, out[runs[r]]) for r in peers])
+
+    def _all_to_all(
+        self, arrays: list[Array], sent: Sequence[int], received: Sequence[int]
+    ) -> list[Array]:
+        """Send each rank its `sent` rows of each array. Returns the rows `received`, by rank."""
+        xp = dlpack.namespace(arrays[0])
+        results = [xp.empty((sum(received), x.shape[1]), x.dtype) for x in arrays]
+        self._engine.exchange(_by_rank(arrays, sent), _by_rank(results, received))
+        return results
+
+    def _partial_sums(self, batch: Batch) -> Array:
+        """What this rank's experts add to each token."""
+        local = self._local
+        return twins(batch.ids).moe(
+            batch.x,
+            local.experts,
+            batch.ids,
+            batch.weights,
+            expert_offset=int(local.expert_offset),
+            expert_map=local.expert_map,
+            dtype=self._dtype,
+        )
+
+    def _finish(self, batch: Batch, sums: Array, rows: Array, out: Array) -> None:
+        """One rank does this for each token, so shared and identity experts count once."""
+        local = self._local
+        identity = range(len(local.router) - local.identity_experts, len(local.router))
+        twins(out).sum_ranks(
+            sums,
+            rows,
+            out,
+            addend=local._shared_output(batch.x),
+            identity=(*batch, identity) if identity else None,
+        )
+
+
+def _by_rank(arrays: list[Array], counts: Sequence[int]) -> list[tuple[int, Array]]:
+    runs = list(pairwise([0, *accumulate(counts)]))
+    return [(rank, x[start:stop]) for rank, (start, stop) in enumerate(runs) for x in arrays]
