@@ -8,7 +8,7 @@ from typing import Literal, NoReturn
 from .. import __version__
 from ..formats import PRESETS, Format
 from .info import info
-from .run import run
+from .ranks import ALL, run_on_ranks
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
     runner = command("run", "Run one MoE layer on random tokens, time it and check its output.")
-    runner.set_defaults(command=run)
+    runner.set_defaults(command=run_on_ranks)
     runner.add_argument(
         "checkpoint",
         nargs="?",
@@ -63,6 +63,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     runner.add_argument(
         "--tokens", type=int, default=256, metavar="T", help="the batch size (default: %(default)s)"
+    )
+    runner.add_argument(
+        "--expert-parallel",
+        action="store_true",
+        help="under mpiexec, divide the experts and the tokens among the ranks",
+    )
+    runner.add_argument(
+        "--tensor-parallel",
+        type=int,
+        nargs="?",
+        const=ALL,
+        metavar="N",
+        help="under mpiexec, slice each expert among all ranks, or with --expert-parallel among N",
     )
     runner.add_argument(
         "--format",

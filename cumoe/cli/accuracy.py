@@ -71,3 +71,8 @@ def _check(label: str, got: Array, want: Array, bound: float, against: str) -> N
     say(label, f"{error:.4f} against {against}; bound {bound}")
     if not error <= bound:
         raise ValueError(f"run: the {label.lower()}, {error:.4f}, is over the bound of {bound}")
+
+
+def check_ranks(moe: MoE, y: Array, want: Array) -> None:
+    """Compare the output of several ranks with that of one process, which has all of `moe`."""
+    _check("Error", y, want, _bound(moe.experts.act_format), f"one process on {len(y)} tokens")

@@ -1,0 +1,64 @@
+"""What a rank sends, and how it adds up what comes back."""
+
+from dataclasses import replace
+
+import layers
+import numpy as np
+import pytest
+from support import assert_same_bits, dirty, get, put
+
+import cumoe
+from cumoe.formats import BF16, FP32, INT32
+from cumoe.parallel.messages import Batch, as_sent, pack, pack_padded, plan_ranks
+from cumoe.verbs.boundary import twins
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 64])
+def test_a_token_goes_once_to_each_rank_with_one_of_its_experts(ranks, device, rng):
+    ids, holds = rng.integers(0, 40, (70, 8), INT32), rng.random((40, ranks)) < 0.1
+    x, weights = layers.tokens(70), rng.random(ids.shape, FP32)
+    wanted = [[t for t in range(70) if any(holds[e, r] for e in ids[t])] for r in range(ranks)]
+    batch, table = Batch(*put((x, ids, weights), device)), put(holds, device)
+
+    tokens = [t for own in wanted for t in own]
+    order = plan_ranks(batch.ids, table, None)
+    assert get(order.groups.counts).tolist() == [len(own) for own in wanted]
+    for got, source in zip(pack(batch, order, len(tokens)), (x, ids, weights), strict=True):
+        assert_same_bits(got, source[tokens])
+
+    rows = np.array([t for own in wanted for t in own + [-1] * (80 - len(own))])
+    padded = pack_padded(batch, plan_ranks(batch.ids, table, 80))
+    assert_same_bits(padded.ids, np.append(ids, np.full((1, 8), -1, INT32), 0)[rows])
+    assert_same_bits(padded.x, np.append(x, np.zeros_like(x[:1]), 0)[rows])
+    assert_same_bits(get(padded.weights)[rows >= 0], weights[tokens])
+
+
+@pytest.mark.parametrize(
+    ("format", "static", "row_bytes"),
+    [
+        (None, None, 512),
+        (cumoe.FP8_GROUP, None, 256 + 8),
+        (cumoe.INT8_ROW, None, 256 + 4),
+        (cumoe.MXFP4, None, 128 + 8),
+        (cumoe.FP8_TENSOR, 0.5, 256),
+        (cumoe.FP8_TENSOR, None, 512),
+        (cumoe.NVFP4, 0.5, 128 + 16),
+        (cumoe.NVFP4, None, 512),
+        (cumoe.FP8_BLOCK, 0.5, 512),
+    ],
+    ids=str,
+)
+def test_tokens_travel_quantized_unless_scales_span_them(format, static, row_bytes):
+    layer, x = layers.whole("mxfp4"), layers.tokens(5)
+    experts = replace(layer.experts, act_format=format, input_scale=static)
+    batch = Batch(as_sent(x, experts), *layer.route(x))
+    assert sum(part.nbytes for part in batch.arrays()) == 5 * (row_bytes + 8 * layers.K)
+
+
+def test_sums_are_added_in_rank_order(device):
+    """In float32, 1 is lost beside 2^30, unless that has been cancelled first."""
+    y = np.array([2.0**30, -(2.0**30), 1]).repeat(256).reshape(3, 256).astype(BF16)
+    rows = np.array([[0, 1, 2], [2, 1, 0], [-1, 2, -1], [-1, -1, -1]], INT32)
+    out = dirty((4, 256), BF16, device)
+    twins(out).sum_ranks(*put((y, rows), device), out)
+    assert get(out).tolist() == [[total] * 256 for total in (1, 0, 1, 0)]

@@ -1,0 +1,62 @@
+"""`mpiexec cumoe run`."""
+
+import re
+
+import pytest
+from jobs import mpiexec
+from support import VECTORS
+
+FP8 = VECTORS / "checkpoints/deepseek_v3_fp8_block", "--layer", 1
+MXFP4 = VECTORS / "checkpoints/gpt_oss_mxfp4", "--layer", 1
+ACT_ORDER = VECTORS / "checkpoints/mixtral_gptq_int8_actorder", "--layer", 1
+
+
+def check_report(job, engine, last_rank, most):
+    assert job.returncode == 0, job.stderr
+    sections = re.findall(r"^(\w+) +(.*(?:\n .*)*)", job.stdout, re.MULTILINE)
+    assert [name for name, _ in sections] == ["Engine", "Device", "Layer", "Ranks", "Time", "Error"]
+    report = dict(sections)
+    assert report["Engine"].startswith(engine)
+    assert report["Ranks"].endswith(last_rank)
+    assert "against one process on 30 tokens" in report["Error"]
+    assert float(report["Error"].split()[0]) < most
+
+
+@pytest.mark.parametrize(
+    ("ranks", "arguments", "last_rank"),
+    [
+        (3, (*FP8, "--expert-parallel"), "2: experts 6-7, 128 columns of I, 10 tokens"),
+        (3, (*ACT_ORDER, "--tensor-parallel"), "2: experts 0-3, 64 columns of I, 30 tokens"),
+        (
+            4,
+            (*MXFP4, "--expert-parallel", "--tensor-parallel", 2),
+            "3: experts 2-3, 64 columns of I, 7 tokens",
+        ),
+        (2, ("--expert-parallel",), "1: experts 16-31, 256 columns of I, 15 tokens"),
+    ],
+    ids=["experts", "tensors", "both", "no checkpoint"],
+)
+def test_run_reports_the_error_against_one_process(ranks, arguments, last_rank):
+    job = mpiexec(ranks, "-m", "cumoe", "run", *arguments, "--tokens", 30, "--device", "cpu")
+    check_report(job, "MPI", last_rank, 3 * 2**-8)  # Each rank's sum, and both totals, are BF16.
+
+
+@pytest.mark.gpu
+def test_run_takes_nccl_where_each_rank_has_a_gpu():
+    job = mpiexec(1, "-m", "cumoe", "run", *FP8, "--expert-parallel", "--tokens", 30)
+    check_report(job, "NCCL", "0: experts 0-7, 128 columns of I, 30 tokens", 0.02)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--expert-parallel", "--tensor-parallel"), "say how many ranks slice each expert"),
+        (("--tensor-parallel", 3), "--tensor-parallel is 3, but there are 2 ranks"),
+        (("--expert-parallel", "--tensor-parallel", 3), "must divide the 2 ranks"),
+    ],
+)
+def test_a_bad_request_ends_the_job_with_a_line(arguments, message):
+    job = mpiexec(2, "-m", "cumoe", "run", *FP8, *arguments, "--device", "cpu")
+    assert job.returncode == 1
+    assert re.search(f"cumoe: .*{message}", job.stderr)
+    assert "Traceback" not in job.stderr

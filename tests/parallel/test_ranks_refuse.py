@@ -1,0 +1,144 @@
+"""Mistakes raise on every rank, and a rank that fails ends the job."""
+
+import re
+import sys
+from dataclasses import replace
+
+import layers
+import numpy as np
+import pytest
+from jobs import mpiexec, on_ranks
+
+import cumoe
+from cumoe.formats import FP16, FP32
+from cumoe.parallel import ParallelMoE, Share, connect, cut
+
+
+def with_experts(layer, **changes):
+    return replace(layer, experts=replace(layer.experts, **changes))
+
+
+def with_router(layer, **changes):
+    return replace(layer, router=replace(layer.router, **changes))
+
+
+def mistakes(engine):
+    """Calls that must raise, by the message. Rank 1 is the odd one out."""
+    whole, odd = layers.whole("fp8"), engine.rank == 1
+    local = cut(whole, Share(engine.rank, engine.size))
+    sliced = cut(whole, Share(engine.rank, engine.size, tensor_parallel=engine.size))
+    experts, x = local.experts, layers.tokens(5)
+
+    def build(other=local, **options):
+        return lambda: ParallelMoE(other, engine, **options) if odd else ParallelMoE(local, engine)
+
+    def resized(inner, hidden):
+        up, down = experts.up[:, :inner, :hidden], experts.down[:, :hidden, :inner]
+        router = replace(local.router, weight=local.router.weight[:, :hidden])
+        smaller = cumoe.Experts(up, up, down, act_format=experts.act_format)
+        return replace(local, router=router, experts=smaller)
+
+    by_row = cumoe.quantize(cumoe.dequantize(experts.down), cumoe.FP8_ROW)
+    biased = with_experts(sliced, down_bias=whole.experts.down_bias)
+    plain = ParallelMoE(local, engine, capacity=4)
+    replicated = ParallelMoE(local, engine, replicated=True)
+    return {
+        "disagree on H: rank 0 has 256, but rank 1 has 128": build(resized(640, 128)),
+        "disagree on I: expert 0 has 640, but expert 3 has 128": build(resized(128, 256)),
+        "format of down: rank 0 has FP8_BLOCK, but rank 1 has FP8_ROW": build(
+            with_experts(local, down=by_row)
+        ),
+        "act_format: rank 0 has FP8_GROUP, but rank 1 has None": build(
+            with_experts(local, act_format=None)
+        ),
+        "disagree on input_scale": build(with_experts(local, input_scale=0.5)),
+        "the router's k: rank 0 has 3, but rank 1 has 2": build(with_router(local, k=2)),
+        "disagree on the router's weight": build(with_router(local, weight=-local.router.weight)),
+        "capacity: rank 0 has None, but rank 1 has 8": build(capacity=8),
+        "dtype: rank 0 has bfloat16, but rank 1 has float16": build(dtype=FP16),
+        "disagree on replicated": build(replicated=True),
+        "expert 3 is on ranks []": build(replace(local, expert_offset=4)),
+        "expert 0 is on ranks [0, 1, 2]": lambda: ParallelMoE(whole, engine),
+        "with tensor_parallel=1 it must be on exactly 1": lambda: ParallelMoE(sliced, engine),
+        "would each add the down_bias": lambda: ParallelMoE(biased, engine, tensor_parallel=3),
+        "capacity is 0, but must be from 1": lambda: ParallelMoE(local, engine, capacity=0),
+        "x has 5 tokens, over the capacity of 4": lambda: plain(x),
+        "x is float32, but the ranks agreed on bfloat16": lambda: plain(x.astype(FP32)),
+        "x is [5, 8], but must be [..., H=256]": lambda: plain(x[:, :8]),
+        "x is a list": lambda: plain([1.0]),
+        "out is [1, 256], but the result is [2, 256]": lambda: plain(x[:2], out=x[4:]),
+        "out overlaps x": lambda: plain(x[:2], out=x[:2]),
+        "the ranks have [5, 4, 5] tokens": lambda: replicated(x[odd:]),
+        "comm is 3, but must be a communicator": lambda: connect("mpi", 3).__enter__(),
+    }
+
+
+def make_mistakes(engine):
+    messages = {}
+    for expected, call in mistakes(engine).items():
+        with pytest.raises((ValueError, TypeError)) as caught:
+            call()
+        messages[expected] = str(caught.value)
+    return messages
+
+
+def test_every_rank_gets_the_error(tmp_path):
+    for messages in on_ranks(3, tmp_path, make_mistakes):
+        assert {want: got for want, got in messages.items() if want not in got} == {}
+
+
+def gather_in_halves(engine):
+    from mpi4py import MPI
+
+    with connect("mpi", MPI.COMM_WORLD.Split(engine.rank % 2)) as half:
+        return half.rank, half.gather(engine.rank)
+
+
+def test_a_communicator_chooses_the_ranks(tmp_path):
+    assert on_ranks(3, tmp_path, gather_in_halves) == [(0, [0, 2]), (0, [1]), (1, [0, 2])]
+
+
+FAILING = """
+import os, sys, layers
+from cumoe.parallel import *
+
+with connect("mpi") as engine:
+    local = cut(layers.whole("mxfp4"), Share(engine.rank, engine.size))
+    layer = ParallelMoE(local, engine, capacity=4)
+    if engine.rank == 1:
+        {}
+    layer(layers.tokens(4))
+    print("finished")
+"""
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ("layer(layers.tokens(5))", "x has 5 tokens, over the capacity of 4"),
+        ("sys.exit('out of patience')", "out of patience"),
+        ("os.kill(os.getpid(), 9)", "(?i)signal 9"),
+    ],
+    ids=["exception", "exit", "killed"],
+)
+def test_a_rank_that_fails_ends_the_job(failure, message):
+    job = mpiexec(2, "-c", FAILING.format(failure))
+    assert job.returncode != 0
+    assert re.search(message, job.stdout + job.stderr)
+    assert "finished" not in job.stdout
+
+
+def test_bad_arguments_need_no_job():
+    layer = layers.whole("mxfp4")
+    with pytest.raises(ValueError, match="engine is 'gloo'; known: mpi, nccl"), connect("gloo"):
+        pass
+    with pytest.raises(TypeError, match=r"must come from `with connect"):
+        ParallelMoE(layer, connect("mpi"))
+    with pytest.raises(TypeError, match="local is a ndarray"):
+        ParallelMoE(np.ones(1), None)
+
+
+def test_missing_mpi_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
+    with pytest.raises(OSError, match="parallel extra"), connect("mpi"):
+        pass
