@@ -8,17 +8,14 @@ from ..experts import Experts
 from ..interop import dlpack
 from ..layer import MoE
 from ..shares import Share, ids_of, placement_of
-from ..values import device_name, first_array, map_arrays, move
+from ..values import device_name, first_array, map_arrays
 
 _WEIGHTS = ("gate", "up", "down")
 _BIASES = ("gate_bias", "up_bias", "down_bias")
 
 
 def cut(layer: MoE, share: Share) -> MoE:
-    """What `load(..., share=share)` gives, from a whole layer. The share's weights are copied.
-
-    The result is on the device of `layer`, in NumPy or CuPy arrays.
-    """
+    """What `load(..., share=share)` gives, from a whole layer. The share's weights are copied."""
     checks.instance("cut", "layer", layer, MoE)
     checks.instance("cut", "share", share, Share)
     count = len(layer.router) - layer.identity_experts
@@ -26,7 +23,7 @@ def cut(layer: MoE, share: Share) -> MoE:
         raise ValueError(f"cut: layer is a share already, but must hold all {count} experts by id")
     device = device_name(dlpack.device_of(first_array(layer)))
     experts = _cut_experts(layer.experts.to("cpu"), share).to(device)
-    return replace(move(layer, device), experts=experts, **placement_of(share, count, device))
+    return replace(layer, experts=experts, **placement_of(share, count, device))
 
 
 def _cut_experts(whole: Experts, share: Share) -> Experts:

@@ -39,7 +39,7 @@ class Engine(ABC):
         values: list[T] = self._comm.allgather(value)
         return values
 
-    def exchange(self, sends: Messages, receives: Messages) -> None:
+    def _exchange(self, sends: Messages, receives: Messages) -> None:
         """Send and fill arrays, all at once. Between two ranks, they are paired in order."""
         self._move(_as_bytes(sends), _as_bytes(receives))
 
@@ -49,7 +49,7 @@ class Engine(ABC):
 
     @abstractmethod
     def _move(self, sends: Messages, receives: Messages) -> None:
-        """`exchange`, of vectors of one byte or more."""
+        """`_exchange`, of vectors of one byte or more."""
 
 
 class _Mpi(Engine):

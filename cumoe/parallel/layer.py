@@ -140,7 +140,7 @@ class ParallelMoE:
         rows = dlpack.namespace(out).arange(len(sums), dtype=INT32).reshape(engine.size, size)
         self._finish(Batch(*(x[own] for x in batch)), sums, rows.T.copy(), out[own])
         peers = [rank for rank in range(engine.size) if rank != engine.rank]
-        engine.exchange([(r, out[own]) for r in peers], [(r, out[runs[r]]) for r in peers])
+        engine._exchange([(r, out[own]) for r in peers], [(r, out[runs[r]]) for r in peers])
 
     def _all_to_all(
         self, arrays: list[Array], sent: Sequence[int], received: Sequence[int]
@@ -148,7 +148,7 @@ class ParallelMoE:
         """Send each rank its `sent` rows of each array. Returns the rows `received`, by rank."""
         xp = dlpack.namespace(arrays[0])
         results = [xp.empty((sum(received), x.shape[1]), x.dtype) for x in arrays]
-        self._engine.exchange(_by_rank(arrays, sent), _by_rank(results, received))
+        self._engine._exchange(_by_rank(arrays, sent), _by_rank(results, received))
         return results
 
     def _partial_sums(self, batch: Batch) -> Array:

@@ -112,6 +112,16 @@ def is_weights(request):
     return int(last) + 1 - int(first) == PIECE_BYTES
 
 
+def test_only_a_share_is_downloaded(hub, model):
+    """This one has 2 of 8 experts, and all ranks have the two shared ones."""
+    share = cumoe.parallel.Share(1, 4)
+    local = cumoe.load(NAME, LAYER, share=share)
+    downloaded = sum(hub.ranges)
+    whole = cumoe.load(NAME, LAYER)
+    assert downloaded < 0.5 * (sum(hub.ranges) - downloaded)
+    np.testing.assert_array_equal(local(model.x), cumoe.parallel.cut(whole, share)(model.x))
+
+
 def test_only_the_layer_is_downloaded(hub, model, capsys):
     assert_loads(model)
     size = sum(t.nbytes for name, t in model.tensors.items() if name.startswith(model.prefix))

@@ -1,10 +1,10 @@
-"""`mpiexec cumoe run`."""
+"""`mpiexec cumoe run`, and the script in the docs."""
 
 import re
 
 import pytest
 from jobs import mpiexec
-from support import VECTORS
+from support import ROOT, VECTORS
 
 FP8 = VECTORS / "checkpoints/deepseek_v3_fp8_block", "--layer", 1
 MXFP4 = VECTORS / "checkpoints/gpt_oss_mxfp4", "--layer", 1
@@ -60,3 +60,10 @@ def test_a_bad_request_ends_the_job_with_a_line(arguments, message):
     assert job.returncode == 1
     assert re.search(f"cumoe: .*{message}", job.stderr)
     assert "Traceback" not in job.stderr
+
+
+def test_the_script_in_the_docs_runs_and_its_assertion_holds():
+    page = (ROOT / "docs/parallel.md").read_text("utf-8")
+    (script,) = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    job = mpiexec(2, "-c", script)
+    assert job.returncode == 0, job.stderr

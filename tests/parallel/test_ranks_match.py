@@ -155,7 +155,7 @@ def test_two_ranks_on_one_gpu(tmp_path):
 def test_four_ranks_on_one_gpu(tmp_path):
     bf16 = Case("bf16", 2, dtype=BF16, batches=(10, 0, 12, 9))
     chosen = bf16, replace(bf16, capacity=12, placed=True), replace(bf16, replicated=True)
-    check(4, tmp_path, [*chosen, Case("mxfp4", 4, replicated=True, dtype=BF16)], "cuda")
+    check(4, tmp_path, [*chosen, Case("mxfp4", 2, replicated=True, dtype=BF16)], "cuda")
 
 
 def run_graphs(engine, chosen):
