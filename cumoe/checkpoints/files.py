@@ -71,9 +71,20 @@ class Folder:
 
     def _existing(self, file: str) -> Path:
         path = self.path / file
+        if path.is_symlink() and not path.exists():
+            raise FileNotFoundError(
+                f"{path} is a link to {path.readlink()}, which is missing; download it again, "
+                "or copy the folder with `cp -rL`"
+            )
         if not path.is_file():
             raise FileNotFoundError(f"{self.source} has no file {file}")
         return path
+
+
+def snapshot_of(folder: Path) -> Path:
+    """For a model's folder in a Hub cache, the files of its main branch. Any other is itself."""
+    main = folder / "refs/main"
+    return folder / "snapshots" / main.read_text("ascii").strip() if main.is_file() else folder
 
 
 def reject_lfs_pointer(head: bytes, where: str) -> None:
@@ -85,6 +96,8 @@ def reject_lfs_pointer(head: bytes, where: str) -> None:
 def parse_object(text: bytes, where: str) -> dict[str, Any]:
     """The JSON object in `text`, which messages say came from `where`."""
     reject_lfs_pointer(text, where)
+    if not text.strip():
+        raise ValueError(f"{where} is empty")
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

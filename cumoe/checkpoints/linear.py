@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..formats import BF16, FP32
-from .tensors import DTYPES, FLOATS, Tensors
+from .tensors import ALL_FLOATS, DTYPES, FLOATS, Tensors
 
 Shape = tuple[int, ...]
 
@@ -68,7 +68,7 @@ class Linear:
         """Scales or biases, from any float type, in float32. Unless `widen`, 16 bits stay 16."""
         types = {self.tensors[name].dtype for name in self.names(suffix)}
         narrow = not widen and types in ({"BF16"}, {"F16"})
-        stack = self.read(suffix, shape, (*FLOATS, "F64", "F8_E8M0"), None if narrow else FP32)
+        stack = self.read(suffix, shape, ALL_FLOATS, None if narrow else FP32)
         self.refuse(suffix, ~np.isfinite(stack), "a NaN or an infinity")
         return stack
 

@@ -11,7 +11,7 @@ from ..values import check_device
 from .block import Block
 from .config import Config
 from .families import Architecture
-from .files import Files, Folder, parse_object
+from .files import Files, Folder, parse_object, snapshot_of
 from .schemes import Method, method_of
 from .tensors import Tensors
 
@@ -48,11 +48,11 @@ def load(
         )
     if format is not None:
         checks.instance("load", "format", format, Format)
-    check_device(device)
+    for_gpu = check_device(device) is not None
 
     files = open_files(source, revision)
     config = read_config(files, "config.json")
-    model = Architecture(config)
+    model = Architecture(config, for_gpu)
     if layer not in model.moe_layers:
         problem = "is dense" if layer in model.layers else "does not exist"
         raise ValueError(
@@ -95,7 +95,7 @@ def open_files(source: Source, revision: str | None) -> Files:
     if path.is_dir():
         if revision is not None:
             raise ValueError(f"{source} is a folder, and revision is for Hugging Face names only")
-        return Folder(path)
+        return Folder(snapshot_of(path))
     if path.exists():
         raise NotADirectoryError(f"{source} is a file; give the folder that holds config.json")
     if not isinstance(source, str):

@@ -18,7 +18,8 @@ from .files import LFS_POINTER, Files, Span, parse_object, reject_lfs_pointer
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+SHARDS = "model-*.safetensors"
+PICKLES = ("*model*.bin", "*.pt", "*.pth", "*.ckpt")
 LONGEST_HEADER = 100_000_000  # The format's own limit.
 BAND_ROWS = 256
 
@@ -28,6 +29,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     "I8": np.dtype(np.int8),
     "I32": np.dtype(np.int32),
@@ -35,6 +37,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "U8": np.dtype(np.uint8),
 }
 FLOATS = ("BF16", "F16", "F32")
+ALL_FLOATS = (*FLOATS, "F64", "F8_E4M3", "F8_E5M2", "F8_E8M0")
 STATIC_INPUT_SUFFIXES = ("input_scale", "input_global_scale", "input_zero_point")
 
 
@@ -140,6 +143,7 @@ def without_last_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
+@np.errstate(over="ignore")  # What float32 cannot hold is refused later, as an infinity.
 def copy_in_bands(source: NDArray[Any], out: NDArray[Any]) -> None:
     """`out[...] = source`. A band stays in cache, which makes transposing four times as fast."""
     for row in range(0, len(source), BAND_ROWS):
@@ -176,7 +180,7 @@ def find_weights(files: Files) -> str:
     """The file that names the tensors. Any other safetensors file is not the model's."""
     if file := files.find(SINGLE_FILE, INDEX):
         return file
-    if not files.find("*.safetensors") and (pickle := files.find(*PICKLES)):
+    if not files.find(SHARDS) and (pickle := files.find(*PICKLES)):
         raise ValueError(
             f"{files.source} has only pickled weights ({pickle}), which can run code when "
             "loaded: convert them to safetensors"
@@ -190,6 +194,9 @@ def read_index(files: Files) -> dict[str, str]:
     shards = parse_object(files.read(INDEX), where).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
         raise ValueError(f"{where} has no weight_map from tensors to files")
+    for name in (*shards, *set(shards.values())):
+        if not (name and name.isprintable()):
+            raise ValueError(f"{where} has {name!r} for the name of a tensor or a file")
     for shard in set(shards.values()):
         # Judged by name, since a Hub cache's files are all links to elsewhere. The Windows rules
         # cover both kinds of slash.
@@ -230,13 +237,32 @@ def read_header(files: Files, file: str) -> dict[str, Entry]:
                 "dtype": str(dtype),
                 "shape": list(shape),
                 "data_offsets": [int(start), int(stop)],
-            } if 0 <= start <= stop and all(type(side) is int for side in shape):
+            } if (
+                0 <= start <= stop
+                and all(type(side) is int for side in shape)
+                and (name + dtype).isprintable()
+            ):
                 entries[name] = Entry(dtype, tuple(shape), Span(file, data + start, data + stop))
             case _:
                 raise ValueError(f"the header of {where} has a malformed entry for {name!r}")
-    end = max((entry.span.stop for entry in entries.values()), default=data)
-    if end > size:
-        raise ValueError(
-            f"{where} is truncated: it has {size} of its {end} bytes; download it again"
-        )
+    check_spans(entries, Span(file, data, size), where)
     return entries
+
+
+def check_spans(entries: dict[str, Entry], data: Span, where: str) -> None:
+    """The tensors must fill `data` exactly. Otherwise some would be read from the wrong bytes."""
+    end = max((entry.span.stop for entry in entries.values()), default=data.start)
+    if end > data.stop:
+        raise ValueError(
+            f"{where} is truncated: it has {data.stop} of its {end} bytes; download it again"
+        )
+    position = data.start
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].span):
+        if entry.span.start != position:
+            fault = "overlaps another tensor" if entry.span.start < position else "follows a gap"
+            raise ValueError(f"the header of {where} has wrong offsets: {name} {fault}")
+        position = entry.span.stop
+    if end < data.stop:
+        raise ValueError(
+            f"{where} has {data.stop} bytes, but its header accounts for {end}; download it again"
+        )

@@ -65,12 +65,12 @@ def check_rule(
     experts: int,
     k: int,
     score: str,
-    bias: Array | None,
-    n_groups: int,
-    top_groups: int,
-    group_score: str,
-    normalize: bool,
-    scale: float,
+    bias: Array | None = None,
+    n_groups: int = 1,
+    top_groups: int = 1,
+    group_score: str = "top2",
+    normalize: bool = True,
+    scale: float = 1.0,
 ) -> dict[str, Any]:
     """Check a way of choosing among `experts`. Returns it as the keywords of the twins' `route`."""
     checks.integer(call, "the number of experts", experts, 1, MAX_EXPERTS)

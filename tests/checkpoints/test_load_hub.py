@@ -226,6 +226,14 @@ def test_an_unknown_scheme_is_refused_before_a_weight_is_downloaded(hub, model):
     assert PIECE_BYTES not in hub.ranges
 
 
+def test_bad_groups_are_refused_before_a_weight_is_downloaded(hub, tmp_path):
+    model = Model("deepseek_v3")
+    model.config["n_group"] = 3
+    hub.folders["main"] = model.save(tmp_path / "groups")
+    assert_refused(ValueError, "n_group and topk_group make no router")
+    assert not hub.ranges
+
+
 def test_modelopt_config_in_its_own_file(hub, disconnect, tmp_path):
     model = Model("qwen3_moe", quantization=MODELOPT_NVFP4)
     own = {"quantization": model.config.pop("quantization_config")}

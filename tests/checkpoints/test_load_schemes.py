@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import writers as w
-from refusals import assert_refused, mutated
+from refusals import assert_refused, count_refusals, mutated
 from support import assert_same_bits, get, put, relative_error
 from synthetic import EXPERTS, LAYER, MODEL_TYPES, Model
 from writers import BF16, Writer, arguments, compressed, gptq_writer, packed_writer
@@ -16,6 +16,7 @@ from writers import BF16, Writer, arguments, compressed, gptq_writer, packed_wri
 import cumoe
 from cumoe import FP8_GROUP, FP8_ROW, FP8_TENSOR, INT8_ROW, MXFP8, NVFP4, Format
 from cumoe.formats import PRESETS
+from cumoe.values import arrays
 
 LIMITS = {None: 0.015, "int8": 0.03, "e4m3": 0.06, "e2m1": 0.22}
 """By the element of the activations."""
@@ -355,6 +356,35 @@ def test_experts_are_converted_one_at_a_time(writer, format, monkeypatch, tmp_pa
     assert peak < 1.5 * 3 * experts.up.data.nbytes
 
 
+@pytest.mark.parametrize(
+    ("model_type", "writer", "format"),
+    [
+        *(
+            pytest.param("qwen2_moe", SCHEMES[name][0], None, id=name)
+            for name in ("gptq v1 2 bits", "gptq act-order 3 bits", "awq", "ct int4 in bytes")
+        ),
+        pytest.param("deepseek_v3", w.FP8, None, id="fp8"),
+        pytest.param("gpt_oss", None, None, id="transposed bf16"),
+        pytest.param("llama4_text", w.MODELOPT_NVFP4, None, id="transposed nvfp4"),
+        pytest.param("gpt_oss", w.MXFP4, None, id="interleaved mxfp4"),
+        pytest.param("qwen2_moe", None, cumoe.MXFP4, id="quantized while loading"),
+    ],
+)
+def test_loading_takes_under_twice_the_layer(model_type, writer, format, tmp_path):
+    """Its size is that on disk or that in memory, whichever is larger. Qwen2's shared expert is
+    over a quarter of it, and is converted in one piece."""
+    model = quantized(writer, model_type, width=256)
+    cumoe.load(model.save(tmp_path), LAYER, format=format)  # Imports are not the layer's.
+    tracemalloc.start()
+    try:
+        layer = cumoe.load(tmp_path, LAYER, format=format)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    sizes = (sum(x.nbytes for x in parts) for parts in (model.tensors.values(), arrays(layer)))
+    assert peak < 2 * max(sizes)
+
+
 # Wrong configs and tensors.
 
 
@@ -404,6 +434,7 @@ def test_unknown_or_wrong_scheme(writer, phrases, tmp_path):
         ("ct nvfp4", "weight_global_scale", 0, "a scale of 0"),
         ("ct nvfp4", "input_global_scale", np.inf, "infinity"),
         ("fp8 tensor static", "weight_scale", 0, "a scale of 0"),
+        ("fp8 tensor static", "input_scale", -1, "a scale of 0 or less"),
         ("ct mxfp4", "weight_scale", 255, "NaN"),
         ("ct int4 in bytes", "weight", -9, "more than 4 bits"),
         ("awq", "scales", np.inf, "infinity"),
@@ -433,14 +464,7 @@ def test_a_broken_stack_names_its_expert(tmp_path):
     "name", ["gptq act-order", "awq", "modelopt nvfp4", "ct nvfp4", "ct packed w4a8", "ct mxfp8"]
 )
 def test_mutated_schemes_load_or_raise_errors_of_our_own(name, tmp_path):
-    model, rng, messages = Model("qwen3_moe", quantization=SCHEMES[name][0]), random.Random(0), []
-    path = model.save(tmp_path) / "config.json"
-    for _ in range(100):
-        change = {"quantization_config": mutated(model.quantization.config, rng)}
-        path.write_text(json.dumps(model.config | change))
-        try:
-            cumoe.load(tmp_path, LAYER)
-        except ValueError as error:
-            messages.append(str(error))
-    assert len(messages) > 30
-    assert [m for m in messages if str(tmp_path) not in m or "\n" in m] == []
+    model, rng = Model("qwen3_moe", quantization=SCHEMES[name][0]), random.Random(0)
+    changes = ({"quantization_config": mutated(model.quantization.config, rng)} for _ in range(100))
+    texts = (json.dumps(model.config | change).encode() for change in changes)
+    assert count_refusals(model.save(tmp_path) / "config.json", texts) > 30

@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import layouts
-from ...formats import MXFP4, UINT8, ZEROS, Format, ceil_div, data_shape, scale_shape
+from ...formats import MXFP4, SCALES, UINT8, ZEROS, Format, ceil_div, data_shape, scale_shape
 from ...packing import pack_codes
 from ...qarray import QArray
-from ..linear import Linear
+from ..linear import Linear, Shape
 from ..stacking import stack_experts
+from ..tensors import ALL_FLOATS
 
 CODE_TYPES = {"e4m3": ["F8_E4M3"], "int8": ["I8"], "e2m1": ["U8"]}
+SCALE_BYTES = {"e8m0": ["U8", "F8_E8M0"], "e4m3": ["U8", "F8_E4M3"]}
 WORD_BITS = 32
 W4AFP8_GROUP = 128
 
@@ -28,7 +30,7 @@ class Number:
 
     def __call__(self, linear: Linear) -> NDArray[Any]:
         numbers = linear.read_floats(self.suffix, ())
-        linear.refuse(self.suffix, np.abs(numbers) < np.finfo(numbers.dtype).tiny, "a scale of 0")
+        linear.refuse(self.suffix, numbers < np.finfo(numbers.dtype).tiny, "a scale of 0 or less")
         return 1 / numbers if self.divides else numbers
 
 
@@ -57,18 +59,23 @@ class Plain:
 def read_scales(linear: Linear, suffix: str, format: Format) -> NDArray[Any]:
     """The scale of each block, as a `QArray` of `format` holds it."""
     blocks = scale_shape(format, linear.shape)
-    match format.scale:
-        case "e8m0":
-            scales = linear.read(suffix, blocks, ["U8", "F8_E8M0"]).view(UINT8)
-            linear.refuse(suffix, scales == 0xFF, "a NaN")
-        case "e4m3":
-            scales = linear.read(suffix, blocks, ["F8_E4M3", "U8"]).view(UINT8)
-            linear.refuse(suffix, scales & 0x7F == 0x7F, "a NaN")
-        case _ if format.block == (None, None):
-            scales = Number(suffix)(linear)[:, None, None]
-        case _:
-            scales = linear.read_floats(suffix, blocks)
-    return scales
+    if format.scale in SCALE_BYTES:
+        return np.concatenate([read_narrow_scales(e, suffix, blocks, format.scale) for e in linear])
+    if format.block == (None, None):
+        return Number(suffix)(linear)[:, None, None]
+    return linear.read_floats(suffix, blocks)
+
+
+def read_narrow_scales(expert: Linear, suffix: str, blocks: Shape, kind: str) -> NDArray[Any]:
+    """One expert's 8-bit scales. Other floats must convert exactly, as the codes depend on them."""
+    if expert.type_of(suffix, ["U8", *ALL_FLOATS]) in SCALE_BYTES[kind]:
+        scales = expert.read(suffix, blocks, SCALE_BYTES[kind]).view(SCALES[kind])
+        expert.refuse(suffix, np.isnan(scales), "a NaN")
+    else:
+        wide = expert.read_floats(suffix, blocks)
+        scales = wide.astype(SCALES[kind])
+        expert.refuse(suffix, scales.astype(wide.dtype) != wide, f"a scale that is no {kind} value")
+    return scales.view(UINT8)
 
 
 def read_mxfp4_blocks(linear: Linear) -> QArray:
@@ -156,6 +163,11 @@ class Awq(Grouped):
     def convert(self, expert: Linear) -> QArray:
         rows, columns = expert.shape
         groups = self.groups(columns)
+        if groups > 1 and groups * (self.group_size or columns) != columns:
+            raise ValueError(
+                f"{expert.where('scales')} is for {columns} columns, which config.json's "
+                f"group_size of {self.group_size} does not divide, as it must in AWQ"
+            )
         return layouts.from_awq(
             expert.read("qweight", (columns, self.words(rows)), ["I32"])[0],
             expert.read("qzeros", (groups, self.words(rows)), ["I32"])[0],
