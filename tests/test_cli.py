@@ -174,6 +174,21 @@ def test_a_mistake_prints_one_line(arguments, cause, capsys):
     assert cause in error
 
 
+@pytest.mark.parametrize("arguments", [["info"], ["run", "--device", "cpu"], ["--help"]], ids=str)
+def test_a_closed_pipe_prints_nothing(arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        done = subprocess.run(
+            [sys.executable, "-m", "cumoe", *arguments],
+            stdout=pipe,
+            stderr=subprocess.PIPE,
+            cwd=ROOT,
+            env=os.environ | {"PYTHONUNBUFFERED": ""},
+        )
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
 def test_info_names_what_is_installed(capsys):
     status, report, _ = cumoe(capsys, "info")
     assert status == 0

@@ -1,6 +1,7 @@
 """The `cumoe` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import Literal, NoReturn
@@ -15,12 +16,19 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
 
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        sys.stdout.flush()  # while `main` can still see that a pipe is closed
+        super().exit(status, message)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A failure prints one line."""
-    options = vars(_parser().parse_args(argv))
     try:
+        options = vars(_parser().parse_args(argv))
         options.pop("command")(**options)
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 141  # as if by SIGPIPE
     except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
         print("cumoe:", " ".join(str(error).split()) or type(error).__name__, file=sys.stderr)
         return 1
