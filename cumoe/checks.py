@@ -47,6 +47,14 @@ def choice(call: str, name: str, value: Any, known: Collection[str]) -> None:
         raise ValueError(f"{call}: {name} is {value!r}; known: {', '.join(known)}")
 
 
+def view(call: str, name: str, value: Array) -> Array:
+    """A tensor as a NumPy or CuPy array."""
+    try:
+        return dlpack.view(value)
+    except dlpack.Unreadable as error:
+        raise error.named(call, name) from None
+
+
 def array(
     call: str, name: str, value: Any, dtypes: Collection[DType] = FLOATS, **sizes: int | None
 ) -> Array:
@@ -59,7 +67,7 @@ def array(
             f"{call}: {name} is a {type(value).__name__}, but must be a NumPy or CuPy array "
             "or a DLPack tensor"
         )
-    value = dlpack.view(value)
+    value = view(call, name, value)
     if value.dtype not in dtypes and not (
         dtypes is FLOATS and isinstance(value, np.ndarray) and value.dtype == np.float64
     ):

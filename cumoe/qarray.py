@@ -218,7 +218,7 @@ _known_packed: WeakSet[QArray] = WeakSet()
 
 def check_operand(call: str, name: str, x: Any, **sizes: int | None) -> None:
     """Check for an array of floats or a `QArray`, and for its axes if `sizes` are given."""
-    if dlpack.is_array(x) and (dtype := dlpack.view(x).dtype).itemsize == 1:
+    if dlpack.is_array(x) and (dtype := checks.view(call, name, x).dtype).itemsize == 1:
         raise TypeError(
             f"{call}: {name} is {dtype}; give codes their scales with "
             "cumoe.QArray(data, scale, format)"

@@ -102,9 +102,13 @@ def common_array(call: str, arguments: dict[str, Any]) -> Array | None:
             array = first_array(argument)
         if array is None:
             continue
+        try:
+            other = dlpack.device_of(array)
+        except dlpack.Unreadable as error:
+            raise error.named(call, name) from None
         if first is None:
-            first, first_name, device = array, name, dlpack.device_of(array)
-        elif (other := dlpack.device_of(array)) != device:
+            first, first_name, device = array, name, other
+        elif other != device:
             raise ValueError(
                 f"{call}: {first_name} is on {device_name(device)}, but {name} is on "
                 f"{device_name(other)}. Move them to one device; cumoe's values have .to(device)"

@@ -24,7 +24,7 @@ class Framework(ABC):
 
     @abstractmethod
     def layout(self, x: Array) -> Hashable | None:
-        """The device, type, shape and strides of a tensor, or None if it is on no GPU."""
+        """The device, type, shape and strides of a tensor, if it is a plain one on a GPU."""
 
     @abstractmethod
     def stream(self, device: int) -> int | None:
@@ -57,7 +57,9 @@ class _Torch(Framework):
         return address
 
     def layout(self, x: Array) -> Hashable | None:
-        return (x.get_device(), x.dtype, x.shape, x.stride()) if x.is_cuda else None
+        if not x.is_cuda or x.is_neg():
+            return None
+        return x.get_device(), x.dtype, x.shape, x.stride()
 
     def stream(self, device: int) -> int:
         # Triton's launcher asks in this way too: `current_stream` takes microseconds.

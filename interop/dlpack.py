@@ -27,7 +27,8 @@ _NARROW: dict[int, np.dtype[Any]] = {
 }
 _CODES = {dtype: code for code, dtype in _NARROW.items()}
 _ORDINARY = (0, 1, 2, 5, 6)  # int, uint, float, complex, bool
-_CODE_OFFSET = {b"dltensor": 20, b"dltensor_versioned": 52}
+_TENSOR_OFFSET = {b"dltensor": 0, b"dltensor_versioned": 32}
+_CODE_OFFSET = 20
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -37,9 +38,22 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _type_code(capsule: object) -> ctypes.c_uint8:
+class Unreadable(TypeError):
+    """A tensor is not an array in the memory of a CPU or an NVIDIA GPU."""
+
+    def named(self, call: str, name: str) -> TypeError:
+        """The same error, for a caller that knows which argument it is."""
+        return TypeError(f"{call}: {name} cannot be read: {self}")
+
+
+def _tensor_address(capsule: object) -> int:
+    """That of the `DLTensor`, whose first member points to the data."""
     name = _capsule_name(capsule)
-    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSET[name])
+    return int(_capsule_pointer(capsule, name)) + _TENSOR_OFFSET[name]
+
+
+def _type_code(capsule: object) -> ctypes.c_uint8:
+    return ctypes.c_uint8.from_address(_tensor_address(capsule) + _CODE_OFFSET)
 
 
 class _Retagged:
@@ -94,11 +108,13 @@ def device_of(x: Array) -> int | None:
             return int(x.data.device_id)
         case "torch" if x.is_cuda:
             return int(x.get_device())
+        case "torch" if not x.is_cpu:
+            raise Unreadable(f"it is on the device {x.device}; move it to the CPU or an NVIDIA GPU")
         case "jax" if not hasattr(x, "__dlpack_device__"):
-            raise TypeError("a JAX tracer has no memory; inside jit, use cumoe.interop.jax")
+            raise Unreadable("a JAX tracer has no memory; inside jit, use cumoe.interop.jax")
     kind, index = x.__dlpack_device__()
     if kind not in _CPU_DEVICES + _GPU_DEVICES:
-        raise TypeError(f"DLPack device type {int(kind)} is neither a CPU nor an NVIDIA GPU")
+        raise Unreadable(f"DLPack device type {int(kind)} is neither a CPU nor an NVIDIA GPU")
     return int(index) if kind in _GPU_DEVICES else None
 
 
@@ -106,25 +122,43 @@ def view(x: Array) -> Array:
     """The memory of `x` as a NumPy array or, on a GPU, a CuPy array."""
     if not is_foreign(x):
         return x
-    is_torch, on_gpu = framework(x) == "torch", device_of(x) is not None
-    if not on_gpu:
-        capsule = (x.detach() if is_torch else x).__dlpack__(max_version=(1, 0))
-    elif is_torch:  # cumoe runs on torch's own stream, so there is nothing to order
-        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(x)
-    else:
-        capsule = x.__dlpack__(stream=import_cupy().cuda.get_current_stream().ptr or 1)
+    on_gpu = device_of(x) is not None
+    try:
+        capsule = _capsule(x, on_gpu)
+    except BufferError as error:  # how a producer declines
+        raise Unreadable(str(error)) from error
+    is_null = not ctypes.c_void_p.from_address(_tensor_address(capsule)).value
+    if is_null and framework(x) == "torch" and x.numel():
+        raise Unreadable(f"a {type(x).__name__} has no memory; pass the tensor that it stands for")
 
     code = _type_code(capsule)
     narrow = _NARROW.get(code.value)
     if narrow is not None:
         code.value = _UNSIGNED
     elif code.value not in _ORDINARY:
-        raise TypeError(f"cumoe does not know the dtype {x.dtype}")
+        raise Unreadable(f"cumoe does not know the dtype {x.dtype}")
     if on_gpu:
         array = import_cupy().from_dlpack(capsule)
     else:
         array = np.from_dlpack(_Retagged(x, lambda **_: capsule, code.value))
     return array if narrow is None else array.view(narrow)
+
+
+def _capsule(x: Array, on_gpu: bool) -> object:
+    if framework(x) != "torch":
+        if on_gpu:
+            return x.__dlpack__(stream=import_cupy().cuda.get_current_stream().ptr or 1)
+        return x.__dlpack__(max_version=(1, 0))
+    torch = sys.modules["torch"]
+    if x.is_nested:
+        raise Unreadable("it is a nested tensor; join its parts with torch.cat")
+    if x.layout != torch.strided:
+        raise Unreadable(f"its layout is {x.layout}; convert it with .to_dense()")
+    if x.is_neg():  # which DLPack would drop in silence
+        raise Unreadable("its memory holds the negatives of its values; call .resolve_neg()")
+    if on_gpu:  # cumoe runs on torch's own stream, so there is nothing to order
+        return torch.utils.dlpack.to_dlpack(x)
+    return x.detach().__dlpack__(max_version=(1, 0))
 
 
 def export(array: Array, like: Array) -> Array:

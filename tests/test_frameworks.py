@@ -138,6 +138,44 @@ def test_a_dtype_that_cumoe_does_not_know(torch, device):
         cumoe.quantize(x, FP8_GROUP)
 
 
+UNREADABLE = {
+    "to_dense": lambda torch, x: x.to_sparse(),
+    "device meta": lambda torch, x: x.to("meta"),
+    "nested": lambda torch, x: torch.nested.as_nested_tensor(list(x), layout=torch.jagged),
+    "resolve_neg": lambda torch, x: torch.complex(x, x).conj().imag,
+}
+
+
+@pytest.mark.parametrize("cause", UNREADABLE)
+def test_a_tensor_that_is_no_array_is_refused_by_name(cause, torch, to_torch, rng):
+    x, experts, ids, weights = to_torch(cases.problem(rng, BF16))
+    layer = cumoe.MoE(cumoe.Router(x[:4], 2), experts)
+
+    def spoil(tensor):
+        return UNREADABLE[cause](torch, tensor.float())
+
+    calls = {
+        "moe: x": lambda: cumoe.moe(spoil(x), experts, ids, weights),
+        "moe: weights": lambda: cumoe.moe(x, experts, ids, weights=spoil(weights)),
+        "quantize: x": lambda: cumoe.quantize(spoil(x), FP8_GROUP),
+        "Experts: down": lambda: cumoe.Experts(None, experts.up, spoil(experts.down)),
+        "Router: weight": lambda: cumoe.Router(spoil(x), 2),
+        "MoE: x": lambda: layer(spoil(x)),
+    }
+    for name, call in calls.items():
+        with pytest.raises(TypeError, match=f"^{name} cannot be read: .*{cause}"):
+            call()
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_fake_tensor_is_refused(torch):
+    with torch._subclasses.FakeTensorMode():
+        x = torch.empty(4, 128)
+    with pytest.raises(TypeError, match="quantize: x cannot be read"):
+        cumoe.quantize(x, FP8_GROUP)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 def test_work_follows_torchs_stream_and_allocator(device, torch, to_torch, rng):

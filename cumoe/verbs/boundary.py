@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, wraps
-from itertools import combinations, product
+from itertools import chain, combinations, product, repeat
 from typing import Any, ParamSpec, TypeVar, cast
 
 from .. import reference
@@ -57,7 +57,8 @@ class Boundary:
         if first is None:
             return self._function(*args, **kwargs)  # whose checks say what is wrong
         with scope(first) as owner:
-            args, kwargs = tuple(map(view, args)), {name: view(v) for name, v in kwargs.items()}
+            args = tuple(map(self._view, chain(self._names, repeat("an extra argument")), args))
+            kwargs = {name: self._view(name, x) for name, x in kwargs.items()}
             for written in WRITTEN:
                 if given.get(written) is not None:
                     _check_apart(self._call, written, self._named(args, kwargs))
@@ -65,6 +66,12 @@ class Boundary:
             if (out := given.get("out")) is not None:
                 return out
             return map_arrays(owner.export, result) if dlpack.is_foreign(first) else result
+
+    def _view(self, name: str, x: Any) -> Any:
+        try:
+            return view(x)
+        except dlpack.Unreadable as error:
+            raise error.named(self._call, name) from None
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._names, args, strict=False)) | kwargs

@@ -65,9 +65,12 @@ def _describe_all(parts: Iterable[Any], addresses: list[int]) -> Hashable:
 
 
 def _describe_array(framework: Framework, x: Array, addresses: list[int]) -> Hashable:
-    if (layout := framework.layout(x)) is None:
-        raise _Undescribed
-    addresses.append(address := framework.address(x))
+    try:
+        if (layout := framework.layout(x)) is None:
+            raise _Undescribed
+        addresses.append(address := framework.address(x))
+    except RuntimeError:  # a sparse or nested tensor, which the call in full refuses by name
+        raise _Undescribed from None
     return layout, address % ALIGNMENT
 
 
