@@ -11,8 +11,9 @@ from .interop.dlpack import Array
 from .router import Router, as_tokens, choose
 from .values import Value, first_array, view
 from .verbs.boundary import twins
+from .verbs.limits import check_weights
 from .verbs.outputs import result_type
-from .verbs.permutation import check_placement, check_rows
+from .verbs.permutation import check_placement
 from .verbs.replay import replayed_verb
 
 
@@ -44,11 +45,13 @@ class MoE(Value):
     def __post_init__(self) -> None:
         checks.instance("MoE", "router", self.router, Router)
         checks.instance("MoE", "experts", self.experts, Experts)
+        check_weights("MoE", "experts.up", self.experts.up.shape)
         hidden = self.experts.up.shape[2]
         checks.shape("MoE", "router.weight", self.router.weight, E=None, H=hidden)
         if self.shared is not None:
             checks.instance("MoE", "shared", self.shared, Experts)
             checks.shape("MoE", "shared.up", self.shared.up, E=1, I=None, H=hidden)
+            check_weights("MoE", "shared.up", self.shared.up.shape)
         if self.shared_gate is not None:
             checks.array("MoE", "shared_gate", self.shared_gate, E=1, H=hidden)
             if self.shared is None:
@@ -79,8 +82,7 @@ class MoE(Value):
 
         On a GPU `x` is BF16 or FP16, and nothing waits for the host, so a graph can capture this.
         """
-        tokens = as_tokens("MoE", x, self.experts.up.shape[2])
-        check_rows("MoE", len(tokens) * self.router.k)
+        tokens = as_tokens("MoE", x, self.router)
         dtype = result_type("MoE", x, x.shape, None, out)
         y = twins(x).moe(
             tokens,

@@ -8,6 +8,9 @@ from .interop.dlpack import Array, import_cupy, namespace
 ALIGNMENT = 16
 """TMA and `cp.async` need rows that start on a multiple of this many bytes."""
 
+MAX_ROW_STRIDE = 2**31 - 1
+"""The GEMM holds the bytes from one row to the next in 32 bits."""
+
 
 def empty_aligned(shape: tuple[int, ...], dtype: DType) -> Array:
     """An uninitialised GPU array whose rows are aligned."""
@@ -19,6 +22,7 @@ def aligned(x: Array) -> Array:
     """`x` with contiguous, aligned rows."""
     *steps, last = x.strides
     rows_fit = all(step > 0 and step % ALIGNMENT == 0 for step in steps)
+    rows_fit = rows_fit and all(step <= MAX_ROW_STRIDE for step in steps[-1:])
     if last == x.itemsize and rows_fit and x.data.ptr % ALIGNMENT == 0:
         return x
     copy = empty_aligned(x.shape, x.dtype)

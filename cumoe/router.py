@@ -11,6 +11,7 @@ from .interop.dlpack import Array
 from .interop.scopes import scope
 from .values import Value, check_unmoved, first_array, on_gpu, view
 from .verbs.boundary import twins
+from .verbs.limits import MAX_WIDTH, check_rows
 from .verbs.replay import replayed_verb
 from .verbs.routing import check_rule
 
@@ -40,7 +41,7 @@ class Router(Value):
 
     def __post_init__(self) -> None:
         checks.array("Router", "weight", self.weight, E=None, H=None)
-        checks.integer("Router", "H", self.weight.shape[1], 1)
+        checks.integer("Router", "H", self.weight.shape[1], 1, MAX_WIDTH)
         if self.linear_bias is not None:
             checks.array("Router", "linear_bias", self.linear_bias, E=len(self))
         _ = self._rule
@@ -57,7 +58,7 @@ class Router(Value):
     @replayed_verb
     def __call__(self, x: Array) -> tuple[Array, Array]:
         """The `(ids, weights)` of `x`, `[..., H]`: `int32 [..., k]` and `float32 [..., k]`."""
-        ids, weights = choose(self, as_tokens("Router", x, self.weight.shape[1]))
+        ids, weights = choose(self, as_tokens("Router", x, self))
         shape = (*x.shape[:-1], self.k)
         return ids.reshape(shape), weights.reshape(shape)
 
@@ -87,14 +88,16 @@ class Router(Value):
         return {dtype: packing.empty_aligned(shape, dtype) for dtype in HALVES}
 
 
-def as_tokens(call: str, x: Any, hidden: int) -> Array:
+def as_tokens(call: str, x: Any, router: Router) -> Array:
     """Check a layer's input, `[..., H]`, and return it as `[T, H]`."""
     checks.array(call, "x", x)
+    hidden = router.weight.shape[1]
     if x.shape[-1:] != (hidden,):
         raise ValueError(f"{call}: x is {list(x.shape)}, but must be [..., H={hidden}]")
     if on_gpu(x):
         checks.array(call, "on a GPU, x", x, HALVES)
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), hidden)
+    check_rows(call, (tokens := math.prod(x.shape[:-1])) * router.k)
+    return x if x.ndim == 2 else x.reshape(tokens, hidden)
 
 
 def choose(router: Router, x: Array) -> tuple[Array, Array]:

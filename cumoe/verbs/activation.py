@@ -7,6 +7,7 @@ from ..groups import Groups, check_groups
 from ..interop.dlpack import Array
 from ..qarray import Operand
 from .boundary import twins, verb
+from .limits import check_matrices
 from .outputs import check_out
 from .quantization import check_quantization
 
@@ -35,6 +36,7 @@ def activate(
         out: An array to fill or, with `format`, a `QArray`.
     """
     checks.array("activate", "up", up, R=None, I=None)
+    check_matrices("activate", "up", up.shape)
     if gate is not None:
         checks.array("activate", "gate", gate, (up.dtype,), R=up.shape[0], I=up.shape[1])
     if groups is not None:

@@ -7,6 +7,7 @@ from ..groups import Groups, check_groups
 from ..interop.dlpack import Array
 from ..qarray import Operand, check_operand
 from .boundary import twins
+from .limits import check_matrices, check_weights
 from .outputs import result_type
 from .replay import replayed_verb
 
@@ -55,6 +56,8 @@ def matmul(
         )
     if 0 in w.shape:
         raise ValueError(f"matmul: w is {list(w.shape)}, but only the rows of a may be empty")
+    check_weights("matmul", "w", w.shape)
+    check_matrices("matmul", "a", a.shape)
     if bias is not None:
         axes = dict(zip("EN"[3 - w.ndim :], w.shape[:-1], strict=True))
         checks.shape("matmul", "bias", checks.array("matmul", "bias", bias), **axes)

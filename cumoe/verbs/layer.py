@@ -9,8 +9,9 @@ from ..interop.dlpack import Array
 from ..qarray import Operand, QArray, check_operand
 from ..values import on_gpu
 from .boundary import twins, verb
+from .limits import check_rows, check_weights
 from .outputs import result_type
-from .permutation import check_placement, check_rows
+from .permutation import check_placement
 from .replay import replayed_verb
 
 
@@ -52,6 +53,7 @@ def moe(
     k = checks.integer("moe", "k, the width of ids,", ids.shape[1], 1)
     checks.array("moe", "weights", weights, T=tokens, k=k)
     check_rows("moe", tokens * k)
+    check_weights("moe", "experts.up", experts.up.shape)
     if workspace is not None:
         checks.array("moe", "workspace", workspace, (UINT8,), bytes=None)
         if not workspace.flags.c_contiguous:

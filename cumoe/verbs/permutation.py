@@ -6,10 +6,11 @@ from numpy.typing import DTypeLike
 
 from .. import checks
 from ..formats import INDICES
-from ..groups import MAX_EXPERTS, MAX_ROWS, Plan, row_bound
+from ..groups import MAX_EXPERTS, Plan, row_bound
 from ..interop.dlpack import Array
 from ..qarray import Operand, QArray, check_operand
 from .boundary import twins, verb
+from .limits import check_matrices, check_rows
 from .outputs import check_out, check_quantized_out, result_type
 
 
@@ -70,6 +71,7 @@ def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
     checks.instance("dispatch", "plan", plan, Plan)
     check_operand("dispatch", "x", x, T=len(plan.rows), H=None)
     shape = len(plan.slots), x.shape[1]
+    check_matrices("dispatch", "the result", shape)
     if not isinstance(x, QArray):
         check_out("dispatch", out, shape, x.dtype)
     elif x.format.block[0] not in (1, None):
@@ -111,6 +113,7 @@ def combine(
     tokens, k = plan.rows.shape
     checks.array("combine", "y", y, R=len(plan.slots), H=None)
     checks.array("combine", "weights", weights, T=tokens, k=k)
+    check_matrices("combine", "y", y.shape)
     dtype = result_type("combine", y, (tokens, y.shape[1]), dtype, out)
     return twins(y).combine(y, plan, weights, dtype=dtype, out=out)
 
@@ -123,8 +126,3 @@ def check_placement(call: str, expert_offset: Any, expert_map: Any) -> int:
         if offset:
             raise ValueError(f"{call}: give expert_offset or expert_map, not both")
     return offset
-
-
-def check_rows(call: str, rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise ValueError(f"{call}: this takes {rows} rows, over {MAX_ROWS}; split the tokens")

@@ -11,6 +11,7 @@ from ..interop import dlpack
 from ..interop.dlpack import Array
 from ..qarray import QArray
 from .boundary import twins, verb
+from .limits import check_matrices
 from .outputs import check_quantized_out, result_type
 
 
@@ -44,6 +45,7 @@ def quantize(
     checks.array("quantize", "x", x)
     if x.ndim < 2:
         raise ValueError(f"quantize: x is {list(x.shape)}, but must be [..., N, K]; try x[None]")
+    check_matrices("quantize", "x", x.shape)
     if groups is not None:
         check_groups("quantize", groups, "x", x)
     static = check_quantization("quantize", x.shape, format, scale, outer_scale, out)
@@ -61,6 +63,7 @@ def dequantize(q: QArray, dtype: DTypeLike | None = None, *, out: Array | None =
         out: An array to fill.
     """
     checks.instance("dequantize", "q", q, QArray)
+    check_matrices("dequantize", "q", q.shape)
     dtype = FP32 if dtype is None and out is None else dtype
     return twins(q).dequantize(q, result_type("dequantize", q, q.shape, dtype, out), out=out)
 

@@ -7,6 +7,7 @@ from ..formats import FP32, INT32
 from ..groups import MAX_EXPERTS
 from ..interop.dlpack import Array
 from .boundary import twins
+from .limits import check_rows
 from .outputs import check_out
 from .replay import replayed_verb
 
@@ -51,6 +52,7 @@ def route(
     rule = check_rule(
         "route", experts, k, score, bias, n_groups, top_groups, group_score, normalize, scale
     )
+    check_rows("route", tokens * rule["k"])
     if out is not None:
         if not isinstance(out, tuple) or len(out) != 2 or any(part is None for part in out):
             raise TypeError("route: out must be a tuple of two arrays, (ids, weights)")
