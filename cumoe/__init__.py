@@ -25,6 +25,7 @@ from .tiles import limited_to
 from .tracing import trace
 from .verbs import (
     activate,
+    check_ids,
     combine,
     dequantize,
     dispatch,
@@ -62,6 +63,7 @@ __all__ = [
     "QArray",
     "Router",
     "activate",
+    "check_ids",
     "combine",
     "dequantize",
     "dispatch",

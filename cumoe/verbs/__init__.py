@@ -3,12 +3,13 @@
 from .activation import activate
 from .gemm import matmul
 from .layer import moe, workspace_size
-from .permutation import combine, dispatch, plan
+from .permutation import check_ids, combine, dispatch, plan
 from .quantization import dequantize, quantize
 from .routing import route
 
 __all__ = [
     "activate",
+    "check_ids",
     "combine",
     "dequantize",
     "dispatch",

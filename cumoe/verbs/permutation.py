@@ -1,4 +1,4 @@
-"""`plan`, `dispatch` and `combine`."""
+"""`plan`, `dispatch` and `combine`, and the check of ids that they leave out."""
 
 from typing import Any
 
@@ -56,6 +56,27 @@ def plan(
         capacity=capacity,
     )
     return order
+
+
+@verb
+def check_ids(ids: Array, num_experts: int) -> None:
+    """Raise if an id is no expert's. `plan` and `moe` skip such a slot without a word.
+
+    On a GPU this waits for the ids, so a CUDA graph cannot capture it.
+
+    Args:
+        ids: `[T, k]`, in int32 or int64.
+        num_experts: The experts of the whole model, not only the local ones.
+    """
+    checks.array("check_ids", "ids", ids, INDICES, T=None, k=None)
+    num_experts = checks.integer("check_ids", "num_experts", num_experts, 1)
+    wrong = ((ids < 0) | (ids >= num_experts)).ravel()
+    if count := int(wrong.sum()):
+        token, choice = divmod(int(wrong.argmax()), ids.shape[1])
+        raise ValueError(
+            f"check_ids: ids[{token}, {choice}] is {int(ids[token, choice])}, but must be from 0 "
+            f"to {num_experts - 1}; ids out of range: {count} of {ids.size}"
+        )
 
 
 @verb
