@@ -32,6 +32,7 @@ def matmul(
     *,
     bias: Array | None = None,
     dtype: DTypeLike | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Array:
     """See `cumoe.matmul`."""
@@ -46,7 +47,7 @@ def matmul(
     weights = Weights(((packed(w), None if bias is None else packing.contiguous(bias, FP32)),))
     most_rows = rows // experts if groups is None else rows
     half = weights.half_type(default)
-    thin = tiles.thin_rows(most_rows, gpu, (weights.types, a.shape[-1]))
+    thin = 0 if batch_invariant else tiles.thin_rows(most_rows, gpu, (weights.types, a.shape[-1]))
     if isinstance(a, QArray) and not (is_plain(a) and weights.takes(a.format, gpu, thin > 0)):
         a = dequantize(a, half, groups=groups)
     suits_any_tile = not isinstance(a, QArray) or weights.takes(a.format, gpu, thin=False)
@@ -56,14 +57,15 @@ def matmul(
 
     operands = weights.by(storage(a))
     tile = tiles.choose_tile(tiles.Problem(experts, rows, most_rows, (operands,), thin), gpu)
-    if groups is None and gpu.hopper and (not thin or suits_any_tile):
+    if groups is None and gpu.hopper and not batch_invariant and (not thin or suits_any_tile):
         clusters = partial(resident_clusters, tile_list_kernel(), device.current())
         tile = (
             tiles.teamed_tile(operands, (experts, most_rows, *weights.shape), gpu, clusters) or tile
         )
     listed = groups is not None or not (tile.thin or tile.team > 1)  # a batch needs only counters
     Work(measure := Scratch(), gpu, tile, rows, experts)
-    work = Work(scratch := Scratch(empty(measure.size, UINT8)), gpu, tile, rows, experts)
+    scratch = Scratch(empty(measure.size, UINT8))
+    work = Work(scratch, gpu, tile, rows, experts, split=not batch_invariant)
     if groups is None:
         schedule = work.schedules[0]
         schedule.experts, schedule.rows, schedule.early = experts, most_rows, listed
