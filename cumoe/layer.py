@@ -11,6 +11,7 @@ from .interop.dlpack import Array
 from .router import Router, as_tokens, choose
 from .values import Value, first_array, view
 from .verbs.boundary import twins
+from .verbs.layer import check_invariance
 from .verbs.limits import check_weights
 from .verbs.outputs import result_type
 from .verbs.permutation import check_placement
@@ -29,6 +30,7 @@ class MoE(Value):
         identity_experts: How many of the router's last outputs are experts that return their input.
         expert_offset: The id of local expert 0.
         expert_map: In place of an offset, the local expert of each id that is no identity, or -1.
+        batch_invariant: Give each token the same bits whatever else is in the batch.
 
     If the outputs of several ranks are summed, give `shared` and `identity_experts` to one of them.
     """
@@ -41,6 +43,7 @@ class MoE(Value):
     identity_experts: int = 0
     expert_offset: int = 0
     expert_map: Array | None = None
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         checks.instance("MoE", "router", self.router, Router)
@@ -56,6 +59,9 @@ class MoE(Value):
             checks.array("MoE", "shared_gate", self.shared_gate, E=1, H=hidden)
             if self.shared is None:
                 raise ValueError("MoE: there is a shared_gate but no expert for it; pass shared=")
+        if checks.flag("MoE", "batch_invariant", self.batch_invariant):
+            for experts in filter(None, (self.experts, self.shared)):
+                check_invariance("MoE", experts)
         self._check_ids()
         first_array(self)
         _ = self._gate  # made now, so that no graph captures its making
@@ -87,10 +93,11 @@ class MoE(Value):
         y = twins(x).moe(
             tokens,
             self.experts,
-            *choose(self.router, tokens),
+            *choose(self.router, tokens, self.batch_invariant),
             expert_offset=int(self.expert_offset),
             expert_map=self.expert_map,
             dtype=dtype,
+            batch_invariant=self.batch_invariant,
             out=None if out is None else out.reshape(tokens.shape),
             addend=self._shared_output(tokens),
             identity=range(len(self.router) - self.identity_experts, len(self.router)),
@@ -99,7 +106,7 @@ class MoE(Value):
 
     def route(self, x: Array) -> tuple[Array, Array]:
         """The `(ids, weights)` of `x`, `[..., H]`: `int32 [..., k]` and `float32 [..., k]`."""
-        return self.router(x)
+        return self.router(x, batch_invariant=self.batch_invariant)
 
     def refresh(self) -> None:
         """Take up weights that were changed in place. Captured graphs stay valid."""
@@ -120,8 +127,10 @@ class MoE(Value):
         if self.shared is None:
             return None
         if self._gate is not None:
-            ids, weights = choose(self._gate, x)
+            ids, weights = choose(self._gate, x, self.batch_invariant)
         else:
             xp = dlpack.namespace(x)
             ids, weights = xp.zeros((len(x), 1), INT32), xp.ones((len(x), 1), FP32)
-        return twins(x).moe(x, self.shared, ids, weights, dtype=x.dtype)
+        return twins(x).moe(
+            x, self.shared, ids, weights, dtype=x.dtype, batch_invariant=self.batch_invariant
+        )

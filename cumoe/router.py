@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from . import checks, packing
@@ -56,9 +56,13 @@ class Router(Value):
         return f"Router(E={len(self)}, H={self.weight.shape[1]}, k={self.k}, score={self.score!r})"
 
     @replayed_verb
-    def __call__(self, x: Array) -> tuple[Array, Array]:
-        """The `(ids, weights)` of `x`, `[..., H]`: `int32 [..., k]` and `float32 [..., k]`."""
-        ids, weights = choose(self, as_tokens("Router", x, self))
+    def __call__(self, x: Array, *, batch_invariant: bool = False) -> tuple[Array, Array]:
+        """The `(ids, weights)` of `x`, `[..., H]`: `int32 [..., k]` and `float32 [..., k]`.
+
+        With `batch_invariant`, each token gets the same bits whatever else is in the batch.
+        """
+        invariant = checks.flag("Router", "batch_invariant", batch_invariant)
+        ids, weights = choose(self, as_tokens("Router", x, self), invariant)
         shape = (*x.shape[:-1], self.k)
         return ids.reshape(shape), weights.reshape(shape)
 
@@ -100,13 +104,14 @@ def as_tokens(call: str, x: Any, router: Router) -> Array:
     return x if x.ndim == 2 else x.reshape(tokens, hidden)
 
 
-def choose(router: Router, x: Array) -> tuple[Array, Array]:
+def choose(router: Router, x: Array, batch_invariant: bool = False) -> tuple[Array, Array]:
     """The `(ids, weights)` of checked tokens. Both arguments are in NumPy or CuPy arrays."""
     machine = twins(x)
+    matmul = partial(machine.matmul, x, dtype=FP32, batch_invariant=batch_invariant)
     if not router._parts:
-        logits = machine.matmul(x, router.weight, bias=router.linear_bias, dtype=FP32)
+        logits = matmul(router.weight, bias=router.linear_bias)
     else:
-        both = machine.matmul(x, router._parts[x.dtype], dtype=FP32)
+        both = matmul(router._parts[x.dtype])
         logits = both[:, : len(router)] + both[:, len(router) :]
         if router.linear_bias is not None:
             logits += packing.float32(router.linear_bias)

@@ -18,17 +18,23 @@ def matmul(
     *,
     bias: Array | None = None,
     dtype: DTypeLike | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Array:
     """See `cumoe.matmul`."""
     if dtype is None:
         dtype = BF16 if isinstance(a, QArray) else a.dtype
-    a = as_float32(a)
+    a, multiply = as_float32(a), _row_by_row if batch_invariant else np.matmul
     bias = np.zeros(w.shape[:-1], FP32) if bias is None else bias.astype(FP32)
     if groups is None:
         bias = bias[:, None] if w.ndim == 3 else bias
-        return result(a @ as_float32(w).mT + bias, dtype, out)
+        return result(multiply(a, as_float32(w).mT) + bias, dtype, out)
     y = np.zeros((len(a), w.shape[1]), FP32)
     for expert, rows in ranges(groups):
-        y[rows] = a[rows] @ as_float32(w[expert]).T + bias[expert]
+        y[rows] = multiply(a[rows], as_float32(w[expert]).T) + bias[expert]
     return result(y, dtype, out, live_rows(groups, len(a)))
+
+
+def _row_by_row(a: Array, b: Array) -> Array:
+    """`a @ b`. BLAS sums in an order that depends on the number of rows and on their strides."""
+    return (np.ascontiguousarray(a)[..., None, :] @ b[..., None, :, :])[..., 0, :]

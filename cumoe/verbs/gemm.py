@@ -20,6 +20,7 @@ def matmul(
     *,
     bias: Array | None = None,
     dtype: DTypeLike | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Array:
     """`a @ w.T + bias`, summed in float32. Either side may be a `QArray`.
@@ -36,6 +37,7 @@ def matmul(
     Args:
         groups: The rows of `a` that each `w[e]` multiplies. Dead rows are not written.
         dtype: BF16, FP16 or float32. By default that of `out`, or else of `a`, or else BF16.
+        batch_invariant: Give each row the same bits whatever other rows `a` has.
         out: An array to fill.
     """
     check_operand("matmul", "a", a)
@@ -62,4 +64,5 @@ def matmul(
         axes = dict(zip("EN"[3 - w.ndim :], w.shape[:-1], strict=True))
         checks.shape("matmul", "bias", checks.array("matmul", "bias", bias), **axes)
     dtype = result_type("matmul", a, (*a.shape[:-1], w.shape[-2]), dtype, out)
-    return twins(a).matmul(a, w, groups, bias=bias, dtype=dtype, out=out)
+    invariant = checks.flag("matmul", "batch_invariant", batch_invariant)
+    return twins(a).matmul(a, w, groups, bias=bias, dtype=dtype, batch_invariant=invariant, out=out)

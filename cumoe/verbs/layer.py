@@ -58,12 +58,8 @@ def moe(
         checks.array("moe", "workspace", workspace, (UINT8,), bytes=None)
         if not workspace.flags.c_contiguous:
             raise ValueError("moe: workspace is a strided view, but must be contiguous")
-    batch_invariant = checks.flag("moe", "batch_invariant", batch_invariant)
-    if batch_invariant and _shares_dynamic_scales(x, experts):
-        raise ValueError(
-            f"moe: tokens share dynamic scales in {experts.act_format}, so batch_invariant cannot "
-            "hold; give Experts an input_scale and a hidden_scale, or scale by row or group"
-        )
+    if batch_invariant := checks.flag("moe", "batch_invariant", batch_invariant):
+        check_invariance("moe", experts, isinstance(x, QArray))
     return twins(x).moe(
         x,
         experts,
@@ -88,13 +84,20 @@ def workspace_size(experts: Experts, tokens: int, k: int) -> int:
     return int(twins(experts).workspace_size(experts, tokens, k)) if on_gpu(experts) else 0
 
 
-def _shares_dynamic_scales(x: Operand, experts: Experts) -> bool:
+def check_invariance(call: str, experts: Experts, is_quantized: bool = False) -> None:
+    """Check that `batch_invariant` can hold, for an input that may be quantized already."""
+    if _shares_dynamic_scales(experts, is_quantized):
+        raise ValueError(
+            f"{call}: tokens share dynamic scales in {experts.act_format}, so batch_invariant "
+            "cannot hold; give Experts an input_scale and a hidden_scale, or scale by row or group"
+        )
+
+
+def _shares_dynamic_scales(experts: Experts, is_quantized: bool) -> bool:
     """Whether a token's scales depend on the other tokens."""
     format = experts.act_format
     if format is None or (format.block[0] == 1 and not has_outer_scale(format)):
         return False
     if has_outer_scale(format) and format.block[0] != 1:
         return True
-    return experts.hidden_scale is None or (
-        experts.input_scale is None and not isinstance(x, QArray)
-    )
+    return experts.hidden_scale is None or (experts.input_scale is None and not is_quantized)
