@@ -119,7 +119,7 @@ WRONG_VALUES = {
     "dispatch: x is in FP8_BLOCK": lambda a: cumoe.dispatch(
         cumoe.QArray(a.q.data, a.q.scale[:1], FP8_BLOCK), a.plan
     ),
-    "dispatch: x has zero points": (
+    "dispatch: x is packed, or has zero points": (
         lambda a: cumoe.dispatch(replace(a.int4, zero=a.zeros(6, 2)), a.plan)
     ),
     "combine: y is [6, 256], but must be [R=12, H]": (
