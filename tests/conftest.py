@@ -46,6 +46,17 @@ def rng():
 
 
 @pytest.fixture
+def imaginary_gpu(monkeypatch):
+    if has_gpu():
+        pytest.skip("a real GPU must not see invented addresses")
+    pytest.importorskip("cupy")
+    import imaginary
+
+    with imaginary.installed(monkeypatch) as gpu:
+        yield gpu
+
+
+@pytest.fixture
 def torch(device):
     torch = pytest.importorskip("torch")
     if device == "cuda" and not torch.cuda.is_available():

@@ -1,7 +1,6 @@
 """A replay hands the driver the same bytes as a call made in full. This needs CuPy, but no GPU."""
 
 import ctypes
-import importlib
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,84 +13,17 @@ import pytest
 pytest.importorskip("cupy")
 
 import cupy
-from conftest import has_gpu
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4
-from cumoe.formats import BF16, FP16, FP32, INT32, INT64, UINT8, round_up
-from cumoe.runtime import device, launch, recorder, recording, tensor_map
-from cumoe.values import map_arrays
+from cumoe.formats import BF16, FP16, FP32, INT32, INT64, UINT8
+from cumoe.runtime import launch, recorder
 from cumoe.verbs.replay import replayed_verb
-
-pytestmark = pytest.mark.skipif(has_gpu(), reason="a real GPU must not see invented addresses")
-
-
-matmul = importlib.import_module("cumoe.gpu.matmul")  # the package has a function of that name
-
-
-class ImaginaryGpu:
-    """An H100 whose arrays have addresses but no memory. Any kernel of CuPy's own raises."""
-
-    def __init__(self):
-        self.next_address, self.started, self.replays = 2**40, [], 0
-        self.stream = SimpleNamespace(ptr=0, is_capturing=lambda: False)
-
-    def allocate(self, size):
-        memory = cupy.cuda.UnownedMemory(self.next_address, size, None, 0)
-        self.next_address += round_up(size, 256)
-        return cupy.cuda.MemoryPointer(memory, 0)
-
-    def put(self, x):
-        return map_arrays(lambda array: cupy.empty(array.shape, array.dtype), x)
-
-    def replays_exactly(self, call):
-        """Whether `call` is replayed. It must launch and return what it does when made in full.
-
-        The second call of a kind is recorded, so the third is the first replay.
-        """
-        outcomes, first_address, replays = [], self.next_address, self.replays
-        for in_full in (False, True):
-            self.next_address, self.started = first_address, []
-            if in_full:
-                with cumoe.trace():
-                    result = call()
-            else:
-                result = call()
-            layout = map_arrays(lambda x: (x.data.ptr, x.shape, x.dtype), result)
-            outcomes.append((layout, self.started))
-        assert outcomes[0] == outcomes[1]
-        return self.replays > replays
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    gpu, replay = ImaginaryGpu(), recording.Recording.replay
-
-    def start(self, stream):
-        gpu.started.append((self.kernel, self._grid, stream, [*map(bytes, self.arguments)]))
-
-    def counted_replay(self, addresses):
-        results = replay(self, addresses)
-        gpu.replays += results is not None
-        return results
-
-    def encode(*description):
-        return tensor_map.TensorMap.from_buffer_copy(repr(description).encode().ljust(128))
-
-    monkeypatch.setattr(launch.Launch, "start", start)
-    monkeypatch.setattr(recording.Recording, "replay", counted_replay)
-    monkeypatch.setattr(tensor_map, "_encode", encode)
-    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: gpu.stream)
-    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 0)
-    monkeypatch.setattr(cupy.cuda.runtime, "setDevice", lambda _: None)
-    for name, value in {"architecture": 90, "multiprocessors": 132, "shared_bytes": 232448}.items():
-        monkeypatch.setattr(device, name, lambda _, value=value: value)
-    monkeypatch.setattr(matmul, "resident_clusters", lambda kernel, index, size: 128 // size)
-    cumoe.verbs.replay._entry.cache_clear()
-    before = cupy.cuda.get_allocator()
-    cupy.cuda.set_allocator(gpu.allocate)
-    yield gpu
-    cupy.cuda.set_allocator(before)
+def gpu(imaginary_gpu):
+    return imaginary_gpu
 
 
 @pytest.fixture
