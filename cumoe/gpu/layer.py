@@ -93,11 +93,15 @@ def moe(
 
 
 def workspace_size(experts: Experts, tokens: int, k: int) -> int:
-    """See `cumoe.workspace_size`."""
-    layout = for_kernels(experts), current_gpu(), tokens, k
-    Buffers(fastest := Scratch(), *layout)
-    Buffers(invariant := Scratch(), *layout, invariant=True)
-    return max(fastest.size, invariant.size)
+    """See `cumoe.workspace_size`. Thin tiles may need a buffer that larger batches do without."""
+    experts, gpu = for_kernels(experts), current_gpu()
+
+    def size(count: int, invariant: bool = False) -> int:
+        Buffers(scratch := Scratch(), experts, gpu, count, k, invariant=invariant)
+        return scratch.size
+
+    thin = range(1, min(tokens, tiles.FEW_ROWS + 1))
+    return max(size(tokens), size(tokens, invariant=True), *map(size, thin))
 
 
 def _prepare_input(x: Operand, experts: Experts, buffers: Buffers) -> Operand | Matrix:

@@ -76,7 +76,7 @@ def moe(
 
 @verb
 def workspace_size(experts: Experts, tokens: int, k: int) -> int:
-    """The bytes of `workspace` that `moe` needs for any `ids` of `[tokens, k]`; 0 on the CPU."""
+    """The bytes of `workspace` that `moe` needs for up to `tokens` tokens; 0 on the CPU."""
     checks.instance("workspace_size", "experts", experts, Experts)
     tokens = checks.integer("workspace_size", "tokens", tokens, 0)
     k = checks.integer("workspace_size", "k", k, 1)
