@@ -20,6 +20,7 @@ from .formats import (
 from .groups import Groups, Plan
 from .layer import MoE
 from .qarray import QArray
+from .reloading import reload
 from .router import Router
 from .tiles import limited_to
 from .tracing import trace
@@ -36,6 +37,7 @@ from .verbs import (
     route,
     workspace_size,
 )
+from .warming import warm_up
 
 __version__ = "0.1.0"
 
@@ -74,7 +76,9 @@ __all__ = [
     "moe",
     "plan",
     "quantize",
+    "reload",
     "route",
     "trace",
+    "warm_up",
     "workspace_size",
 ]

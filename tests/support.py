@@ -81,6 +81,26 @@ def transposed(x, device):
     return put(np.ascontiguousarray(x.swapaxes(-1, -2)), device).swapaxes(-1, -2)
 
 
+def capture(run):
+    """The result of `run` in a CuPy graph, and a function that replays the graph and waits."""
+    from cupy import cuda
+
+    cuda.Device().synchronize()
+    with cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        try:
+            result = run()
+        finally:
+            graph = stream.end_capture()
+
+    def replay():
+        cuda.Device().synchronize()
+        graph.launch(stream)
+        stream.synchronize()
+
+    return result, replay
+
+
 def vector(name):
     """The tensors of `ops/<name>.safetensors`, and its metadata."""
     with safe_open(VECTORS / f"ops/{name}.safetensors", "numpy") as file:

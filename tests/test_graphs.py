@@ -3,7 +3,7 @@
 import cases
 import numpy as np
 import pytest
-from support import assert_same_bits, get, put
+from support import assert_same_bits, capture, get, put
 
 import cumoe
 from cumoe import FP8_BLOCK
@@ -20,36 +20,20 @@ def cupy():
 
 
 @pytest.fixture(params=["cupy", "torch"])
-def framework(request, device, cupy):
+def framework(request, device):
     """`place` moves NumPy to the GPU. `capture(run)` returns a graph's output and its replay."""
     if request.param == "cupy":
-        return Cupy(cupy)
+        return Cupy()
     return Torch(request.getfixturevalue("torch"), request.getfixturevalue("to_torch"))
 
 
 class Cupy:
-    def __init__(self, cupy):
-        self.cuda = cupy.cuda
-
     def place(self, x):
         return put(x, "cuda")
 
     def capture(self, run):
         run()
-        self.cuda.Device().synchronize()
-        with self.cuda.Stream(non_blocking=True) as stream:
-            stream.begin_capture()
-            try:
-                output = run()
-            finally:
-                graph = stream.end_capture()
-
-        def replay():
-            self.cuda.Device().synchronize()
-            graph.launch(stream)
-            stream.synchronize()
-
-        return output, replay
+        return capture(run)
 
 
 class Torch:

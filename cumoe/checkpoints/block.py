@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..experts import Experts
-from ..formats import Format
+from ..formats import FP32, Format
 from ..interop.dlpack import Array
 from ..interop.scopes import scope
 from ..layer import MoE
@@ -148,8 +149,8 @@ class Block:
             down,
             activation=self.model.activation,
             act_format=act_format,
-            input_scale=input_scale,
-            hidden_scale=hidden_scale,
+            input_scale=move(input_scale, self.device),
+            hidden_scale=move(hidden_scale, self.device),
             gate_bias=gate_bias,
             up_bias=up_bias,
             down_bias=down_bias,
@@ -206,11 +207,14 @@ class Block:
         return formats.pop() if len(formats) == 1 else None
 
 
-def static_scale(projections: Sequence[Projection]) -> float | None:
-    """The one scale of a GEMM's input: the largest of all experts', so that none of them clips."""
+def static_scale(projections: Sequence[Projection]) -> NDArray[Any] | None:
+    """The one scale of a GEMM's input: the largest of all experts', so that none of them clips.
+
+    It is an array, since a graph would capture a number and `reload` could not change it.
+    """
     largest = []
     for linear, scheme, _ in projections:
         if scheme is None or scheme.input_scales is None:
             return None
-        largest.append(float(scheme.input_scales(linear).max()))
-    return max(largest)
+        largest.append(scheme.input_scales(linear).max())
+    return np.array([max(largest)], FP32)

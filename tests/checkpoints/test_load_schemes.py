@@ -293,7 +293,8 @@ def test_static_scales_are_the_largest_of_each_gemm(name, tmp_path):
             (second if ".down_proj." in key or ".w2." in key else first).append(scale)
     assert (len(first), len(second)) == (2 * EXPERTS, EXPERTS)
     experts = cumoe.load(model.save(tmp_path), LAYER).experts
-    assert (experts.input_scale, experts.hidden_scale) == pytest.approx((max(first), max(second)))
+    scales = experts.input_scale.item(), experts.hidden_scale.item()
+    assert scales == pytest.approx((max(first), max(second)))
 
 
 def test_a_given_act_format_is_dynamic_and_needs_no_static_scales(tmp_path):

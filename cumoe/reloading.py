@@ -1,0 +1,70 @@
+"""New weights in the memory of the old ones."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from .experts import Experts
+from .interop import dlpack
+from .interop.dlpack import Array
+from .interop.scopes import scope
+from .interop.spans import span
+from .layer import MoE
+from .router import Router
+from .values import Value, check_unmoved, common_array, view
+
+Layer = TypeVar("Layer", MoE, Experts, Router)
+
+Pair = tuple[str, Array, Array]
+"""The path to an array, the layer's array there, and the source's."""
+
+
+def reload(layer: Layer, source: Layer) -> None:
+    """Copy every array of `source` into that of `layer`, and refresh it. Graphs stay valid.
+
+    The two must be on one device and differ only in what their arrays hold, as do layers that
+    `load` gives for two checkpoints of one model and scheme. Otherwise nothing is copied.
+    """
+    if not isinstance(layer, MoE | Experts | Router):
+        raise TypeError(
+            f"reload: layer is a {type(layer).__name__}, but must be a cumoe.MoE, Experts or Router"
+        )
+    first = common_array("reload", {"layer": layer, "source": source})
+    check_unmoved(layer)
+    pairs = list(_pairs("", view(layer), view(source)))
+    _check_targets(pairs)
+    with scope(first):
+        for _, old, new in pairs:
+            old[...] = new
+    layer.refresh()
+
+
+def _pairs(path: str, old: Any, new: Any) -> Iterator[Pair]:
+    if isinstance(old, Value) and type(new) is type(old):
+        for name, part in old._fields.items():
+            yield from _pairs(f"{path}.{name}", part, new._fields[name])
+    elif _outline(old) != _outline(new):
+        raise ValueError(
+            f"reload: layer{path} is {_outline(old)}, but source{path} is {_outline(new)}; only "
+            "what arrays hold can change in place"
+        )
+    elif dlpack.is_array(old):
+        yield path, old, new
+
+
+def _outline(x: Any) -> Any:
+    """All that a captured graph has fixed of it."""
+    return f"{x.dtype} {list(x.shape)}" if dlpack.is_array(x) else x
+
+
+def _check_targets(pairs: list[Pair]) -> None:
+    """Gate and up share a scale if they are slices of one matrix, and it cannot hold two."""
+    firsts: dict[range, tuple[str, range]] = {}
+    for path, old, new in pairs:
+        if not getattr(old.flags, "writeable", True):
+            raise ValueError(f"reload: layer{path} is read-only; build the layer of a copy")
+        first, origin = firsts.setdefault(span(old), (path, span(new)))
+        if origin != span(new):
+            raise ValueError(
+                f"reload: layer{first} and layer{path} are the same memory, but those of source "
+                "are not; build both in the same way"
+            )
