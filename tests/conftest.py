@@ -22,6 +22,8 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every format at every size")
+    parser.addoption("--cases", type=int, default=300, help="how many cases the drawn tests share")
+    parser.addoption("--replays", type=int, default=2000, help="how many times to replay graphs")
 
 
 def pytest_configure(config):

@@ -1,0 +1,87 @@
+"""Few and small launches of every kernel, for compute-sanitizer: see docs/guarantees.md.
+
+Each array is an allocation of its own, since memcheck sees no overrun within CuPy's pool. No size
+is a multiple of a tile.
+"""
+
+from dataclasses import replace
+
+import cases
+import formulas
+import numpy as np
+import pytest
+from paths import LOOPS, assert_layer, assert_product, check, every_loop, problem, weights_of
+from support import ROOT, assert_same_bits, get, put
+
+import cumoe
+from cumoe import FP8_BLOCK, FP8_ROW, FP8_TENSOR, NVFP4
+from cumoe.formats import FP32
+
+ODD = {"count": 3, "inner": 96, "hidden": 288}
+
+KERNELS = {
+    "test_a_layer": {"route", "plan", "gemm", "gemv", "combine", "dispatch", "tile_list"},
+    "test_quantizers": {"activate_quantize", "fill_scales", "dequantize"},
+    "test_act_order": {"reorder"},
+    "test_sums_that_blocks_share": {"gemm"},
+}
+"""What each test must launch."""
+
+
+@pytest.fixture
+def unpooled(device, request):
+    if device == "cpu":
+        yield
+        return
+    import cupy
+
+    before = cupy.cuda.get_allocator()
+    cupy.cuda.set_allocator(None)
+    try:
+        with cumoe.trace() as lines:
+            yield
+    finally:
+        cupy.cuda.set_allocator(before)
+    assert {line.split()[0] for line in lines} >= KERNELS[request.node.originalname]
+
+
+def test_no_kernel_is_left_out():
+    files = {path.stem for path in ROOT.glob("kernels_cu/*.cu")}
+    assert set().union(*KERNELS.values()) == files | {"route"}
+
+
+@every_loop
+def test_a_layer(row, device, unpooled, rng):
+    """Thin tiles with no plan and with one, then narrow and wide tiles."""
+    for tokens, k in (1, 2), (3, 11), (21, 2), (201, 2):
+        x, experts, _, _ = problem(rng, row, tokens, **ODD)
+        logits = rng.standard_normal((tokens, 13), FP32)
+        logits[:, 0] = 5
+        check(device, x, experts, *cumoe.route(put(logits, device), k))
+
+
+@pytest.mark.parametrize("format", [FP8_TENSOR, FP8_ROW, FP8_BLOCK, NVFP4], ids=str)
+def test_quantizers(format, device, unpooled, rng):
+    x = cases.matrix(rng, (133, 330))
+    for static in ({}, {cumoe.formats.static_keyword(format): 0.01}):
+        got = cumoe.dequantize(cumoe.quantize(put(x, device), format, **static))
+        assert_same_bits(got, cumoe.dequantize(cumoe.quantize(x, format, **static)))
+    q = cumoe.quantize(put(x, device), FP8_ROW, scale=0.5)
+    np.testing.assert_array_equal(formulas.values(get(q)), formulas.round_trip(x, FP8_ROW, 0.5))
+
+
+def test_act_order(device, unpooled, rng):
+    arguments = problem(rng, replace(LOOPS["registers"], act_order=True), 21, **ODD)
+    got = cumoe.moe(*put(arguments, device), dtype=FP32 if device == "cpu" else None)
+    assert_layer(got, formulas.moe(*arguments), None)
+
+
+@every_loop
+def test_sums_that_blocks_share(row, device, unpooled, rng):
+    """A long K is split among the blocks of a team, or in a grouped product among any."""
+    w = weights_of(rng, row, (1, 72, 3104))
+    dtype = FP32 if device == "cpu" else None
+    for rows, grouped in (3, False), (21, False), (21, True), (131, True):
+        a = cases.matrix(rng, (rows, 3104), row.activations)
+        arguments = (a, w, cases.groups([rows])[0]) if grouped else (a, w[0])
+        assert_product(get(cumoe.matmul(*put(arguments, device), dtype=dtype)), a, w[0])
