@@ -73,7 +73,7 @@ def _route(p: Moe) -> tuple[Tensor, Tensor]:
     )
 
 
-def moe(p: Moe, architecture: int | None = None) -> Run:
+def moe(p: Moe, architecture: int | None = None, batch_invariant: bool = False) -> Run:
     """The whole layer, from logits to output. `architecture` forces an older GPU's main loop."""
 
     def limits() -> AbstractContextManager[object]:
@@ -86,7 +86,14 @@ def moe(p: Moe, architecture: int | None = None) -> Run:
     def run() -> Tensor:
         with limits():
             ids, weights = _route(p)
-            return cumoe.moe(x, experts, ids, weights, expert_offset=p.first_expert)
+            return cumoe.moe(
+                x,
+                experts,
+                ids,
+                weights,
+                expert_offset=p.first_expert,
+                batch_invariant=batch_invariant,
+            )
 
     return run
 

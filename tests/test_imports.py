@@ -17,7 +17,7 @@ LAYERS = [
     ["__main__"],
     ["cli"],
     ["__init__"],
-    ["checkpoints"],
+    ["checkpoints", "reloading", "warming"],
     ["layer"],
     ["layouts", "router", "tracing"],
     ["verbs"],

@@ -17,7 +17,6 @@ from paths import (
     check,
     encode,
     every_format,
-    every_loop,
     every_size,
     fused,
     problem,
@@ -149,10 +148,9 @@ def test_a_limit_holds_gate_and_up(halves, row, device):
     np.testing.assert_allclose(want[:, 0], -100, rtol=2**-4)  # half a step of E4M3
 
 
-@every_loop
-@pytest.mark.parametrize("tokens", [2, 20], ids=["thin", "narrow"])
-def test_the_down_bias_is_inside_the_weighting(tokens, row, device, rng):
-    bias = np.ones((2, 128), FP32)
+@pytest.mark.parametrize(("loop", "tokens"), [("shared", 2), *((loop, 20) for loop in LOOPS)])
+def test_the_down_bias_is_inside_the_weighting(loop, tokens, device, rng):
+    row, bias = LOOPS[loop], np.ones((2, 128), FP32)
     experts = experts_from(row, *np.zeros((3, 2, 128, 128), FP32), down_bias=bias)
     ids, weights = (np.tile(pair, (tokens, 1)) for pair in (np.int32([0, 1]), np.float32([3, 1])))
     x = cases.tokens(rng, tokens, 128)

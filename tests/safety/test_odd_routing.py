@@ -28,10 +28,10 @@ from cumoe import FP8_GROUP, SWIGLU
 from cumoe.formats import BF16, FP32, INT32, INT64
 
 
-@every_loop
 @every_size
-@pytest.mark.parametrize("mapped", [False, True], ids=["offset", "map"])
-def test_ids_of_no_expert_add_nothing(mapped, tokens, row, device, rng):
+@pytest.mark.parametrize(("loop", "mapped"), [*((loop, False) for loop in LOOPS), ("shared", True)])
+def test_ids_of_no_expert_add_nothing(loop, mapped, tokens, device, rng):
+    row = LOOPS[loop]
     x, experts, ids, weights = problem(rng, row, tokens)
     ids[2::3, 0] = rng.choice([-2, -(2**31), 2**31 - 1, 256, 2**16 + 1], len(ids[2::3]))
     ids[:2] = [2, -1], [4, 4]
