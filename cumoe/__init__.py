@@ -20,11 +20,13 @@ from .formats import (
 from .groups import Groups, Plan
 from .layer import MoE
 from .qarray import QArray
+from .reloading import reload
 from .router import Router
 from .tiles import limited_to
 from .tracing import trace
 from .verbs import (
     activate,
+    check_ids,
     combine,
     dequantize,
     dispatch,
@@ -35,6 +37,7 @@ from .verbs import (
     route,
     workspace_size,
 )
+from .warming import warm_up
 
 __version__ = "0.1.0"
 
@@ -62,6 +65,7 @@ __all__ = [
     "QArray",
     "Router",
     "activate",
+    "check_ids",
     "combine",
     "dequantize",
     "dispatch",
@@ -73,7 +77,9 @@ __all__ = [
     "parallel",
     "plan",
     "quantize",
+    "reload",
     "route",
     "trace",
+    "warm_up",
     "workspace_size",
 ]

@@ -11,8 +11,10 @@ from .interop.dlpack import Array
 from .router import Router, as_tokens, choose
 from .values import Value, first_array, view
 from .verbs.boundary import twins
+from .verbs.layer import check_invariance
+from .verbs.limits import check_weights
 from .verbs.outputs import result_type
-from .verbs.permutation import check_placement, check_rows
+from .verbs.permutation import check_placement
 from .verbs.replay import replayed_verb
 
 
@@ -28,6 +30,7 @@ class MoE(Value):
         identity_experts: How many of the router's last outputs are experts that return their input.
         expert_offset: The id of local expert 0.
         expert_map: In place of an offset, the local expert of each id that is no identity, or -1.
+        batch_invariant: Give each token the same bits whatever else is in the batch.
 
     If the outputs of several ranks are summed, give `shared` and `identity_experts` to one of them.
     """
@@ -40,19 +43,25 @@ class MoE(Value):
     identity_experts: int = 0
     expert_offset: int = 0
     expert_map: Array | None = None
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         checks.instance("MoE", "router", self.router, Router)
         checks.instance("MoE", "experts", self.experts, Experts)
+        check_weights("MoE", "experts.up", self.experts.up.shape)
         hidden = self.experts.up.shape[2]
         checks.shape("MoE", "router.weight", self.router.weight, E=None, H=hidden)
         if self.shared is not None:
             checks.instance("MoE", "shared", self.shared, Experts)
             checks.shape("MoE", "shared.up", self.shared.up, E=1, I=None, H=hidden)
+            check_weights("MoE", "shared.up", self.shared.up.shape)
         if self.shared_gate is not None:
             checks.array("MoE", "shared_gate", self.shared_gate, E=1, H=hidden)
             if self.shared is None:
                 raise ValueError("MoE: there is a shared_gate but no expert for it; pass shared=")
+        if checks.flag("MoE", "batch_invariant", self.batch_invariant):
+            for experts in filter(None, (self.experts, self.shared)):
+                check_invariance("MoE", experts)
         self._check_ids()
         first_array(self)
         _ = self._gate  # made now, so that no graph captures its making
@@ -79,16 +88,16 @@ class MoE(Value):
 
         On a GPU `x` is BF16 or FP16, and nothing waits for the host, so a graph can capture this.
         """
-        tokens = as_tokens("MoE", x, self.experts.up.shape[2])
-        check_rows("MoE", len(tokens) * self.router.k)
+        tokens = as_tokens("MoE", x, self.router)
         dtype = result_type("MoE", x, x.shape, None, out)
         y = twins(x).moe(
             tokens,
             self.experts,
-            *choose(self.router, tokens),
+            *choose(self.router, tokens, self.batch_invariant),
             expert_offset=int(self.expert_offset),
             expert_map=self.expert_map,
             dtype=dtype,
+            batch_invariant=self.batch_invariant,
             out=None if out is None else out.reshape(tokens.shape),
             addend=self._shared_output(tokens),
             identity=range(len(self.router) - self.identity_experts, len(self.router)),
@@ -97,7 +106,7 @@ class MoE(Value):
 
     def route(self, x: Array) -> tuple[Array, Array]:
         """The `(ids, weights)` of `x`, `[..., H]`: `int32 [..., k]` and `float32 [..., k]`."""
-        return self.router(x)
+        return self.router(x, batch_invariant=self.batch_invariant)
 
     def refresh(self) -> None:
         """Take up weights that were changed in place. Captured graphs stay valid."""
@@ -118,8 +127,10 @@ class MoE(Value):
         if self.shared is None:
             return None
         if self._gate is not None:
-            ids, weights = choose(self._gate, x)
+            ids, weights = choose(self._gate, x, self.batch_invariant)
         else:
             xp = dlpack.namespace(x)
             ids, weights = xp.zeros((len(x), 1), INT32), xp.ones((len(x), 1), FP32)
-        return twins(x).moe(x, self.shared, ids, weights, dtype=x.dtype)
+        return twins(x).moe(
+            x, self.shared, ids, weights, dtype=x.dtype, batch_invariant=self.batch_invariant
+        )

@@ -22,6 +22,8 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every format at every size")
+    parser.addoption("--cases", type=int, default=300, help="how many cases the drawn tests share")
+    parser.addoption("--replays", type=int, default=2000, help="how many times to replay graphs")
 
 
 def pytest_configure(config):
@@ -43,6 +45,17 @@ def device(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def imaginary_gpu(monkeypatch):
+    if has_gpu():
+        pytest.skip("a real GPU must not see invented addresses")
+    pytest.importorskip("cupy")
+    import imaginary
+
+    with imaginary.installed(monkeypatch) as gpu:
+        yield gpu
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ LAYERS = [
     ["cli"],
     ["__init__"],
     ["parallel"],
-    ["checkpoints"],
+    ["checkpoints", "reloading", "warming"],
     ["layer"],
     ["layouts", "router", "tracing"],
     ["verbs"],

@@ -9,8 +9,9 @@ from ..interop.dlpack import Array
 from ..qarray import Operand, QArray, check_operand
 from ..values import on_gpu
 from .boundary import twins, verb
+from .limits import check_rows, check_weights
 from .outputs import result_type
-from .permutation import check_placement, check_rows
+from .permutation import check_placement
 from .replay import replayed_verb
 
 
@@ -52,16 +53,13 @@ def moe(
     k = checks.integer("moe", "k, the width of ids,", ids.shape[1], 1)
     checks.array("moe", "weights", weights, T=tokens, k=k)
     check_rows("moe", tokens * k)
+    check_weights("moe", "experts.up", experts.up.shape)
     if workspace is not None:
         checks.array("moe", "workspace", workspace, (UINT8,), bytes=None)
         if not workspace.flags.c_contiguous:
             raise ValueError("moe: workspace is a strided view, but must be contiguous")
-    batch_invariant = checks.flag("moe", "batch_invariant", batch_invariant)
-    if batch_invariant and _shares_dynamic_scales(x, experts):
-        raise ValueError(
-            f"moe: tokens share dynamic scales in {experts.act_format}, so batch_invariant cannot "
-            "hold; give Experts an input_scale and a hidden_scale, or scale by row or group"
-        )
+    if batch_invariant := checks.flag("moe", "batch_invariant", batch_invariant):
+        check_invariance("moe", experts, isinstance(x, QArray))
     return twins(x).moe(
         x,
         experts,
@@ -78,7 +76,7 @@ def moe(
 
 @verb
 def workspace_size(experts: Experts, tokens: int, k: int) -> int:
-    """The bytes of `workspace` that `moe` needs for any `ids` of `[tokens, k]`; 0 on the CPU."""
+    """The bytes of `workspace` that `moe` needs for up to `tokens` tokens; 0 on the CPU."""
     checks.instance("workspace_size", "experts", experts, Experts)
     tokens = checks.integer("workspace_size", "tokens", tokens, 0)
     k = checks.integer("workspace_size", "k", k, 1)
@@ -86,13 +84,20 @@ def workspace_size(experts: Experts, tokens: int, k: int) -> int:
     return int(twins(experts).workspace_size(experts, tokens, k)) if on_gpu(experts) else 0
 
 
-def _shares_dynamic_scales(x: Operand, experts: Experts) -> bool:
+def check_invariance(call: str, experts: Experts, is_quantized: bool = False) -> None:
+    """Check that `batch_invariant` can hold, for an input that may be quantized already."""
+    if _shares_dynamic_scales(experts, is_quantized):
+        raise ValueError(
+            f"{call}: tokens share dynamic scales in {experts.act_format}, so batch_invariant "
+            "cannot hold; give Experts an input_scale and a hidden_scale, or scale by row or group"
+        )
+
+
+def _shares_dynamic_scales(experts: Experts, is_quantized: bool) -> bool:
     """Whether a token's scales depend on the other tokens."""
     format = experts.act_format
     if format is None or (format.block[0] == 1 and not has_outer_scale(format)):
         return False
     if has_outer_scale(format) and format.block[0] != 1:
         return True
-    return experts.hidden_scale is None or (
-        experts.input_scale is None and not isinstance(x, QArray)
-    )
+    return experts.hidden_scale is None or (experts.input_scale is None and not is_quantized)

@@ -1,4 +1,4 @@
-"""`plan`, `dispatch` and `combine`."""
+"""`plan`, `dispatch` and `combine`, and the check of ids that they leave out."""
 
 from typing import Any
 
@@ -6,10 +6,11 @@ from numpy.typing import DTypeLike
 
 from .. import checks
 from ..formats import INDICES
-from ..groups import MAX_EXPERTS, MAX_ROWS, Plan, row_bound
+from ..groups import MAX_EXPERTS, Plan, row_bound
 from ..interop.dlpack import Array
 from ..qarray import Operand, QArray, check_operand
 from .boundary import twins, verb
+from .limits import check_matrices, check_rows
 from .outputs import check_out, check_quantized_out, result_type
 
 
@@ -58,6 +59,27 @@ def plan(
 
 
 @verb
+def check_ids(ids: Array, num_experts: int) -> None:
+    """Raise if an id is no expert's. `plan` and `moe` skip such a slot without a word.
+
+    On a GPU this waits for the ids, so a CUDA graph cannot capture it.
+
+    Args:
+        ids: `[T, k]`, in int32 or int64.
+        num_experts: The experts of the whole model, not only the local ones.
+    """
+    checks.array("check_ids", "ids", ids, INDICES, T=None, k=None)
+    num_experts = checks.integer("check_ids", "num_experts", num_experts, 1)
+    wrong = ((ids < 0) | (ids >= num_experts)).ravel()
+    if count := int(wrong.sum()):
+        token, choice = divmod(int(wrong.argmax()), ids.shape[1])
+        raise ValueError(
+            f"check_ids: ids[{token}, {choice}] is {int(ids[token, choice])}, but must be from 0 "
+            f"to {num_experts - 1}; ids out of range: {count} of {ids.size}"
+        )
+
+
+@verb
 def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
     """Each row's token, `[R, H]`, in the type or format of `x`. Dead rows are not written.
 
@@ -70,6 +92,7 @@ def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
     checks.instance("dispatch", "plan", plan, Plan)
     check_operand("dispatch", "x", x, T=len(plan.rows), H=None)
     shape = len(plan.slots), x.shape[1]
+    check_matrices("dispatch", "the result", shape)
     if not isinstance(x, QArray):
         check_out("dispatch", out, shape, x.dtype)
     elif x.format.block[0] not in (1, None):
@@ -111,6 +134,7 @@ def combine(
     tokens, k = plan.rows.shape
     checks.array("combine", "y", y, R=len(plan.slots), H=None)
     checks.array("combine", "weights", weights, T=tokens, k=k)
+    check_matrices("combine", "y", y.shape)
     dtype = result_type("combine", y, (tokens, y.shape[1]), dtype, out)
     return twins(y).combine(y, plan, weights, dtype=dtype, out=out)
 
@@ -123,8 +147,3 @@ def check_placement(call: str, expert_offset: Any, expert_map: Any) -> int:
         if offset:
             raise ValueError(f"{call}: give expert_offset or expert_map, not both")
     return offset
-
-
-def check_rows(call: str, rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise ValueError(f"{call}: this takes {rows} rows, over {MAX_ROWS}; split the tokens")

@@ -7,6 +7,7 @@ from ..formats import FP32, INT32
 from ..groups import MAX_EXPERTS
 from ..interop.dlpack import Array
 from .boundary import twins
+from .limits import check_rows
 from .outputs import check_out
 from .replay import replayed_verb
 
@@ -51,6 +52,7 @@ def route(
     rule = check_rule(
         "route", experts, k, score, bias, n_groups, top_groups, group_score, normalize, scale
     )
+    check_rows("route", tokens * rule["k"])
     if out is not None:
         if not isinstance(out, tuple) or len(out) != 2 or any(part is None for part in out):
             raise TypeError("route: out must be a tuple of two arrays, (ids, weights)")
@@ -65,12 +67,12 @@ def check_rule(
     experts: int,
     k: int,
     score: str,
-    bias: Array | None,
-    n_groups: int,
-    top_groups: int,
-    group_score: str,
-    normalize: bool,
-    scale: float,
+    bias: Array | None = None,
+    n_groups: int = 1,
+    top_groups: int = 1,
+    group_score: str = "top2",
+    normalize: bool = True,
+    scale: float = 1.0,
 ) -> dict[str, Any]:
     """Check a way of choosing among `experts`. Returns it as the keywords of the twins' `route`."""
     checks.integer(call, "the number of experts", experts, 1, MAX_EXPERTS)
