@@ -6,17 +6,18 @@ from typing import Any, Self
 
 from . import checks, packing
 from .activations import SWIGLU, Activation, check_activation
+from .display import Facts, Summarized
 from .formats import FP32, Format
 from .groups import MAX_EXPERTS
 from .interop import dlpack
 from .interop.dlpack import Array
 from .interop.scopes import scope
 from .qarray import Operand, QArray, check_operand, packed
-from .values import Value, check_unmoved, first_array, map_arrays, on_gpu, view
+from .values import Value, check_unmoved, first_array, footprint, map_arrays, on_gpu, view
 
 
-@dataclass(frozen=True, eq=False)
-class Experts(Value):
+@dataclass(frozen=True, eq=False, repr=False)
+class Experts(Value, Summarized):
     """`E` feed-forward networks: `down @ activation(gate @ x, up @ x)`.
 
     Attributes:
@@ -91,9 +92,18 @@ class Experts(Value):
     def __len__(self) -> int:
         return int(self.up.shape[0])
 
-    def __repr__(self) -> str:
+    def _facts(self) -> Facts:
         count, inner, hidden = self.up.shape
-        return f"Experts(E={count}, I={inner}, H={hidden}, act_format={self.act_format})"
+        weights = matrices(self)
+        formats = (str(w.format if isinstance(w, QArray) else w.dtype) for w in weights)
+        return {
+            "E": count,
+            "I": inner,
+            "H": hidden,
+            "format": "/".join(dict.fromkeys(formats)).replace("torch.", ""),
+            "act_format": self.act_format,
+            **footprint(self, weights),
+        }
 
     def refresh(self) -> None:
         """Take up weights that were changed in place. Captured graphs stay valid."""
@@ -115,6 +125,11 @@ class Experts(Value):
                 parts[name] = packing.contiguous(part, FP32)
         changed = {name: part for name, part in parts.items() if part is not self._fields[name]}
         return replace(self, **changed) if changed else None
+
+
+def matrices(experts: Experts) -> tuple[Operand, ...]:
+    """Gate, if there is one, up and down."""
+    return tuple(w for w in (experts.gate, experts.up, experts.down) if w is not None)
 
 
 def for_kernels(experts: Experts) -> Experts:

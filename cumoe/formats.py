@@ -6,6 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from .display import Facts, Summarized
+
 DType = np.dtype[Any]
 
 BF16: DType = np.dtype(ml_dtypes.bfloat16)
@@ -37,8 +39,8 @@ ZEROS = {"int8": 0, "int4": 8}
 SCALES = {"float32": FP32, "e8m0": E8M0, "e4m3": E4M3}
 
 
-@dataclass(frozen=True)
-class Format:
+@dataclass(frozen=True, repr=False)
+class Format(Summarized):
     """How a matrix is quantized: a code for each value, and a scale for each block.
 
     Attributes:
@@ -70,7 +72,20 @@ class Format:
         return 4 if self.element in ("int4", "e2m1") else 8
 
     def __str__(self) -> str:
-        return next((name for name, preset in PRESETS.items() if preset == self), repr(self))
+        spelled = f"Format(element={self.element!r}, block={self.block}, scale={self.scale!r})"
+        return next((name for name, preset in PRESETS.items() if preset == self), spelled)
+
+    def _facts(self) -> Facts:
+        """A scale that spans an axis counts for nothing, as it does in a large matrix."""
+        rows, columns = self.block
+        scale_bits = 8 * SCALES[self.scale].itemsize / (rows * columns) if rows and columns else 0
+        return {
+            **({"name": self} if self in PRESETS.values() else {}),
+            "element": self.element,
+            "block": f"{rows or 'N'}x{columns or 'K'}",
+            "scale": self.scale,
+            "bits/weight": f"{self.bits + scale_bits:.3g}",
+        }
 
 
 FP8_TENSOR = Format("e4m3", (None, None))

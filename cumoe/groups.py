@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import checks
+from .display import Facts, Summarized
 from .formats import INT32
 from .interop.dlpack import Array
-from .values import Value, first_array
+from .values import Value, first_array, footprint
 
 MAX_EXPERTS = 4096
 """The plan kernel keeps its counters for each expert in shared memory."""
@@ -41,8 +42,8 @@ class Groups(Value):
         return int(self.starts.shape[0])
 
 
-@dataclass(frozen=True, eq=False)
-class Plan(Value):
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan(Value, Summarized):
     """The stable sort of slots by expert. Slot `t * k + j` is token `t`'s `j`th choice.
 
     Attributes:
@@ -63,6 +64,10 @@ class Plan(Value):
         checks.array("Plan", "slots", self.slots, (INT32,), R=None)
         checks.array("Plan", "overflow", self.overflow, (INT32,), E=len(self.groups))
         first_array(self)
+
+    def _facts(self) -> Facts:
+        (tokens, k), (rows,) = self.rows.shape, self.slots.shape
+        return {"T": tokens, "k": k, "E": len(self.groups), "R": rows, **footprint(self)}
 
 
 def check_groups(call: str, groups: Groups, name: str, x: Any) -> None:

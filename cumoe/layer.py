@@ -4,20 +4,21 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
 from . import checks
+from .display import Facts, Summarized
 from .experts import Experts
 from .formats import FP32, INT32
 from .interop import dlpack
 from .interop.dlpack import Array
 from .router import Router, as_tokens, choose
-from .values import Value, first_array, view
+from .values import Value, first_array, footprint, view
 from .verbs.boundary import twins
 from .verbs.outputs import result_type
 from .verbs.permutation import check_placement, check_rows
 from .verbs.replay import replayed_verb
 
 
-@dataclass(frozen=True, eq=False)
-class MoE(Value):
+@dataclass(frozen=True, eq=False, repr=False)
+class MoE(Value, Summarized):
     """A router and its experts: `layer(x)` maps `[..., H]` to `[..., H]`.
 
     Attributes:
@@ -69,9 +70,11 @@ class MoE(Value):
                 f"router has only {real} for them; it must cover all the experts of the model"
             )
 
-    def __repr__(self) -> str:
-        shared = "" if self.shared is None else f", shared={self.shared}"
-        return f"MoE({self.router}, {self.experts}{shared})"
+    def _facts(self) -> Facts:
+        """Those of the routed experts, but the memory is the whole layer's."""
+        routing = f"top {self.router.k} of {len(self.router)} by {self.router.score}"
+        shared = {} if self.shared is None else {"shared I": self.shared.up.shape[1]}
+        return {"routing": routing, **self.experts._facts(), **footprint(self), **shared}
 
     @replayed_verb
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:

@@ -8,6 +8,7 @@ from weakref import WeakSet
 import numpy as np
 
 from . import checks, packing, tiling
+from .display import Facts, Summarized
 from .formats import (
     ELEMENTS,
     FLOATS,
@@ -27,11 +28,11 @@ from .interop import dlpack
 from .interop.dlpack import Array
 from .interop.scopes import scope
 from .scaling import with_gemm_scales
-from .values import Value, common_array, map_arrays, on_gpu, view
+from .values import Value, common_array, footprint, map_arrays, on_gpu, view
 
 
-@dataclass(frozen=True, eq=False)
-class QArray(Value):
+@dataclass(frozen=True, eq=False, repr=False)
+class QArray(Value, Summarized):
     """An array `[..., N, K]` whose values are `(code - zero) * scale * outer_scale`.
 
     Attributes:
@@ -138,6 +139,7 @@ class QArray(Value):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """`[..., N, K]`, in values, however the codes are packed."""
         if self.tiled is not None:
             return (*self.data.shape[:-3], *self.tiled)
         *leading, width = self.data.shape
@@ -145,13 +147,14 @@ class QArray(Value):
 
     @property
     def ndim(self) -> int:
+        """The number of axes in `shape`."""
         return len(self.shape)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __repr__(self) -> str:
-        return f"QArray({list(self.shape)}, {self.format})"
+    def _facts(self) -> Facts:
+        return {"shape": list(self.shape), "format": self.format, **footprint(self, (self,))}
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(untiled(self)._fields)

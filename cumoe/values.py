@@ -1,5 +1,6 @@
 """Frozen records that hold arrays, all on one device, in whichever framework they came from."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
@@ -8,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from .display import Facts, in_bytes
 from .interop import dlpack
 from .interop.dlpack import Array
 from .interop.scopes import scope
@@ -63,6 +65,22 @@ def arrays(x: Any) -> Iterator[Array]:
             yield from arrays(part)
     elif dlpack.is_array(x):
         yield x
+
+
+def nbytes(x: Any) -> int:
+    """The memory of the arrays in `x`."""
+    return sum(dlpack.view(array).nbytes for array in arrays(x))
+
+
+def footprint(x: Any, weights: tuple[Any, ...] = ()) -> Facts:
+    """The memory and the device of `x`, and the bits that each element of `weights` takes."""
+    try:
+        size, device = nbytes(x), dlpack.device_of(first_array(x))
+    except TypeError:  # a JAX tracer has neither
+        return {}
+    count = sum(math.prod(w.shape) for w in weights)
+    bits = {"bits/weight": f"{8 * nbytes(weights) / count:.3g}"} if count else {}
+    return {**bits, "memory": in_bytes(size), "device": device_name(device)}
 
 
 def view(x: T) -> T:

@@ -15,7 +15,7 @@ import cumoe
 # A part of the package may import itself and those of later rows.
 LAYERS = [
     ["__main__"],
-    ["cli"],
+    ["cli", "plot"],
     ["__init__"],
     ["checkpoints"],
     ["layer"],
@@ -29,6 +29,7 @@ LAYERS = [
     ["scaling"],
     ["checks", "packing", "tiling", "values"],
     ["formats", "interop"],
+    ["display"],
 ]
 # The modules of `interop` that are above all of those, and the frameworks that they may import.
 ADAPTERS = {
