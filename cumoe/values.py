@@ -72,14 +72,20 @@ def nbytes(x: Any) -> int:
     return sum(dlpack.view(array).nbytes for array in arrays(x))
 
 
+def bits_per_weight(weights: tuple[Any, ...]) -> float:
+    """The mean over arrays or `QArray`s, scales included."""
+    count: int = sum(math.prod(w.shape) for w in weights)
+    return 8 * nbytes(weights) / count
+
+
 def footprint(x: Any, weights: tuple[Any, ...] = ()) -> Facts:
     """The memory and the device of `x`, and the bits that each element of `weights` takes."""
     try:
         size, device = nbytes(x), dlpack.device_of(first_array(x))
     except TypeError:  # a JAX tracer has neither
         return {}
-    count = sum(math.prod(w.shape) for w in weights)
-    bits = {"bits/weight": f"{8 * nbytes(weights) / count:.3g}"} if count else {}
+    has_weights = any(all(w.shape) for w in weights)
+    bits = {"bits/weight": f"{bits_per_weight(weights):.3g}"} if has_weights else {}
     return {**bits, "memory": in_bytes(size), "device": device_name(device)}
 
 

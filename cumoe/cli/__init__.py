@@ -3,11 +3,15 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal, NoReturn
 
 from .. import __version__
 from ..formats import PRESETS, Format
+from .bench import bench
+from .compare import compare
 from .info import info
+from .models import MODELS
 from .run import run
 
 
@@ -40,6 +44,65 @@ def _act_format(name: str) -> Format | Literal["checkpoint"] | None:
     if name.lower() == "checkpoint":
         return "checkpoint"
     return None if name.lower() == "none" else _format(name, "none", "checkpoint")
+
+
+def _format_or_none(name: str) -> Format | None:
+    return None if name.lower() == "none" else _format(name, "none")
+
+
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=compare)
+    add, batch = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("checkpoint", metavar="CHECKPOINT", help="an unquantized one's folder or Hugging Face name")
+    batch("--tokens", type=int, default=256, metavar="T", help="random tokens (default: 256)")
+    batch("--input", type=Path, metavar="FILE", help="your own tokens: floats [T, H] in a .npy")
+    add(
+        "--format",
+        type=_format,
+        nargs="+",
+        default=list(PRESETS.values()),
+        metavar="NAME",
+        help=f"the weights' formats (default: {' '.join(map(str.lower, PRESETS))})",
+    )
+    add(
+        "--act-format",
+        type=_format_or_none,
+        nargs="+",
+        default=[None],
+        metavar="NAME",
+        help="the activations' formats to pair each with, or none (default: none)",
+    )
+    _add_measuring(parser)
+
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=bench)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=f"a checkpoint, or the shape of: {', '.join(MODELS)}")
+    add(
+        "--tokens",
+        type=int,
+        nargs="+",
+        default=[1, 16, 64, 256, 1024, 4096],
+        metavar="T",
+        help="the batch sizes (default: 1 16 64 256 1024 4096)",
+    )
+    add("--format", type=_format, metavar="NAME", help="as in `cumoe run`")
+    add(
+        "--act-format",
+        type=_act_format,
+        default="checkpoint",
+        metavar="NAME",
+        help="as in `cumoe run`",
+    )
+    _add_measuring(parser)
+
+
+def _add_measuring(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--layer", type=int, metavar="N", help="a checkpoint's layer (default: its first MoE one)")
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if one is usable)")
+    add("--json", action="store_true", help="print the report as JSON")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -79,6 +142,8 @@ def _parser() -> argparse.ArgumentParser:
         "(default: as the checkpoint does; with --format, none)",
     )
     runner.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if one is usable)")
+    _add_compare(command("compare", "Give a layer's memory, output error and time in each format."))
+    _add_bench(command("bench", "Time a layer at several batch sizes, beside the measured floor."))
     command("info", "Say what is installed, what is missing and how to get it.").set_defaults(
         command=info
     )

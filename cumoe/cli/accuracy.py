@@ -25,21 +25,27 @@ NVFP4_BOUND = 0.22
 
 def check_output(moe: MoE, x: Array, y: Array) -> Array:
     """Compare `y` with the same weights in float32. Returns that reference, for the sample."""
-    if not np.isfinite(y.astype(FP32)).all():
-        raise ValueError("run: the output holds a NaN or an infinity; check the weights for any")
+    check_finite("run", y)
     shared = None if moe.shared is None else _exact(moe.shared)
-    sample = _sample(len(x))
-    want = replace(moe, experts=_exact(moe.experts), shared=shared)(x[sample].astype(FP32))
+    rows = sample(len(x))
+    want = replace(moe, experts=_exact(moe.experts), shared=shared)(x[rows].astype(FP32))
     formats = (experts.act_format for experts in (moe.experts, moe.shared) if experts is not None)
     bound = max(map(_bound, formats))
-    _check("Error", y[sample], want, bound, f"the float32 reference on {len(sample)} tokens")
+    _check("Error", y[rows], want, bound, f"the float32 reference on {len(rows)} tokens")
     return want
 
 
 def check_weights(unquantized: MoE, format: Format, x: Array, reference: Array) -> None:
     """Compare the `reference` of weights in `format` with that of the weights as they were."""
-    want = unquantized(x[_sample(len(x))].astype(FP32))
+    want = unquantized(x[sample(len(x))].astype(FP32))
     _check("Loss", reference, want, _bound(format), f"the weights before {format}")
+
+
+def check_finite(command: str, y: Array) -> None:
+    if not np.isfinite(y.astype(FP32)).all():
+        raise ValueError(
+            f"{command}: the output holds a NaN or an infinity; check the weights for any"
+        )
 
 
 def _bound(format: Format | None) -> float:
@@ -60,14 +66,18 @@ def _exact(experts: Experts) -> Experts:
     )
 
 
-def _sample(tokens: int) -> Array:
-    return np.linspace(0, tokens - 1, min(tokens, CHECKED_TOKENS)).round().astype(int)
+def sample(tokens: int, most: int = CHECKED_TOKENS) -> Array:
+    return np.linspace(0, tokens - 1, min(tokens, most)).round().astype(int)
+
+
+def relative_error(got: Array, want: Array) -> float:
+    want = want.astype(np.float64)
+    distance = np.linalg.norm(got.astype(np.float64) - want)
+    return float(distance and distance / np.linalg.norm(want))
 
 
 def _check(label: str, got: Array, want: Array, bound: float, against: str) -> None:
-    want = want.astype(np.float64)
-    distance = np.linalg.norm(got.astype(np.float64) - want)
-    error = distance and distance / np.linalg.norm(want)
+    error = relative_error(got, want)
     say(label, f"{error:.4f} against {against}; bound {bound}")
     if not error <= bound:
         raise ValueError(f"run: the {label.lower()}, {error:.4f}, is over the bound of {bound}")

@@ -81,6 +81,13 @@ def _install_numba() -> str:
     return f'pip install "numba-cuda[cu{13 if version("cupy-cuda13x") else 12}]>=0.30.4,<0.31"'
 
 
+def choose(device: str | None) -> tuple[str, list[str]]:
+    """`device` or else the best there is, and lines that describe it and say why it is no GPU."""
+    problems = [] if device else gpu_problems()
+    device = device or ("cpu" if problems else "cuda")
+    return device, [describe(device), *(f"No GPU: {problem}" for problem in problems[:1])]
+
+
 def describe(device: str) -> str:
     """A line on "cpu", "cuda" or "cuda:N"."""
     index = check_device(device)

@@ -7,12 +7,13 @@ import numpy as np
 
 from .. import checks
 from ..checkpoints import load, moe_layers
-from ..formats import BF16, FP8_BLOCK, FP8_GROUP, FP16, FP32, Format
+from ..formats import FP8_BLOCK, FP8_GROUP, Format
 from ..interop.dlpack import Array
 from ..layer import MoE
 from ..qarray import storage
 from ..values import check_device, move
 from . import accuracy, demo, machine
+from .models import random_tokens
 from .report import say
 from .timing import measure
 
@@ -44,9 +45,7 @@ def run(
         moe = load(checkpoint, layer, device=device, format=format, act_format=act_format)
         unquantized = partial(load, checkpoint, layer)
     _say_layer(name, moe)
-    hidden = moe.experts.up.shape[2]
-    dtype = FP16 if moe.router.weight.dtype == FP16 else BF16
-    x = move(np.random.default_rng(0).standard_normal((tokens, hidden), FP32).astype(dtype), device)
+    x = random_tokens(moe, tokens, device)
 
     with np.errstate(all="ignore"):  # check_output reports a NaN
         result = measure(moe, x)
@@ -61,9 +60,8 @@ def run(
 
 
 def _choose_device(device: str | None) -> str:
-    problems = [] if device else machine.gpu_problems()
-    device = device or ("cpu" if problems else "cuda")
-    say("Device", machine.describe(device), *(f"No GPU: {problem}" for problem in problems[:1]))
+    device, lines = machine.choose(device)
+    say("Device", *lines)
     return device
 
 

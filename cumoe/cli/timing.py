@@ -2,15 +2,20 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from ..formats import FP32
 from ..interop import dlpack
 from ..interop.dlpack import Array
 from ..interop.scopes import scope
-from ..values import on_gpu
+from ..values import Value, first_array, on_gpu
 
 REPLAYS = 20
+
+FLUSH_BYTES = 2**28
+"""Five times the L2 cache of an H100."""
 
 
 class Measurement(NamedTuple):
@@ -20,20 +25,42 @@ class Measurement(NamedTuple):
     method: str
 
 
-def measure(layer: Callable[[Array], Array], x: Array) -> Measurement:
-    """Time `layer(x)` on the device of `x`."""
+def measure(layer: Callable[[Array], Array], x: Array, *, cold: bool = False) -> Measurement:
+    """Time `layer(x)` on the device of `x`. If `cold`, a GPU's cache holds nothing of either."""
     if on_gpu(x):
-        with scope(x):
-            return _replay(layer, x)
+        with scope(first_array(x)):
+            return _replay(layer, x, cold)
     start = time.perf_counter()
     output = layer(x)
     return Measurement(output, ["none: cumoe.reference"], time.perf_counter() - start, "one call")
 
 
-def _replay(layer: Callable[[Array], Array], x: Array) -> Measurement:
+def compile_together(layer: Value, calls: Iterable[Callable[[], object]]) -> None:
+    """Compile the calls' CUDA kernels side by side, for the GPU of `layer` if it is on one."""
+    if not on_gpu(layer):
+        return
+    from ..runtime import device, launch
+    from ..runtime.compile import CudaKernel
+
+    with launch.trace(dry_run=True) as launches:
+        for call in calls:
+            call()
+    like = first_array(layer)
+
+    def load(kernel: CudaKernel) -> None:
+        with scope(like):
+            kernel.load(device.architecture(device.current()))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(load, {x.kernel for x in launches if isinstance(x.kernel, CudaKernel)}))
+
+
+def _replay(layer: Callable[[Array], Array], x: Array, cold: bool) -> Measurement:
     from ..runtime.launch import trace
 
-    cuda = dlpack.import_cupy().cuda
+    cupy = dlpack.import_cupy()
+    cuda = cupy.cuda
+    flush = cupy.ones(FLUSH_BYTES // FP32.itemsize, FP32) if cold else None
     with trace() as kernels:
         layer(x)  # compiles
     cuda.Device().synchronize()
@@ -43,11 +70,14 @@ def _replay(layer: Callable[[Array], Array], x: Array) -> Measurement:
             output = layer(x)
         finally:
             graph = stream.end_capture()
-        events = [cuda.Event() for _ in range(REPLAYS + 1)]
-        for event in events:
+        spans = [(cuda.Event(), cuda.Event()) for _ in range(REPLAYS + 1)]
+        for start, stop in spans:
+            if flush is not None:
+                flush.sum()  # A write would leave dirty lines for the layer to evict.
+            start.record(stream)
             graph.launch(stream)
-            event.record(stream)
+            stop.record(stream)
         stream.synchronize()
-    milliseconds = statistics.median(map(cuda.get_elapsed_time, events[:-1], events[1:]))
-    method = f"the median of {REPLAYS} graph replays"
+    milliseconds = statistics.median(cuda.get_elapsed_time(*span) for span in spans[1:])
+    method = f"the median of {REPLAYS} graph replays{', each from a cold cache' if cold else ''}"
     return Measurement(output, [str(kernel) for kernel in kernels], milliseconds / 1e3, method)

@@ -1,0 +1,95 @@
+"""The shapes of published models' layers, and random weights and tokens for them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..experts import Experts
+from ..formats import BF16, FP8_BLOCK, FP8_GROUP, FP16, FP32, MXFP4, Format
+from ..interop.dlpack import Array
+from ..layer import MoE
+from ..qarray import Operand
+from ..router import Router
+from ..values import move
+from ..verbs import quantize
+
+_CYCLE = 1_000_003
+"""Drawing every weight would take a minute, so this many repeat. A prime makes all rows differ."""
+
+
+class Model(NamedTuple):
+    """A layer of SwiGLU experts.
+
+    Attributes:
+        local: How many of the experts one GPU holds, if not all.
+        routing: The keywords of `Router`. A sigmoid comes with a bias.
+        format, act_format: Those that it was published in.
+    """
+
+    experts: int
+    k: int
+    hidden: int
+    inner: int
+    local: int | None = None
+    shared: bool = False
+    routing: Mapping[str, Any] = {}
+    format: Format | None = None
+    act_format: Format | None = None
+
+    def for_numpy(self) -> "Model":
+        """With an eighth of H and I, since NumPy would take minutes over the full size."""
+        return self._replace(hidden=self.hidden // 8, inner=self.inner // 8)
+
+
+MODELS = {
+    "deepseek-v3": Model(
+        experts=256,
+        k=8,
+        hidden=7168,
+        inner=2048,
+        local=32,
+        routing={"score": "sigmoid", "n_groups": 8, "top_groups": 4, "scale": 2.5},
+        format=FP8_BLOCK,
+        act_format=FP8_GROUP,
+    ),
+    "gpt-oss-20b": Model(experts=32, k=4, hidden=2880, inner=2880, format=MXFP4),
+    "granite-1b": Model(experts=32, k=8, hidden=1024, inner=512),
+    "mixtral-8x7b": Model(experts=8, k=2, hidden=4096, inner=14336),
+    "qwen3-30b": Model(experts=128, k=8, hidden=2048, inner=768),
+    "qwen3-235b": Model(experts=128, k=8, hidden=4096, inner=1536),
+}
+
+
+def random_layer(model: Model, device: str) -> MoE:
+    """The layer, with the same BF16 weights each time, quantized if the model has a format."""
+    rng, hidden, inner = np.random.default_rng(0), model.hidden, model.inner
+
+    def weights(*shape: int) -> Operand:
+        cycle = rng.normal(0, shape[-1] ** -0.5, _CYCLE).astype(BF16)
+        stack = move(np.resize(cycle, shape), device)
+        return stack if model.format is None else quantize(stack, model.format)
+
+    def experts(count: int) -> Experts:
+        gate, up = weights(count, inner, hidden), weights(count, inner, hidden)
+        return Experts(gate, up, weights(count, hidden, inner), act_format=model.act_format)
+
+    scorer = rng.normal(0, hidden**-0.5, (model.experts, hidden)).astype(BF16)
+    biased = model.routing.get("score") == "sigmoid"
+    bias = rng.normal(0, 0.02, model.experts).astype(FP32) if biased else None
+    return MoE(
+        Router(scorer, model.k, bias=bias, **model.routing).to(device),
+        experts(model.local or model.experts),
+        shared=experts(1) if model.shared else None,
+    )
+
+
+def token_type(moe: MoE) -> np.dtype[Any]:
+    """The 16-bit type that the layer was saved for."""
+    return FP16 if moe.router.weight.dtype == FP16 else BF16
+
+
+def random_tokens(moe: MoE, count: int, device: str) -> Array:
+    """`[count, H]`, normal, and the same each time."""
+    x = np.random.default_rng(0).standard_normal((count, moe.experts.up.shape[2]), FP32)
+    return move(x.astype(token_type(moe)), device)

@@ -1,0 +1,178 @@
+"""Pictures of a layer's routing, error and speed. It needs matplotlib: the `plot` extra.
+
+Each function draws on `ax`, or else on a new figure, and returns the axes. Values may be on any
+device; what is drawn is copied to the host, which waits for a GPU.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from matplotlib import pyplot
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+
+from . import checks
+from .experts import Experts, matrices
+from .formats import FP32, PRESETS, Format
+from .groups import Plan
+from .interop.scopes import scope
+from .qarray import QArray
+from .values import first_array, view
+from .verbs import dequantize, quantize
+
+__all__ = ["errors", "layout", "load", "times"]
+
+_MARKERS = "os^vD"
+
+
+def load(plan: Plan, *, ax: Axes | None = None) -> Axes:
+    """A bar for each expert: its rows, `plan.groups.counts` `[E]`, and any slots that it dropped."""
+    checks.instance("plot.load", "plan", plan, Plan)
+    plan = plan.to("cpu")
+    counts, experts = plan.groups.counts, np.arange(len(plan.groups))
+    ax = _axes(ax, "Load on each expert", "expert", "tokens")
+    ax.bar(experts, counts, label="rows")
+    if (over := plan.overflow > 0).any():
+        ax.bar(experts[over], plan.overflow[over], bottom=counts[over], color="C3", label="dropped")
+    ax.axhline((counts + plan.overflow).mean(), color="0.3", linestyle="--", label="even share")
+    ax.set_ylim(0, 1.05 * max((counts + plan.overflow).max(), 1))
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    _legend(ax, *ax.get_legend_handles_labels())
+    return ax
+
+
+def layout(plan: Plan, *, ax: Axes | None = None) -> Axes:
+    """Which of a plan's `R` rows each expert has, from `plan.groups` `[E]`. Dead rows are grey."""
+    checks.instance("plot.layout", "plan", plan, Plan)
+    groups, total = plan.groups.to("cpu"), plan.slots.shape[0]
+    live = int(groups.counts.sum())
+    ax = _axes(ax, f"Row layout: {live:,} of {total:,} rows are live", "row", "expert")
+    ax.barh(np.arange(len(groups)), groups.counts, left=groups.starts, label="live")
+    ends, starts = np.append(0, groups.starts + groups.counts), np.append(groups.starts, total)
+    if gaps := [(end, start - end) for end, start in zip(ends, starts, strict=True) if start > end]:
+        ax.broken_barh(gaps, (-0.5, len(groups)), color="0.85", lw=0, zorder=0, label="dead")
+    ax.set(xlim=(0, max(total, 1)), ylim=(len(groups) - 0.5, -0.5))
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    _legend(ax, *ax.get_legend_handles_labels())
+    return ax
+
+
+def errors(
+    experts: Experts, formats: Iterable[Format] | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """A line for each format, of the error `[E]` that it gives each expert's weights.
+
+    That is `norm(quantized - weights) / norm(weights)`, over gate, up and down together. Weights
+    that are quantized already count as the values that they hold.
+
+    Args:
+        formats: By default, all the presets.
+    """
+    checks.instance("plot.errors", "experts", experts, Experts)
+    if isinstance(formats, Format | str):
+        raise TypeError(f"plot.errors: formats is {formats}, but must be a list of cumoe.Format")
+    formats = list(PRESETS.values() if formats is None else formats)
+    checks.integer("plot.errors", "the number of formats", len(formats), 1)
+    for format in formats:
+        checks.instance("plot.errors", "a format", format, Format)
+    with scope(first_array(experts)):
+        table = np.array([_errors(view(experts), e, formats) for e in range(len(experts))])
+
+    ax = _axes(ax, "Quantization error of each expert", "expert", "relative error of the weights")
+    lines = [
+        ax.plot(column, marker=_MARKERS[index % len(_MARKERS)], markersize=3, linewidth=1)[0]
+        for index, column in enumerate(table.T)
+    ]
+    if (table > 0).all():  # a format that loses nothing has no place on a logarithmic axis
+        _logarithmic(ax)
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    worst_first = np.argsort(-table.mean(0), kind="stable")
+    _legend(ax, [lines[i] for i in worst_first], [str(formats[i]) for i in worst_first])
+    return ax
+
+
+def times(
+    lines: Mapping[str, Mapping[int, float]],
+    floor: Mapping[int, float] | None = None,
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """Time against tokens, on logarithmic axes. The first line is drawn on top.
+
+    Args:
+        lines: For each name, the microseconds at each number of tokens.
+        floor: The same for the floor, such as the `floor_us` of `cumoe bench --json`.
+    """
+    if not (isinstance(lines, Mapping) and lines):
+        raise TypeError("plot.times: lines must be {name: {tokens: microseconds}}, and not empty")
+    series = [(str(name), _points(str(name), points)) for name, points in lines.items()]
+    if floor is not None:
+        series.append(("floor", _points("floor", floor)))
+
+    ax = _axes(ax, "Time against tokens", "tokens", "microseconds")
+    drawn = [ax.plot(*zip(*points, strict=True), "o-", markersize=4)[0] for _, points in series]
+    drawn[0].set(linewidth=2.2, zorder=3)
+    if floor is not None:
+        drawn[-1].set(color="0.3", linestyle="--", marker="_")
+    sizes = sorted({size for _, points in series for size, _ in points})
+    ax.set_xscale("log")
+    ax.set_xticks(sizes, map(str, sizes))
+    ax.set_xticks([], minor=True)
+    _logarithmic(ax)
+    _legend(ax, drawn, [name for name, _ in series])
+    return ax
+
+
+def _errors(experts: Experts, expert: int, formats: Sequence[Format]) -> list[float]:
+    """One expert's error in each format."""
+    parts = (w[expert] for w in matrices(experts))
+    weights = [dequantize(w) if isinstance(w, QArray) else w.astype(FP32) for w in parts]
+    energy = sum(float((w * w).sum()) for w in weights)
+    if not np.isfinite(energy):
+        raise ValueError(f"plot.errors: the weights of expert {expert} hold a NaN or an infinity")
+
+    def error(format: Format) -> float:
+        noise = sum(float(((dequantize(quantize(w, format)) - w) ** 2).sum()) for w in weights)
+        return float(noise and np.sqrt(noise / energy))
+
+    return list(map(error, formats))
+
+
+def _points(name: str, points: Mapping[int, float]) -> list[tuple[int, float]]:
+    if not (isinstance(points, Mapping) and points):
+        raise TypeError(f"plot.times: {name!r} must be {{tokens: microseconds}}, and not empty")
+    return sorted(
+        (
+            checks.integer("plot.times", f"a number of tokens of {name!r}", tokens, 1),
+            checks.positive("plot.times", f"a time of {name!r}", time),
+        )
+        for tokens, time in points.items()
+    )
+
+
+def _axes(ax: Axes | None, title: str, x: str, y: str) -> Axes:
+    if ax is None:
+        _, ax = pyplot.subplots(figsize=(8, 4), layout="constrained")
+    ax.set(title=title, xlabel=x, ylabel=y)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _logarithmic(ax: Axes) -> None:
+    """Make y logarithmic, with plain numbers at 1, 2 and 5 times the powers of ten."""
+    ax.set_yscale("log")
+    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    ax.yaxis.set_major_formatter("{x:,.10g}")
+    ax.yaxis.set_minor_formatter(NullFormatter())
+    ax.grid(color="0.92")
+
+
+def _legend(ax: Axes, artists: Sequence[Artist], labels: Sequence[str]) -> None:
+    """Beside the picture. The labels are shown as they are, not read as TeX."""
+    blanks = [" "] * len(labels)
+    legend = ax.legend(artists, blanks, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False, usetex=False)
