@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --editable
 # With no NVIDIA driver, `make run` is spared the gigabyte of CUDA packages.
 HAS_DRIVER := $(shell $(PYTHON) -c "import ctypes; print(ctypes.CDLL('libcuda.so.1'))" 2>/dev/null)
 
-.PHONY: run test lint clean
+.PHONY: run test notebooks lint clean
 
 run: $(VENV)/has-$(if $(HAS_DRIVER),gpu,core)
 	$(BIN)/python -m cumoe run $(ARGS)
@@ -21,6 +21,10 @@ run: $(VENV)/has-$(if $(HAS_DRIVER),gpu,core)
 # The kernels are compiled with no GPU too, so the tests always need the CUDA packages.
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+# The results go to build/notebooks. ARGS="--into notebooks" replaces the committed outputs.
+notebooks: $(VENV)/has-notebooks $(if $(HAS_DRIVER),$(VENV)/has-gpu)
+	$(BIN)/python notebooks/run.py $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -32,6 +36,7 @@ clean:
 
 EXTRAS_gpu := [$(CUDA)]
 EXTRAS_test := [$(CUDA),test]
+EXTRAS_notebooks := [notebooks,torch,jax]
 EXTRAS_lint := [lint]
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip

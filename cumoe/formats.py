@@ -72,7 +72,8 @@ class Format(Summarized):
         return 4 if self.element in ("int4", "e2m1") else 8
 
     def __str__(self) -> str:
-        spelled = f"Format(element={self.element!r}, block={self.block}, scale={self.scale!r})"
+        scale = "" if self.scale == "float32" else f", {self.scale!r}"
+        spelled = f"Format({self.element!r}, {self.block}{scale})"
         return next((name for name, preset in PRESETS.items() if preset == self), spelled)
 
     def _facts(self) -> Facts:

@@ -27,7 +27,7 @@ _MARKERS = "os^vD"
 
 
 def load(plan: Plan, *, ax: Axes | None = None) -> Axes:
-    """A bar for each expert: its rows, `plan.groups.counts` `[E]`, and any slots that it dropped."""
+    """A bar for each expert: its rows, `plan.groups.counts` `[E]`, and any dropped slots."""
     checks.instance("plot.load", "plan", plan, Plan)
     plan = plan.to("cpu")
     counts, experts = plan.groups.counts, np.arange(len(plan.groups))
@@ -116,7 +116,7 @@ def times(
     drawn = [ax.plot(*zip(*points, strict=True), "o-", markersize=4)[0] for _, points in series]
     drawn[0].set(linewidth=2.2, zorder=3)
     if floor is not None:
-        drawn[-1].set(color="0.3", linestyle="--", marker="_")
+        drawn[-1].set(color="0.3", linestyle="--", markersize=2)
     sizes = sorted({size for _, points in series for size, _ in points})
     ax.set_xscale("log")
     ax.set_xticks(sizes, map(str, sizes))

@@ -1,5 +1,6 @@
 """Every Python example in the README and the docs runs, on its own."""
 
+import json
 import re
 
 import pytest
@@ -38,3 +39,12 @@ def test_example_runs_and_its_assertions_hold(code, device, request):
 def test_the_api_page_covers_every_public_name():
     text = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in cumoe.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_is_saved_as_it_ran_and_says_on_what(path):
+    cells = [cell for cell in json.loads(path.read_text("utf-8"))["cells"] if "outputs" in cell]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert re.search(r"CPU, with NumPy|cuda:\d", str(outputs[0]))
+    assert [output for output in outputs if output["output_type"] == "error"] == []

@@ -102,7 +102,9 @@ class Tensors:
         spans = [entry.span for entry in self._entries.values()]
         self._files.prefetch(spans)
         total = sum(span.size for span in spans)
-        self._bar = tqdm(desc="Reading", total=total, unit="B", unit_scale=True, delay=1)
+        self._bar = tqdm(
+            desc="Reading", total=total, unit="B", unit_scale=True, delay=1, leave=False
+        )
         with self._bar:
             yield
         # A tensor left over would be a bias or a scale missing from the result, unless it is a
