@@ -26,24 +26,27 @@ V = TypeVar("V", bound=Value)
 
 
 def route(logits: Array, k: int, **options: Any) -> tuple[Array, Array]:
-    """`cumoe.route`: each token's `k` experts and their weights."""
+    """`cumoe.route`: each token's experts and their weights, `[T, k]` twice, from `[T, E]`."""
     ids, weights = stage(cumoe.route, logits, k, **options)
     return ids, weights
 
 
 def quantize(x: Array, format: cumoe.Format, **options: Any) -> QArray:
-    """`cumoe.quantize`: `x` as codes and scales."""
+    """`cumoe.quantize`: `x`, `[..., N, K]`, as codes and scales."""
     q: QArray = stage(cumoe.quantize, x, format, **options)
     return q
 
 
 def matmul(a: Operand, w: Operand, groups: cumoe.Groups | None = None, **options: Any) -> Array:
-    """`cumoe.matmul`: `a @ w.T`, dense, batched or grouped. Rows in no group hold garbage."""
+    """`cumoe.matmul`: `a @ w.T`, dense, batched or grouped. Rows in no group hold garbage.
+
+    `a` is `[..., M, K]` and `w` is `[..., N, K]`, or with groups `[R, K]` and `[E, N, K]`.
+    """
     return stage(cumoe.matmul, a, w, groups, **options)
 
 
 def moe(x: Operand, experts: cumoe.Experts, ids: Array, weights: Array, **options: Any) -> Array:
-    """`cumoe.moe`: the weighted sum of each token's experts."""
+    """`cumoe.moe`: each token's weighted sum, `[T, H]`, from `[T, H]` and `[T, k]` twice."""
     return stage(cumoe.moe, x, experts, ids, weights, **options)
 
 
@@ -108,8 +111,8 @@ def build(kind: type[V], *args: Any, **kwargs: Any) -> V:
 def packed(q: QArray) -> QArray:
     """`q.packed()` in JAX arrays, for the verbs of this module only. Call it outside `jit`.
 
-    On a GPU, a weight that is not packed has its scales, and perhaps its codes, laid out anew on
-    each call. On the CPU this does nothing.
+    On a GPU, a weight `[..., N, K]` that is not packed has its scales, and perhaps its codes, laid
+    out anew on each call. On the CPU this does nothing.
     """
     checks.instance("packed", "q", q, QArray)
     leaves = jax.tree.leaves(q)

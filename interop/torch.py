@@ -88,7 +88,7 @@ class MoE(_Layer):
 class Experts(_Layer):
     """A `cumoe.Experts` as a module, for a model with a router of its own.
 
-    The keywords are those of `cumoe.moe`.
+    The keywords are those of `cumoe.moe`, whose `expert_map` is `[all experts]`.
     """
 
     def __init__(

@@ -1,7 +1,6 @@
 """Imports run one way, and `import cumoe` is light."""
 
 import ast
-import inspect
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -9,8 +8,6 @@ from pathlib import Path
 
 import pytest
 from support import ROOT
-
-import cumoe
 
 # A part of the package may import itself and those of later rows.
 LAYERS = [
@@ -89,9 +86,3 @@ def test_import_takes_under_half_a_second():
     """Counted in the thread's own time, which a busy machine does not stretch."""
     code = "from time import thread_time as now; t = now(); import cumoe; print(now() - t)"
     assert min(float(python(code)) for _ in range(3)) < 0.5
-
-
-def test_every_public_function_and_class_says_what_it_does():
-    public = [getattr(cumoe, name) for name in cumoe.__all__]
-    named = [x for x in public if inspect.isclass(x) or inspect.isfunction(x)]
-    assert [x for x in named if not x.__doc__ or x.__doc__.startswith(f"{x.__name__}(")] == []

@@ -79,7 +79,10 @@ def from_shuffled_gptq(
 
 @verb
 def to_shuffled_gptq(qweight: Array, q_perm: Array | None = None, *, bits: int) -> Array:
-    """What `gptq_shuffle(qweight, q_perm, bits)` leaves in `qweight`, as a new array."""
+    """What `gptq_shuffle(qweight, q_perm, bits)` leaves in `qweight`, as a new array.
+
+    `qweight` and the result are `[..., K * bits / 32, N]`, and `q_perm` is `[..., K]`.
+    """
     call = "to_shuffled_gptq"
     bits = check_bits(call, bits)
     columns = _columns(call, qweight, bits)

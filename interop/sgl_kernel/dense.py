@@ -38,7 +38,10 @@ def int8_scaled_mm(
     out_dtype: Any,
     bias: Array | None = None,
 ) -> Array:
-    """`mat_a @ mat_b + bias` on int8 codes, with a scale for each row of A and column of B."""
+    """`mat_a @ mat_b + bias` on int8 codes, with a scale for each row of A and column of B.
+
+    `mat_a` is `[M, K]`, `mat_b` is `[K, N]`, `bias` is `[N]` and the result is `[M, N]`.
+    """
     a, w = _by_row("int8_scaled_mm", mat_a, mat_b, scales_a, scales_b, (INT8,), INT8_ROW)
     return matmul(a, w, bias=bias, dtype=checks.dtype("int8_scaled_mm", out_dtype))
 
@@ -52,7 +55,10 @@ def fp8_scaled_mm(
     out_dtype: Any,
     bias: Array | None = None,
 ) -> Array:
-    """`mat_a @ mat_b + bias` on E4M3 codes, with a scale for each row of A and column of B."""
+    """`mat_a @ mat_b + bias` on E4M3 codes, with a scale for each row of A and column of B.
+
+    `mat_a` is `[M, K]`, `mat_b` is `[K, N]`, `bias` is `[N]` and the result is `[M, N]`.
+    """
     a, w = _by_row("fp8_scaled_mm", mat_a, mat_b, scales_a, scales_b, FP8, FP8_ROW)
     return matmul(a, w, bias=bias, dtype=checks.dtype("fp8_scaled_mm", out_dtype))
 
@@ -91,14 +97,14 @@ def bmm_fp8(
 @returns("output")
 @verb
 def dsv3_fused_a_gemm(mat_a: Array, mat_b: Array, output: Array | None = None) -> Array:
-    """`mat_a @ mat_b` on 16-bit floats."""
+    """`mat_a @ mat_b` on 16-bit floats: `[M, N]`, from `[M, K]` and `[K, N]`."""
     _check_pair("dsv3_fused_a_gemm", mat_a, mat_b, HALVES)
     return matmul(mat_a, transposed(mat_b), out=output)
 
 
 @verb
 def dsv3_router_gemm(hidden_states: Array, router_weights: Array, out_dtype: Any = BF16) -> Array:
-    """`hidden_states @ router_weights.T` on 16-bit floats."""
+    """`hidden_states @ router_weights.T` on 16-bit floats: `[M, N]`, from `[M, K]` and `[N, K]`."""
     call = "dsv3_router_gemm"
     hidden = checks.array(call, "hidden_states", hidden_states, HALVES, M=None, K=None).shape[1]
     checks.array(call, "router_weights", router_weights, HALVES, N=None, K=hidden)

@@ -42,7 +42,10 @@ def gptq_gemm(
 
 
 def gptq_shuffle(q_weight: Array, q_perm: Array | None, bit: int) -> None:
-    """In place, sort the columns of GPTQ weights by `q_perm` and interleave each word's codes."""
+    """In place, sort the columns of GPTQ weights by `q_perm` and interleave each word's codes.
+
+    `q_weight` is `[K * bit / 32, N]`, and `q_perm` is `[K]`.
+    """
     _shuffle(q_weight, optional(q_perm), bit)
 
 

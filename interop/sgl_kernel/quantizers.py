@@ -23,7 +23,10 @@ _LEAST_V1_UE8M0 = 1e-10
 def sgl_per_tensor_quant_fp8(
     input: Array, output_q: Array, output_s: Array, is_static: bool
 ) -> None:
-    """E4M3 codes by the one scale in `output_s`. Unless static, it first rises to fit `input`."""
+    """E4M3 codes by the one scale in `output_s`. Unless static, it first rises to fit `input`.
+
+    `input` and `output_q` are `[..., H]`.
+    """
     call = "sgl_per_tensor_quant_fp8"
     check_part(call, "output_q", output_q, result_shape(call, "input", input, 1, False), FP8)
     scale = flat_rows(call, "output_s", output_s, (FP32,), 1, 1)

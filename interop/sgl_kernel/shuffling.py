@@ -14,7 +14,10 @@ from ..dropin.rows import gather, row_numbers
 def shuffle_rows(
     input_tensor: Array, dst2src_map: Array, output_tensor_shape: Sequence[int]
 ) -> Array:
-    """`input_tensor[dst2src_map]`, bit for bit. An index of no row leaves its row unwritten."""
+    """`input_tensor[dst2src_map]`, bit for bit. An index of no row leaves its row unwritten.
+
+    The input is `[T, H]`, the map `[R]` and the result `[R, H]`.
+    """
     call, x = "shuffle_rows", input_tensor
     count, width = any_array(call, "input_tensor", x, T=None, H=None).shape
     shape = len(checks.array(call, "dst2src_map", dst2src_map, INDICES, R=None)), width

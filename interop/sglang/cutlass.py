@@ -37,7 +37,10 @@ _SWIGLU_SETTINGS = {
 
 @dataclass
 class FlashInferCutlassMoeQuantInfo:
-    """Weights for `cutlass_fused_moe` in the `quant_type` "bf16", "fp8" or "fp4"."""
+    """Weights for `cutlass_fused_moe` in the `quant_type` "bf16", "fp8" or "fp4".
+
+    Unpacked, they are `[E, 2I, H]`, or `[E, I, H]` with no gate, and `[E, H, I]`.
+    """
 
     quant_type: str
     w13_weight: Array
@@ -53,7 +56,10 @@ class FlashInferCutlassMoeQuantInfo:
 
 @dataclass
 class FlashInferCutlassMxfp4MoeQuantInfo:
-    """MXFP4 weights for `cutlass_fused_moe`, from cumoe's own `interleave_moe_*` functions."""
+    """MXFP4 weights for `cutlass_fused_moe`, from cumoe's own `interleave_moe_*` functions.
+
+    Unpacked, they are `[E, 2I, H]` and `[E, H, I]`. The biases are `[E, 2I]` and `[E, H]`.
+    """
 
     w13_weight: Array
     w2_weight: Array
@@ -74,7 +80,7 @@ class FlashInferCutlassMxfp4MoeQuantInfo:
 def fused_experts_none_to_flashinfer_cutlass(
     dispatch_output: Any, quant_info: FlashInferCutlassMoeQuantInfo, runner_config: Any
 ) -> CombineInput:
-    """`cutlass_fused_moe`, from SGLang's records. "fp4" never applies the routed factor."""
+    """`cutlass_fused_moe`, `[T, H]`, from SGLang's records. "fp4" applies no routed factor."""
     call = "fused_experts_none_to_flashinfer_cutlass"
     return _run(call, dispatch_output, quant_info, runner_config, None)
 
@@ -82,7 +88,7 @@ def fused_experts_none_to_flashinfer_cutlass(
 def fused_experts_flashinfer_to_flashinfer_cutlass(
     dispatch_output: Any, quant_info: FlashInferCutlassMoeQuantInfo, runner_config: Any
 ) -> CombineInput:
-    """`fused_experts_none_to_flashinfer_cutlass`, into `dispatch_output.moe_output`."""
+    """`fused_experts_none_to_flashinfer_cutlass`, into `dispatch_output.moe_output`, `[T, H]`."""
     call = "fused_experts_flashinfer_to_flashinfer_cutlass"
     return _run(call, dispatch_output, quant_info, runner_config, dispatch_output.moe_output)
 
@@ -90,7 +96,7 @@ def fused_experts_flashinfer_to_flashinfer_cutlass(
 def fused_experts_none_to_flashinfer_mxfp4(
     dispatch_output: Any, quant_info: FlashInferCutlassMxfp4MoeQuantInfo, runner_config: Any
 ) -> CombineInput:
-    """SwiGLU experts on MXFP4 weights, in BF16. The routed factor is not applied."""
+    """SwiGLU experts on MXFP4 weights: `[T, H]`, in BF16. The routed factor is not applied."""
     call, info = "fused_experts_none_to_flashinfer_mxfp4", quant_info
     check_record(call, info, FlashInferCutlassMxfp4MoeQuantInfo)
     settled = (name for name, field in _SWIGLU_SETTINGS.items() if getattr(info, field) is not None)

@@ -24,7 +24,7 @@ from .runners import (
 
 @dataclass
 class MarlinMoeQuantInfo:
-    """The weights of `fused_marlin_moe`."""
+    """The weights of `fused_marlin_moe`: Marlin's packing of `[E, 2I, H]` and `[E, H, I]`."""
 
     w13_qweight: Array
     w2_qweight: Array
@@ -43,7 +43,7 @@ class MarlinMoeQuantInfo:
 
 @dataclass
 class MarlinRunnerInput:
-    """Tokens and their routing."""
+    """Tokens, `[T, H]`, their weights and ids, `[T, k]`, and their logits, `[T, E]`."""
 
     hidden_states: Array
     topk_weights: Array
@@ -53,7 +53,7 @@ class MarlinRunnerInput:
 
 @dataclass
 class MarlinRunnerOutput:
-    """The layer's output."""
+    """The layer's output, `[T, H]`."""
 
     hidden_states: Array
 
@@ -109,7 +109,7 @@ def fused_marlin_moe(
 def fused_experts_none_to_marlin(
     dispatch_output: Any, quant_info: MarlinMoeQuantInfo, runner_config: Any
 ) -> CombineInput:
-    """`fused_marlin_moe`, from SGLang's records."""
+    """`fused_marlin_moe`, from SGLang's records: `[T, H]` to `[T, H]`."""
     call = "fused_experts_none_to_marlin"
     check_record(call, quant_info, MarlinMoeQuantInfo)
     check_config(call, runner_config)

@@ -25,7 +25,10 @@ def deepep_post_reorder_triton_kernel(
     *,
     programs: int | None = None,
 ) -> None:
-    """The sum over the slots whose row is not negative."""
+    """The sum over the slots whose row is not negative.
+
+    From rows `[R, H]` into `[T, H]`. `src2dst`, the ids and the weights are `[T, k]`.
+    """
     call = "deepep_post_reorder_triton_kernel"
     y, out = _ends(call, down_output_ptr, output_ptr, hidden_size, programs)
     index, weights = _slots(call, src2dst_ptr, topk_weights_ptr, topk, len(out))
@@ -45,7 +48,10 @@ def post_reorder_triton_kernel(
     *,
     programs: int | None = None,
 ) -> None:
-    """The sum over the slots whose id is not negative. Expert 0 counts."""
+    """The sum over the slots whose id is not negative. Expert 0 counts.
+
+    From rows `[R, H]` into `[T, H]`. `src2dst`, the ids and the weights are `[T, k]`.
+    """
     call = "post_reorder_triton_kernel"
     y, out = _ends(call, down_output_ptr, output_ptr, hidden_size, programs)
     index, weights = _slots(call, src2dst_ptr, topk_weights_ptr, topk, len(out))
@@ -66,7 +72,10 @@ def post_reorder_for_cutlass_moe(
     hidden_size: int,
     routed_scaling_factor: float,
 ) -> None:
-    """The sum over the slots whose id is not `num_local_experts`, times the factor."""
+    """The sum over the slots whose id is not `num_local_experts`, times the factor.
+
+    From rows `[R, H]` into `[T, H]`. `src2dst`, the ids and the weights are `[T, k]`.
+    """
     call = "post_reorder_for_cutlass_moe"
     skip = checks.integer(call, "num_local_experts", num_local_experts, 1)
     tokens = checks.integer(call, "num_tokens", num_tokens, 0)
@@ -86,7 +95,10 @@ def ep_gather(
     input_index: Array,
     output_tensor: Array,
 ) -> None:
-    """The sum over the slots whose id is not negative, for each row of `output_tensor`."""
+    """The sum over the slots whose id is not negative, for each row of `output_tensor`.
+
+    From rows `[R, H]` into `[T, H]`. The ids, the weights and `input_index` are `[T, k]`.
+    """
     call = "ep_gather"
     count, hidden = checks.array(call, "input_tensor", input_tensor, R=None, H=None).shape
     tokens = len(checks.array(call, "output_tensor", output_tensor, T=None, H=hidden))

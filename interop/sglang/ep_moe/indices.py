@@ -16,7 +16,8 @@ from .launch import Kernel
 def deepep_run_moe_deep_preprocess(topk_ids: Array, num_experts: int) -> tuple[Array, Array, Array]:
     """The sorted ids that are not negative, each slot's row, and each expert's first row.
 
-    A skipped slot's row is negative. The length of the first result waits for the device.
+    From `[T, k]`, those are `[R]`, `[T * k]` and `[E + 1]`. A skipped slot's row is negative. The
+    length of the first result waits for the device.
     """
     call = "deepep_run_moe_deep_preprocess"
     num_experts = checks.integer(call, "num_experts", num_experts, 1, MAX_EXPERTS - 2)
@@ -37,7 +38,7 @@ def cutlass_w4_run_moe_ep_preproess(topk_ids: Array) -> Array:
 def compute_src2dst_triton_kernel(
     reorder_ids: Array, src2dst: Array, num_toks: int, BLOCK_SIZE: int | None = None
 ) -> None:
-    """`src2dst[reorder_ids[r]] = r`."""
+    """`src2dst[reorder_ids[r]] = r`. Both are `[T * k]`."""
     slots, out = _sort_and_inverse("compute_src2dst_triton_kernel", reorder_ids, src2dst, num_toks)
     out[slots] = namespace(out).arange(len(slots), dtype=out.dtype)
 
@@ -50,7 +51,7 @@ def deepep_compute_src2dst_triton_kernel(
     num_minus_one: Array | int,
     BLOCK_SIZE: int | None = None,
 ) -> None:
-    """`src2dst[reorder_ids[r]] = r - num_minus_one`."""
+    """`src2dst[reorder_ids[r]] = r - num_minus_one`. Both arrays are `[T * k]`."""
     call = "deepep_compute_src2dst_triton_kernel"
     slots, out = _sort_and_inverse(call, reorder_ids, src2dst, num_toks)
     if is_array(num_minus_one):
@@ -70,7 +71,10 @@ def deepgemm_compute_src2dst_triton_kernel(
     num_toks: int,
     BLOCK_SIZE: int | None = None,
 ) -> None:
-    """Each slot's row where every expert has `m_max` rows, or -1 for a negative id."""
+    """Each slot's row where every expert has `m_max` rows, or -1 for a negative id.
+
+    The ids, `reorder_ids` and `src2dst` are `[T * k]`, and `seg_indptr` is `[E + 1]`.
+    """
     call = "deepgemm_compute_src2dst_triton_kernel"
     slots, out = _sort_and_inverse(call, reorder_ids, src2dst, num_toks)
     xp, m_max = namespace(out), checks.integer(call, "m_max", m_max, 1)
@@ -84,7 +88,7 @@ def deepgemm_compute_src2dst_triton_kernel(
 def compute_seg_indptr_triton_kernel(
     reorder_topk_ids: Array, seg_indptr: Array, num_toks: int, *, programs: int | None = None
 ) -> None:
-    """`seg_indptr[e]` is the number of sorted ids under `e`."""
+    """`seg_indptr[e]` is the number of sorted ids under `e`: `[E + 1]`, from `[T * k]`."""
     call = "compute_seg_indptr_triton_kernel"
     count = checks.integer(call, "num_toks", num_toks, 0)
     ids = _first(call, "reorder_topk_ids", reorder_topk_ids, count)
@@ -97,7 +101,7 @@ def compute_seg_indptr_triton_kernel(
 def compute_masked_m_triton_kernel(
     seg_indptr: Array, masked_m: Array, *, programs: int | None = None
 ) -> None:
-    """`masked_m[e] = seg_indptr[e + 1] - seg_indptr[e]`."""
+    """`masked_m[e] = seg_indptr[e + 1] - seg_indptr[e]`: `[E]`, from `[E + 1]`."""
     call = "compute_masked_m_triton_kernel"
     out = _first(call, "masked_m", writable(call, "masked_m", masked_m), programs)
     starts = _first(call, "seg_indptr", seg_indptr, len(out) + 1)

@@ -30,7 +30,10 @@ def deepep_permute_triton_kernel(
     *,
     programs: int | None = None,
 ) -> None:
-    """Cast each token into the rows of its slots that are not negative. Nothing is scaled."""
+    """Cast each token into the rows of its slots that are not negative. Nothing is scaled.
+
+    From `[T, H]` into `[R, H]`. `src2dst` and the ids are `[T, k]`.
+    """
     call = "deepep_permute_triton_kernel"
     x, out = _ends(call, "input", input_ptr, gateup_input_ptr, _TOKENS, hidden_size, programs)
     rows = row_numbers(slot_table(call, "src2dst", src2dst_ptr, topk, len(x)), len(out))
@@ -49,7 +52,10 @@ def pre_reorder_for_cutlass_moe(
     num_tokens: int,
     hidden_size: int,
 ) -> None:
-    """Cast `input / a1_scales` into the rows of the slots whose id is not `num_local_experts`."""
+    """Cast `input / a1_scales` into the rows of the slots whose id is not `num_local_experts`.
+
+    From `[T, H]` into `[R, H]`. `src2dst` and the ids are `[T, k]`.
+    """
     call = "pre_reorder_for_cutlass_moe"
     skip = checks.integer(call, "num_local_experts", num_local_experts, 1)
     tokens = checks.integer(call, "num_tokens", num_tokens, 0)
@@ -75,7 +81,10 @@ def fill_gateup_input_triton_kernel(
     *,
     programs: int | None = None,
 ) -> None:
-    """Copy each token and its scales to the rows of its slots whose id is not negative."""
+    """Copy each token and its scales to the rows of its slots whose id is not negative.
+
+    From `[T, H]` and `[T, C]` into `[R, H]` and `[R, C]`. `src2dst` and the ids are `[T, k]`.
+    """
     call = "fill_gateup_input_triton_kernel"
     x, out = _ends(call, "input", input_ptr, gateup_input_ptr, _TOKENS, hidden_size, programs)
     scale, out_scale = _ends(
@@ -139,8 +148,9 @@ def ep_scatter(
 ) -> None:
     """Copy tokens and their scales into segments of the given sizes, in the order of their slots.
 
-    `m_indices` gets each row's expert, `output_index` each slot's row, and `expert_start_loc` the
-    end of each expert's real rows.
+    From `[T, H]` and `[T, C]` into `[R, H]` and `[R, C]`. `m_indices`, `[R]`, gets each row's
+    expert; `output_index`, `[T, k]`, each slot's row; and `expert_start_loc`, `[E]`, the end of
+    each expert's real rows.
     """
     call, sizes = "ep_scatter", num_recv_tokens_per_expert
     tokens, hidden = any_array(call, "recv_x", recv_x, T=None, H=None).shape

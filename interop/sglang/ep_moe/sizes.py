@@ -45,6 +45,6 @@ def compute_problem_sizes_w4a8(
 def deepep_ll_get_cutlass_w4a8_moe_mm_data(
     masked_m: Array, problem_sizes1: Array, problem_sizes2: Array, num_experts: int, n: int, k: int
 ) -> tuple[Array, Array]:
-    """`compute_problem_sizes_w4a8`, with results in int32."""
+    """`compute_problem_sizes_w4a8`, with results in int32: `[E, 3]` twice, from `[E]`."""
     compute_problem_sizes_w4a8(masked_m, problem_sizes1, problem_sizes2, n, k, num_experts)
     return problem_sizes1.astype(INT32, copy=False), problem_sizes2.astype(INT32, copy=False)
