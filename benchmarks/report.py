@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypedDict
+
+from cumoe.cli.floor import Ceilings
 
 # One row at one size. Always: size, row, failures. Unless its worker was lost or it times the host:
 # bytes, flops. If a variant was correct: options, burst_us and, where they apply, sustained_us,
@@ -61,7 +64,7 @@ class Results:
         moved, flops = (self.problem_fact(size, key) for key in ("bytes", "flops"))
         if not (moved and self.gb_s) or (flops and not self.tflops):
             return None
-        return max(moved / self.gb_s / 1e3, (_ratio(flops, self.tflops) or 0) / 1e6)
+        return Ceilings(self.gb_s, self.tflops or math.inf).floor_us(moved, flops or 0)
 
     def ours(self, size: int) -> Record | None:
         """cumoe's record of the whole job, right or wrong."""

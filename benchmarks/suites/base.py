@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from benchmarks.lazy import lazy
 from benchmarks.report import Figure
+from benchmarks.router import Router
+from cumoe.cli.models import MODELS
 
 if TYPE_CHECKING:
     from benchmarks.problems import Problem, Run
@@ -80,6 +82,14 @@ def part(name: str, function: str, needs: Sequence[str] = (), **fields: Any) -> 
 def together(process: str, *rows: Row) -> list[Row]:
     """The rows in one worker, which saves memory and a start, and loses parallel compiling."""
     return [replace(row, process=process) for row in rows]
+
+
+def shape_of(name: str) -> dict[str, Any]:
+    """The router and the sizes of a model that `cumoe bench` knows, as keywords of a problem."""
+    model, defaults = MODELS[name], {"n_groups": 1, "top_groups": 1, "scale": 1.0}
+    rule = (model.routing.get(key, default) for key, default in defaults.items())
+    router = Router(model.experts, model.k, *rule)
+    return {"router": router, "hidden": model.hidden, "inner": model.inner}
 
 
 def moe_suite(

@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.lazy import lazy
-from benchmarks.router import Router
-from benchmarks.suites.base import Row, Suite, dense_suite, moe_suite, part, together
+from benchmarks.suites.base import Row, Suite, dense_suite, moe_suite, part, shape_of, together
 from benchmarks.suites.rows import (
     DEEPGEMM,
     DEEPGEMM_CONTIGUOUS,
@@ -36,7 +35,7 @@ SCALE_ORDERS = [{"m_major": False}, {"m_major": True}]
 
 DEEPSEEK_V3: dict[str, Any] = {
     "format": "fp8_block", "act_format": "fp8_group", "quantized_input": True,
-    "router": Router(256, 8, 8, 4, 2.5), "hidden": 7168, "inner": 2048,
+    **shape_of("deepseek-v3"),
 }  # fmt: skip
 DEEPSEEK_RANK = DEEPSEEK_V3 | {"local": range(64, 96)}
 
@@ -70,8 +69,8 @@ DEEPSEEK = moe_suite(
 )  # fmt: skip
 
 SIZES = (1, 64, 1024, 8192)
-MIXTRAL: dict[str, Any] = {"router": Router(8, 2), "hidden": 4096, "inner": 14336}
-GPT_OSS: dict[str, Any] = {"router": Router(32, 4), "hidden": 2880, "inner": 2880}
+MIXTRAL = shape_of("mixtral-8x7b")
+GPT_OSS = shape_of("gpt-oss-20b")
 WITH_HUMMING = [OUR_MOE, HUMMING_INDEXED, HUMMING_GROUPED]
 
 MODELS = [
@@ -79,7 +78,7 @@ MODELS = [
         "qwen3-30b-bf16", SIZES, 3,
         [*OUR_MOE_AND_ROUTER, SGLANG_MOE, *TRITON_KERNELS,
          *together("{suite}: torch", TORCH_MOE, SGLANG_ROUTER)],
-        format="bf16", router=Router(128, 8), hidden=2048, inner=768,
+        format="bf16", **shape_of("qwen3-30b"),
     ),
     moe_suite("mixtral-int4/w4a16", SIZES, 3.5, [*WITH_HUMMING, MARLIN_INT4],
               format="int4", **MIXTRAL),

@@ -10,8 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.lazy import lazy
-from benchmarks.router import Router
-from benchmarks.suites.base import Options, Row, Suite, dense_suite, moe_suite, together
+from benchmarks.suites.base import Options, Row, Suite, dense_suite, moe_suite, shape_of, together
 from benchmarks.suites.rows import (
     DEEPGEMM_CONTIGUOUS,
     DEEPGEMM_MASKED,
@@ -28,7 +27,7 @@ from benchmarks.suites.tuned import DEEPSEEK_RANK, DEEPSEEK_V3
 SMALL, LARGE = range(1024), range(512, 1 << 31)
 ON_RANK, ON_GRANITE, ON_PARTS = (f"{name}: {{row}}" for name in ("rank", "Granite", "parts"))
 
-GRANITE: dict[str, Any] = {"format": "bf16", "router": Router(32, 8), "hidden": 1024, "inner": 512}
+GRANITE: dict[str, Any] = {"format": "bf16", **shape_of("granite-1b")}
 GRANITE_ROWS = together(ON_GRANITE, OUR_MOE, SGLANG_MOE, TRITON_KERNELS_TUNED)
 RANK_ROWS = together(ON_RANK, OUR_MOE, SGLANG_MOE, HUMMING_INDEXED, DEEPGEMM_MASKED)
 
@@ -56,7 +55,7 @@ SHAPES = brief(
     moe_suite(
         "shapes/qwen3-235b-int4", (1, 64, 4096), 3,
         [OUR_MOE, *together("{suite}: Humming", HUMMING_INDEXED, HUMMING_GROUPED)],
-        format="int4", router=Router(128, 8), hidden=4096, inner=1536,
+        format="int4", **shape_of("qwen3-235b"),
     ),
     moe_suite("shapes/granite-1b-bf16", (1, 64, 4096), 0.5, GRANITE_ROWS, **GRANITE),
 )  # fmt: skip
