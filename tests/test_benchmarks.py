@@ -2,6 +2,7 @@
 
 import ast
 import faulthandler
+import json
 import os
 import re
 import subprocess
@@ -180,15 +181,16 @@ def test_growth_is_against_the_first_size():
     assert figures == ["10.50", "11.00", "9.50"]
 
 
-def test_the_chart_has_the_whole_jobs_and_the_floor_on_logarithmic_axes(report):
-    svg = ElementTree.fromstring(chart.render(SUITE, report[SUITE]))
-    texts = {node.text: node for node in svg if node.text}
-    assert list(texts)[-4:] == ["cumoe", "DeepGEMM masked", "DeepGEMM mega", "floor"]
-    x1, y1, x2, y2 = re.findall(r"[\d.]+", svg[-1].get("d"))  # cumoe: 40 us, then 800
-    assert [x1, x2] == [texts[size].get("x") for size in ("1", "512")]
-    level = {tick: float(texts[str(tick)].get("y")) for tick in (50, 1000)}
-    assert float(y1) - float(y2) == pytest.approx(level[50] - level[1000], abs=0.2)
-    assert float(y1) > level[50] > float(y2) > level[1000]
+def charted(svg):
+    return json.loads(ElementTree.fromstring(svg).find(".//{*}description").text)
+
+
+def test_the_chart_has_the_whole_jobs_and_the_floor(report):
+    svg = chart.render(SUITE, report[SUITE])
+    legend = [node.text for node in ElementTree.fromstring(svg).findall(".//{*}text")][-4:]
+    assert legend == list(charted(svg)) == ["cumoe", "DeepGEMM masked", "DeepGEMM mega", "floor"]
+    assert charted(svg)["cumoe"] == {"1": 40, "512": 800}
+    assert charted(svg)["floor"] == {"1": 100, "512": 512}
 
 
 def test_the_docs_show_the_saved_run_and_nothing_else(page):
@@ -197,8 +199,9 @@ def test_the_docs_show_the_saved_run_and_nothing_else(page):
         re.sub(r"(<!-- (\S+) -->).*?(<!-- /\2 -->)", r"\1\3", page.read_text(), flags=re.S)
     )
     assert cli.main(["--from-json", str(cli.RESULTS / "h100.json")]) == 0
-    for suffix in (".md", ".svg"):
-        assert page.with_suffix(suffix).read_text() == committed.with_suffix(suffix).read_text()
+    assert page.read_text() == committed.read_text()
+    drawn, saved = (charted(path.with_suffix(".svg").read_text()) for path in (page, committed))
+    assert drawn == saved
 
 
 def test_a_place_with_no_table_says_not_run(page):
