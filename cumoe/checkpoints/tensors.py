@@ -109,7 +109,9 @@ class Tensors:
         self._unread -= {name for name, own in parts.items() if not own}
         self._files.prefetch(spans)
         total = sum(span.size for span in spans)
-        self._bar = tqdm(desc="Reading", total=total, unit="B", unit_scale=True, delay=1)
+        self._bar = tqdm(
+            desc="Reading", total=total, unit="B", unit_scale=True, delay=1, leave=False
+        )
         with self._bar:
             yield
         # A tensor left over would be a bias or a scale missing from the result, unless it is a
