@@ -38,11 +38,11 @@ class Exchange:
         x = cumoe.quantize(move(self.x, device), cumoe.FP8_GROUP)
         self.batch = Batch(x, *move((ids, weights), device))
         self.holds, self.sums = move((holds, self.x[self.sources]), device)
-        self.rows = plan_ranks(self.batch.ids, self.holds, None).rows
+        self.rows = plan_ranks(self.batch.ids, self.holds, 1, None).rows
 
     def pack(self) -> Batch:
         """All of it but the host's wait for the number of rows."""
-        return pack(self.batch, plan_ranks(self.batch.ids, self.holds, None), len(self.sources))
+        return pack(self.batch, plan_ranks(self.batch.ids, self.holds, 1, None), len(self.sources))
 
     def unpack(self) -> Array:
         out = namespace(self.sums).empty(self.x.shape, BF16)

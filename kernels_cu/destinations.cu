@@ -1,26 +1,33 @@
-// out[t, r] = r if rank r holds one of the experts ids[t, :], and otherwise -1.
+// out[t] lists, in ascending order, the ranks that hold one of the experts ids[t, :], and then -1.
 // `plan` takes this as ids, with ranks for experts, so that a token goes to a rank once at most.
-// ids is [T, k] and holds is [E, ranks]. One thread owns one element of out, and neighbours read
-// the same id and neighbouring bytes of holds. Reference: cumoe.reference.destinations.
+// ids is [T, k], holds is [E, ranks] and out is [T, width]. One warp owns a token, and its lanes
+// ask about 32 ranks at a time. Reference: cumoe.reference.destinations.
 #include "ptx/grid.cuh"
 
 struct DestinationsParams {
   const int* ids;
   const u8* holds;
   int* out;
-  int tokens, k, ranks;
+  int tokens, k, ranks, width;
 };
 
 extern "C" __global__ void destinations(const __grid_constant__ DestinationsParams p) {
-  const u32 element = blockIdx.x * blockDim.x + threadIdx.x;
-  const u32 token = element / p.ranks;
-  const int rank = element % p.ranks;
+  const i64 token = i64(blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32;
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();
   if (token >= p.tokens) return;
 
-  const int* ids = p.ids + i64(token) * p.k;
-  int held = 0;
-  for (int j = 0; j < p.k; ++j) held |= p.holds[i64(ids[j]) * p.ranks + rank];
-  p.out[element] = held ? rank : -1;
+  const int* ids = p.ids + token * p.k;
+  int* out = p.out + token * p.width;
+  int count = 0;
+  for (int base = 0; base < p.ranks; base += 32) {
+    const int rank = base + lane_id();
+    int held = 0;
+    if (rank < p.ranks)
+      for (int j = 0; j < p.k; ++j) held |= p.holds[i64(ids[j]) * p.ranks + rank];
+    const u32 holders = __ballot_sync(ALL_LANES, held);
+    if (held) out[count + __popc(holders & ((1u << lane_id()) - 1))] = rank;
+    count += __popc(holders);
+  }
+  for (int j = count + lane_id(); j < p.width; j += 32) out[j] = -1;
 }

@@ -1,40 +1,60 @@
-// out[r] = x[slots[r] / k], leaving alone the rows whose slot is negative.
-// Rows are moved as words, whatever they hold. One warp owns a span of one row of out.
-// Memory bound: each lane has LANE_WORDS loads in flight. Reference: cumoe.reference.dispatch.
+// out[rows[t, j]] = x[t] for each of a few pairs of arrays, skipping rows < 0.
+// Rows are moved as words, whatever they hold. One warp owns a span of one token: it reads that
+// once, if any of the token's slots is live, and writes it to each of their rows.
+// Memory bound: each lane has LANE_WORDS loads in flight. Reference: cumoe.reference.copy_rows.
 //
-// Expects WORD_BYTES, a power of two that divides every row's address and length, and LANE_WORDS.
+// Expects LANE_WORDS.
 #include "ptx/grid.cuh"
 
-template <int BYTES> struct WordOf;
-template <> struct WordOf<1> { using type = u8; };
-template <> struct WordOf<2> { using type = u16; };
-template <> struct WordOf<4> { using type = u32; };
-template <> struct WordOf<8> { using type = uint2; };
-template <> struct WordOf<16> { using type = uint4; };
-using Word = WordOf<WORD_BYTES>::type;
-
-struct DispatchParams {
-  const Word* x;
-  const int* slots;
-  Word* out;
-  i64 x_stride, words;
-  int rows, k, spans;
+struct DispatchPair {
+  const u8* x;
+  u8* out;
+  i64 x_stride, row_bytes;
+  int word_bytes;  // a power of two that divides every row's address and length
+  int spans;
 };
 
+struct DispatchParams {
+  DispatchPair pairs[4];
+  const int* rows;
+  const int* sources;  // the row of x that stands for each token, or null for its own
+  int tokens, k, spans;
+};
+
+template <class Word>
+DEVICE void copy_span(const DispatchParams& p, const DispatchPair& pair, i64 token, int span) {
+  const i64 first = (i64(span) * 32 * LANE_WORDS + lane_id()) * sizeof(Word);
+  const auto exists = [&](int i) { return first + 32 * i * sizeof(Word) < pair.row_bytes; };
+  const u8* from = pair.x + (p.sources ? p.sources[token] : token) * pair.x_stride + first;
+  NO_UNROLL for (int base = 0; base < p.k; base += 32) {
+    const int j = base + lane_id(), row = j < p.k ? p.rows[token * p.k + j] : -1;
+    u32 live = __ballot_sync(ALL_LANES, row >= 0);
+    Word words[LANE_WORDS];
+    UNROLL for (int i = 0; i < LANE_WORDS; ++i)
+      if (live && exists(i)) words[i] = reinterpret_cast<const Word*>(from)[32 * i];
+    for (; live; live &= live - 1) {
+      u8* to = pair.out + __shfl_sync(ALL_LANES, row, __ffs(live) - 1) * pair.row_bytes + first;
+      UNROLL for (int i = 0; i < LANE_WORDS; ++i)
+        if (exists(i)) reinterpret_cast<Word*>(to)[32 * i] = words[i];
+    }
+  }
+}
+
 extern "C" __global__ void dispatch(const __grid_constant__ DispatchParams p) {
-  const u32 warp = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
-  const u32 row = warp / p.spans;
-  const i64 first = i64(warp % p.spans) * 32 * LANE_WORDS + lane_id();
+  const u64 warp = u64(blockIdx.x) * (blockDim.x / 32) + uniform(threadIdx.x / 32);
+  const i64 token = warp / p.spans;
+  int span = warp % p.spans, index = 0;
+  while (span >= p.pairs[index].spans) span -= p.pairs[index++].spans;
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();
-  const int slot = row < p.rows ? p.slots[row] : -1;
-  if (slot < 0) return;
+  if (token >= p.tokens) return;
 
-  const Word* from = p.x + u32(slot) / p.k * p.x_stride + first;
-  Word* to = p.out + row * p.words + first;
-  Word words[LANE_WORDS];
-  UNROLL for (int i = 0; i < LANE_WORDS; ++i)
-    if (first + 32 * i < p.words) words[i] = from[32 * i];
-  UNROLL for (int i = 0; i < LANE_WORDS; ++i)
-    if (first + 32 * i < p.words) to[32 * i] = words[i];
+  const DispatchPair& pair = p.pairs[index];
+  switch (pair.word_bytes) {
+    case 16: return copy_span<uint4>(p, pair, token, span);
+    case 8: return copy_span<uint2>(p, pair, token, span);
+    case 4: return copy_span<u32>(p, pair, token, span);
+    case 2: return copy_span<u16>(p, pair, token, span);
+    default: return copy_span<u8>(p, pair, token, span);
+  }
 }

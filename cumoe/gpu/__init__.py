@@ -5,7 +5,7 @@ The arguments are already checked; what is raised here is what only the GPU cann
 
 from .activation import activate
 from .combination import combine
-from .dispatching import dispatch
+from .dispatching import copy_rows, dispatch
 from .layer import moe, workspace_size
 from .matmul import matmul
 from .planning import plan
@@ -17,6 +17,7 @@ __all__ = [
     "activate",
     "check_router",
     "combine",
+    "copy_rows",
     "dequantize",
     "destinations",
     "dispatch",

@@ -1,6 +1,7 @@
-"""`dispatch`."""
+"""`dispatch`, and the copy of rows that it is made of."""
 
 import math
+from collections.abc import Sequence
 
 import cupy
 
@@ -21,43 +22,47 @@ _LANE_WORDS = 4
 def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
     """See `cumoe.dispatch`."""
     if not isinstance(x, QArray):
-        return _gather(x, plan, out)
+        out = _rows_for(x, plan, out)
+        copy_rows([(x, out)], plan.rows)
+        return out
     data, scale, outer = (getattr(out, name, None) for name in ("data", "scale", "outer_scale"))
-    data = _gather(x.data, plan, data)
-    scale = _copy(x.scale, scale) if x.format.block[0] is None else _gather(x.scale, plan, scale)
+    pairs = [(x.data, data := _rows_for(x.data, plan, data))]
+    if x.format.block[0] is None:
+        scale = _copy(x.scale, scale)
+    else:
+        pairs.append((x.scale, scale := _rows_for(x.scale, plan, scale)))
+    copy_rows(pairs, plan.rows)
     outer = None if x.outer_scale is None else _copy(x.outer_scale, outer)
     return QArray(data, scale, x.format, outer_scale=outer) if out is None else out
 
 
-def dispatch_kernel(word_bytes: int) -> CudaKernel:
-    """The kernel that moves rows in words of this size."""
-    return cuda_kernel("dispatch.cu", "dispatch", WORD_BYTES=word_bytes, LANE_WORDS=_LANE_WORDS)
+def copy_rows(
+    pairs: Sequence[tuple[Array, Array]], rows: Array, sources: Array | None = None
+) -> None:
+    """See `cumoe.reference.copy_rows`. Up to four pairs take one launch."""
+    pairs = [(unit_stride(x), out) for x, out in pairs if x.size and out.size]
+    rows = packing.contiguous(rows)
+    params = struct("DispatchParams")(
+        rows=address(rows), sources=address(sources), tokens=len(rows), k=rows.shape[1]
+    )
+    for index, (x, out) in enumerate(pairs):
+        row_bytes = x.shape[1] * x.itemsize
+        word_bytes = math.gcd(alignment(x, out), row_bytes)
+        spans = ceil_div(row_bytes, 32 * _LANE_WORDS * word_bytes)
+        params.pairs[index] = address(x), address(out), x.strides[0], row_bytes, word_bytes, spans
+        params.spans += spans
+    launch(dispatch_kernel(), ceil_div(len(rows) * params.spans, _WARPS), 32 * _WARPS, params)
+
+
+def dispatch_kernel() -> CudaKernel:
+    return cuda_kernel("dispatch.cu", "dispatch", LANE_WORDS=_LANE_WORDS)
+
+
+def _rows_for(x: Array, plan: Plan, out: Array | None) -> Array:
+    return cupy.empty((len(plan.slots), x.shape[1]), x.dtype) if out is None else out
 
 
 def _copy(x: Array, out: Array | None) -> Array:
     out = cupy.empty(x.shape, x.dtype) if out is None else out
     out[...] = x
-    return out
-
-
-def _gather(x: Array, plan: Plan, out: Array | None) -> Array:
-    rows, columns = len(plan.slots), x.shape[1]
-    out = cupy.empty((rows, columns), x.dtype) if out is None else out
-    if not out.size or not x.size:
-        return out
-    x, slots = unit_stride(x), packing.contiguous(plan.slots)
-    word_bytes = math.gcd(alignment(x, out), columns * x.itemsize)
-    words = columns * x.itemsize // word_bytes
-    spans = ceil_div(words, 32 * _LANE_WORDS)
-    params = struct("DispatchParams")(
-        x=address(x),
-        slots=address(slots),
-        out=address(out),
-        x_stride=x.strides[0] // word_bytes,
-        words=words,
-        rows=rows,
-        k=plan.rows.shape[1],
-        spans=spans,
-    )
-    launch(dispatch_kernel(word_bytes), ceil_div(rows * spans, _WARPS), 32 * _WARPS, params)
     return out

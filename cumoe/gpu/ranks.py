@@ -9,17 +9,17 @@ from ..runtime.launch import address, launch
 from ..runtime.sources import struct
 from .combination import combine_rows
 
-_THREADS = 256
+_WARPS = 8
 
 
-def destinations(ids: Array, holds: Array) -> Array:
+def destinations(ids: Array, holds: Array, width: int) -> Array:
     """See `cumoe.reference.destinations`. Both arrays are contiguous."""
     (tokens, k), ranks = ids.shape, holds.shape[1]
-    out = cupy.empty((tokens, ranks), INT32)
+    out = cupy.empty((tokens, width), INT32)
     params = struct("DestinationsParams")(
-        ids=address(ids), holds=address(holds), out=address(out), tokens=tokens, k=k, ranks=ranks
+        address(ids), address(holds), address(out), tokens, k, ranks, width
     )
-    launch(destinations_kernel(), ceil_div(out.size, _THREADS), _THREADS, params)
+    launch(destinations_kernel(), ceil_div(tokens, _WARPS), 32 * _WARPS, params)
     return out
 
 

@@ -18,7 +18,7 @@ from ..verbs.boundary import twins, verb
 from ..verbs.outputs import check_out
 from .agreement import agree
 from .engines import Engine, to_host
-from .messages import Batch, as_sent, pack, pack_padded, plan_ranks
+from .messages import Batch, as_sent, pack, plan_ranks
 
 
 class ParallelMoE:
@@ -64,10 +64,11 @@ class ParallelMoE:
         self._local, self._engine, self._capacity = view(local), engine, capacity
         self._replicated = checks.flag(call, "replicated", replicated)
         self._dtype = checks.dtype(call, dtype, FLOATS if device == "cpu" else HALVES)
+        self._copies = checks.integer(call, "tensor_parallel", tensor_parallel, 1, engine.size)
         holds = agree(
             engine,
             self._local,
-            checks.integer(call, "tensor_parallel", tensor_parallel, 1, engine.size),
+            self._copies,
             replicated=self._replicated,
             capacity=capacity,
             dtype=str(self._dtype),
@@ -112,7 +113,7 @@ class ParallelMoE:
     def _run_own(self, batch: Batch, out: Array) -> None:
         """Send this rank's tokens to their experts, and add up what comes back."""
         engine = self._engine
-        order = plan_ranks(batch.ids, self._holds, self._capacity)
+        order = plan_ranks(batch.ids, self._holds, self._copies, self._capacity)
         tokens = batch._replace(x=as_sent(batch.x, self._local.experts))
         if self._capacity is None:
             sent = to_host(order.groups.counts).tolist()
@@ -120,7 +121,7 @@ class ParallelMoE:
             rows = pack(tokens, order, sum(sent))
         else:
             sent = received = [self._capacity] * engine.size
-            rows = pack_padded(tokens, order)
+            rows = pack(tokens, order)
         guests = rows.with_arrays(self._all_to_all(rows.arrays(), sent, received))
         (sums,) = self._all_to_all([self._partial_sums(guests)], received, sent)
         self._finish(batch, sums, order.rows, out)

@@ -54,32 +54,26 @@ def as_sent(x: Array, experts: Experts) -> Operand:
     return quantize(x, format, **{static_keyword(format): static})  # type: ignore[arg-type]
 
 
-def plan_ranks(ids: Array, holds: Array, capacity: int | None) -> Plan:
-    """A row for each token and each rank that holds one of its experts. `rows` is `[T, ranks]`."""
-    machine = twins(ids)
-    order: Plan = machine.plan(machine.destinations(ids, holds), holds.shape[1], capacity=capacity)
+def plan_ranks(ids: Array, holds: Array, copies: int, capacity: int | None) -> Plan:
+    """A row for each token and each rank that holds one of its experts, which `copies` ranks do."""
+    machine, ranks = twins(ids), holds.shape[1]
+    chosen = machine.destinations(ids, holds, min(ids.shape[1] * copies, ranks))
+    order: Plan = machine.plan(chosen, ranks, capacity=capacity)
     return order
 
 
-def pack(batch: Batch, order: Plan, rows: int) -> Batch:
-    """The rows of a compact plan, of which the first `rows` are live."""
-    live = replace(order, slots=order.slots[:rows])
-    return batch.with_arrays([twins(x).dispatch(x, live) for x in batch.arrays()])
+def pack(batch: Batch, order: Plan, live: int | None = None) -> Batch:
+    """The first `live` rows of a compact plan, or all the rows of one with a capacity.
 
-
-def pack_padded(batch: Batch, order: Plan) -> Batch:
-    """The rows of a plan with a capacity. Dead rows name no expert.
-
-    Unquantized ones are zeros too, since the rank that gets them may seek a scale for all rows.
+    Dead rows name no expert. Unquantized ones are zeros too, since the rank that gets them may seek
+    a scale for all rows.
     """
-    xp = dlpack.namespace(batch.ids)
-
-    def padded(x: Array) -> Array:
-        rows = xp.empty((len(order.slots), x.shape[1]), x.dtype)
-        if x is batch.ids:
-            rows.fill(-1)
-        elif x is batch.x:
-            rows.view("uint8").fill(0)
-        return twins(x).dispatch(x, order, out=rows)
-
-    return batch.with_arrays([padded(x) for x in batch.arrays()])
+    xp, count = dlpack.namespace(batch.ids), len(order.slots) if live is None else live
+    pairs = [(x, xp.empty((count, x.shape[1]), x.dtype)) for x in batch.arrays()]
+    packed = batch.with_arrays([rows for _, rows in pairs])
+    if live is None:
+        packed.ids.fill(-1)
+        if not isinstance(packed.x, QArray):
+            packed.x.view("uint8").fill(0)
+    twins(batch.ids).copy_rows(pairs, order.rows)
+    return packed

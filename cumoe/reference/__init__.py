@@ -6,7 +6,7 @@ Each takes NumPy arrays and the arguments of its twin in `cumoe`, and leaves che
 from .activation import activate
 from .gemm import matmul
 from .layer import moe
-from .permutation import combine, dispatch, plan
+from .permutation import combine, copy_rows, dispatch, plan
 from .quantization import dequantize, quantize
 from .ranks import destinations, sum_ranks
 from .routing import route
@@ -14,6 +14,7 @@ from .routing import route
 __all__ = [
     "activate",
     "combine",
+    "copy_rows",
     "dequantize",
     "destinations",
     "dispatch",

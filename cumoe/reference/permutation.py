@@ -1,5 +1,7 @@
 """`plan`, `dispatch` and `combine`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -52,9 +54,22 @@ def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
             outer = result(outer, outer.dtype, None if out is None else out.outer_scale)
         return QArray(data, scale, x.format, outer_scale=outer) if out is None else out
     rows: Array = np.zeros((len(plan.slots), x.shape[1]), x.dtype) if out is None else out
-    live = plan.slots >= 0
-    rows[live] = x[plan.slots[live] // plan.rows.shape[1]]
+    copy_rows([(x, rows)], plan.rows)
     return rows
+
+
+def copy_rows(
+    pairs: Sequence[tuple[Array, Array]], rows: Array, sources: Array | None = None
+) -> None:
+    """`out[rows[t, j]] = x[t]` for each pair `(x, out)` of matrices. `out` is contiguous.
+
+    Args:
+        rows: `int32 [T, k]`. A row of -1 is skipped.
+        sources: Contiguous `int32 [T]`, to copy `x[sources[t]]` in place of `x[t]`.
+    """
+    tokens = np.nonzero(live := rows >= 0)[0]
+    for x, out in pairs:
+        out[rows[live]] = x[tokens if sources is None else sources[tokens]]
 
 
 def combine(

@@ -8,14 +8,17 @@ from .layer import add_identity
 from .rows import result
 
 
-def destinations(ids: Array, holds: Array) -> Array:
-    """`int32 [T, ranks]`: `r` where rank `r` holds one of a token's experts, and otherwise -1.
+def destinations(ids: Array, holds: Array, width: int) -> Array:
+    """`int32 [T, width]`: the ranks that hold one of a token's experts, ascending, and then -1.
 
     Args:
         ids: `int32 [T, k]`, each from 0 to `E - 1`.
         holds: `bool [E, ranks]`.
+        width: The most ranks that one token can have.
     """
-    return np.where(holds[ids].any(1), np.arange(holds.shape[1]), -1).astype(INT32)
+    held = holds[ids].any(1)
+    first = np.argsort(~held, stable=True)[:, :width]
+    return np.where(np.take_along_axis(held, first, 1), first, -1).astype(INT32)
 
 
 def sum_ranks(
@@ -26,10 +29,10 @@ def sum_ranks(
     addend: Array | None = None,
     identity: tuple[Array, Array, Array, range] | None = None,
 ) -> Array:
-    """Fill `out[t]` with the sum of `y[rows[t, r]]`, in float32 and in rank order.
+    """Fill `out[t]` with the sum of `y[rows[t, j]]`, in float32 and in that order.
 
     Args:
-        rows: `int32 [T, ranks]`. A row of -1 is skipped.
+        rows: `int32 [T, width]`, by ascending rank. A row of -1 is skipped.
         addend: `[T, H]`, which joins the sum.
         identity: `(x, ids, weights, id_range)`, for the identity experts.
     """

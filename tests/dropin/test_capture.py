@@ -4,7 +4,7 @@ import cases
 import numpy as np
 import pytest
 from exchange import assert_layer, blank, fetch, marlin
-from layers import E, H, T, expected, layer
+from routed import E, H, T, expected, layer
 from support import assert_same_bits
 from test_graphs import cupy, framework  # noqa: F401
 

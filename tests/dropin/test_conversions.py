@@ -8,7 +8,7 @@ import formulas
 import numpy as np
 import pytest
 from exchange import assert_layer, fetch, marlin
-from layers import expected, layer
+from routed import expected, layer
 from support import ROUNDOFF, assert_rows_close, assert_same_bits
 
 from cumoe import layouts

@@ -7,7 +7,7 @@ import formulas
 import numpy as np
 import pytest
 from exchange import as_experts, assert_layer, blank, fetch, marlin, swizzle
-from layers import INNER, E, H, T, expected, layer
+from routed import INNER, E, H, T, expected, layer
 from support import assert_same_bits
 
 import cumoe

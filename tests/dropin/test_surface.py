@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from exchange import marlin
-from layers import E, H, T, layer
+from routed import E, H, T, layer
 from support import ROOT
 from test_imports import imported_names, python
 from test_runners import config, dispatched

@@ -9,25 +9,29 @@ from support import assert_same_bits, dirty, get, put
 
 import cumoe
 from cumoe.formats import BF16, FP32, INT32
-from cumoe.parallel.messages import Batch, as_sent, pack, pack_padded, plan_ranks
+from cumoe.parallel.messages import Batch, as_sent, pack, plan_ranks
 from cumoe.verbs.boundary import twins
 
 
-@pytest.mark.parametrize("ranks", [1, 3, 64])
-def test_a_token_goes_once_to_each_rank_with_one_of_its_experts(ranks, device, rng):
-    ids, holds = rng.integers(0, 40, (70, 8), INT32), rng.random((40, ranks)) < 0.1
+@pytest.mark.parametrize(("ranks", "copies"), [(1, 1), (3, 1), (64, 1), (70, 5)])
+def test_a_token_goes_once_to_each_rank_with_one_of_its_experts(ranks, copies, device, rng):
+    ids = rng.integers(0, 40, (70, 8), INT32)
+    holds = rng.permuted(np.tile(np.arange(ranks) < copies, (40, 1)), axis=1)
+    holds[::3] = False  # as for identity experts
     x, weights = layers.tokens(70), rng.random(ids.shape, FP32)
     wanted = [[t for t in range(70) if any(holds[e, r] for e in ids[t])] for r in range(ranks)]
     batch, table = Batch(*put((x, ids, weights), device)), put(holds, device)
 
     tokens = [t for own in wanted for t in own]
-    order = plan_ranks(batch.ids, table, None)
+    order = plan_ranks(batch.ids, table, copies, None)
     assert get(order.groups.counts).tolist() == [len(own) for own in wanted]
+    for rows in get(order.rows):  # so that sums come back in rank order
+        assert (np.diff(rows[rows >= 0]) > 0).all()
     for got, source in zip(pack(batch, order, len(tokens)), (x, ids, weights), strict=True):
         assert_same_bits(got, source[tokens])
 
     rows = np.array([t for own in wanted for t in own + [-1] * (80 - len(own))])
-    padded = pack_padded(batch, plan_ranks(batch.ids, table, 80))
+    padded = pack(batch, plan_ranks(batch.ids, table, copies, 80))
     assert_same_bits(padded.ids, np.append(ids, np.full((1, 8), -1, INT32), 0)[rows])
     assert_same_bits(padded.x, np.append(x, np.zeros_like(x[:1]), 0)[rows])
     assert_same_bits(get(padded.weights)[rows >= 0], weights[tokens])

@@ -109,6 +109,13 @@ def test_dispatch_fills_only_live_rows(hidden, dtype, layout, device, rng):
     assert is_dirty(get(out)[~live])
 
 
+def test_dispatch_takes_long_rows_and_more_slots_than_lanes(device, rng):
+    x = cases.matrix(rng, (5, 4104), cumoe.FP8_ROW)
+    plan = cumoe.plan(rng.integers(0, 4, (5, 70), INT32), 4)
+    got = get(cumoe.dispatch(put(x, device), put(plan, device)))
+    np.testing.assert_array_equal(formulas.values(got), formulas.values(x)[plan.slots // 70])
+
+
 @pytest.mark.parametrize("format", [f for f in PRESETS if f != cumoe.FP8_BLOCK], ids=str)
 def test_dispatch_moves_scales_with_their_codes(format, device, rng):
     x = cases.matrix(rng, (37, 328), format)
