@@ -17,6 +17,7 @@ from .combination import combine_rows
 from .gemm import Unplanned, current_gpu, gemm
 from .ids import Ids
 from .matmul import as_rows
+from .narrowing import narrow_rows
 from .network import Buffers, network_of
 from .operands import is_plain, tokens_of
 from .planning import plan_layer
@@ -167,10 +168,17 @@ def _second_gemm(experts: Experts, buffers: Buffers) -> None:
         q = quantize(hidden, format, groups=live, out=buffers.quantized_hidden.array(), **static)
         if not buffers.takes_hidden:
             dequantize(q, hidden.dtype, groups=live, out=hidden)
+    if narrows := source.element == FP32:
+        plan = () if buffers.planless else (buffers.slots, buffers.live_rows)
+        source = buffers.narrowed_hidden
+        narrow_rows(buffers.hidden, source, buffers.factors, *plan)
     if second.order is not None:
-        source = buffers.reordered_hidden
-        reorder(buffers.hidden.array(), second.order, buffers.groups(), out=source.array())
-    gemm(buffers.work, len(firsts), operands, source.tokens(), second, y.output(), y.element)
+        rows, source = source.array(), buffers.reordered_hidden
+        reorder(rows, second.order, buffers.groups(), out=source.array())
+    tokens = source.tokens()
+    if narrows:
+        tokens.slots, tokens.slot_weights = buffers.slots, buffers.factors
+    gemm(buffers.work, len(firsts), operands, tokens, second, y.output(), y.element)
 
 
 def _static(format: Format, scale: Array | float | None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from .. import tiles
 from ..experts import Experts
-from ..formats import BF16, FP8_GROUP, HALVES, INT32, DType
+from ..formats import BF16, FP8_GROUP, FP16, FP32, HALVES, INT32, DType
 from ..groups import Groups
 from ..qarray import storage
 from ..tiles import Gpu
@@ -58,6 +58,8 @@ class Buffers:
         planless: Whether they read the ids, and quantize their own tokens.
         requantizes: Whether the first GEMM writes `quantized_hidden` itself.
         input_type, hidden_type: What they multiply otherwise.
+        hidden: In that type, or in float32 if that is FP16, which a product may overflow.
+        narrowed_hidden, factors: It in FP16, and what each slot's row was divided by.
 
     A buffer that the call does not need has no rows.
     """
@@ -106,11 +108,15 @@ class Buffers:
         self._scratch, self._experts = scratch, count
         self.rows, self.slots = scratch.take(4 * slots), scratch.take(4 * slots)
         self.ranges = scratch.take(4 * (count + 1)), scratch.take(4 * (count + 1))
+        self.live_rows = self.ranges[1] + 4 * count
         self.quantized_input = Matrix(scratch, tokens if format else 0, hidden, format or half)
         self.quantized_hidden = Matrix(scratch, slots if format else 0, inner, format or half)
-        self.hidden = Matrix(scratch, 0 if self.requantizes else slots, inner, half)
+        safe = FP32 if half == FP16 else half
+        self.hidden = Matrix(scratch, 0 if self.requantizes else slots, inner, safe)
+        self.narrowed_hidden = Matrix(scratch, (half == FP16) * slots, inner, half)
+        self.factors = scratch.take(4 * self.narrowed_hidden.rows)
         self.y = Matrix(scratch, slots, hidden, half)
-        self.gate = Matrix(scratch, slots if len(firsts) == 2 else 0, inner, half)
+        self.gate = Matrix(scratch, slots if len(firsts) == 2 else 0, inner, safe)
         reorders = any(first.order is not None for first in firsts)
         self.reordered_input = Matrix(scratch, reorders * slots, hidden, self.input_type)
         self.reordered_hidden = Matrix(scratch, (second.order is not None) * slots, inner, half)

@@ -10,18 +10,21 @@ import cases
 import formulas
 import numpy as np
 import pytest
-from paths import LOOPS, assert_layer, assert_product, check, every_loop, problem, weights_of
+from paths import LOOPS, assert_layer, assert_product, check, every_loop, fused, problem, weights_of
 from support import ROOT, assert_same_bits, get, put
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_ROW, FP8_TENSOR, NVFP4
-from cumoe.formats import FP32
+from cumoe.formats import FP16, FP32, INT32
+from cumoe.parallel.messages import plan_ranks
 
 ODD = {"count": 3, "inner": 96, "hidden": 288}
 
 KERNELS = {
     "test_a_layer": {"route", "plan", "gemm", "gemv", "combine", "dispatch", "tile_list"},
     "test_quantizers": {"activate_quantize", "fill_scales", "dequantize"},
+    "test_fp16": {"narrow_rows"},
+    "test_ranks": {"destinations"},
     "test_act_order": {"reorder"},
     "test_sums_that_blocks_share": {"gemm"},
 }
@@ -70,6 +73,11 @@ def test_quantizers(format, device, unpooled, rng):
     np.testing.assert_array_equal(formulas.values(get(q)), formulas.round_trip(x, FP8_ROW, 0.5))
 
 
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_fp16(tokens, device, unpooled, rng):
+    check(device, *problem(rng, cases.Row(FP16, FP16), tokens, **ODD), paths=[fused])
+
+
 def test_act_order(device, unpooled, rng):
     arguments = problem(rng, replace(LOOPS["registers"], act_order=True), 21, **ODD)
     got = cumoe.moe(*put(arguments, device), dtype=FP32 if device == "cpu" else None)
@@ -85,3 +93,9 @@ def test_sums_that_blocks_share(row, device, unpooled, rng):
         a = cases.matrix(rng, (rows, 3104), row.activations)
         arguments = (a, w, cases.groups([rows])[0]) if grouped else (a, w[0])
         assert_product(get(cumoe.matmul(*put(arguments, device), dtype=dtype)), a, w[0])
+
+
+def test_ranks(device, unpooled, rng):
+    ids, holds = rng.integers(0, 37, (21, 3), INT32), np.eye(37, dtype=bool)
+    got, want = (plan_ranks(*put((ids, holds), place), 1, None) for place in (device, "cpu"))
+    assert_same_bits(got.rows, want.rows)

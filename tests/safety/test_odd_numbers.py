@@ -159,12 +159,10 @@ def test_the_down_bias_is_inside_the_weighting(loop, tokens, device, rng):
 
 
 @pytest.mark.parametrize("row", [*LOOPS.values(), Row(FP16, FP16)], ids=[*LOOPS, "fp16"])
-def test_a_hidden_value_past_the_range_of_fp16(row, device, request):
-    overflows = device == "cuda" and row.activations == FP16
-    reason = "with FP16 on either side a GPU keeps hidden values in FP16: see docs/guarantees.md"
-    request.applymarker(pytest.mark.xfail(overflows, reason=reason, strict=True))
+def test_a_hidden_value_past_the_range_of_fp16(row, device):
     x, ids, weights, matrices = one_channel(row, 300, 300, 2**-10)
-    want = check(device, x, experts_from(row, *matrices), ids, weights)
+    paths = [fused] if row.activations == FP16 else None  # `activate` would have to return FP16
+    want = check(device, x, experts_from(row, *matrices), ids, weights, paths=paths)
     np.testing.assert_allclose(want[:, 0], 87.9, rtol=3 * ROUNDOFF[BF16])  # three BF16 scales
 
 

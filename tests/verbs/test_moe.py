@@ -7,7 +7,18 @@ import formulas
 import numpy as np
 import pytest
 from cases import ACTIVATIONS, STORAGES, assert_layer_close, problem
-from support import assert_same_bits, dirty, get, is_dirty, put, strided, transposed, wide
+from support import (
+    ROUNDOFF,
+    assert_rows_close,
+    assert_same_bits,
+    dirty,
+    get,
+    is_dirty,
+    put,
+    strided,
+    transposed,
+    wide,
+)
 
 import cumoe
 from cumoe import FP8_BLOCK
@@ -174,13 +185,18 @@ def test_the_down_bias_is_inside_the_weighting(device):
     assert (wide(run(device, np.ones((1, 128), BF16), experts, ids, weights)) == 1).all()
 
 
-def test_a_hidden_value_past_the_range_of_fp16(device, request):
-    reason = "with FP16 activations the GPU keeps hidden values in FP16, as docs/api.md says"
-    request.applymarker(pytest.mark.xfail(device == "cuda", reason=reason, strict=True))
-    x, up, down = np.zeros((1, 128), FP16), *np.zeros((2, 1, 128, 128), FP16)
-    x[0, 0], up[0, 0, 0], down[0, 0, 0] = 1, 300, 2.0**-10
-    ids, weights = np.zeros((1, 1), INT32), np.ones((1, 1), FP32)
-    check(device, x, cumoe.Experts(up, up, down), ids, weights)
+@pytest.mark.parametrize(("tokens", "k"), [(3, 2), (3, 12), (20, 2), (300, 2)])
+@pytest.mark.parametrize("format", [None, cumoe.Format("int4", (1, 32))], ids=str)
+def test_hidden_values_past_the_range_of_fp16(format, tokens, k, device, rng):
+    """Gate and up are 300 times a token's size, so their product is from 1,406 to 360,000."""
+    x, up, down = np.zeros((tokens, 128), FP16), *np.zeros((2, 3, 128, 128), FP16)
+    x[:, 0], up[:, 0, 0], down[:, 0, 0] = np.resize([1, 2, 1 / 8], tokens), 300, 2.0**-10
+    if format is not None:
+        up, down = (cumoe.quantize(w, format) for w in (up, down))
+    experts = cumoe.Experts(up, up, down, down_bias=np.ones((3, 128), FP32))
+    ids, weights = rng.integers(-1, 3, (tokens, k), INT32), np.full((tokens, k), 0.25, FP32)
+    want = formulas.moe(x, experts, ids, weights)
+    assert_rows_close(run(device, x, experts, ids, weights), want, (3 + 6**0.5) * ROUNDOFF[FP16])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,33 @@
+"""The small kernels that move rows compile without spills, and read nothing before their wait."""
+
+import re
+
+import pytest
+
+pytest.importorskip("cupy")
+
+from offline import compile_offline
+
+from cumoe.gpu.dispatching import dispatch_kernel
+from cumoe.gpu.narrowing import narrow_kernel
+from cumoe.gpu.ranks import destinations_kernel
+from cumoe.runtime.device import ARCHITECTURES
+
+every_kernel = pytest.mark.parametrize(
+    "kernel", [dispatch_kernel(), destinations_kernel(), narrow_kernel()], ids=lambda k: k.name
+)
+
+
+@every_kernel
+def test_compiles(kernel, tmp_path):
+    compiled = compile_offline(kernel)
+    assert set(re.findall(r"(\d+) bytes (?:stack|spill)", compiled.log)) == {"0"}
+    sass = compiled.sass(tmp_path)
+    assert sass.index("ACQBULK") < sass.index("LDG")
+    assert ".CONSTANT" not in sass
+
+
+@every_kernel
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_compiles_for_every_architecture(kernel, architecture):
+    assert compile_offline(kernel, architecture=architecture).cubin.startswith(b"\x7fELF")
