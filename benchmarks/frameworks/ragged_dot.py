@@ -2,19 +2,21 @@
 
     python -m benchmarks.frameworks.ragged_dot
 
-The exit status is 1 if one of cumoe's results is further from JAX's than its format allows.
+The exit status is 1 if one of cumoe's variants fails, or is further from NumPy's float32 product
+than its format allows. A variant that fails leaves its error on stderr, and the others go on.
 """
 
 import sys
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import cumoe
+from benchmarks.frameworks.attempts import attempt, cell
 from benchmarks.frameworks.clock import microseconds
 from cumoe.interop.jax import packed, quantize, ragged_dot
 
@@ -28,6 +30,25 @@ PALLAS = "jax_ragged_dot_use_gpu_pallas_triton_lowering"
 Dot = Callable[[jax.Array, Any, jax.Array], jax.Array]
 
 
+class Problem(NamedTuple):
+    """`exact` is the first layer's product."""
+
+    lhs: jax.Array
+    sizes: jax.Array
+    exact: np.ndarray
+
+
+def normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32).astype(jnp.bfloat16)
+
+
+def problem_of(rng: np.random.Generator, rows: int, rhs: np.ndarray) -> Problem:
+    lhs, sizes = normal(rng, rows, K), rng.multinomial(rows, [1 / GROUPS] * GROUPS)
+    runs = np.split(lhs.astype(np.float32), sizes.cumsum()[:-1])
+    exact = np.concatenate([run @ w.astype(np.float32) for run, w in zip(runs, rhs, strict=True)])
+    return Problem(jnp.asarray(lhs), jnp.asarray(sizes.astype(np.int32)), exact)
+
+
 def program(dot: Dot) -> Callable[..., list[jax.Array]]:
     return jax.jit(lambda lhs, layers, sizes: [dot(lhs, rhs, sizes) for rhs in layers])
 
@@ -36,24 +57,23 @@ def transposing(lhs: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
     return ragged_dot(lhs, w.mT, sizes)
 
 
-def measure(dot: Dot, *operands: Any) -> tuple[float, np.ndarray]:
-    """The microseconds of one product, and the first one's result."""
-    run = partial(program(dot), *operands)
+def measure(dot: Dot, layers: Callable[[], list[Any]], problem: Problem) -> tuple[float, float]:
+    """The microseconds of one product, and the first one's relative error."""
+    run = partial(program(dot), problem.lhs, layers(), problem.sizes)
     time = microseconds(lambda: jax.block_until_ready(run())) / LAYERS
-    return time, np.asarray(run()[0]).astype(np.float32)
+    difference = np.asarray(run()[0]).astype(np.float32) - problem.exact
+    return time, float(np.linalg.norm(difference) / np.linalg.norm(problem.exact))
 
 
 def print_row(
-    name: str, dot: Dot, layers: list[Any], problems: list[Any], wanted: list[Any]
+    name: str, dot: Dot, layers: Callable[[], list[Any]], problems: list[Problem]
 ) -> float:
-    """Returns the largest relative error. The first row fills `wanted`."""
-    times, results = zip(*(measure(dot, lhs, layers, n) for lhs, n in problems), strict=True)
-    wanted[:] = wanted or results
-    errors = (
-        np.linalg.norm(y - x) / np.linalg.norm(x) for y, x in zip(results, wanted, strict=True)
-    )
-    error = float(np.max(list(errors)))
-    print(f"| {name} | {' | '.join(f'{t:,.0f}' for t in times)} | {error:.4f} |", flush=True)
+    """Returns the largest relative error, which is NaN if any size failed."""
+    layers = cache(layers)
+    found = [attempt(partial(measure, dot, layers, problem)) for problem in problems]
+    times = (cell(result and result[0], ",.0f") for result in found)
+    error = float(np.max([result[1] if result else np.nan for result in found]))
+    print(f"| {name} | {' | '.join(times)} | {error:.4f} |", flush=True)
     return error
 
 
@@ -61,32 +81,28 @@ def main() -> int:
     if jax.default_backend() != "gpu":
         sys.exit("this benchmark needs a GPU, and JAX built for CUDA")
     rng = np.random.default_rng(0)
-
-    def normal(*shape: int) -> jax.Array:
-        return jnp.asarray(rng.standard_normal(shape, np.float32).astype(jnp.bfloat16))
-
-    problems = [
-        (normal(m, K), jnp.asarray(rng.multinomial(m, [1 / GROUPS] * GROUPS))) for m in ROWS
-    ]
-    first = normal(GROUPS, K, N)
-    as_lax = [first * (1 + layer) for layer in range(LAYERS)]
+    first = normal(rng, GROUPS, K, N)
+    row = partial(print_row, problems=[problem_of(rng, rows, first) for rows in ROWS])
+    as_lax = [jnp.array(first) for _ in range(LAYERS)]
     turned = [rhs.mT for rhs in as_lax]
-    fp8, mxfp4 = ([packed(quantize(w, f)) for w in turned] for f in (cumoe.FP8_BLOCK, cumoe.MXFP4))
+
+    def quantized(format: cumoe.Format) -> list[cumoe.QArray]:
+        return [packed(quantize(w, format)) for w in turned]
 
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}\n")
-    print(f"| Microseconds | {' | '.join(f'{m:,} rows' for m in ROWS)} | Difference |")
+    print(f"| Microseconds | {' | '.join(f'{m:,} rows' for m in ROWS)} | Error |")
     print(f"|---|{'--:|' * (len(ROWS) + 1)}")
-    row = partial(print_row, problems=problems, wanted=[])
-    row("`jax.lax.ragged_dot`", jax.lax.ragged_dot, as_lax)
     close = [
-        row("cumoe, weights stored `[g, n, k]`", transposing, turned) < 0.005,
-        row("cumoe, weights stored `[g, k, n]`", ragged_dot, as_lax) < 0.005,
-        row("cumoe, `FP8_BLOCK` weights", ragged_dot, fp8) < 0.03,
-        row("cumoe, `MXFP4` weights", ragged_dot, mxfp4) < 0.13,
+        row("cumoe, weights stored `[g, n, k]`", transposing, lambda: turned) < 0.005,
+        row("cumoe, weights stored `[g, k, n]`", ragged_dot, lambda: as_lax) < 0.005,
+        row("cumoe, `FP8_BLOCK` weights", ragged_dot, lambda: quantized(cumoe.FP8_BLOCK)) < 0.03,
+        row("cumoe, `MXFP4` weights", ragged_dot, lambda: quantized(cumoe.MXFP4)) < 0.13,
     ]
+    # JAX's own come last, because XLA may take long to tune them.
+    row("`jax.lax.ragged_dot`", jax.lax.ragged_dot, lambda: as_lax)
     if hasattr(jax.config, PALLAS):
         jax.config.update(PALLAS, True)
-        row("`jax.lax.ragged_dot`, lowered to Pallas", jax.lax.ragged_dot, as_lax)
+        row("`jax.lax.ragged_dot`, lowered to Pallas", jax.lax.ragged_dot, lambda: as_lax)
     return int(not all(close))
 
 

@@ -43,7 +43,7 @@ def upstream(torch, monkeypatch):
 
     def quantize(x, group):
         q = cumoe.quantize(x, cumoe.Format("e4m3", (1, group)))
-        return q.data.view(torch.float8_e4m3fn), q.scale
+        return q.data.view(torch.float8_e4m3fn), q.scale.contiguous()
 
     pytest.importorskip("triton")
     path = sglang_folder() / "sglang/srt/layers/moe/ep_moe/kernels.py"
@@ -163,7 +163,9 @@ def test_scatter_and_gather(ue8m0, both, routed, rng):
     scale = rng.integers(0, 2**31, (T, 1), INT32) if ue8m0 else rng.random((T, H // 128), FP32)
     rows, used = int(sizes.sum()), ids >= 0
     out = blank((rows, H), E4M3), blank((rows, scale.shape[1]), scale.dtype), blank(rows, INT32)
-    given = x.astype(E4M3), scale, ids, sizes, blank(E, INT32), *out, blank((T, K), INT32), ue8m0
+    # SGLang's threads read these starts back with no barrier, so they must be there already.
+    starts = (np.cumsum(sizes) - sizes).astype(INT32)
+    given = x.astype(E4M3), scale, ids, sizes, starts, *out, blank((T, K), INT32), ue8m0
     ours, theirs = (side.after for side in both("ep_scatter", *given))
     for whole in (4, 7):
         equal(ours[whole], theirs[whole])

@@ -1,13 +1,12 @@
 """`run` on FlashInfer-Bench's 19 workloads, at their full size, with seeded random logits."""
 
-from functools import cache
 from itertools import count
 
 import formulas
 import numpy as np
 import pytest
 
-from cumoe.formats import BF16, E4M3, FP32
+from cumoe.formats import BF16, E4M3, FP32, UINT8
 from cumoe.interop import flashinfer
 
 pytestmark = pytest.mark.exhaustive
@@ -23,10 +22,9 @@ WORKLOADS = {
 def codes(rng, shape):
     """E4M3 values of N(0, 1), clipped to 2. Drawing from a table is quicker than drawing each."""
     table = rng.standard_normal(2**16).clip(-2, 2).astype(E4M3)
-    return table[rng.integers(0, 2**16, shape, np.uint16)]
+    return table.view(UINT8)[rng.integers(0, 2**16, shape, np.uint16)].view(E4M3)
 
 
-@cache
 def weights():
     """Both GEMMs' codes and scales. Half of the scales are negative."""
     rng, parts = np.random.default_rng(0), []
@@ -34,6 +32,12 @@ def weights():
         parts.append(np.stack([codes(rng, (rows, columns)) for _ in range(EXPERTS)]))
         parts.append(rng.standard_normal((EXPERTS, rows // 128, columns // 128), FP32))
     return tuple(parts)
+
+
+@pytest.fixture(scope="module")
+def kept():
+    """The weights on each device, which would take longer to copy than a workload does to run."""
+    return {}
 
 
 def routing(tokens, offset):
@@ -67,10 +71,12 @@ def reference(torch, x, x_scale, w13, w13_scale, w2, w2_scale, ids, gains):
 
 
 @pytest.mark.parametrize(("tokens", "offset"), WORKLOADS.items())
-def test_a_workload_passes_the_contests_rule(tokens, offset, torch, to_torch):
+def test_a_workload_passes_the_contests_rule(tokens, offset, device, kept, torch, to_torch):
+    if device not in kept:
+        kept[device] = to_torch(weights())
     rng, (logits, bias, *choice) = np.random.default_rng(tokens), routing(tokens, offset)
     x = codes(rng, (tokens, H)), rng.standard_normal((H // 128, tokens), FP32)
-    operands = to_torch((*x, *weights()))
+    operands = *to_torch(x), *kept[device]
     got = flashinfer.run(*to_torch((logits, bias)), *operands, offset, FACTOR)
     want = reference(torch, *operands, *to_torch(tuple(choice)))
 
