@@ -50,9 +50,14 @@ class _Layer(torch.nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         """`load_state_dict` calls this once it has loaded the buffers."""
-        if (saved := bytes(state.tolist()).decode()) != self._name:
-            raise ValueError(f"load_state_dict: the state is of {saved}, but this is {self._name}")
         self.refresh()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Refuse another layer's state before any of it is copied."""
+        text = state.get(prefix + "_extra_state")
+        if text is not None and (saved := bytes(text.tolist()).decode()) != self._name:
+            raise ValueError(f"load_state_dict: the state is of {saved}, but this is {self._name}")
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

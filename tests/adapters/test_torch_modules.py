@@ -11,7 +11,7 @@ import pytest
 from support import assert_same_bits, put
 
 import cumoe
-from cumoe import FP8_BLOCK, MXFP4
+from cumoe import FP8_BLOCK, MXFP4, tiling
 from cumoe.formats import BF16, FP32, INT32
 from cumoe.values import map_arrays
 
@@ -148,8 +148,33 @@ def test_state_dict(assign, storage, x, device, torch, rng):
 
 def test_a_state_of_the_same_shapes_in_another_format_is_refused(rng):
     source, target = (Experts(cases.experts(rng, f)) for f in (cumoe.FP8_ROW, cumoe.INT8_ROW))
+    before = copy.deepcopy(target.state_dict())
     with pytest.raises(ValueError, match=r"the state is of .*e4m3.* but this is .*int8"):
         target.load_state_dict(source.state_dict())
+    assert all(part.equal(before[name]) for name, part in target.state_dict().items())
+
+
+def test_tiled_buffers_serve_on_either_device(x, device, to_torch, rng):
+    """A module that was packed on a GPU keeps its buffers' order wherever it goes."""
+
+    def module_of(experts):
+        experts = to_torch(experts)
+        if device == "cuda":
+            weights = (w.packed() for w in (experts.gate, experts.up, experts.down))
+            return Experts(cumoe.Experts(*weights))
+        for w in (experts.gate, experts.up, experts.down):  # NumPy's constructor would undo this.
+            vars(w).update(tiled=w.shape[1:], data=to_torch(tiling.tile(w.data.numpy())))
+        return Experts(experts)
+
+    old, new = (cases.experts(rng, MXFP4, act_format=None) for _ in range(2))
+    tokens = x.cpu(), *(part.cpu() for part in to_torch(cases.routing(rng, 37, 4, 2)))
+    module = module_of(old).cpu()
+    assert module.experts__down__data.shape[-1] == tiling.TILE_BYTES
+    assert_same_bits(module(*tokens), Experts(old)(*tokens))
+    module.load_state_dict(module_of(new).state_dict())
+    assert_same_bits(module(*tokens), Experts(new)(*tokens))
+    with pytest.raises(ValueError, match=r"the state is of .*tiled="):
+        Experts(old).load_state_dict(module.state_dict())
 
 
 def test_a_copy_is_independent_and_follows_changes_in_place(x, device, torch, rng):
