@@ -4,18 +4,30 @@ import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 from ... import checks
 from ...formats import E4M3, FP32, UINT8, DType
 from ...packing import contiguous
+from ...verbs.boundary import verb
 from ...verbs.outputs import check_out
 from ..dlpack import Array, is_array, namespace
 
 P = ParamSpec("P")
+R = TypeVar("R")
 
 FP8 = (E4M3, UINT8)
 """E4M3 codes may come as bytes, since CuPy cannot allocate their own type."""
+
+
+def verb_within(call: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """`verb`, for a private step of `call`. Its errors bear the name that the caller knows."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        function.__qualname__ = call
+        return verb(function)
+
+    return decorate
 
 
 def returns(*names: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:

@@ -40,7 +40,7 @@ def converted(call: str, convert: Callable[..., T], **arguments: Any) -> T:
     Each argument is a tensor, a hashable option or a tuple of those.
     """
     values = tuple(arguments.values())
-    key = convert, map_arrays(_identity, values)
+    key = convert, *(map_arrays(partial(_identity, call, name), x) for name, x in arguments.items())
     try:
         found = _conversions.get(key)
     except TypeError:  # what cannot be hashed is no argument of a converter, which will say so
@@ -105,8 +105,8 @@ def _owner(tensor: Array) -> object:
     return tensor
 
 
-def _identity(tensor: Array) -> Hashable:
-    x = dlpack.view(tensor)
+def _identity(call: str, name: str, tensor: Array) -> Hashable:
+    x = checks.view(call, name, tensor)
     address = x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr
     return id(_owner(tensor)), address, x.shape, x.strides, x.dtype
 

@@ -5,9 +5,8 @@ from ...experts import Experts
 from ...formats import FP8_GROUP, ceil_div
 from ...qarray import QArray
 from ...verbs import moe, route
-from ...verbs.boundary import verb
 from ..dlpack import Array
-from ..dropin.arguments import FP8
+from ..dropin.arguments import FP8, verb_within
 from ..dropin.cache import converted
 from .activations import ActivationType
 from .modes import block_fp8, network_of
@@ -49,7 +48,7 @@ def run(
     )
 
 
-@verb
+@verb_within("run")
 def _run(
     logits: Array,
     bias: Array,

@@ -7,9 +7,8 @@ from ... import checks
 from ...formats import FP8_TENSOR, FP32, INDICES, NVFP4, UINT8, DType, scale_shape
 from ...qarray import Operand, QArray
 from ...verbs import moe
-from ...verbs.boundary import verb
 from ..dlpack import Array, is_array, namespace
-from ..dropin.arguments import FP8, bits, flat_rows
+from ..dropin.arguments import FP8, bits, flat_rows, verb_within
 from ..dropin.cache import converted
 from ..dropin.weights import unswizzled
 from .activations import ActivationType
@@ -75,10 +74,12 @@ def cutlass_fused_moe(
     if not isinstance(quant_scales, list | tuple | None):
         raise TypeError(f"{_CALL}: quant_scales must be a list of tensors, or None")
     scales = tuple(quant_scales or ())
+    is_block_fp8 = checks.flag(_CALL, "use_deepseek_fp8_block_scale", use_deepseek_fp8_block_scale)
+    is_mxfp4 = checks.flag(_CALL, "use_w4_group_scaling", use_w4_group_scaling)
     network = converted(
         _CALL,
         network_of,
-        mode=choose_mode(_CALL, len(scales), use_deepseek_fp8_block_scale, use_w4_group_scaling),
+        mode=choose_mode(_CALL, len(scales), is_block_fp8, is_mxfp4),
         fc1=fc1_expert_weights,
         fc2=fc2_expert_weights,
         quant_scales=scales,
@@ -101,19 +102,19 @@ def cutlass_fused_moe(
     return [y]
 
 
-@verb
+@verb_within(_CALL)
 def _fused_moe(
     input: Array,
-    ids: Array,
-    weights: Array | None,
-    parts: tuple[Any, ...],
+    token_selected_experts: Array,
+    token_final_scales: Array | None,
+    expert_weights: tuple[Any, ...],
     input_sf: Array | None,
     is_swizzled: bool,
     offset: int,
     dtype: DType,
     out: Array | None,
 ) -> Array:
-    network = Network(*parts)
+    network, ids, weights = Network(*expert_weights), token_selected_experts, token_final_scales
     x, experts = _tokens(input, input_sf, is_swizzled, network), network.experts
     checks.shape(_CALL, "in elements, input", x, T=None, H=experts.up.shape[2])
     checks.array(_CALL, "token_selected_experts", ids, INDICES, T=len(x), k=None)

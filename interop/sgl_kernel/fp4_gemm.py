@@ -6,9 +6,8 @@ from ... import checks
 from ...formats import FP32, NVFP4, UINT8, scale_shape
 from ...qarray import QArray
 from ...verbs import matmul
-from ...verbs.boundary import verb
 from ..dlpack import Array
-from ..dropin.arguments import numbers
+from ..dropin.arguments import numbers, verb_within
 from ..dropin.cache import converted
 from ..dropin.weights import unswizzled
 
@@ -27,7 +26,7 @@ def _weights(call: str, b: Array, block_scale_b: Array) -> QArray:
     return _operand(call, "b", b, block_scale_b).packed()
 
 
-@verb
+@verb_within(_CALL)
 def _scaled_product(a: Array, b: QArray, block_scale_a: Array, alpha: Array, dtype: Any) -> Array:
     """A code times its scale is exact in BF16, so `alpha` is left until after the sum."""
     checks.array(_CALL, "a", a, (UINT8,), M=None, **{"K / 2": b.shape[1] // 2})

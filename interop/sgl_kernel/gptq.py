@@ -6,9 +6,8 @@ from ...layouts.fields import WORDS
 from ...layouts.integers import check_bits, check_matrices, equal_groups
 from ...qarray import Operand
 from ...verbs import dequantize, matmul
-from ...verbs.boundary import verb
 from ..dlpack import Array
-from ..dropin.arguments import optional
+from ..dropin.arguments import optional, verb_within
 from ..dropin.cache import converted
 from ..dropin.weights import by_column, has_equal_groups
 
@@ -49,7 +48,7 @@ def gptq_shuffle(q_weight: Array, q_perm: Array | None, bit: int) -> None:
     _shuffle(q_weight, optional(q_perm), bit)
 
 
-@verb
+@verb_within("gptq_shuffle")
 def _shuffle(q_weight: Array, q_perm: Array | None, bit: int) -> None:
     q_weight[...] = layouts.to_shuffled_gptq(q_weight, q_perm, bits=bit)
 

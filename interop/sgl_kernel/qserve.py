@@ -9,9 +9,8 @@ from ... import checks, layouts
 from ...formats import FP16, FP32, INT8, UINT8
 from ...qarray import QArray
 from ...verbs import matmul
-from ...verbs.boundary import verb
 from ..dlpack import Array, namespace
-from ..dropin.arguments import each, returns
+from ..dropin.arguments import each, returns, verb_within
 from ..dropin.cache import converted
 
 
@@ -62,7 +61,7 @@ def _ones(call: str, kernel: Any) -> Array:
     return namespace(kernel).ones(len(kernel), FP16)
 
 
-@verb
+@verb_within("qserve_w4a8_*_gemm")
 def _product(
     call: str,
     in_feats: Array,

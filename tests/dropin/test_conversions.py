@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import cases
 import formulas
@@ -82,3 +83,22 @@ def test_refresh_takes_up_a_whole_layer(mode, to, device, rng):
     flashinfer.refresh(*tensors)
     [got] = flashinfer.cutlass_fused_moe(*tokens, *tensors, BF16, scales)
     assert_layer(got, expected(new), device, new.element)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_errors_name_the_public_call_and_its_argument(torch, to_torch, rng):
+    case, nowhere = layer(rng, "bf16"), torch.empty(1, device="meta")
+    x, ids, weights, *tensors = to_torch((case.x, case.ids, case.weights, *case.tensors))
+    fused_moe = partial(flashinfer.cutlass_fused_moe, output_dtype=BF16, quant_scales=[])
+    for message, call in {
+        "fc2 cannot be read": lambda: fused_moe(x, ids, weights, tensors[0], nowhere),
+        "token_final_scales cannot be read": lambda: fused_moe(x, ids, nowhere, *tensors),
+        "out overlaps input": lambda: fused_moe(x, ids, weights, *tensors, output=x),
+        "use_w4_group_scaling": lambda: fused_moe(
+            x, ids, weights, *tensors, use_w4_group_scaling=[]
+        ),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=f"^cutlass_fused_moe: {message}"):
+            call()
+    with pytest.raises(TypeError, match=r"^gptq_shuffle: q_perm cannot be read"):
+        sgl_kernel.gptq_shuffle(ids, nowhere, 4)
