@@ -23,7 +23,7 @@ class Share:
 
     Attributes:
         tensor_parallel: The ranks in a group. It must divide `size`.
-        expert_map: In place of the division in order, this rank's local expert of each id, or -1.
+        expert_map: `[E]`, in place of that division: each id's local expert on this rank, or -1.
     """
 
     rank: int

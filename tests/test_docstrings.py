@@ -13,7 +13,8 @@ SHAPE = re.compile(r"(?<![\w\]])\[[^\[\]]+\]")
 HAS_ARRAYS = re.compile(r"\b(Any|Tensor|QArray)\b")
 """In a signature. `Array` is an alias of `Any`."""
 
-TAKE_ANY_SHAPE = {"build", "refresh"}
+TAKE_ANY_SHAPE = {"build", "refresh", "warm_up"}
+TAKE_A_COMMUNICATOR = {"Engine", "connect"}
 CALLED_BY_TORCH = {"extra_repr", "get_extra_state", "set_extra_state"}
 INTERNAL = {"gpu", "reference", "schemes"}
 
@@ -52,4 +53,4 @@ def test_public_names_say_what_they_do_and_give_their_shapes(name):
         elif HAS_ARRAYS.search(str(inspect.signature(value))) and not SHAPE.search(value.__doc__):
             shapeless.append(key)
     assert module.__doc__
-    assert (bare, set(shapeless) - TAKE_ANY_SHAPE) == ([], set())
+    assert (bare, set(shapeless) - TAKE_ANY_SHAPE - TAKE_A_COMMUNICATOR) == ([], set())

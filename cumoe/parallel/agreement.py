@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..experts import Experts
 from ..formats import FP32, Format
 from ..interop.dlpack import Array, is_array
 from ..layer import MoE
@@ -50,11 +51,23 @@ def _held(local: MoE) -> Array:
 
 
 def _facts(local: MoE, sliced: bool) -> dict[str, Any]:
-    experts, router = local.experts, local.router
+    experts, router, shared = local.experts, local.router, local.shared
+    shared_facts = {} if shared is None else _expert_facts(shared, sliced=False)
     return {
         "H": experts.up.shape[2],
         "the number of experts": len(router),
         "identity_experts": local.identity_experts,
+        "batch_invariant": bool(local.batch_invariant),
+        **_expert_facts(experts, sliced),
+        **{f"the router's {name}": _summary(value) for name, value in router._fields.items()},
+        "the shared expert's shape": None if shared is None else shared.up.shape,
+        **{f"{name}, in the shared expert": fact for name, fact in shared_facts.items()},
+        "shared_gate": _summary(local.shared_gate),
+    }
+
+
+def _expert_facts(experts: Experts, sliced: bool) -> dict[str, Any]:
+    return {
         **{
             f"the format of {name}": _format(getattr(experts, name), sliced)
             for name in ("gate", "up", "down")
@@ -64,16 +77,15 @@ def _facts(local: MoE, sliced: bool) -> dict[str, Any]:
             name: _summary(getattr(experts, name))
             for name in ("act_format", "input_scale", "hidden_scale", "weight_on_input")
         },
-        **{f"the router's {name}": _summary(value) for name, value in router._fields.items()},
-        "the shared expert's shape": None if local.shared is None else local.shared.up.shape,
-        "shared_gate": _summary(local.shared_gate),
     }
 
 
-def _format(w: Operand | None, sliced: bool) -> Any:
-    """Slices that cut through blocks have finer ones than the others, so only elements count."""
+def _format(w: Operand | None, sliced: bool) -> str:
+    """Slices that cut through blocks have finer ones than the others, so theirs do not count."""
     found = None if w is None else storage(w)
-    return str(found.element if sliced and isinstance(found, Format) else found)
+    if sliced and isinstance(found, Format):
+        return f"{found.element} with {found.scale} scales"
+    return str(found)
 
 
 def _summary(value: Any) -> Any:

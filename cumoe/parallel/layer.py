@@ -29,7 +29,7 @@ class ParallelMoE:
 
     Args:
         local: This rank's share of the layer, from `load(..., share=)` or `cut`. Every rank has
-            the whole router and shared expert.
+            the whole router and shared expert, and the same `batch_invariant`.
         engine: From `connect`.
         tensor_parallel: The number of ranks that hold a slice of each expert, as in `Share`.
         replicated: All ranks pass the same tokens, and get the same result. Only sums travel.
@@ -79,11 +79,11 @@ class ParallelMoE:
 
     @verb
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
-        """The layer's output for this rank's tokens, of which there may be none."""
+        """The output, `[..., H]`, for this rank's tokens, `[..., H]`. There may be none."""
         tokens = self._checked(x)
         check_out("ParallelMoE", out, x.shape, self._dtype)
         y = dlpack.namespace(x).empty(x.shape, x.dtype) if out is None else out
-        batch = Batch(tokens, *choose(self._local.router, tokens))
+        batch = Batch(tokens, *choose(self._local.router, tokens, self._local.batch_invariant))
         run = self._run_replicated if self._replicated else self._run_own
         run(batch, y.reshape(tokens.shape))
         return y
@@ -162,6 +162,7 @@ class ParallelMoE:
             expert_offset=int(local.expert_offset),
             expert_map=local.expert_map,
             dtype=self._dtype,
+            batch_invariant=local.batch_invariant,
         )
 
     def _finish(self, batch: Batch, sums: Array, rows: Array, out: Array) -> None:

@@ -31,9 +31,10 @@ class Case:
     batches: tuple = BATCHES
     favourite: int | None = None
     placed: bool = False
+    invariant: bool = False
 
     def layer(self):
-        layer = whole(self.name)
+        layer = replace(whole(self.name), batch_invariant=self.invariant)
         return layer if self.favourite is None else layers.favouring(layer, self.favourite)
 
     def tokens(self, rank):
@@ -125,6 +126,25 @@ def test_scales_that_span_tokens_are_found_by_each_rank(tmp_path):
         alone = relative_error(case.layer()(x), want := unrounded(x))
         assert 0.8 * alone < relative_error(exact, want) < 1.2 * alone
         assert_same_bits(padded, exact)
+
+
+def run_batches(engine, chosen, device):
+    """Each case's output for all of a rank's tokens, and for the first 1 and 3 by themselves."""
+    outputs = []
+    for case in chosen:
+        layer, x = case.build(engine, device), put(case.tokens(engine.rank), device)
+        outputs.append([get(layer(x[:count])) for count in (len(x), 1, 3)])
+    return outputs
+
+
+def test_a_batch_invariant_layer_stays_so(device, tmp_path):
+    case = Case("bf16", dtype=FP32 if device == "cpu" else BF16, batches=(40, 21), invariant=True)
+    chosen = case, replace(case, capacity=40), replace(case, tensor_parallel=2, replicated=True)
+    for rank, outputs in enumerate(on_ranks(2, tmp_path, run_batches, chosen, device)):
+        for case, (y, *few) in zip(chosen, outputs, strict=True):
+            assert_matches_one_process(y, case.layer(), case.tokens(rank), device)
+            for part in few:
+                assert_same_bits(part, y[: len(part)])
 
 
 def run_torch(engine):

@@ -39,6 +39,9 @@ def mistakes(engine):
         return replace(local, router=router, experts=smaller)
 
     by_row = cumoe.quantize(cumoe.dequantize(experts.down), cumoe.FP8_ROW)
+    fp4 = cumoe.quantize(cumoe.dequantize(sliced.experts.down), cumoe.NVFP4 if odd else cumoe.MXFP4)
+    shared = cumoe.Experts(experts.gate[:1], experts.up[:1], experts.down[:1])
+    decoded = replace(shared, up=cumoe.dequantize(shared.up))
     biased = with_experts(sliced, down_bias=whole.experts.down_bias)
     plain = ParallelMoE(local, engine, capacity=4)
     replicated = ParallelMoE(local, engine, replicated=True)
@@ -57,6 +60,16 @@ def mistakes(engine):
         "capacity: rank 0 has None, but rank 1 has 8": build(capacity=8),
         "dtype: rank 0 has bfloat16, but rank 1 has float16": build(dtype=FP16),
         "disagree on replicated": build(replicated=True),
+        "batch_invariant: rank 0 has False, but rank 1 has True": build(
+            replace(local, batch_invariant=True)
+        ),
+        "the shared expert's shape: rank 0 has None": build(replace(local, shared=shared)),
+        "up, in the shared expert: rank 0 has FP8_BLOCK, but rank 1 has float32": lambda: (
+            ParallelMoE(replace(local, shared=decoded if odd else shared), engine)
+        ),
+        "down: rank 0 has e2m1 with e8m0 scales, but rank 1 has e2m1 with e4m3": lambda: (
+            ParallelMoE(with_experts(sliced, down=fp4), engine, tensor_parallel=3)
+        ),
         "expert 3 is on ranks []": build(replace(local, expert_offset=4)),
         "expert 0 is on ranks [0, 1, 2]": lambda: ParallelMoE(whole, engine),
         "with tensor_parallel=1 it must be on exactly 1": lambda: ParallelMoE(sliced, engine),
