@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import ROOT, VECTORS
 
-from cumoe.cli import demo, machine, main
+from cumoe.cli import machine, main, sources
 from cumoe.formats import PRESETS
 
 FP8_FOLDER = VECTORS / "checkpoints/deepseek_v3_fp8_block"
@@ -92,8 +92,9 @@ def test_run_with_a_format(name, device, capsys):
     ],
 )
 def test_run_the_demo_in_other_formats(options, weights, activations, device, monkeypatch, capsys):
-    monkeypatch.setattr(demo, "CPU_SIZE", (256, 128))
-    monkeypatch.setattr(demo, "FULL_SIZE", demo.CPU_SIZE)
+    times = 8 if device == "cpu" else 1  # NumPy gets an eighth
+    small = sources.DEMO._replace(hidden=256 * times, inner=128 * times)
+    monkeypatch.setattr(sources, "DEMO", small)
     status, report, errors = cumoe(capsys, "run", *options.split(), "--device", device)
     assert (status, errors) == (0, [])
     assert f"{weights} weights, {activations} activations" in report["Layer"]

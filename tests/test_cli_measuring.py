@@ -18,6 +18,7 @@ from cumoe.formats import BF16, FP32, PRESETS
 FP8_FOLDER = VECTORS / "checkpoints/deepseek_v3_fp8_block"
 BF16_FOLDER = VECTORS / "checkpoints/qwen3_moe_bf16"
 SHARED_FOLDER = VECTORS / "checkpoints/llama4_bf16"
+HIDDEN = json.loads((BF16_FOLDER / "config.json").read_text("utf-8"))["hidden_size"]
 
 
 @pytest.fixture
@@ -67,6 +68,17 @@ def test_compare_measures_each_pair_on_the_given_tokens(folder, command, device,
         layer = cumoe.load(folder, 1, device=device, format=PRESETS[w], act_format=PRESETS.get(a))
         y = layer(put(x, device))
         assert row["error"] == pytest.approx(relative_error(y, plain(x.astype(FP32))))
+
+
+def test_compare_takes_tokens_as_a_model_holds_them(command, rng, tmp_path):
+    def errors(x):
+        np.save(tmp_path / "x.npy", x)
+        options = "--layer 1 --format int4 --device cpu --json"
+        printed = command("compare", BF16_FOLDER, "--input", tmp_path / "x.npy", *options.split())
+        return [row["error"] for row in json.loads(printed.out)["rows"]]
+
+    x = rng.standard_normal((2, 5, HIDDEN)).astype(BF16)
+    assert errors(x) == errors(x.reshape(10, HIDDEN).astype(FP32))
 
 
 def test_bench_counts_the_least_work_of_a_checkpoint(command, device):
@@ -161,11 +173,12 @@ def test_a_mistake_prints_one_line(arguments, cause, capsys):
 @pytest.mark.parametrize(
     ("x", "cause"),
     [
-        (np.ones((2, 3)), "--input is [2, 3], but must be [T, H="),
-        (np.ones(3), "is [3], but must be [T, H]"),
+        (np.ones((2, 3)), "--input: x is [2, 3], but must be [..., H="),
+        (np.float32(1), "is [], but must be [..., H="),
         (np.ones((2, 3), int), "is int64"),
         (np.ones((0, 3)), "at least one token"),
-        (np.full((2, 3), np.inf), "finite"),
+        (np.full((2, HIDDEN), np.nan), "--input must hold only numbers that are finite"),
+        (np.full((2, HIDDEN), 1e60), "finite in bfloat16"),
         (np.array([{}]), "not what numpy.save writes"),
     ],
 )

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import NoReturn
 
 from .. import __version__
 from ..formats import PRESETS, Format
@@ -14,6 +14,7 @@ from .compare import compare
 from .info import info
 from .models import MODELS
 from .ranks import ALL, run_on_ranks
+from .sources import ActFormat
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,7 +49,7 @@ def _format(name: str, *others: str) -> Format:
     return format
 
 
-def _act_format(name: str) -> Format | Literal["checkpoint"] | None:
+def _act_format(name: str) -> ActFormat:
     if name.lower() == "checkpoint":
         return "checkpoint"
     return None if name.lower() == "none" else _format(name, "none", "checkpoint")
@@ -63,7 +64,7 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
     add, batch = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("checkpoint", metavar="CHECKPOINT", help="an unquantized one's folder or Hugging Face name")
     batch("--tokens", type=int, default=256, metavar="T", help="random tokens (default: 256)")
-    batch("--input", type=Path, metavar="FILE", help="your own tokens: floats [T, H] in a .npy")
+    batch("--input", type=Path, metavar="FILE", help="your own tokens: floats [..., H] in a .npy")
     add(
         "--format",
         type=_format,
@@ -95,22 +96,63 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help="the batch sizes (default: 1 16 64 256 1024 4096)",
     )
-    add("--format", type=_format, metavar="NAME", help="as in `cumoe run`")
+    _add_formats(parser)
+    _add_measuring(parser)
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=run_on_ranks)
+    add = parser.add_argument
     add(
+        "checkpoint",
+        nargs="?",
+        metavar="CHECKPOINT",
+        help="a folder or a name on Hugging Face (default: a random DeepSeek-shaped FP8 layer)",
+    )
+    add("--tokens", type=int, default=256, metavar="T", help="the batch size (default: 256)")
+    add(
+        "--expert-parallel",
+        action="store_true",
+        help="under mpiexec, divide the experts and the tokens among the ranks",
+    )
+    add(
+        "--tensor-parallel",
+        type=int,
+        nargs="?",
+        const=ALL,
+        metavar="N",
+        help="under mpiexec, slice each expert among all ranks, or with --expert-parallel among N",
+    )
+    _add_formats(parser)
+    _add_layer(parser)
+
+
+def _add_formats(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format",
+        type=_format,
+        metavar="NAME",
+        help=f"quantize unquantized weights to one of: {', '.join(map(str.lower, PRESETS))}",
+    )
+    parser.add_argument(
         "--act-format",
         type=_act_format,
         default="checkpoint",
         metavar="NAME",
-        help="as in `cumoe run`",
+        help="quantize activations to one of those, or none "
+        "(default: as the checkpoint does; with --format, none)",
     )
-    _add_measuring(parser)
 
 
-def _add_measuring(parser: argparse.ArgumentParser) -> None:
+def _add_layer(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--layer", type=int, metavar="N", help="a checkpoint's layer (default: its first MoE one)")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if one is usable)")
-    add("--json", action="store_true", help="print the report as JSON")
+
+
+def _add_measuring(parser: argparse.ArgumentParser) -> None:
+    _add_layer(parser)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -121,48 +163,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    runner = command("run", "Run one MoE layer on random tokens, time it and check its output.")
-    runner.set_defaults(command=run_on_ranks)
-    runner.add_argument(
-        "checkpoint",
-        nargs="?",
-        metavar="CHECKPOINT",
-        help="a folder or a name on Hugging Face (default: a random DeepSeek-shaped FP8 layer)",
-    )
-    runner.add_argument(
-        "--layer", type=int, metavar="N", help="the checkpoint's layer (default: its first MoE one)"
-    )
-    runner.add_argument(
-        "--tokens", type=int, default=256, metavar="T", help="the batch size (default: %(default)s)"
-    )
-    runner.add_argument(
-        "--expert-parallel",
-        action="store_true",
-        help="under mpiexec, divide the experts and the tokens among the ranks",
-    )
-    runner.add_argument(
-        "--tensor-parallel",
-        type=int,
-        nargs="?",
-        const=ALL,
-        metavar="N",
-        help="under mpiexec, slice each expert among all ranks, or with --expert-parallel among N",
-    )
-    runner.add_argument(
-        "--format",
-        type=_format,
-        metavar="NAME",
-        help=f"quantize unquantized weights to one of: {', '.join(map(str.lower, PRESETS))}",
-    )
-    runner.add_argument(
-        "--act-format",
-        type=_act_format,
-        default="checkpoint",
-        metavar="NAME",
-        help="quantize activations to one of those, or none "
-        "(default: as the checkpoint does; with --format, none)",
-    )
-    runner.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if one is usable)")
+    _add_run(command("run", "Run one MoE layer on random tokens, time it and check its output."))
     _add_compare(command("compare", "Give a layer's memory, output error and time in each format."))
     _add_bench(command("bench", "Time a layer at several batch sizes, beside the measured floor."))
     command("info", "Say what is installed, what is missing and how to get it.").set_defaults(

@@ -2,21 +2,16 @@
 
 import os
 from functools import partial
-from typing import Literal
 
 from .. import checks
-from ..checkpoints import load, moe_layers
 from ..formats import Format
-from ..layer import MoE
 from ..qarray import storage
-from ..values import check_device
 from ..verbs import matmul
 from . import floor, machine
-from .models import MODELS, random_layer, random_tokens
+from .models import MODELS, random_tokens
 from .report import progress, say, say_json, say_table
+from .sources import ActFormat, Source, from_checkpoint, from_shape
 from .timing import compile_together, measure
-
-ActFormat = Format | Literal["checkpoint"] | None
 
 
 def bench(
@@ -32,8 +27,9 @@ def bench(
     for count in tokens:
         checks.integer("bench", "--tokens", count, 1)
     device, about_device = machine.choose(device)
+    source = _find(model, layer, device)
     with progress(len(tokens) + 3, "Making the layer") as step:
-        name, moe = _open(model, layer, device, format, act_format)
+        moe = source.open(device=device, format=format, act_format=act_format)
         batches = [random_tokens(moe, count, device) for count in tokens]
         square = floor.dense_operand(moe.experts.act_format, device)
 
@@ -57,7 +53,7 @@ def bench(
     if json:
         say_json(
             device=about_device[0],
-            layer=name,
+            layer=source.name,
             format=storage(moe.experts.up),
             act_format=moe.experts.act_format,
             method=result.method,
@@ -66,7 +62,7 @@ def bench(
         )
         return
     say("Device", *about_device)
-    say("Layer", name, repr(moe))
+    say("Layer", source.name, repr(moe))
     say("Time", result.method)
     say("Floor", f"{ceilings.read_gb_s:.4g} GB/s of reads, {ceilings.tflops:.4g} TFLOP/s of GEMM")
     say_table(
@@ -83,27 +79,14 @@ def bench(
     )
 
 
-def _open(
-    name: str, layer: int | None, device: str, format: Format | None, act_format: ActFormat
-) -> tuple[str, MoE]:
-    """What to call the layer of a named model or of a checkpoint, and that layer."""
-    if name not in MODELS:
-        if "/" not in name and not os.path.exists(name):
-            raise ValueError(
-                f"bench: {name!r} is no folder, no owner/name on Hugging Face and none of "
-                f"{checks.one_of(MODELS)}"
-            )
-        layer = min(moe_layers(name), default=0) if layer is None else layer
-        moe = load(name, layer, device=device, format=format, act_format=act_format)
-        return f"{name}, layer {layer}", moe
-
-    if layer is not None:
-        raise ValueError(f"bench: --layer picks a layer of a checkpoint, and {name} is a shape")
-    model, name = MODELS[name], f"{name}, with random weights"
-    if format is not None:
-        model = model._replace(format=format, act_format=None)
-    if not isinstance(act_format, str):
-        model = model._replace(act_format=act_format)
-    if check_device(device) is None:
-        model, name = model.for_numpy(), f"{name} and an eighth of H and I"
-    return name, random_layer(model, device)
+def _find(name: str, layer: int | None, device: str) -> Source:
+    if name in MODELS:
+        if layer is not None:
+            raise ValueError(f"bench: --layer picks a layer of a checkpoint, and {name} is a shape")
+        return from_shape(name, MODELS[name], device)
+    if "/" not in name and not os.path.exists(name):
+        raise ValueError(
+            f"bench: {name!r} is no folder, no owner/name on Hugging Face and none of "
+            f"{checks.one_of(MODELS)}"
+        )
+    return from_checkpoint(name, layer)

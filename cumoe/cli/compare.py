@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..checkpoints import load, moe_layers
 from ..display import in_bytes
 from ..experts import matrices
-from ..formats import FP32, Format
+from ..formats import BF16, FP32, Format
 from ..interop.dlpack import Array
 from ..layer import MoE
 from ..qarray import storage
+from ..router import as_tokens
 from ..values import bits_per_weight, move, nbytes
 from . import accuracy, machine
 from .models import random_tokens, token_type
 from .report import progress, say, say_json, say_table
+from .sources import from_checkpoint
 from .timing import compile_together, measure
 
 CHECKED_TOKENS = 256
@@ -40,22 +41,21 @@ def compare(
     checks.integer("compare", "--tokens", tokens, 1)
     given = None if input is None else _read_tokens(input)
     device, about_device = machine.choose(device)
-    if layer is None:
-        layer = min(moe_layers(checkpoint), default=0)
+    source = from_checkpoint(checkpoint, layer)
     # This comes first, so that a quantized checkpoint is refused before it is downloaded.
-    first = load(checkpoint, layer, device=device, format=format[0])
+    first = source.open(device=device, format=format[0])
     x = random_tokens(first, tokens, "cpu") if given is None else _fitted(given, first)
 
     def layers() -> Iterator[MoE]:
-        yield load(checkpoint, layer, device=device)
+        yield source.open(device=device)
         for index, weights in enumerate(format):
-            moe = load(checkpoint, layer, device=device, format=weights) if index else first
+            moe = source.open(device=device, format=weights) if index else first
             yield from (_with_activations(moe, each) for each in act_format)
 
     rows, sample = [], accuracy.sample(len(x), CHECKED_TOKENS)
     steps = 2 + len(format) * len(act_format)
     with progress(steps, "Computing the reference") as step, np.errstate(all="ignore"):
-        want = load(checkpoint, layer)(x[sample].astype(FP32))
+        want = source.unquantized()(x[sample].astype(FP32))
         x = move(x, device)
         for moe in layers():
             step(f"Timing {storage(moe.experts.up)}")
@@ -66,7 +66,7 @@ def compare(
             error = accuracy.relative_error(y[sample], want)
             rows.append({**_size(moe), "error": error, "us": result.seconds * 1e6})
 
-    name, method = f"{checkpoint}, layer {layer}", result.method
+    name, method = source.name, result.method
     if json:
         say_json(device=about_device[0], layer=name, tokens=len(x), method=method, rows=rows)
         return
@@ -108,12 +108,18 @@ def _read_tokens(path: Path) -> Array:
             x = np.lib.format.read_array(file)
         except ValueError as error:
             raise ValueError(f"compare: {path} is not what numpy.save writes: {error}") from error
-    checks.array("compare", str(path), x, T=None, H=None)
-    if not (x.size and np.isfinite(x).all()):
-        raise ValueError(f"compare: {path} must hold at least one token, and only finite numbers")
+    if x.dtype == "V2":  # what numpy.save makes of bfloat16
+        x = x.view(BF16)
+    checks.array("compare", str(path), x)
+    if not x.size:
+        raise ValueError(f"compare: {path} must hold at least one token")
     return x
 
 
 def _fitted(x: Array, moe: MoE) -> Array:
-    checks.shape("compare", "--input", x, T=None, H=moe.experts.up.shape[2])
-    return x.astype(token_type(moe))
+    """As `[T, H]`, in the layer's type."""
+    with np.errstate(all="ignore"):
+        x = as_tokens("compare --input", x, moe.router).astype(token_type(moe))
+    if not np.isfinite(x).all():
+        raise ValueError(f"compare: --input must hold only numbers that are finite in {x.dtype}")
+    return x

@@ -37,10 +37,6 @@ class Model(NamedTuple):
     format: Format | None = None
     act_format: Format | None = None
 
-    def for_numpy(self) -> "Model":
-        """With an eighth of H and I, since NumPy would take minutes over the full size."""
-        return self._replace(hidden=self.hidden // 8, inner=self.inner // 8)
-
 
 MODELS = {
     "deepseek-v3": Model(

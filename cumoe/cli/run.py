@@ -1,20 +1,17 @@
 """`cumoe run`."""
 
-from functools import partial
-from typing import Literal
-
 import numpy as np
 
 from .. import checks
-from ..checkpoints import load, moe_layers
-from ..formats import FP8_BLOCK, FP8_GROUP, Format
+from ..formats import Format
 from ..interop.dlpack import Array
 from ..layer import MoE
 from ..qarray import storage
-from ..values import check_device, move
-from . import accuracy, demo, machine
+from ..values import move
+from . import accuracy, machine
 from .models import random_tokens
 from .report import say
+from .sources import ActFormat, checkpoint_or_demo
 from .timing import measure
 
 
@@ -24,27 +21,15 @@ def run(
     tokens: int,
     device: str | None,
     format: Format | None,
-    act_format: Format | Literal["checkpoint"] | None,
+    act_format: ActFormat,
 ) -> None:
     """Run a layer on random tokens and report on it. Raises if an error is over its bound."""
     checks.integer("run", "--tokens", tokens, 1)
-    if checkpoint is None and layer is not None:
-        raise ValueError("run: --layer picks a layer of a checkpoint, so name one too")
-    device = _choose_device(device)
-    if checkpoint is None:
-        name = "DeepSeek-shaped, with random weights"
-        size = demo.CPU_SIZE if check_device(device) is None else demo.FULL_SIZE
-        if isinstance(act_format, str):
-            act_format = None if format else FP8_GROUP
-        moe = demo.deepseek_layer(*size, device, format or FP8_BLOCK, act_format)
-        unquantized = partial(demo.deepseek_layer, *size, "cpu", None, None)
-    else:
-        if layer is None:
-            layer = min(moe_layers(checkpoint), default=0)
-        name = f"{checkpoint}, layer {layer}"
-        moe = load(checkpoint, layer, device=device, format=format, act_format=act_format)
-        unquantized = partial(load, checkpoint, layer)
-    _say_layer(name, moe)
+    device, about_device = machine.choose(device)
+    say("Device", *about_device)
+    source = checkpoint_or_demo(checkpoint, layer, device)
+    moe = source.open(device=device, format=format, act_format=act_format)
+    _say_layer(source.name, moe)
     x = random_tokens(moe, tokens, device)
 
     with np.errstate(all="ignore"):  # check_output reports a NaN
@@ -56,13 +41,7 @@ def run(
     host, x = moe.to("cpu"), move(x, "cpu")
     reference = accuracy.check_output(host, x, move(result.output, "cpu"))
     if format is not None:
-        accuracy.check_weights(unquantized(), format, x, reference)
-
-
-def _choose_device(device: str | None) -> str:
-    device, lines = machine.choose(device)
-    say("Device", *lines)
-    return device
+        accuracy.check_weights(source.unquantized(), format, x, reference)
 
 
 def _say_layer(name: str, moe: MoE) -> None:
