@@ -4,6 +4,7 @@ The arguments are already checked; what is raised here is what only the GPU cann
 """
 
 from .activation import activate
+from .caching import tolerate_unwritable_cache
 from .combination import combine
 from .dispatching import dispatch
 from .layer import moe, workspace_size
@@ -28,3 +29,5 @@ __all__ = [
     "sum_ranks",
     "workspace_size",
 ]
+
+tolerate_unwritable_cache()

@@ -80,32 +80,57 @@ print(cumoe.plan(ids, 4).groups.counts.tolist())
 """A kernel from Numba, and one from CUDA."""
 
 
+UNWRITABLE = "/proc"
+"""A folder that takes no new file even from root, whom a mode does not stop."""
+
+
+def output_of(script, cache):
+    variables = os.environ | {"CUPY_CACHE_DIR": str(cache), "CUPY_CACHE_IN_MEMORY": "0"}
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=variables)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
 @pytest.mark.gpu
-def test_processes_share_a_cache_that_is_cold_damaged_or_read_only(tmp_path):
-    def run(folder, **variables):
-        variables = {"CUPY_CACHE_DIR": str(folder), "CUPY_CACHE_IN_MEMORY": "0"} | variables
-        command = [sys.executable, "-c", ROUTE_AND_PLAN]
-        done = subprocess.run(command, capture_output=True, cwd=ROOT, env=os.environ | variables)
-        assert done.stdout == b"[1, 2, 0, 1]\n", done.stderr.decode()
+def test_processes_share_a_cache_that_is_cold_or_damaged(tmp_path):
+    def run(_=None):
+        assert output_of(ROUTE_AND_PLAN, tmp_path) == "[1, 2, 0, 1]"
 
     def entries():
-        return {path: (path.stat().st_size, path.stat().st_ino) for path in cache.iterdir()}
+        return {path: (path.stat().st_size, path.stat().st_ino) for path in tmp_path.iterdir()}
 
-    cache, empty = tmp_path / "cache", tmp_path / "empty"
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(run, [cache] * 8))
+        list(pool.map(run, range(8)))
     cold = entries()
     assert len(cold) >= 2
 
     for path in cold:
         os.truncate(path, 100)
-    run(cache)
+    run()
     assert [size > 100 for size, _ in entries().values()] == [True] * len(cold)
 
     warm = entries()
-    cache.chmod(0o555)
-    run(cache)
-    assert entries() == warm  # which also holds for root, whom the mode does not stop
+    run()
+    assert entries() == warm
 
-    empty.mkdir(0o555)
-    run(empty, CUPY_CACHE_IN_MEMORY="1")
+
+@pytest.mark.gpu
+def test_a_read_only_cache_that_lacks_the_kernels():
+    assert output_of(ROUTE_AND_PLAN, UNWRITABLE) == "[1, 2, 0, 1]"
+
+
+SAVE_AND_LOAD = """
+import cumoe.gpu, cupy
+cache = cupy.cuda.compiler._kernel_cache_backend
+cache.save("cumoe.cubin", b"code", "")
+print(cache.load("cumoe.cubin"))
+"""
+
+
+def test_cupy_saves_a_kernel_where_it_can_and_goes_on_where_it_cannot(tmp_path):
+    pytest.importorskip("cupy")
+    assert [output_of(SAVE_AND_LOAD, cache) for cache in (tmp_path, UNWRITABLE)] == [
+        "b'code'",
+        "None",
+    ]
