@@ -16,7 +16,7 @@ def warm_up(function: Callable[..., object], *inputs: Operand) -> list[str]:
 
     Args:
         function: A `MoE`, or anything else that calls cumoe on its arguments.
-        inputs: The largest batch: arrays with a row for each token, which may hold any values.
+        inputs: The largest batch: arrays `[T, ...]`, which may hold any values.
 
     Returns:
         The kernels, as `trace` names them.

@@ -12,6 +12,7 @@ from support import VECTORS, assert_same_bits, capture, get, put
 import cumoe
 from cumoe import FP8_TENSOR
 from cumoe.formats import BF16, FP32, UINT8
+from cumoe.interop import dlpack
 from cumoe.values import arrays, map_arrays
 
 
@@ -54,6 +55,30 @@ def test_a_checkpoint_with_other_static_scales(device, rng):
     new.experts.hidden_scale[...] /= 8
     x = put(cases.tokens(rng, 20, old.router.weight.shape[1]), device)
     assert_reloads(old, new, lambda each: each(x), device)
+
+
+def test_a_source_made_of_the_layers_own_arrays(device, rng):
+    before = experts_of(rng, LOOPS["promoted"])
+    layer = put(map_arrays(np.copy, before), device)
+    cumoe.reload(layer, replace(layer, gate=layer.up, up=layer.gate))
+    swapped = replace(before, gate=before.up, up=before.gate)
+    for got, want in zip(arrays(layer), arrays(swapped), strict=True):
+        assert_same_bits(got, want)
+
+
+def test_an_invariant_layer_takes_the_weights_of_one_that_is_not(rng):
+    layer, source = (layer_of(rng, LOOPS["shared"], batch_invariant=on) for on in (True, False))
+    x = cases.tokens(rng, 3, 256)
+    cumoe.reload(layer, source)
+    assert layer.batch_invariant
+    assert_same_bits(layer(x), replace(source, batch_invariant=True)(x))
+
+
+def test_a_broadcast_array_cannot_take_other_values(device):
+    row, weight = put((np.zeros(16, BF16), np.eye(4, 16).astype(BF16)), device)
+    layer = cumoe.Router(dlpack.namespace(row).broadcast_to(row, (4, 16)), 2)
+    with pytest.raises(ValueError, match=r"layer\.weight is read-only or broadcast"):
+        cumoe.reload(layer, cumoe.Router(weight, 2))
 
 
 def test_torch_tensors(torch, to_torch, rng):
@@ -111,8 +136,10 @@ def test_one_scale_for_gate_and_up_cannot_take_two(rng):
 
 
 def test_wrong_arguments():
-    frozen = cumoe.Router(np.broadcast_to(np.float32(1), (4, 16)), 2)
+    frozen = cumoe.Router(np.frombuffer(bytes(256), FP32).reshape(4, 16), 2)
     with pytest.raises(ValueError, match=r"reload: layer\.weight is read-only"):
         cumoe.reload(frozen, frozen)
     with pytest.raises(TypeError, match="reload: layer is a ndarray"):
         cumoe.reload(np.zeros(1, UINT8), frozen)
+    with pytest.raises(TypeError, match="reload: source is a str"):
+        cumoe.reload(frozen, "a/folder")
