@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -51,8 +52,13 @@ class Folder:
         self.source = str(path)
 
     def find(self, *patterns: str) -> str | None:
-        matches = (path for pattern in patterns for path in sorted(self.path.glob(pattern)))
-        return next((path.name for path in matches), None)
+        """A link whose target is missing comes last, and reading it says so."""
+        paths = sorted(self.path.iterdir())
+        matches = [
+            path for pattern in patterns for path in paths if fnmatchcase(path.name, pattern)
+        ]
+        matches.sort(key=lambda path: not path.exists())
+        return matches[0].name if matches else None
 
     def size(self, file: str) -> int:
         return self._existing(file).stat().st_size
@@ -82,9 +88,18 @@ class Folder:
 
 
 def snapshot_of(folder: Path) -> Path:
-    """For a model's folder in a Hub cache, the files of its main branch. Any other is itself."""
-    main = folder / "refs/main"
-    return folder / "snapshots" / main.read_text("ascii").strip() if main.is_file() else folder
+    """For a model's folder in a Hub cache, its main branch or only commit. Any other is itself."""
+    snapshots, main = sorted(folder.glob("snapshots/*/")), folder / "refs/main"
+    if not snapshots or (folder / "config.json").exists():
+        return folder
+    commit = main.read_text("utf-8-sig", "replace").strip() if main.is_file() else None
+    chosen = [path for path in snapshots if commit in (None, path.name)]
+    if len(chosen) != 1:
+        raise ValueError(
+            f"{folder}: refs/main names none of {', '.join(path.name for path in snapshots)}; "
+            "give the folder in snapshots that you mean"
+        )
+    return chosen[0]
 
 
 def reject_lfs_pointer(head: bytes, where: str) -> None:

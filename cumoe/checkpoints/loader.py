@@ -45,7 +45,8 @@ def load(
         share: Read only one rank's experts, and keep only its slice of them: see `cumoe.parallel`.
     """
     checks.integer("load", "layer", layer, -(2**31))  # Any integer: the config decides the range.
-    if not isinstance(act_format, Format | None) and act_format != "checkpoint":
+    is_checkpoints = isinstance(act_format, str) and act_format == "checkpoint"
+    if not (is_checkpoints or isinstance(act_format, Format | None)):
         raise TypeError(
             f"load: act_format is {act_format!r}, but must be a Format, None or 'checkpoint'"
         )

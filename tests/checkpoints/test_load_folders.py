@@ -70,12 +70,15 @@ def test_folder_of_symlinks(model, folder, tmp_path):
     assert_same(model, snapshot)
 
 
+@pytest.mark.parametrize("branch", ["main", "v2"])
 @pytest.mark.parametrize("given", ["", "snapshots/0a1b2c"], ids=["model", "snapshot"])
-def test_hub_cache(model, folder, given, tmp_path):
+def test_hub_cache(model, folder, given, branch, tmp_path):
     cache = tmp_path / "models--us--model"
     for part in ("refs", "blobs", "snapshots/0a1b2c"):
         (cache / part).mkdir(parents=True)
-    (cache / "refs/main").write_text("0a1b2c")
+    (cache / "refs" / branch).write_text("0a1b2c")
+    if branch == "main":
+        (cache / "snapshots/0000").mkdir()
     for number, file in enumerate(sorted(folder.iterdir())):
         file.rename(cache / f"blobs/{number}")
         (cache / "snapshots/0a1b2c" / file.name).symlink_to(f"../../blobs/{number}")
@@ -105,6 +108,11 @@ def test_stray_files(model, shards, tmp_path):
     (tmp_path / "consolidated.safetensors").write_text(LFS_POINTER)
     (tmp_path / "pytorch_model.bin").write_text(LFS_POINTER)
     assert_same(model, tmp_path)
+
+
+def test_stale_link_beside_an_index(model, folder):
+    (folder / "model.safetensors").symlink_to("../blobs/0a1b")
+    assert_same(model, folder)
 
 
 def test_stale_index_beside_a_single_file(model, folder):
@@ -169,7 +177,16 @@ def test_shard_whose_download_was_resumed_too_early(folder):
     assert_refused(folder, ValueError, SHARD, f"header accounts for {len(content)}")
 
 
-@pytest.mark.parametrize("file", [SHARD, "config.json"])
+@pytest.mark.parametrize("main", [None, b"", b"0c", b"\xff\xfe"], ids=repr)
+def test_hub_cache_that_does_not_say_which_snapshot(main, tmp_path):
+    for part in ("refs", "snapshots/0a", "snapshots/0b"):
+        (tmp_path / part).mkdir(parents=True)
+    if main is not None:
+        (tmp_path / "refs/main").write_bytes(main)
+    assert_refused(tmp_path, ValueError, str(tmp_path), "refs/main names none of 0a, 0b")
+
+
+@pytest.mark.parametrize("file", [SHARD, INDEX, "config.json"])
 def test_link_whose_target_is_gone(folder, file):
     (folder / file).unlink()
     (folder / file).symlink_to("../blobs/0a1b")
@@ -374,6 +391,7 @@ def test_layer_without_tensors(folder):
 def test_wrong_arguments(folder):
     assert_refused(folder, TypeError, "layer is '1'", layer="1")
     assert_refused(folder, TypeError, "act_format is 'fp8'", act_format="fp8")
+    assert_refused(folder, TypeError, "act_format is array", act_format=np.ones(3))
     assert_refused(folder, TypeError, "format", "Format", format="mxfp4")
     assert_refused(folder, ValueError, "quantized already", "MXFP4", format=cumoe.MXFP4)
     assert_refused(folder, ValueError, "revision", revision="main")
