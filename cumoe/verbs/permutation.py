@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import checks
@@ -93,6 +94,7 @@ def dispatch(x: Operand, plan: Plan, *, out: Operand | None = None) -> Operand:
     check_operand("dispatch", "x", x, T=len(plan.rows), H=None)
     shape = len(plan.slots), x.shape[1]
     check_matrices("dispatch", "the result", shape)
+    _check_indices("dispatch", "plan.slots", plan.slots, plan.rows.size)
     if not isinstance(x, QArray):
         check_out("dispatch", out, shape, x.dtype)
     elif x.format.block[0] not in (1, None):
@@ -135,8 +137,17 @@ def combine(
     checks.array("combine", "y", y, R=len(plan.slots), H=None)
     checks.array("combine", "weights", weights, T=tokens, k=k)
     check_matrices("combine", "y", y.shape)
+    _check_indices("combine", "plan.rows", plan.rows, len(y))
     dtype = result_type("combine", y, (tokens, y.shape[1]), dtype, out)
     return twins(y).combine(y, plan, weights, dtype=dtype, out=out)
+
+
+def _check_indices(call: str, name: str, indices: Array, count: int) -> None:
+    """Only on the CPU, where that does not wait for a device."""
+    if isinstance(indices, np.ndarray) and (largest := indices.max(initial=-1)) >= count:
+        raise ValueError(
+            f"{call}: {name} has {largest}, but must be below {count}; make plans with cumoe.plan"
+        )
 
 
 def check_placement(call: str, expert_offset: Any, expert_map: Any) -> int:

@@ -152,6 +152,15 @@ def test_the_routed_scale_is_applied_once_and_not_to_the_shared_expert(normalize
         assert_layer(got, routed, None)
 
 
+def test_a_plan_that_points_past_its_rows_is_refused_on_numpy(rng):
+    x, _, ids, weights = problem(rng, LOOPS["shared"])
+    plan = cumoe.plan(ids, 4)
+    with pytest.raises(ValueError, match=r"dispatch: plan\.slots has 40, but must be below 40"):
+        cumoe.dispatch(x, replace(plan, slots=plan.slots + 1))
+    with pytest.raises(ValueError, match=r"combine: plan\.rows has 40, but must be below 40"):
+        cumoe.combine(cumoe.dispatch(x, plan), replace(plan, rows=plan.rows + 1), weights)
+
+
 @every_loop
 def test_a_masked_plan_drops_what_overflows_and_says_so(row, device, rng):
     """The rows past the last expert's are out of bounds, and those past another's are its own."""
