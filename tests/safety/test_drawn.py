@@ -1,10 +1,11 @@
 """Drawn shapes, strides, formats and routings. `--cases` sets their number, and the seed is fixed.
 
-NumPy draws from every pair of formats. A GPU compiles kernels for each, so it draws from five
-unless `--exhaustive` is given.
+NumPy draws from every pair of formats. A GPU compiles kernels for each, so it takes five unless
+`--exhaustive` is given, each in a test of its own, which parallel workers can share out.
 """
 
 from functools import partial
+from zlib import crc32
 
 import cases
 import formulas
@@ -32,6 +33,17 @@ from cumoe.values import arrays, map_arrays
 
 ALL_ROWS = LOOPS | {"fp16": Row(FP16, FP16)} | FORMAT_ROWS
 FEW_ROWS = [*LOOPS, "mxfp4_x_bf16", "int8row_x_int8row"]
+
+by_formats = pytest.mark.parametrize(
+    ("device", "rows"),
+    [
+        pytest.param("cpu", list(ALL_ROWS), id="cpu"),
+        *(pytest.param("cuda", [r], id=f"cuda-{r}", marks=pytest.mark.gpu) for r in FEW_ROWS),
+        pytest.param(
+            "cuda", list(ALL_ROWS), id="cuda-all", marks=[pytest.mark.gpu, pytest.mark.exhaustive]
+        ),
+    ],
+)
 
 
 def padded(x, device):
@@ -64,9 +76,14 @@ class Draw:
         return self._data.draw(st.sampled_from(edges) | anywhere, label=name)
 
     def tokens(self, most):
-        """As often thin as narrow or wide."""
-        low, high = self.choice("tile", [(0, 4), (5, 32), (33, most)])
+        """As often thin as narrow or wide. Hypothesis favours the least, so 0 stands apart."""
+        low, high = self.choice("tile", [(1, 4), (5, 32), (33, most)] * 5 + [(0, 0)])
         return self.integer("tokens", low, high)
+
+    def step(self, row, tokens):
+        """Of K. Thin tiles take only multiples of 32, which few tokens therefore mostly get."""
+        is_thin = tokens <= 4 and self.choice("thin", [True, True, True, False])
+        return 32 if is_thin else step_of(row.weights, row.activations)
 
     def row(self):
         return ALL_ROWS[self.choice("formats", self._rows)]
@@ -93,11 +110,12 @@ class Draw:
 
 @pytest.fixture
 def for_all(device, request):
-    """`for_all(share, check)` calls `check` with that share of the cases."""
-    takes_all = device == "cpu" or request.config.getoption("--exhaustive")
+    """`for_all(share, check)` calls `check` with that share of the cases, or a lone row's part."""
 
-    def run(share, check):
-        @seed(0)
+    def run(share, check, rows=ALL_ROWS):
+        share /= len(FEW_ROWS) if len(rows) == 1 else 1
+
+        @seed(crc32(request.node.name.encode()))
         @settings(
             max_examples=max(round(share * request.config.getoption("--cases")), 1),
             deadline=None,
@@ -108,7 +126,7 @@ def for_all(device, request):
         )
         @given(st.data())
         def each(data):
-            check(Draw(data, device, ALL_ROWS if takes_all else FEW_ROWS))
+            check(Draw(data, device, rows))
 
         each()
 
@@ -120,13 +138,14 @@ def step_of(*storages):
     return 2 if any(getattr(storage, "bits", 8) == 4 for storage in storages) else 1
 
 
-def test_moe_matches_the_formulas_and_the_verbs(for_all):
+@by_formats
+def test_moe_matches_the_formulas_and_the_verbs(rows, for_all):
     def check(draw):
         row, rng, device = draw.row(), draw.rng, draw.device
-        step = step_of(row.weights, row.activations)
+        step = draw.step(row, tokens := draw.tokens(150))
         # Below 64, a row's own norm is too erratic a measure. `matmul` is drawn from 1 up.
         inner, hidden = (draw.size(name, 64, 300, step) for name in "IH")
-        count, k, tokens = draw.integer("E", 1, 9), draw.choice("k", [1, 2, 3, 9]), draw.tokens(150)
+        count, k = draw.integer("E", 1, 9), draw.choice("k", [1, 2, 3, 9])
         experts = experts_of(rng, row, count, inner, hidden)
         x, ids = tokens_for(rng, row, experts, tokens), draw.ids(tokens, k, count)
         weights = rng.uniform(0.25, 1, ids.shape).astype(FP32)
@@ -140,24 +159,25 @@ def test_moe_matches_the_formulas_and_the_verbs(for_all):
         assert_layer(by_steps, want, row.act_format)
         assert_layer(at_once, wide(by_steps), row.act_format)
 
-    for_all(0.4, check)
+    for_all(0.4, check, rows)
 
 
-def test_matmul_matches_the_formulas(for_all):
+@by_formats
+def test_matmul_matches_the_formulas(rows, for_all):
     def check(draw):
         row, rng, device = draw.row(), draw.rng, draw.device
-        step = step_of(row.weights, row.activations)
+        step = draw.step(row, height := draw.tokens(300))
         n, k, count = draw.size("N", 1, 600), draw.size("K", 1, 380, step), draw.integer("E", 1, 4)
-        w, rows = weights_of(rng, row, (count, n, k), 1), draw.tokens(300)
+        w = weights_of(rng, row, (count, n, k), 1)
         dtype = FP32 if device == "cpu" else cases.activation_type(row.activations)
         if (kind := draw.choice("kind", ["grouped", "dense", "batched"])) != "grouped":
             w = w[0] if kind == "dense" else w
-            a = cases.matrix(rng, (*w.shape[:-2], rows, k), row.activations)
+            a = cases.matrix(rng, (*w.shape[:-2], height, k), row.activations)
             out = filled((*a.shape[:-1], n), dtype, device, -1)
             cumoe.matmul(draw.placed("a", a), draw.placed("w", w), out=out)
             assert_product(get(out), a, w)
             return
-        counts = np.bincount(draw.ids(rows, 1, count).ravel().clip(0, count - 1), minlength=count)
+        counts = np.bincount(draw.ids(height, 1, count).ravel().clip(0, count - 1), minlength=count)
         groups, live = cases.groups(counts, draw.choice("dead rows", [0, 1, 40]))
         a = cases.matrix(rng, (len(live), k), row.activations)
         out = filled((len(live), n), dtype, device, -1)
@@ -167,7 +187,7 @@ def test_matmul_matches_the_formulas(for_all):
             assert_product(get(out)[own], formulas.values(a)[own], w[expert])
         assert is_dirty(get(out)[~live])
 
-    for_all(0.3, check)
+    for_all(0.3, check, rows)
 
 
 def test_quantizing_matches_the_reference_and_dequantizing_the_formulas(for_all):

@@ -16,6 +16,7 @@ from support import ROOT, assert_same_bits, get, put
 import cumoe
 from cumoe import FP8_BLOCK, FP8_ROW, FP8_TENSOR, NVFP4
 from cumoe.formats import FP32
+from cumoe.verbs.boundary import twins
 
 ODD = {"count": 3, "inner": 96, "hidden": 288}
 
@@ -24,6 +25,7 @@ KERNELS = {
     "test_quantizers": {"activate_quantize", "fill_scales", "dequantize"},
     "test_act_order": {"reorder"},
     "test_sums_that_blocks_share": {"gemm"},
+    "test_the_ranks_of_each_token": {"destinations"},
 }
 """What each test must launch."""
 
@@ -85,3 +87,10 @@ def test_sums_that_blocks_share(row, device, unpooled, rng):
         a = cases.matrix(rng, (rows, 3104), row.activations)
         arguments = (a, w, cases.groups([rows])[0]) if grouped else (a, w[0])
         assert_product(get(cumoe.matmul(*put(arguments, device), dtype=dtype)), a, w[0])
+
+
+def test_the_ranks_of_each_token(device, unpooled, rng):
+    (ids, _), holds = cases.routing(rng, 133, 13, 3), rng.random((13, 5)) < 0.3
+    there = put((ids, holds), device)
+    want = [[r if any(holds[own, r]) else -1 for r in range(5)] for own in ids]
+    assert twins(there[0]).destinations(*there).tolist() == want

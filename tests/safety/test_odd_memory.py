@@ -1,5 +1,6 @@
 """Arrays that are huge, dirty, strided, misaligned, shared or another framework's."""
 
+import fcntl
 import gc
 from dataclasses import replace
 from functools import partial
@@ -36,18 +37,20 @@ from cumoe.values import arrays, map_arrays
 
 
 @pytest.fixture
-def much_memory(device):
-    """Gives a GPU's memory back afterwards, for the tests in other processes."""
+def much_memory(device, tmp_path_factory):
+    """Parallel workers take turns with a GPU's memory, and give it back afterwards."""
     if device == "cpu":
         yield
         return
     import cupy
 
-    if cupy.cuda.runtime.memGetInfo()[0] < 14 * 2**30:
-        pytest.skip("needs 14 GB of free GPU memory")
-    yield
-    gc.collect()
-    cupy.get_default_memory_pool().free_all_blocks()
+    with (tmp_path_factory.getbasetemp().parent / "cumoe-much-memory.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if cupy.cuda.runtime.memGetInfo()[0] < 16 * 2**30:
+            pytest.skip("needs 16 GB of free GPU memory")
+        yield
+        gc.collect()
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 @pytest.mark.gpu
@@ -73,6 +76,7 @@ def test_rows_whose_offsets_pass_2_to_the_31(row, much_memory, rng):
         y = run()
         for rows in (y[:100], y[-100:]):
             assert_layer(rows, want, row.act_format)
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 @every_loop

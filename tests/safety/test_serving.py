@@ -118,9 +118,9 @@ def test_many_replays_with_changing_routing_stay_right_and_take_no_memory(device
         return step, wrong, there  # A graph keeps none of its inputs alive.
 
     def memory():
-        """Other workers change what the driver has free."""
+        """What the pool and the driver have given out. Other workers change the second."""
         free = 0 if "PYTEST_XDIST_WORKER" in os.environ else cupy.cuda.runtime.memGetInfo()[0]
-        return cupy.get_default_memory_pool().total_bytes(), free
+        return cupy.get_default_memory_pool().total_bytes(), -free
 
     graphs = [graph(*each) for each in product(LOOPS.values(), SIZES.values())]
 
@@ -131,7 +131,7 @@ def test_many_replays_with_changing_routing_stay_right_and_take_no_memory(device
     run_turns(len(graphs) * len(favourites))
     before = memory()
     run_turns(request.config.getoption("--replays"))
-    assert memory() == before
+    assert max(np.subtract(memory(), before)) <= 0
     assert [int(wrong.sum()) for _, wrong, _ in graphs] == [0] * len(graphs)
 
 
