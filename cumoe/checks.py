@@ -33,6 +33,8 @@ def number(call: str, name: str, value: Any) -> float:
         raise TypeError(f"{call}: {name} is {value!r}, but must be a number")
     if not math.isfinite(value):
         raise ValueError(f"{call}: {name} is {value}, but must be finite")
+    if value and not 2.0**-126 <= abs(float(value)) < 2.0**128 - 2.0**103:
+        raise ValueError(f"{call}: {name} is {value}, which is outside the range of float32")
     return float(value)
 
 

@@ -20,6 +20,9 @@ WHOLE_ROW = 2**30
 """The columns of a scale's group, where it spans K."""
 
 _SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+ARCHITECTURES = tuple(_SHARED_KB)
+"""Those that the tests compile for."""
+
 _MAX_STAGES = 8
 _LARGEST_TEAM = 8
 

@@ -1,4 +1,4 @@
-// out[t] = sum over j of weights[t, j] * y[rows[t, j]], skipping rows < 0
+// out[t] = sum over j of weights[t, j] * y[rows[t, j]], skipping rows that y lacks
 //        + sum over j of identity_weights[t, j] * x[t], where ids[t, j] is an identity expert
 //        + addend[t].
 // One warp owns a span of one token's columns and sums in float32 in this order, so there are no
@@ -24,7 +24,7 @@ struct CombineParams {
   const float* identity_weights;
   i64 y_stride, addend_stride, x_stride;
   i64 identity_start, identity_stop;
-  int tokens, k, columns;
+  int tokens, k, columns, y_rows;
   int spans, is_wide;
   int early;  // only y comes from the previous kernel, so the rest loads while that still runs
 };
@@ -75,7 +75,7 @@ DEVICE void add(Eight<float> (&total)[VECTORS], float weight, const Eight<T> (&v
 template <int BATCH, int VECTORS>
 DEVICE void add_rows(Eight<float> (&total)[VECTORS], const CombineParams& p, Span<VECTORS> span,
                      int row, float weight) {
-  for (u32 live = __ballot_sync(ALL_LANES, row >= 0); live;) {
+  for (u32 live = __ballot_sync(ALL_LANES, u32(row) < p.y_rows); live;) {
     const int count = __popc(live);
     const Y* sources[BATCH];
     float weights[BATCH];

@@ -1,4 +1,4 @@
-// out[rows[t, j]] = x[t] for each of a few pairs of arrays, skipping rows < 0.
+// out[rows[t, j]] = x[t] for each of a few pairs of arrays, skipping rows that out lacks.
 // Rows are moved as words, whatever they hold. One warp owns a span of one token: it reads that
 // once, if any of the token's slots is live, and writes it to each of their rows.
 // Memory bound: each lane has LANE_WORDS loads in flight. Reference: cumoe.reference.copy_rows.
@@ -18,7 +18,7 @@ struct DispatchParams {
   DispatchPair pairs[4];
   const int* rows;
   const int* sources;  // the row of x that stands for each token, or null for its own
-  int tokens, k, spans;
+  int tokens, k, spans, out_rows;
 };
 
 template <class Word>
@@ -28,7 +28,7 @@ DEVICE void copy_span(const DispatchParams& p, const DispatchPair& pair, i64 tok
   const u8* from = pair.x + (p.sources ? p.sources[token] : token) * pair.x_stride + first;
   NO_UNROLL for (int base = 0; base < p.k; base += 32) {
     const int j = base + lane_id(), row = j < p.k ? p.rows[token * p.k + j] : -1;
-    u32 live = __ballot_sync(ALL_LANES, row >= 0);
+    u32 live = __ballot_sync(ALL_LANES, u32(row) < p.out_rows);
     Word words[LANE_WORDS];
     UNROLL for (int i = 0; i < LANE_WORDS; ++i)
       if (live && exists(i)) words[i] = reinterpret_cast<const Word*>(from)[32 * i];

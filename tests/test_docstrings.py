@@ -13,7 +13,7 @@ SHAPE = re.compile(r"(?<![\w\]])\[[^\[\]]+\]")
 HAS_ARRAYS = re.compile(r"\b(Any|Tensor|QArray)\b")
 """In a signature. `Array` is an alias of `Any`."""
 
-TAKE_ANY_SHAPE = {"build", "refresh", "warm_up"}
+TAKE_ANY_SHAPE = {"build", "refresh"}
 TAKE_A_COMMUNICATOR = {"Engine", "connect"}
 CALLED_BY_TORCH = {"extra_repr", "get_extra_state", "set_extra_state"}
 INTERNAL = {"gpu", "reference", "schemes"}

@@ -116,6 +116,7 @@ WRONG_VALUES = {
     "plan: give align or capacity": lambda a: cumoe.plan(a.ids, 4, align=8, capacity=8),
     "plan: this takes 4294967296 rows": lambda a: cumoe.plan(a.ids, 4, capacity=2**30),
     "dispatch: x is [5, 256], but must be [T=6, H]": lambda a: cumoe.dispatch(a.x[1:], a.plan),
+    "route: scale is 1e+60, which is outside": lambda a: cumoe.route(a.x, 2, scale=1e60),
     "dispatch: x is in FP8_BLOCK": lambda a: cumoe.dispatch(
         cumoe.QArray(a.q.data, a.q.scale[:1], FP8_BLOCK), a.plan
     ),

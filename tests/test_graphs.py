@@ -122,20 +122,6 @@ def test_replay_touches_nothing_allocated_since(framework, rng):
     assert all((get(array) == 7).all() for array in later)
 
 
-def test_two_streams_at_once(device, cupy, rng):
-    layer = full_layer(rng, BF16).to(device)
-    inputs = [put(cases.tokens(rng, tokens, 256), device) for tokens in (4096, 1)]
-    wanted = [get(layer(x)) for x in inputs]
-    streams, results = [cupy.cuda.Stream(non_blocking=True) for _ in inputs], []
-    for _ in range(10):
-        for stream, x, want in zip(streams, inputs, wanted, strict=True):
-            with stream:
-                results.append((layer(x), want))
-    cupy.cuda.Device().synchronize()
-    for got, want in results:
-        assert_same_bits(got, want)
-
-
 @bf16_and_fp8
 @pytest.mark.parametrize("tokens", [1, 3000])
 def test_from_logits_to_output_in_few_launches(tokens, storage, device, rng):

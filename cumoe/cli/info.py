@@ -3,6 +3,7 @@
 import platform
 
 from .. import __version__
+from ..tiles import ARCHITECTURES
 from . import machine
 from .report import say
 
@@ -29,5 +30,5 @@ def info() -> None:
     say("Driver", f"for CUDA {driver}" if driver else "none")
     problems = machine.gpu_problems()
     say("Device", machine.describe("cpu" if problems else "cuda"))
-    say("Supports", ", ".join(f"sm_{number}" for number in machine.ARCHITECTURES))
+    say("Supports", ", ".join(f"sm_{number}" for number in ARCHITECTURES))
     say("Missing", *problems or ["nothing"])

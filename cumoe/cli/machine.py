@@ -8,9 +8,6 @@ from ..values import check_device
 
 CUPY = ("cupy-cuda12x", "cupy-cuda13x", "cupy")
 
-ARCHITECTURES = (80, 86, 89, 90, 100, 120)
-"""Those of `runtime.device`, which cannot be imported without CuPy."""
-
 
 def version(package: str) -> str | None:
     try:

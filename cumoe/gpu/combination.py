@@ -86,6 +86,7 @@ def combine_rows(
         tokens=tokens,
         k=rows.shape[1],
         columns=columns,
+        y_rows=len(y),
         spans=spans,
         is_wide=is_wide,
         early=early,

@@ -50,7 +50,7 @@ def copy_rows(
         word_bytes = math.gcd(alignment(x, out), row_bytes)
         spans = ceil_div(row_bytes, 32 * _LANE_WORDS * word_bytes)
         params.pairs[index] = address(x), address(out), x.strides[0], row_bytes, word_bytes, spans
-        params.spans += spans
+        params.spans, params.out_rows = params.spans + spans, len(out)
     launch(dispatch_kernel(), ceil_div(len(rows) * params.spans, _WARPS), 32 * _WARPS, params)
 
 

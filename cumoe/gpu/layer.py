@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 from .. import packing, tiles
 from ..activations import IDENTITY
 from ..experts import Experts, for_kernels
-from ..formats import BF16, FP8_GROUP, FP32, HALVES, INT32, UINT8, Format, static_keyword
+from ..formats import BF16, FP8_GROUP, FP32, HALVES, INT32, UINT8, DType, Format, static_keyword
 from ..interop.dlpack import Array
 from ..qarray import Operand, QArray, storage
 from ..runtime.launch import address
@@ -52,15 +52,14 @@ def moe(
     if not out.size:
         return out
 
-    half = BF16 if experts.act_format else default
-    layout = experts, current_gpu(), len(ids), ids.shape[1], half, batch_invariant
+    layout = experts, current_gpu(), len(ids), ids.shape[1], default, batch_invariant
     Buffers(needed := Scratch(), *layout)
     if workspace is None:
         workspace = empty(needed.size, UINT8)
     elif workspace.size < needed.size:
         raise ValueError(
             f"moe: workspace has {workspace.size} bytes, but ids of {list(ids.shape)} need "
-            f"{workspace_size(experts, *ids.shape)}; see cumoe.workspace_size"
+            f"{workspace_size(experts, len(ids), ids.shape[1], default)}; see cumoe.workspace_size"
         )
     buffers = Buffers(scratch := Scratch(workspace), *layout)
     ids, weights = packing.contiguous(ids), packing.contiguous(weights, FP32)
@@ -93,12 +92,12 @@ def moe(
     )
 
 
-def workspace_size(experts: Experts, tokens: int, k: int) -> int:
+def workspace_size(experts: Experts, tokens: int, k: int, x_dtype: DType) -> int:
     """See `cumoe.workspace_size`. Thin tiles may need a buffer that larger batches do without."""
     experts, gpu = for_kernels(experts), current_gpu()
 
     def size(count: int, invariant: bool = False) -> int:
-        Buffers(scratch := Scratch(), experts, gpu, count, k, invariant=invariant)
+        Buffers(scratch := Scratch(), experts, gpu, count, k, x_dtype, invariant)
         return scratch.size
 
     thin = range(1, min(tokens, tiles.FEW_ROWS + 1))

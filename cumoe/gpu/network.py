@@ -71,12 +71,12 @@ class Buffers:
         gpu: Gpu,
         tokens: int,
         k: int,
-        half: DType = BF16,
-        invariant: bool = False,
+        dtype: DType,
+        invariant: bool,
     ) -> None:
         firsts, second = network_of(experts)
         format, slots, count = experts.act_format, tokens * k, len(experts)
-        hidden, inner = second.shape
+        (hidden, inner), half = second.shape, BF16 if format else dtype
         shapes = ((each.types, each.shape[1]) for each in (*firsts, second))
         thin_rows = 0 if invariant else tiles.thin_rows(tokens, gpu, *shapes)
         thin = thin_rows > 0

@@ -5,8 +5,7 @@ from typing import Any
 
 import cupy
 
-ARCHITECTURES = (80, 86, 89, 90, 100, 120)
-"""Those that the tests compile for."""
+from ..tiles import ARCHITECTURES
 
 
 def ok(result: tuple[Any, ...]) -> Any:

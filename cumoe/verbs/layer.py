@@ -4,7 +4,7 @@ from numpy.typing import DTypeLike
 
 from .. import checks
 from ..experts import Experts
-from ..formats import INDICES, UINT8, has_outer_scale
+from ..formats import FP16, HALVES, INDICES, UINT8, has_outer_scale
 from ..interop.dlpack import Array
 from ..qarray import Operand, QArray, check_operand
 from ..values import on_gpu
@@ -75,13 +75,17 @@ def moe(
 
 
 @verb
-def workspace_size(experts: Experts, tokens: int, k: int) -> int:
-    """The bytes of `workspace` that `moe` needs for up to `tokens` tokens; 0 on the CPU."""
+def workspace_size(experts: Experts, tokens: int, k: int, *, x_dtype: DTypeLike = FP16) -> int:
+    """The bytes of `workspace` that `moe` needs for ids up to `[tokens, k]`; 0 on the CPU.
+
+    What suffices for FP16 tokens does for any. BF16 ones need less with quantized weights.
+    """
     checks.instance("workspace_size", "experts", experts, Experts)
     tokens = checks.integer("workspace_size", "tokens", tokens, 0)
     k = checks.integer("workspace_size", "k", k, 1)
     check_rows("workspace_size", tokens * k)
-    return int(twins(experts).workspace_size(experts, tokens, k)) if on_gpu(experts) else 0
+    x_dtype = checks.dtype("workspace_size", x_dtype, HALVES)
+    return int(twins(experts).workspace_size(experts, tokens, k, x_dtype)) if on_gpu(experts) else 0
 
 
 def check_invariance(call: str, experts: Experts, is_quantized: bool = False) -> None:

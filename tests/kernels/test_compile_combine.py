@@ -10,7 +10,7 @@ from offline import compile_offline
 
 from cumoe.formats import BF16, FP16, FP32, INT32, INT64
 from cumoe.gpu.combination import combine_kernel
-from cumoe.runtime.device import ARCHITECTURES
+from cumoe.tiles import ARCHITECTURES
 
 KERNELS = [
     combine_kernel(BF16, BF16),

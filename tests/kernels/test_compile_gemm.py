@@ -14,10 +14,9 @@ from cumoe.activations import KINDS
 from cumoe.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT8, INT32, INT64, UINT4, UINT8
 from cumoe.gpu.gemm import Epilogue, gemm_kernel, gemv_kernel
 from cumoe.gpu.matmul import tile_list_kernel
-from cumoe.runtime.device import ARCHITECTURES
 from cumoe.runtime.sources import struct
 from cumoe.scaling import Scaling
-from cumoe.tiles import Gpu, Operands
+from cumoe.tiles import ARCHITECTURES, Gpu, Operands
 
 BLOCK, TABLE = Scaling.BLOCK, Scaling.TABLE
 

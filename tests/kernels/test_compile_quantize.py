@@ -13,7 +13,7 @@ from cumoe.formats import BF16, FP16, FP32, INT8, UINT8
 from cumoe.gpu.passes import Step, fill_scales_kernel, pass_kernel
 from cumoe.gpu.quantization import ActOrder, dequantize_kernel
 from cumoe.gpu.reordering import reorder_kernel
-from cumoe.runtime.device import ARCHITECTURES
+from cumoe.tiles import ARCHITECTURES
 
 E5M2_TENSOR = Format("e5m2", (None, None))
 

@@ -11,7 +11,7 @@ from offline import compile_offline
 from cumoe.gpu.dispatching import dispatch_kernel
 from cumoe.gpu.narrowing import narrow_kernel
 from cumoe.gpu.ranks import destinations_kernel
-from cumoe.runtime.device import ARCHITECTURES
+from cumoe.tiles import ARCHITECTURES
 
 every_kernel = pytest.mark.parametrize(
     "kernel", [dispatch_kernel(), destinations_kernel(), narrow_kernel()], ids=lambda k: k.name

@@ -152,6 +152,30 @@ def test_the_routed_scale_is_applied_once_and_not_to_the_shared_expert(normalize
         assert_layer(got, routed, None)
 
 
+def test_a_plan_that_points_past_its_rows_is_refused_on_numpy(rng):
+    x, _, ids, weights = problem(rng, LOOPS["shared"])
+    plan = cumoe.plan(ids, 4)
+    with pytest.raises(ValueError, match=r"dispatch: plan\.rows has 40, but must be below 40"):
+        cumoe.dispatch(x, replace(plan, rows=plan.rows + 1))
+    with pytest.raises(ValueError, match=r"combine: plan\.rows has 40, but must be below 40"):
+        cumoe.combine(cumoe.dispatch(x, plan), replace(plan, rows=plan.rows + 1), weights)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_gpu_skips_the_rows_that_a_plan_has_no_room_for(device, rng):
+    x, _, ids, weights = problem(rng, LOOPS["shared"])
+    plan = cumoe.plan(ids, 4)
+
+    def round_trip(row):
+        rows = plan.rows.copy()
+        rows[::3, 0] = row
+        own = put(replace(plan, rows=rows), device)
+        return cumoe.combine(cumoe.dispatch(put(x, device), own), own, put(weights, device))
+
+    for row in 40, 2**31 - 1:
+        assert_same_bits(round_trip(row), round_trip(-1))
+
+
 @every_loop
 def test_a_masked_plan_drops_what_overflows_and_says_so(row, device, rng):
     """The rows past the last expert's are out of bounds, and those past another's are its own."""

@@ -185,6 +185,17 @@ def test_the_down_bias_is_inside_the_weighting(device):
     assert (wide(run(device, np.ones((1, 128), BF16), experts, ids, weights)) == 1).all()
 
 
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bf16_tokens_need_less_workspace(device, rng):
+    x, experts, ids, weights = put(problem(rng, BF16, 20), device)
+    parts = (cumoe.quantize(w, cumoe.INT4) for w in (experts.gate, experts.up, experts.down))
+    experts = cumoe.Experts(*parts)
+    size = cumoe.workspace_size(experts, *ids.shape, x_dtype=BF16)
+    assert size < cumoe.workspace_size(experts, *ids.shape)
+    got = cumoe.moe(x, experts, ids, weights, workspace=dirty((size,), UINT8, device))
+    assert_same_bits(got, cumoe.moe(x, experts, ids, weights))
+
+
 @pytest.mark.parametrize(("tokens", "k"), [(3, 2), (3, 12), (20, 2), (300, 2)])
 @pytest.mark.parametrize("format", [None, cumoe.Format("int4", (1, 32))], ids=str)
 def test_hidden_values_past_the_range_of_fp16(format, tokens, k, device, rng):
