@@ -1,6 +1,6 @@
 // out = (code - zero) * scale * outer scale, in float32, rounded to Out. Codes and out are
 // [matrices, rows, columns]; scales, zeros and outer scales have any strides. A warp owns a segment
-// of a row, and leaves at once if the row is dead. Memory bound.
+// of a row, and leaves at once if the row is dead. No index leads outside an array. Memory bound.
 // Reference: cumoe.reference.dequantize.
 //
 // Constants: CODE, SCALE; the types Scale, Zero, Outer and Out; HAS_ZEROS; ACT_ORDER; ALIGNED;
@@ -28,7 +28,9 @@ template <class T>
 DEVICE void look_up(const Blocks& blocks, const Segment& s, int piece, const Eight<int>& groups,
                     T (&found)[8]) {
   if constexpr (ActOrder(ACT_ORDER) == ActOrder::group_index) {
-    UNROLL for (int i = 0; i < 8; ++i) found[i] = entry<T>(blocks, s.matrix, s.row, groups.at[i]);
+    const u32 last = WIDTH ? (s.end - 1) / max(WIDTH, 1) : 0;
+    UNROLL for (int i = 0; i < 8; ++i)
+      found[i] = entry<T>(blocks, s.matrix, s.row, min(u32(groups.at[i]), last));
   } else {
     load_entries<T, WIDTH>(blocks, s, piece, found);
   }
@@ -62,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const DequantizePar
     const Eight<Out> rounded = narrow<Out>(v);
     if constexpr (ActOrder(ACT_ORDER) == ActOrder::order) {
       UNROLL for (int i = 0; i < 8; ++i)
-        if (i < s.valid(piece))
+        if (i < s.valid(piece) && u32(columns[piece].at[i]) < u32(s.end))
           element<Out>(p.out, s.matrix, s.row, columns[piece].at[i]) = rounded.at[i];
     } else {
       s.store(p.out, piece, rounded);

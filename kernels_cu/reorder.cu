@@ -48,10 +48,12 @@ extern "C" __global__ void __launch_bounds__(1024) reorder(const ReorderParams p
 
   if (written.valid(0) <= 0) return;
   UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-    const int* at = order[piece].at;
+    // The host has not seen the order, which may be wrong.
+    const auto value = [&](int i) -> u32 {
+      return values[min(u32(order[piece].at[i]), u32(p.columns - 1))];
+    };
     Eight<u16> v;
-    UNROLL for (int i = 0; i < 4; ++i)
-      v.words[i] = values[at[2 * i]] | u32(values[at[2 * i + 1]]) << 16;
+    UNROLL for (int i = 0; i < 4; ++i) v.words[i] = value(2 * i) | value(2 * i + 1) << 16;
     written.store(p.out, piece, v);
   }
 }

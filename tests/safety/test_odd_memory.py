@@ -209,3 +209,20 @@ def test_moe_reads_torchs_fp8_weights_and_refuses_a_type_it_does_not_know(
     unknown = x.view(torch.float8_e4m3fnuz)[:, :256]
     with pytest.raises(TypeError, match=r"moe: x .* dtype torch\.float8_e4m3fnuz"):
         cumoe.moe(unknown, experts, ids, weights)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wrong", [256, 2**31 - 1, -(2**31)])
+def test_an_act_order_that_is_made_on_a_gpu_leads_outside_no_array(wrong, rng):
+    """An index outside counts as the last, and `dequantize` leaves out a column with no place."""
+    w, a = cases.matrix(rng, (72, 256), cumoe.INT4), cases.matrix(rng, (21, 256))
+    columns = np.arange(256, dtype=np.int32)
+
+    def on_gpu(name, index):
+        return replace(put(w, "cuda"), **{name: put(np.where(columns < 255, index, wrong), "cuda")})
+
+    want = cumoe.dequantize(w)
+    assert_same_bits(cumoe.dequantize(on_gpu("group_index", columns // 128)), want)
+    assert_same_bits(cumoe.dequantize(on_gpu("order", columns))[:, :255], want[:, :255])
+    got = cumoe.matmul(put(a, "cuda"), on_gpu("order", columns))
+    assert_same_bits(got, cumoe.matmul(*put((a, replace(w, order=columns)), "cuda")))
