@@ -122,6 +122,7 @@ class _Placed:
     batch_invariant: bool = False
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        weights = weights.float()  # our own cast is not replayed
         return cumoe.moe(x, ids=ids, weights=weights, **vars(self))
 
     def refresh(self) -> None:

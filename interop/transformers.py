@@ -103,7 +103,7 @@ class _Stored:
     down_bias: Tensor | None = None
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return cumoe.moe(x, self._experts, ids, weights)
+        return cumoe.moe(x, self._experts, ids, weights.float())  # our own cast is not replayed
 
     def refresh(self) -> None:
         self._experts.refresh()

@@ -24,6 +24,7 @@ struct CombineParams {
   const float* identity_weights;
   i64 y_stride, addend_stride, x_stride;
   i64 identity_start, identity_stop;
+  int identity_k;  // the slots of `ids` and `identity_weights`, where `k` is those of `rows`
   int tokens, k, columns, y_rows;
   int spans, is_wide;
   int early;  // only y comes from the previous kernel, so the rest loads while that still runs
@@ -97,11 +98,11 @@ DEVICE void add_identity(Eight<float> (&total)[VECTORS], const CombineParams& p,
                          Span<VECTORS> span, i64 token) {
   Eight<X> x[VECTORS];
   span.load(x, p.x + token * p.x_stride);
-  for (int first = 0; first < p.k; first += 32) {
+  for (int first = 0; first < p.identity_k; first += 32) {
     const int j = first + lane_id();
-    const i64 slot = token * p.k + min(j, p.k - 1), id = p.ids[slot];
+    const i64 slot = token * p.identity_k + min(j, p.identity_k - 1), id = p.ids[slot];
     const float weight = p.identity_weights[slot];
-    const bool is_identity = j < p.k && id >= p.identity_start && id < p.identity_stop;
+    const bool is_identity = j < p.identity_k && id >= p.identity_start && id < p.identity_stop;
     for (u32 live = __ballot_sync(ALL_LANES, is_identity); live; live &= live - 1)
       add(total, __shfl_sync(ALL_LANES, weight, __ffs(live) - 1), x);
   }

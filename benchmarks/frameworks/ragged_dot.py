@@ -25,8 +25,6 @@ ROWS = (256, 8192)
 LAYERS = 6
 """The products in one program. Each has weights of its own, so none are in the L2 cache."""
 
-PALLAS = "jax_ragged_dot_use_gpu_pallas_triton_lowering"
-
 Dot = Callable[[jax.Array, Any, jax.Array], jax.Array]
 
 
@@ -98,11 +96,8 @@ def main() -> int:
         row("cumoe, `FP8_BLOCK` weights", ragged_dot, lambda: quantized(cumoe.FP8_BLOCK)) < 0.03,
         row("cumoe, `MXFP4` weights", ragged_dot, lambda: quantized(cumoe.MXFP4)) < 0.13,
     ]
-    # JAX's own come last, because XLA may take long to tune them.
+    # JAX's own comes last, because XLA may take long to tune it.
     row("`jax.lax.ragged_dot`", jax.lax.ragged_dot, lambda: as_lax)
-    if hasattr(jax.config, PALLAS):
-        jax.config.update(PALLAS, True)
-        row("`jax.lax.ragged_dot`, lowered to Pallas", jax.lax.ragged_dot, lambda: as_lax)
     return int(not all(close))
 
 

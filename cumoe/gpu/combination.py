@@ -50,7 +50,8 @@ def combine_rows(
         weights: Contiguous `float32 [T, k]`, or None for ones.
         addend: `[T, H]`, which joins the sum with no weight.
         identity: `(x, ids, identity_weights, id_range)`. A slot whose id is in the range adds
-            `identity_weights[t, j] * x[t]`. Ids and weights are contiguous, like `weights`.
+            `identity_weights[t, j] * x[t]`. Its ids and weights are contiguous, with a `k` of
+            their own.
         early: All inputs but `y` were complete before the previous kernel began.
     """
     if not out.size:
@@ -83,6 +84,7 @@ def combine_rows(
         x_stride=row_stride(x),
         identity_start=id_range.start,
         identity_stop=id_range.stop,
+        identity_k=0 if ids is None else ids.shape[1],
         tokens=tokens,
         k=rows.shape[1],
         columns=columns,

@@ -25,7 +25,7 @@ def qwen(monkeypatch):
 def ragged_dot(monkeypatch):
     jax = pytest.importorskip("jax")
     benchmark = import_module("benchmarks.frameworks.ragged_dot")
-    small = {"GROUPS": 4, "K": 128, "N": 256, "ROWS": (64,), "LAYERS": 1, "PALLAS": "absent"}
+    small = {"GROUPS": 4, "K": 128, "N": 256, "ROWS": (64,), "LAYERS": 1}
     for name, value in (small | {"microseconds": lambda run: 1}).items():
         monkeypatch.setattr(benchmark, name, value)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

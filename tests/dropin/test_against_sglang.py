@@ -67,7 +67,11 @@ def both(upstream, to_torch):
     def call(name, *args, grid=None, **options):
         for module in (ep_moe, upstream):
             function, tensors = getattr(module, name), to_torch(args)
-            result = (function if grid is None else function[grid])(*tensors, **options)
+            if grid is None:
+                result = function(*tensors, **options)
+            else:
+                function[grid](*tensors, **options)
+                result = None  # Triton returns its compiled kernel
             yield SimpleNamespace(
                 result=map_arrays(fetch, result), after=map_arrays(fetch, tensors)
             )

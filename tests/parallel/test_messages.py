@@ -66,3 +66,14 @@ def test_sums_are_added_in_rank_order(device):
     out = dirty((4, 256), BF16, device)
     twins(out).sum_ranks(*put((y, rows), device), out)
     assert get(out).tolist() == [[total] * 256 for total in (1, 0, 1, 0)]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 5])
+def test_identity_experts_have_a_k_that_is_not_the_number_of_ranks(ranks, device):
+    y, x = np.full((1, 256), 64, BF16), np.ones((3, 256), BF16)
+    rows = np.pad(np.zeros((3, 1), INT32), ((0, 0), (0, ranks - 1)), constant_values=-1)
+    ids = np.array([[0, 1, 9], [9, 8, 2], [3, 4, 5]], INT32)
+    weights = np.array([[1, 2, 4], [8, 16, 32], [1, 1, 1]], FP32)
+    out, identity = dirty((3, 256), BF16, device), (*put((x, ids, weights), device), range(8, 10))
+    twins(out).sum_ranks(*put((y, rows), device), out, identity=identity)
+    assert get(out).tolist() == [[total] * 256 for total in (68, 88, 64)]
