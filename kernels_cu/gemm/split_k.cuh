@@ -27,17 +27,14 @@ DEVICE bool join_splits(Shared& s, const Schedule& schedule, Tile& tile, Sums<M>
   const int splits = uniform(tile.splits);
   if (splits == 1) return true;
 
-  // A thread's sums travel in quads, which alternate between the halves.
   constexpr int QUADS = Sums<M>::SIZE / 2, PARTIAL = CONSUMERS * ROWS / 4;
-  const auto quad = [&](int q) { return &sums.at[q % 2][q / 2 * 4]; };
   const auto in_use = [&](int q) { return M == Side::tokens || q / 2 * 8 < tile.rows; };
   float4* partials = static_cast<float4*>(schedule.partials) + tile.partial * PARTIAL + sums.thread;
 
   float4* own = partials + tile.split * PARTIAL;
   UNROLL for (int q = 0; q < QUADS; ++q) {
-    float* v = quad(q);
-    if (in_use(q)) __stcg(own + q * CONSUMERS, float4{v[0], v[1], v[2], v[3]});
-    v[0] = v[1] = v[2] = v[3] = 0.f;
+    const float4 quad = sums.take_quad(q);
+    if (in_use(q)) __stcg(own + q * CONSUMERS, quad);
   }
   sync_consumers();
   const bool linger = M == Side::weights && tile.rows > 32;
@@ -60,10 +57,7 @@ DEVICE bool join_splits(Shared& s, const Schedule& schedule, Tile& tile, Sums<M>
           if (split + i < splits)
             parts[i][j] = __ldcg(partials + (split + i) * PARTIAL + (q + j) * CONSUMERS);
       UNROLL for (const auto& part : parts)
-        UNROLL for (int j = 0; j < ROUND_QUADS; ++j) {
-          float* v = quad(q + j);
-          v[0] += part[j].x, v[1] += part[j].y, v[2] += part[j].z, v[3] += part[j].w;
-        }
+        UNROLL for (int j = 0; j < ROUND_QUADS; ++j) sums.add_quad(q + j, part[j]);
     }
   }
   return true;
