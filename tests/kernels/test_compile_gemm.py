@@ -132,6 +132,16 @@ def test_epilogues_leave_the_main_loops_clean(name, epilogue, tmp_path):
     assert_gemm_clean(operands, epilogue, tiles.widest_tile(operands, HOPPER), 90, tmp_path)
 
 
+@pytest.mark.parametrize("epilogue", [FIRST._replace(result=E4M3), SECOND], ids=["first", "second"])
+def test_no_addition_of_a_full_fp8_tile_reads_one_register_bank_thrice(epilogue, tmp_path):
+    """Even registers are one bank and odd ones the other, and each gives one value a cycle."""
+    operands = OPERANDS["fp8block_x_fp8group"]
+    kernel = gemm_kernel(operands, epilogue, tiles.widest_tile(operands, HOPPER), HOPPER)
+    (loop,) = (loop for loop in assert_clean(kernel, tmp_path) if "GMMA.64x128" in loop)
+    sources = re.findall(r"FFMA\S* R\d+, R(\d+)\S*, R(\d+)\S*, R(\d+)", loop)
+    assert [len({int(register) % 2 for register in three}) for three in sources] == [2] * 128
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_activation_with_no_gate(kind, tmp_path):
     assert_gemm_clean(OPERANDS["bf16"], Epilogue(BF16, kind), tiles.NARROW, 90, tmp_path)
