@@ -64,7 +64,7 @@ DEVICE void multiply_run(D (*d)[SIZE], const Run* weights, Stage& stage, int run
     if (TOKEN_GROUPS) ptx::pin(lane);
     const uint4* first = &stage.token_chunk(lane % 8, 4 * run + lane / 8);
     UNROLL for (int row = 0; row < N; row += 8) {
-      if (N > 64 && row == 48) __syncwarp();  // or ptxas loads all rows at once, and spills
+      if (__CUDA_ARCH__ >= 1200 && N > 64 && row == 48) __syncwarp();  // or NVRTC 12.9 spills
       Fragment tokens;
       ptx::ldmatrix(tokens, first + row * (SLAB_BYTES / 16));
       UNROLL for (int half = 0; half < HALVES; ++half) {
