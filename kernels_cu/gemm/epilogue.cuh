@@ -14,8 +14,8 @@ using Staged = Choice<is_same<Result, f16>, f16, bf16>;
 // the features that it holds with weights as M.
 DEVICE void fetch_factors(Shared& s, const GemmParams& p, const Tile& tile) {
   u32 thread = threadIdx.x;
-  if (BIASED) ptx::pin(thread);  // as Sums::forget_places
-  const int half = thread % 32 / 16, local = thread / 32 * 16 + thread % 16;
+  if (BIASED && WEIGHTED && REQUANTIZED) ptx::pin(thread);  // as Sums::forget_places, or it spills
+  const int lane = thread % 32, half = lane / 16, local = thread / 32 * 16 + lane % 16;
   const int feature = tile.first_feature(half) + local;
   const auto fetch = [&](float& to, const float* from) {
     if (from && feature < p.features) ptx::cp_async_4(&to, from);

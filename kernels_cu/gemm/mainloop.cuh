@@ -18,9 +18,8 @@ DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, Sums<M>& sums) {
   NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
     wait_for_stage(s, at);
     begin_products();
-    const Sides sides = sides_of<M>(s.ring[at.stage], warpgroup);
     UNROLL for (int part = 0; part < PARTS; ++part)
-      multiply_half<WIDTH, M>(totals[part], sides, part, true);
+      multiply_half<WIDTH, M>(totals[part], s.ring[at.stage], part, warpgroup, true);
     commit_products();
     await_products<1>();
     release(s, previous, i > 0);
@@ -61,7 +60,7 @@ DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weig
   constexpr int TURNS = 2 * RUNS / HALVES;
   // Decoding may run ahead into the next step, in vain after the last.
   constexpr bool AHEAD = HOPPER && !RESCALED;
-  constexpr bool CROWDED = !HOPPER && N > (DECODED ? 32 : 64);
+  constexpr bool CROWDED = !HOPPER && N > (DECODED && __CUDA_ARCH__ != 900 ? 32 : 64);
   WeightReader<> readers[2];
   Run weights[2][HALVES];
   const auto enter_step = [&] {
@@ -103,49 +102,43 @@ DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weig
 // So all but the additions happens while a product is in flight, the wait for the next step too.
 template <int N>
 DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::tokens>& sums) {
-  struct Step {
-    Sides sides;
-    float factors[2][2];  // by half, of the thread's upper and lower row
-  };
   const int warpgroup = uniform(threadIdx.x / 128);
   float products[1][N / 2];
-  const auto enter_step = [&] {
+  const auto next_factors = [&]() -> float4 {
     wait_for_stage(s, at);
-    Step step = {sides_of<Side::tokens>(s.ring[at.stage], warpgroup)};
-    UNROLL for (int lower = 0; lower < 2; ++lower) {
-      const float token = TOKEN_GROUPS ? s.token_scales[at.slot][sums.row(2 * lower)] : 1.f;
-      UNROLL for (int half = 0; half < 2; ++half)
-        step.factors[half][lower] = token * weight_scale(s, at.stage, half, 0);
-    }
-    return step;
+    const float* tokens = s.token_scales[at.slot];
+    const float upper = TOKEN_GROUPS ? tokens[sums.row(0)] : 1.f;
+    const float lower = TOKEN_GROUPS ? tokens[sums.row(2)] : 1.f;
+    const float first = weight_scale(s, at.stage, 0, 0), second = weight_scale(s, at.stage, 1, 0);
+    return {upper * first, lower * first, upper * second, lower * second};
   };
-  const auto start = [&](const Step& step, int half) {
+  const auto start = [&](int stage, int half) {
     begin_products();
-    multiply_half<N, Side::tokens>(products[0], step.sides, half, false);
+    multiply_half<N, Side::tokens>(products[0], s.ring[stage], half, warpgroup, false);
     commit_products();
   };
+  const auto finish = [&] { await_products<0>(), pin<N>(products); };
   // A row at a time, so that one addition can reuse the factor that the last has read.
-  const auto add = [&](const Step& step, int half) {
-    await_products<0>(), pin<N>(products);
-    UNROLL for (int lower = 0; lower < 2; ++lower)
+  const auto add = [&](int half, float upper, float lower) {
+    UNROLL for (int low = 0; low < 4; low += 2)
       UNROLL for (int i = 0; i < N / 2; ++i)
-        if (i / 2 % 2 == lower) sums.at[half][i] += step.factors[half][lower] * products[0][i];
+        if ((i & 2) == low) sums.at[half][i] += (low ? lower : upper) * products[0][i];
   };
 
-  Step next = enter_step();
-  int previous = 0;
+  float4 factors = next_factors();
   NO_UNROLL for (int left = steps; left > 0; --left) {
-    const Step step = next;
-    start(step, 0);
-    release(s, previous, left < steps);
-    add(step, 0);
-    start(step, 1);
-    previous = at.stage;
+    const int stage = at.stage;
+    const float4 now = factors;
+    start(stage, 0);
+    finish();
+    add(0, now.x, now.y);
+    start(stage, 1);
     at.advance();
-    if (left > 1) next = enter_step();
-    add(step, 1);
+    if (left > 1) factors = next_factors();
+    finish();
+    release(s, stage);
+    add(1, now.z, now.w);
   }
-  release(s, previous);
 }
 
 // With weights as M, a thread's products span N / 4 tokens and two rows of weights.
@@ -188,8 +181,7 @@ DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& 
         }
       } else {
         begin_products();
-        const Sides sides = sides_of<Side::weights>(stage, warpgroup);
-        multiply_half<N, Side::weights>(products[0], sides, half, false);
+        multiply_half<N, Side::weights>(products[0], stage, half, warpgroup, false);
       }
       commit_products();
       if (half == 1) at.advance();

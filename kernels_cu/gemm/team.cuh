@@ -23,20 +23,29 @@ DEVICE Tile team_tile(const GemmParams& p) {
 // narrows `tile` to those rows, and returns whether there are any.
 template <Side M> DEVICE bool join_team(Shared& s, Tile& tile, Sums<M>& sums) {
   constexpr int QUADS = SHARE_ROWS / 4;  // for 8 rows, a thread has four sums in each half
+  const auto quad = [&](int q) { return &sums.at[q % 2][q / 2 * 4]; };
   const int rank = team_rank(), rows = min(tile.rows - rank * SHARE_ROWS, SHARE_ROWS);
   pin<ROWS>(sums.at);  // or ptxas runs the main loop's products one at a time
   UNROLL for (int q = 0; q < ROWS / 4; ++q) {
-    const float4 quad = sums.take_quad(q);
+    const float* v = quad(q);
     if (q / 2 * 8 < tile.rows)
-      ptx::send(s.inbox[rank][q % QUADS][sums.thread], quad, s.delivered, q / QUADS);
+      ptx::send(s.inbox[rank][q % QUADS][sums.thread], float4{v[0], v[1], v[2], v[3]}, s.delivered,
+                q / QUADS);
   }
   if (rows <= 0) return false;
   const int bytes = TEAM * ceil_div(rows, 8) * 2 * sizeof(s.inbox[0][0]);
   if (sums.thread == 0) ptx::mbarrier_arrive_expect(s.delivered, bytes);
   ptx::mbarrier_wait(s.delivered, 0);
 
-  UNROLL for (int q = 0; q < QUADS; ++q)
-    UNROLL for (const auto& from : s.inbox) sums.add_quad(q, from[q][sums.thread]);
+  UNROLL for (int q = 0; q < QUADS; ++q) {
+    float4 total = {};
+    UNROLL for (const auto& from : s.inbox) {
+      const float4 part = from[q][sums.thread];
+      total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+    }
+    float* v = quad(q);
+    v[0] = total.x, v[1] = total.y, v[2] = total.z, v[3] = total.w;
+  }
   tile.row += rank * SHARE_ROWS, tile.rows = rows;
   return true;
 }
