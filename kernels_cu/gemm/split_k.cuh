@@ -27,14 +27,20 @@ DEVICE bool join_splits(Shared& s, const Schedule& schedule, Tile& tile, Sums<M>
   const int splits = uniform(tile.splits);
   if (splits == 1) return true;
 
+  // A thread's sums travel in quads, which alternate between the halves. A quad takes four
+  // registers in a row, as products do. So for full FP8 tiles its pairs are swapped, or each sum
+  // would share a register bank with its product, and take twice as long to add to.
+  constexpr int X = PROMOTED && TOKENS_AS_M, Y = 1 - X, Z = 2 + X, W = 3 - X;
   constexpr int QUADS = Sums<M>::SIZE / 2, PARTIAL = CONSUMERS * ROWS / 4;
+  const auto quad = [&](int q) { return &sums.at[q % 2][q / 2 * 4]; };
   const auto in_use = [&](int q) { return M == Side::tokens || q / 2 * 8 < tile.rows; };
   float4* partials = static_cast<float4*>(schedule.partials) + tile.partial * PARTIAL + sums.thread;
 
   float4* own = partials + tile.split * PARTIAL;
   UNROLL for (int q = 0; q < QUADS; ++q) {
-    const float4 quad = sums.take_quad(q);
-    if (in_use(q)) __stcg(own + q * CONSUMERS, quad);
+    float* v = quad(q);
+    if (in_use(q)) __stcg(own + q * CONSUMERS, float4{v[X], v[Y], v[Z], v[W]});
+    v[0] = v[1] = v[2] = v[3] = 0.f;
   }
   sync_consumers();
   const bool linger = M == Side::weights && tile.rows > 32;
@@ -57,7 +63,10 @@ DEVICE bool join_splits(Shared& s, const Schedule& schedule, Tile& tile, Sums<M>
           if (split + i < splits)
             parts[i][j] = __ldcg(partials + (split + i) * PARTIAL + (q + j) * CONSUMERS);
       UNROLL for (const auto& part : parts)
-        UNROLL for (int j = 0; j < ROUND_QUADS; ++j) sums.add_quad(q + j, part[j]);
+        UNROLL for (int j = 0; j < ROUND_QUADS; ++j) {
+          float* v = quad(q + j);
+          v[X] += part[j].x, v[Y] += part[j].y, v[Z] += part[j].z, v[W] += part[j].w;
+        }
     }
   }
   return true;

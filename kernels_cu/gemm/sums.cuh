@@ -25,20 +25,6 @@ template <Side M> struct Sums {
   DEVICE int row(int i) const { return M == Side::tokens ? m(i) : n(i); }
   DEVICE int feature(int i) const { return M == Side::tokens ? n(i) : m(i); }
 
-  // The sums of a split tile travel in quads, which alternate between the halves. A quad takes four
-  // registers in a row, as products do. So for full FP8 tiles its pairs are swapped, or each sum
-  // would share a register bank with its product, and take twice as long to add to.
-  static constexpr bool SWAPPED = PROMOTED && TOKENS_AS_M;
-  DEVICE float& in_quad(int q, int i) { return at[q % 2][q / 2 * 4 + (i ^ SWAPPED)]; }
-  DEVICE float4 take_quad(int q) {
-    const float4 quad = {in_quad(q, 0), in_quad(q, 1), in_quad(q, 2), in_quad(q, 3)};
-    UNROLL for (int i = 0; i < 4; ++i) in_quad(q, i) = 0.f;
-    return quad;
-  }
-  DEVICE void add_quad(int q, float4 v) {
-    in_quad(q, 0) += v.x, in_quad(q, 1) += v.y, in_quad(q, 2) += v.z, in_quad(q, 3) += v.w;
-  }
-
   // Whether sum i may belong to one of the tile's rows. It is the same in every thread.
   static DEVICE bool in_use(int i, int rows) { return M == Side::tokens || i / 8 * 16 < rows; }
 };
