@@ -1,5 +1,6 @@
 """`mpiexec cumoe run`, and the script in the docs."""
 
+import os
 import re
 
 import pytest
@@ -20,6 +21,7 @@ def check_report(job, engine, last_rank, most):
     assert report["Ranks"].endswith(last_rank)
     assert "against one process on 30 tokens" in report["Error"]
     assert float(report["Error"].split()[0]) < most
+    return report
 
 
 @pytest.mark.parametrize(
@@ -45,6 +47,23 @@ def test_run_reports_the_error_against_one_process(ranks, arguments, last_rank):
 def test_run_takes_nccl_where_each_rank_has_a_gpu():
     job = mpiexec(1, "-m", "cumoe", "run", *FP8, "--expert-parallel", "--tokens", 30)
     check_report(job, "NCCL", "0: experts 0-7, 128 columns of I, 30 tokens", 0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("arguments", "last_rank", "most"),
+    [
+        ((*FP8, "--expert-parallel"), "3: experts 6-7, 128 columns of I, 7 tokens", 0.03),
+        ((*MXFP4, "--tensor-parallel"), "3: experts 0-3, 32 columns of I, 30 tokens", 0.015),
+    ],
+    ids=["experts", "tensors"],
+)
+def test_run_takes_mpi_where_four_ranks_share_a_gpu(arguments, last_rank, most, monkeypatch):
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", first_gpu)
+    job = mpiexec(4, "-m", "cumoe", "run", *arguments, "--tokens", 30)
+    report = check_report(job, "MPI, with 4 ranks", last_rank, most)
+    assert re.fullmatch("cuda:0, .*", report["Device"])  # One line, so no rank fell back to NumPy.
 
 
 @pytest.mark.parametrize(
