@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..experts import Experts
-from ..formats import FP32, Format
+from ..formats import FP32, Format, has_outer_scale
 from ..interop.dlpack import Array
 from ..interop.scopes import scope
 from ..layer import MoE
@@ -19,12 +21,12 @@ from ..shares import WHOLE, Share, columns_of, ids_of, placement_of
 from ..values import check_device, first_array, move
 from ..verbs import dequantize, quantize
 from .families import ROUTER, STACKS, Architecture
-from .linear import Linear, StackedLinear
+from .linear import Linear, StackedLinear, rounded_out
 from .parts import needed_parts
 from .schemes import Method, Scheme
 from .slicing import slice_experts
 from .stacking import stack_experts
-from .tensors import Tensors
+from .tensors import FLOATS, Tensors
 
 
 class Projection(NamedTuple):
@@ -148,7 +150,7 @@ class Block:
         weights: Iterable[Any] = (part for p in own for part in self.weights(p))
         biases: Iterable[Any] = (part for p in own for part in self.unfuse(p, self.bias(p.linear)))
         if share.tensor_parallel > 1:
-            weights, biases = slice_experts(self.each_expert(own), biases, share)
+            weights, biases = slice_experts(len(ids), self.each_expert(own, share), biases, share)
         gate, up, down = map(self.place, weights)
         gate_bias, up_bias, down_bias = (move(part, self.device) for part in biases)
         act_format = self.activations(projections)
@@ -171,10 +173,35 @@ class Block:
             weight_on_input=weight_on_input,
         )
 
-    def each_expert(self, projections: Sequence[Projection]) -> Iterator[list[Operand]]:
-        """Gate, up and down, `[N, K]`, of one expert at a time."""
+    def each_expert(
+        self, projections: Sequence[Projection], share: Share
+    ) -> Iterator[Iterator[Operand]]:
+        """Down, gate and up, `[N, K]`, of each expert. They are right only in the share's slice."""
+        for linear, scheme, _ in projections:
+            if scheme is None and self.format is None:
+                linear.check_alike("weight", FLOATS)
+        units = range(self.model.width)[columns_of(share, self.model.width)]
         for expert in range(len(projections[0].linear)):
-            yield [part[0] for p in projections for part in self.weights(p.select([expert]))]
+            *firsts, down = (p.select([expert]) for p in projections)
+            # Under act-order, the slice is spread over nearly all the words of all three.
+            if not (down.scheme and down.scheme.is_reordered(down.linear)):
+                firsts = [self.windowed(p, units, axis=0) for p in firsts]
+                down = self.windowed(down, units, axis=1)
+            yield map(itemgetter(0), chain.from_iterable(map(self.weights, [down, *firsts])))
+
+    def windowed(self, projection: Projection, units: range, axis: int) -> Projection:
+        """A projection that reads only what these hidden units, on its `axis`, depend on."""
+        width, hidden = self.model.width, range(self.model.hidden)
+        if self.format is not None:  # All the weights that share a scale decide it.
+            side = None if has_outer_scale(self.format) else self.format.block[axis]
+            units = rounded_out(units, side or width, width)
+        runs = [units]
+        if projection.fused and self.model.family.interleaved:
+            runs = [range(2 * units.start, 2 * units.stop)]
+        elif projection.fused:
+            runs.append(range(width + units.start, width + units.stop))
+        window = [(hidden, run) if axis else (run, hidden) for run in runs]
+        return projection._replace(linear=replace(projection.linear, window=window))
 
     def weights(self, projection: Projection) -> Sequence[Operand]:
         linear, format = projection.linear, self.format
@@ -188,7 +215,7 @@ class Block:
             parts = self.unfuse(projection, expert.read_unquantized())
             return [quantize(move(part[0], self.device), format).to("cpu") for part in parts]
 
-        return stack_experts(linear, quantized)
+        return stack_experts(len(linear), map(quantized, linear))
 
     def place(self, weights: Operand) -> Operand:
         """On the device, and there only in the layout that the kernels read."""

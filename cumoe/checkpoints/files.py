@@ -1,7 +1,7 @@
 """The bytes of a checkpoint: what the loader asks of a source, and the source that is a folder."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -19,6 +19,10 @@ class Span(NamedTuple):
     @property
     def size(self) -> int:
         return self.stop - self.start
+
+
+Runs = Sequence[tuple[int, int]]
+"""Where some runs of a span's bytes start and stop, counted from the start of the span."""
 
 
 class Files(Protocol):
@@ -40,8 +44,8 @@ class Files(Protocol):
     def prefetch(self, spans: Iterable[Span]) -> None:
         """Announces the spans that are about to be read."""
 
-    def read_into(self, span: Span, out: memoryview) -> None:
-        """Fills `out` with the bytes of `span`."""
+    def read_into(self, span: Span, out: memoryview, runs: Runs | None = None) -> None:
+        """Fills `out` with the bytes of `span`, or only the `runs` of it with theirs."""
 
 
 class Folder:
@@ -69,11 +73,15 @@ class Folder:
     def prefetch(self, spans: Iterable[Span]) -> None:
         """Local files need no fetching."""
 
-    def read_into(self, span: Span, out: memoryview) -> None:
-        with self._existing(span.file).open("rb") as stream:
-            stream.seek(span.start)
-            if stream.readinto(out) != span.size:
-                raise OSError(f"{self.source}/{span.file} shrank while it was being read")
+    def read_into(self, span: Span, out: memoryview, runs: Runs | None = None) -> None:
+        # A buffer would read on past each run.
+        with self._existing(span.file).open("rb", buffering=0) as stream:
+            for start, stop in [(0, span.size)] if runs is None else runs:
+                stream.seek(span.start + start)
+                while start < stop:
+                    if not (count := stream.readinto(out[start:stop])):
+                        raise OSError(f"{self.source}/{span.file} shrank while it was being read")
+                    start += count
 
     def _existing(self, file: str) -> Path:
         path = self.path / file

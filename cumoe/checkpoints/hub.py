@@ -27,7 +27,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     tqdm,
 )
 
-from .files import Folder, Span, parse_object
+from .files import Folder, Runs, Span, parse_object
 
 PIECE_BYTES = 32 << 20  # Long enough to hide a request's latency, short enough to lose.
 CONNECTIONS = 8
@@ -73,16 +73,18 @@ class Hub:
         with bar, ThreadPoolExecutor(CONNECTIONS) as pool:
             list(pool.map(lambda piece: self._download(piece, bar.update), missing))
 
-    def read_into(self, span: Span, out: memoryview) -> None:
+    def read_into(self, span: Span, out: memoryview, runs: Runs | None = None) -> None:
         if self._is_whole(span.file):
-            self._snapshot.read_into(span, out)
+            self._snapshot.read_into(span, out, runs)
             return
         for piece in [piece for piece in self._pieces if overlap(piece, span)] or [span]:
             if not self._is_cached(piece):
                 self._download(piece)
             start, stop = max(piece.start, span.start), min(piece.stop, span.stop)
             within_piece = Span(cache_name(piece), start - piece.start, stop - piece.start)
-            self._cache.read_into(within_piece, out[start - span.start : stop - span.start])
+            first, last = start - span.start, stop - span.start
+            own = None if runs is None else runs_within(runs, first, last)
+            self._cache.read_into(within_piece, out[first:last], own)
 
     @cached_property
     def _cache(self) -> Folder:
@@ -185,6 +187,13 @@ def cut_into_pieces(spans: Iterable[Span]) -> list[Span]:
 
 def overlap(a: Span, b: Span) -> bool:
     return a.file == b.file and a.start < b.stop and b.start < a.stop
+
+
+def runs_within(runs: Runs, first: int, last: int) -> Runs:
+    """What the runs have of bytes `first` to `last`, counted from `first`."""
+    return [
+        (max(a, first) - first, min(b, last) - first) for a, b in runs if a < last and first < b
+    ]
 
 
 def cache_name(piece: Span) -> str:

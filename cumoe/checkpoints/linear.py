@@ -1,17 +1,23 @@
 """One projection of every expert, presented the same way however the checkpoint lays it out."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..formats import BF16, FP32
-from .tensors import ALL_FLOATS, DTYPES, FLOATS, Tensors
+from ..formats import BF16, FP32, round_up
+from .tensors import ALL_FLOATS, DTYPES, FLOATS, Tensors, Window
 
 Shape = tuple[int, ...]
+
+Layout = Callable[[int, int], Shape]
+"""The shape of the tensor that holds so many rows and columns of weights."""
+
+PACKED_RUN = 32
+"""So many weights fill whole bytes, words or blocks in every layout, along either axis."""
 
 
 @dataclass(frozen=True)
@@ -19,11 +25,15 @@ class Linear:
     """Matrices of `shape` [N, K], each stored as `<module>.weight`, `<module>.weight_scale`, ...
 
     A scheme's reader asks for one suffix at a time, and gets that tensor of every expert stacked.
+
+    With a `window`, the weights outside it are not read, and come as bytes of zero. Scales and all
+    else are still whole, so what is made of the window is just what the whole matrix would give.
     """
 
     tensors: Tensors
     modules: Sequence[str]
     shape: tuple[int, int]
+    window: Window | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.modules)
@@ -51,7 +61,12 @@ class Linear:
         return self.has("weight") and self.tensors[self.names("weight")[0]].dtype in FLOATS
 
     def read(
-        self, suffix: str, shape: Shape, stored: Collection[str], dtype: DTypeLike | None = None
+        self,
+        suffix: str,
+        shape: Shape,
+        stored: Collection[str],
+        dtype: DTypeLike | None = None,
+        window: Window | None = None,
     ) -> NDArray[Any]:
         """The tensors, each of `shape` and of a type in `stored`, as [E, *shape].
 
@@ -60,13 +75,32 @@ class Linear:
         if dtype is None:
             first = self.type_of(suffix, stored)
             stored, dtype = [first], DTYPES[first]
-        return self._stack(suffix, shape, stored, dtype)
+        return self._stack(suffix, shape, stored, dtype, window)
+
+    def read_weights(
+        self, suffix: str, layout: Layout, stored: Collection[str], dtype: DTypeLike | None = None
+    ) -> NDArray[Any]:
+        """`read`, for the tensor that holds the weights or their codes. It heeds the window."""
+
+        def as_stored(*sides: range) -> tuple[range, range]:
+            rows, columns = map(rounded_out, sides, (PACKED_RUN, PACKED_RUN), self.shape)
+            starts, stops = layout(rows.start, columns.start), layout(rows.stop, columns.stop)
+            return range(starts[0], stops[0]), range(starts[1], stops[1])
+
+        window = self.window and [as_stored(*sides) for sides in self.window]
+        return self.read(suffix, layout(*self.shape), stored, dtype, window)
 
     def read_unquantized(self, for_gpu: bool = False) -> NDArray[Any]:
         """The weights in their stored type, except that a GPU takes float32 ones as BF16."""
         if for_gpu and self.type_of("weight", FLOATS) == "F32":
-            return self.read("weight", self.shape, ["F32"], BF16)
-        return self.read("weight", self.shape, FLOATS)
+            return self.read_weights("weight", lambda n, k: (n, k), ["F32"], BF16)
+        return self.read_weights("weight", lambda n, k: (n, k), FLOATS)
+
+    def check_alike(self, suffix: str, stored: Collection[str]) -> None:
+        """For experts that are read one at a time: all must have the type of the first."""
+        first = self.type_of(suffix, stored)
+        for name in self.names(suffix):
+            self.tensors.type_of(name, [first])
 
     def read_floats(self, suffix: str, shape: Shape, *, widen: bool = True) -> NDArray[Any]:
         """Scales or biases, from any float type, in float32. Unless `widen`, 16 bits stay 16."""
@@ -87,14 +121,19 @@ class Linear:
         return self.tensors.where(self.names(suffix)[expert])
 
     def _stack(
-        self, suffix: str, shape: Shape, stored: Collection[str], dtype: DTypeLike
+        self,
+        suffix: str,
+        shape: Shape,
+        stored: Collection[str],
+        dtype: DTypeLike,
+        window: Window | None,
     ) -> NDArray[Any]:
         names = self.names(suffix)
         for name in names:
             self.tensors.check(name, shape, stored)
-        stack = np.empty((len(names), *shape), dtype)
+        stack = np.zeros((len(names), *shape), dtype)
         for expert, name in enumerate(names):
-            self.tensors.read_into(name, stack[expert, ...])
+            self.tensors.read_into(name, stack[expert, ...], window=window)
         return stack
 
 
@@ -133,15 +172,27 @@ class StackedLinear(Linear):
         return f"{super().where(suffix)}, in expert {self.ids[expert]},"
 
     def _stack(
-        self, suffix: str, shape: Shape, stored: Collection[str], dtype: DTypeLike
+        self,
+        suffix: str,
+        shape: Shape,
+        stored: Collection[str],
+        dtype: DTypeLike,
+        window: Window | None,
     ) -> NDArray[Any]:
         (name,) = self.names(suffix)
         if not shape and math.prod(self.tensors[name].shape) == 1:  # One number for all experts.
-            return super()._stack(suffix, shape, stored, dtype).repeat(len(self))
+            return super()._stack(suffix, shape, stored, dtype, window).repeat(len(self))
         transposed = self.transposed and suffix.startswith("weight") and len(shape) == 2
         self.tensors.check(name, (self.count, *(shape[::-1] if transposed else shape)), stored)
-        stack = np.empty((len(self), *shape), dtype)
+        if window and transposed:
+            window = [(columns, rows) for rows, columns in window]
+        stack = np.zeros((len(self), *shape), dtype)
         for place, expert in enumerate(self.ids):
-            own = stack[place : place + 1]
-            self.tensors.read_into(name, own.mT if transposed else own, expert)
+            own = stack[place, ...]
+            self.tensors.read_into(name, own.T if transposed else own, expert, window)
         return stack
+
+
+def rounded_out(run: range, step: int, size: int) -> range:
+    """The whole steps that `run` touches, on an axis of `size`."""
+    return range(run.start - run.start % step, min(round_up(run.stop, step), size))

@@ -42,7 +42,7 @@ def load(
             None for nothing; or "checkpoint" for what the model was published with, static scales
             included. Experts that a quantized checkpoint left unquantized take unquantized inputs.
         revision: A branch, tag or commit on Hugging Face.
-        share: Read only one rank's experts, and keep only its slice of them: see `cumoe.parallel`.
+        share: Read only one rank's experts, and only its slice of them: see `cumoe.parallel`.
     """
     checks.integer("load", "layer", layer, -(2**31))  # Any integer: the config decides the range.
     is_checkpoints = isinstance(act_format, str) and act_format == "checkpoint"

@@ -1,35 +1,30 @@
 """Gathers experts that are converted one at a time, so that the codes are never held twice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..formats import FP32, INT8, INT32, UINT8, ZEROS, block_shape
-from ..qarray import Operand, QArray
-from .linear import Linear
+from ..qarray import QArray
 
 
-def stack_experts(linear: Linear, convert: Callable[[Linear], Sequence[QArray]]) -> list[QArray]:
-    """`convert` gives one expert's matrices, each [N, K]. Returns each of them as [E, N, K]."""
-    stacks: list[_Stack] = []
-    for expert in linear:
-        matrices = convert(expert)
-        stacks = stacks or [_Stack(len(linear), matrix) for matrix in matrices]
-        for stack, matrix in zip(stacks, matrices, strict=True):
-            stack.append(matrix)
-    return [stack.result() for stack in stacks]
+def stack_experts(count: int, experts: Iterable[Sequence[Any]]) -> list[Any]:
+    """Each of `count` experts gives its arrays, `QArray`s or Nones. Returns their stacks."""
+    stacks: list[Any] = []
+    for expert, parts in enumerate(experts):
+        stacks = stacks or [_room(count, part) for part in parts]
+        for stack, part in zip(stacks, parts, strict=True):
+            if stack is not None:
+                stack[expert] = part
+    return [stack.result() if isinstance(stack, _Stack) else stack for stack in stacks]
 
 
-def stack(matrices: Sequence[Any]) -> Operand:
-    """`np.stack`, of arrays or of `QArray`s."""
-    if not isinstance(matrices[0], QArray):
-        return np.stack(matrices)
-    stacked = _Stack(len(matrices), matrices[0])
-    for matrix in matrices:
-        stacked.append(matrix)
-    return stacked.result()
+def _room(count: int, like: Any) -> Any:
+    if isinstance(like, QArray):
+        return _Stack(count, like)
+    return None if like is None else np.empty((count, *like.shape), like.dtype)
 
 
 class _Stack:
@@ -39,13 +34,14 @@ class _Stack:
         self._format, self._shape = like.format, like.shape
         self._data = np.empty((count, *like.data.shape), UINT8)
         self._parts: dict[str, list[Any]] = {
-            name: [] for name in ("scale", "zero", "outer_scale", "group_index", "order")
+            name: [None] * count
+            for name in ("scale", "zero", "outer_scale", "group_index", "order")
         }
 
-    def append(self, matrix: QArray) -> None:
-        self._data[len(self._parts["scale"])] = matrix.data
+    def __setitem__(self, expert: int, matrix: QArray) -> None:
+        self._data[expert] = matrix.data
         for name, parts in self._parts.items():
-            parts.append(getattr(matrix, name))
+            parts[expert] = getattr(matrix, name)
 
     def result(self) -> QArray:
         parts, format = self._parts, self._format

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .files import LFS_POINTER, Files, Span, parse_object, reject_lfs_pointer
+from .files import LFS_POINTER, Files, Runs, Span, parse_object, reject_lfs_pointer
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -39,6 +39,10 @@ DTYPES: dict[str, np.dtype[Any]] = {
 FLOATS = ("BF16", "F16", "F32")
 ALL_FLOATS = (*FLOATS, "F64", "F8_E4M3", "F8_E5M2", "F8_E8M0")
 STATIC_INPUT_SUFFIXES = ("input_scale", "input_global_scale", "input_zero_point")
+
+
+Window = Sequence[tuple[range, range]]
+"""A part of a matrix, as the rows and columns of some rectangles."""
 
 
 class Entry(NamedTuple):
@@ -122,25 +126,40 @@ class Tensors:
                 f"{self.where(unread[0])} has no place in the layer that config.json describes"
             )
 
-    def read_into(self, name: str, out: NDArray[Any], first: int = 0) -> None:
+    def read_into(
+        self, name: str, out: NDArray[Any], expert: int = 0, window: Window | None = None
+    ) -> None:
         """Fills `out`, of the shape that passed `check`, and of any type and strides.
 
-        `out` may be only a part of the tensor's first axis, which then starts at `first`.
+        Of a stack, `out` is one `expert`. With a `window` on its first two axes, only that is read,
+        and `out` must come as zeros.
         """
-        entry = self[name]
+        entry, out = self[name], np.atleast_1d(out)
         dtype = DTYPES[entry.dtype]
-        start = entry.span.start + first * math.prod(out.shape[1:]) * dtype.itemsize
-        # One expert at a time, so that converting or transposing a stack takes little memory.
-        for part in out if out.ndim > 2 else [np.atleast_1d(out)]:
-            direct = part.dtype == dtype and part.flags.c_contiguous
-            stored = part if direct else np.empty(part.shape, dtype)
-            span = Span(entry.span.file, start, start + stored.nbytes)
-            self._files.read_into(span, stored.reshape(-1).view(np.uint8).data)
-            if not direct:
-                copy_in_bands(stored, part)
-            self._bar.update(span.size)
-            start = span.stop
+        direct = out.dtype == dtype and out.flags.c_contiguous
+        stored = out if direct else np.zeros(out.shape, dtype)
+        start = entry.span.start + expert * stored.nbytes
+        span = Span(entry.span.file, start, start + stored.nbytes)
+        runs = None if window is None else runs_of(window, stored)
+        self._files.read_into(span, stored.reshape(-1).view(np.uint8).data, runs)
+        if not direct:
+            copy_in_bands(stored, out)
+        self._bar.update(span.size)
         self._unread.discard(name)
+
+
+def runs_of(window: Window, matrix: NDArray[Any]) -> Runs:
+    """The bytes of a window on a C-contiguous matrix. Whole rows make one run."""
+    item = matrix.itemsize * math.prod(matrix.shape[2:])
+    pitch = matrix.shape[1] * item
+    runs = []
+    for rows, columns in window:
+        left, right = columns.start * item, columns.stop * item
+        if right - left == pitch:
+            runs.append((rows.start * pitch, rows.stop * pitch))
+        else:
+            runs += [(row * pitch + left, row * pitch + right) for row in rows]
+    return runs
 
 
 def without_last_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

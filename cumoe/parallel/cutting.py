@@ -28,11 +28,11 @@ def cut(layer: MoE, share: Share) -> MoE:
 
 def _cut_experts(whole: Experts, share: Share) -> Experts:
     ids = ids_of(share, len(whole))
-    stacks = whole.gate, whole.up, whole.down
+    stacks = whole.down, whole.gate, whole.up
     *biases, activation = (
         map_arrays(lambda x: x[ids], getattr(whole, name)) for name in (*_BIASES, "activation")
     )
-    experts = ([None if w is None else w[e] for w in stacks] for e in ids)
-    weights, biases = slice_experts(experts, biases, share)
+    experts = (iter([None if w is None else w[e] for w in stacks]) for e in ids)
+    weights, biases = slice_experts(len(ids), experts, biases, share)
     parts = dict(zip(_WEIGHTS + _BIASES, weights + biases, strict=True))
     return replace(whole, activation=activation, **parts)  # type: ignore[arg-type]

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 from huggingface_hub.utils import httpx
 from huggingface_hub.utils._http import default_client_factory, hf_request_event_hook
-from support import relative_error
+from support import assert_same_bits, relative_error
 from synthetic import LAYER, Model
 from writers import COMPRESSED_FP8, FP8, MODELOPT_NVFP4
 
 import cumoe
 from cumoe.checkpoints import hub as hub_module
 from cumoe.checkpoints import moe_layers
+from cumoe.values import arrays
 
 NAME = "acme/tiny-moe"
 PIECE_BYTES = 50_000  # So that pieces end inside tensors.
@@ -120,6 +121,13 @@ def test_only_a_share_is_downloaded(hub, model):
     whole = cumoe.load(NAME, LAYER)
     assert downloaded < 0.5 * (sum(hub.ranges) - downloaded)
     np.testing.assert_array_equal(local(model.x), cumoe.parallel.cut(whole, share)(model.x))
+
+
+def test_a_slice_is_read_across_pieces(hub):
+    share = cumoe.parallel.Share(2, 4, tensor_parallel=4)
+    got, want = (cumoe.load(source, LAYER, share=share) for source in (NAME, hub.folders["main"]))
+    for own, other in zip(arrays(got), arrays(want), strict=True):
+        assert_same_bits(own, other)
 
 
 def test_only_the_layer_is_downloaded(hub, model, capsys):

@@ -69,9 +69,9 @@ def test_load_fetches_and_reads_only_the_share(folder, monkeypatch):
     def prefetch(self, spans):
         announced[:], read[:] = spans, []  # The headers come before this.
 
-    def spy(self, span, out):
+    def spy(self, span, *arguments):
         read.append(span)
-        read_into(self, span, out)
+        read_into(self, span, *arguments)
 
     def bytes_of(share):
         cumoe.load(folder, 1, share=share)

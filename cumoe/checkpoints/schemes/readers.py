@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,9 +46,10 @@ class Plain:
 
     def __call__(self, linear: Linear) -> QArray:
         format = self.format
-        codes, blocks = data_shape(format, linear.shape), scale_shape(format, linear.shape)
+        types, blocks = CODE_TYPES[format.element], scale_shape(format, linear.shape)
+        codes = linear.read_weights(self.codes, lambda n, k: data_shape(format, (n, k)), types)
         return QArray(
-            linear.read(self.codes, codes, CODE_TYPES[format.element]).view(UINT8),
+            codes.view(UINT8),
             read_scales(linear, self.scale, format),
             format,
             zero=linear.read(self.zero, blocks, ["I8"]) if self.zero else None,
@@ -80,8 +81,8 @@ def read_narrow_scales(expert: Linear, suffix: str, blocks: Shape, kind: str) ->
 
 def read_mxfp4_blocks(linear: Linear) -> QArray:
     """GPT-OSS's layout, which gives the bytes of each block an axis."""
-    blocks = scale_shape(MXFP4, linear.shape)
-    data = linear.read("blocks", (*blocks, 16), ["U8"]).reshape(len(linear), linear.shape[0], -1)
+    blocks = linear.read_weights("blocks", lambda n, k: (*scale_shape(MXFP4, (n, k)), 16), ["U8"])
+    data = blocks.reshape(len(linear), linear.shape[0], -1)
     return QArray(data, read_scales(linear, "scales", MXFP4), MXFP4)
 
 
@@ -90,7 +91,7 @@ class Converted(ABC):
     """The base of the layouts that `cumoe.layouts` converts, which it does an expert at a time."""
 
     def __call__(self, linear: Linear) -> QArray:
-        return stack_experts(linear, lambda expert: [self.convert(expert)])[0]
+        return stack_experts(len(linear), ([self.convert(expert)] for expert in linear))[0]
 
     @abstractmethod
     def convert(self, expert: Linear) -> QArray:
@@ -122,6 +123,7 @@ class Grouped(Converted):
     bits: int
     group_size: int | None
     act_order: bool = False
+    index_suffix: ClassVar[str | None] = None
 
     def groups(self, columns: int) -> int:
         return ceil_div(columns, self.group_size or columns)
@@ -129,9 +131,10 @@ class Grouped(Converted):
     def words(self, count: int) -> int:
         return ceil_div(count * self.bits, WORD_BITS)
 
-    def group_index(self, expert: Linear, suffix: str) -> NDArray[Any] | None:
+    def group_index(self, expert: Linear) -> NDArray[Any] | None:
         """Required under act-order. Other checkpoints may have it too, in order."""
-        if not (self.act_order or expert.has(suffix)):
+        suffix = self.index_suffix
+        if suffix is None or not (self.act_order or expert.has(suffix)):
             return None
         columns = expert.shape[1]
         index = expert.read(suffix, (columns,), ["I32", "I64"])
@@ -139,19 +142,26 @@ class Grouped(Converted):
         expert.refuse(suffix, outside, f"a group outside 0 to {self.groups(columns) - 1}")
         return index.reshape(columns).astype(np.int32)
 
+    def is_reordered(self, expert: Linear) -> bool:
+        """Whether any column is in another group than its place gives it."""
+        index, columns = self.group_index(expert), expert.shape[1]
+        in_order = np.arange(columns) // (self.group_size or columns)
+        return index is not None and not np.array_equal(index, in_order)
+
 
 @dataclass(frozen=True)
 class Gptq(Grouped):
     version: int = 1
+    index_suffix = "g_idx"
 
     def convert(self, expert: Linear) -> QArray:
         rows, columns = expert.shape
         groups = self.groups(columns)
         return layouts.from_gptq(
-            expert.read("qweight", (self.words(columns), rows), ["I32"])[0],
+            expert.read_weights("qweight", lambda n, k: (self.words(k), n), ["I32"])[0],
             expert.read("qzeros", (groups, self.words(rows)), ["I32"])[0],
             expert.read_floats("scales", (groups, rows), widen=False)[0],
-            self.group_index(expert, "g_idx"),
+            self.group_index(expert),
             bits=self.bits,
             group_size=self.group_size,
             version=self.version,
@@ -169,7 +179,7 @@ class Awq(Grouped):
                 f"group_size of {self.group_size} does not divide, as it must in AWQ"
             )
         return layouts.from_awq(
-            expert.read("qweight", (columns, self.words(rows)), ["I32"])[0],
+            expert.read_weights("qweight", lambda n, k: (k, self.words(n)), ["I32"])[0],
             expert.read("qzeros", (groups, self.words(rows)), ["I32"])[0],
             expert.read_floats("scales", (groups, rows), widen=False)[0],
         )
@@ -178,6 +188,7 @@ class Awq(Grouped):
 @dataclass(frozen=True)
 class PackQuantized(Grouped):
     symmetric: bool = True
+    index_suffix = "weight_g_idx"
 
     def convert(self, expert: Linear) -> QArray:
         rows, columns = expert.shape
@@ -189,10 +200,10 @@ class PackQuantized(Grouped):
         if not self.symmetric:
             zero_point = expert.read("weight_zero_point", (self.words(rows), groups), ["I32"])[0]
         return layouts.from_compressed_tensors(
-            expert.read("weight_packed", (rows, self.words(columns)), ["I32"])[0],
+            expert.read_weights("weight_packed", lambda n, k: (n, self.words(k)), ["I32"])[0],
             expert.read_floats("weight_scale", (rows, groups), widen=False)[0],
             zero_point,
-            self.group_index(expert, "weight_g_idx"),
+            self.group_index(expert),
             bits=self.bits,
             columns=columns,
             group_size=self.group_size,
@@ -205,6 +216,6 @@ class W4afp8(Converted):
         rows, columns = expert.shape
         groups = ceil_div(columns, W4AFP8_GROUP)
         return layouts.from_w4afp8(
-            expert.read("weight", (rows, ceil_div(columns, 2)), ["I8"])[0],
+            expert.read_weights("weight", lambda n, k: (n, ceil_div(k, 2)), ["I8"])[0],
             expert.read_floats("weight_scale_inv", (rows, groups), widen=False)[0],
         )

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ...formats import Format
 from ...qarray import QArray
 from ..linear import Linear
+from .readers import Grouped
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Scheme:
     read: Callable[[Linear], QArray]
     act_format: Format | None = None
     input_scales: Callable[[Linear], NDArray[Any]] | None = None
+
+    def is_reordered(self, expert: Linear) -> bool:
+        """Whether act-order has scattered the columns of an expert's groups."""
+        return isinstance(self.read, Grouped) and self.read.is_reordered(expert)
 
 
 Method = Callable[[str], Scheme]
