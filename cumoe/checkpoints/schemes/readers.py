@@ -91,7 +91,8 @@ class Converted(ABC):
     """The base of the layouts that `cumoe.layouts` converts, which it does an expert at a time."""
 
     def __call__(self, linear: Linear) -> QArray:
-        return stack_experts(len(linear), ([self.convert(expert)] for expert in linear))[0]
+        stack: QArray = stack_experts(len(linear), ([self.convert(e)] for e in linear))[0]
+        return stack
 
     @abstractmethod
     def convert(self, expert: Linear) -> QArray:
