@@ -212,7 +212,7 @@ class Block:
 
         def quantized(expert: Linear) -> list[QArray]:
             """Gate and up are parted first, so that they share no scale."""
-            parts = self.unfuse(projection, expert.read_unquantized())
+            parts = self.unfuse(projection, expert.read_to_quantize())
             return [quantize(move(part[0], self.device), format).to("cpu") for part in parts]
 
         return stack_experts(len(linear), map(quantized, linear))

@@ -19,6 +19,9 @@ Layout = Callable[[int, int], Shape]
 PACKED_RUN = 32
 """So many weights fill whole bytes, words or blocks in every layout, along either axis."""
 
+SCALE_POWER = 42
+"""Scales must be under 2 to this power. A GPU's decoders fold another power into them."""
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -110,6 +113,24 @@ class Linear:
         self.refuse(suffix, ~np.isfinite(stack), "a NaN or an infinity")
         return stack
 
+    def read_scales(self, suffix: str, shape: Shape, *, widen: bool = True) -> NDArray[Any]:
+        """`read_floats`, for the scales of blocks of weights."""
+        scales = self.read_floats(suffix, shape, widen=widen)
+        self.check_scales(suffix, scales)
+        return scales
+
+    def check_scales(self, suffix: str, scales: NDArray[Any]) -> None:
+        too_large = largest_magnitudes(scales) >= 2.0**SCALE_POWER
+        self.refuse(suffix, too_large, f"a scale of 2^{SCALE_POWER} or more")
+
+    def read_to_quantize(self) -> NDArray[Any]:
+        """`read_unquantized`, of weights that must give codes and scales that a GPU can decode."""
+        weights = self.read_unquantized()
+        largest = largest_magnitudes(weights)
+        self.refuse("weight", ~np.isfinite(largest), "a NaN or an infinity")
+        self.refuse("weight", largest >= 2.0**SCALE_POWER, f"a weight of 2^{SCALE_POWER} or more")
+        return weights
+
     def refuse(self, suffix: str, wrong: NDArray[np.bool], what: str) -> None:
         """Raises, naming the expert, if any of the [E, ...] values read from `suffix` is wrong."""
         if wrong.any():
@@ -191,6 +212,20 @@ class StackedLinear(Linear):
             own = stack[place, ...]
             self.tensors.read_into(name, own.T if transposed else own, expert, window)
         return stack
+
+
+def largest_magnitudes(stack: NDArray[Any]) -> NDArray[Any]:
+    """`float32 [E]`, of floats `[E, ...]`. It is NaN for an expert that has one.
+
+    Floats of one sign are ordered as their bits are, with NaN last. Comparing those needs no copy,
+    and is many times as fast for narrow types.
+    """
+    size, axes = stack.itemsize, tuple(range(1, stack.ndim))
+    # Read as signed, the greatest is a positive float if there is one; as unsigned, a negative one.
+    ends = [stack.view(f"{kind}{size}").max(axes).view(stack.dtype) for kind in "iu"]
+    with np.errstate(invalid="ignore"):  # for a signalling NaN
+        largest: NDArray[Any] = abs(np.array(ends).astype(FP32)).max(0)
+    return largest
 
 
 def rounded_out(run: range, step: int, size: int) -> range:

@@ -15,6 +15,8 @@ from writers import BF16, Writer, arguments, compressed, gptq_writer, packed_wri
 
 import cumoe
 from cumoe import FP8_GROUP, FP8_ROW, FP8_TENSOR, INT8_ROW, MXFP8, NVFP4, Format
+from cumoe.checkpoints.linear import largest_magnitudes
+from cumoe.checkpoints.tensors import DTYPES
 from cumoe.formats import PRESETS
 from cumoe.values import arrays
 
@@ -439,6 +441,15 @@ def test_unknown_or_wrong_scheme(writer, phrases, tmp_path):
         ("ct mxfp4", "weight_scale", 255, "NaN"),
         ("ct int4 in bytes", "weight", -9, "more than 4 bits"),
         ("awq", "scales", np.inf, "infinity"),
+        ("ct fp8 block", "weight", np.nan, "a NaN"),
+        ("ct mxfp8", "weight", -np.nan, "a NaN"),
+        ("ct fp8 block", "weight_scale", -(2.0**42), "2^42 or more"),
+        ("fp8 tensor static", "weight_scale", 2.0**42, "2^42 or more"),
+        ("ct mxfp8", "weight_scale", 127 + 42, "2^42 or more"),
+        ("ct mxfp4", "weight_scale", 254, "2^42 or more"),
+        ("awq", "scales", 2.0**42, "2^42 or more"),
+        ("ct packed 4 bits", "weight_scale", 2.0**42, "2^42 or more"),
+        ("w4afp8", "weight_scale_inv", 2.0**42, "2^42 or more"),
         ("gptq act-order", "g_idx", 8, "a group outside 0 to 7"),
         ("gptq act-order", "g_idx", None, "has no tensor"),
         ("ct packed act-order", "weight_g_idx", -1, "a group outside"),
@@ -453,6 +464,41 @@ def test_a_broken_tensor_names_its_expert(name, suffix, value, cause, tmp_path):
     else:
         model.tensors[f"{UP}.{suffix}"].flat[-1] = value
     assert_refused(model.save(tmp_path), ValueError, f"{UP}.{suffix}", cause)
+
+
+def test_the_largest_codes_and_scales_load(tmp_path):
+    model = quantized(SCHEMES["ct mxfp8"][0])
+    model.tensors[f"{UP}.weight"][0, :2] = 448, -448
+    model.tensors[f"{UP}.weight_scale"][0, 0] = 127 + 41
+    up = cumoe.dequantize(cumoe.load(model.save(tmp_path), LAYER).experts.up)
+    assert up[3, 0, :2].tolist() == [448 * 2.0**41, -448 * 2.0**41]
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [(np.nan, "a NaN"), (-np.nan, "a NaN"), (-np.inf, "infinity"), (2.0**42, "2^42 or more")],
+)
+def test_weights_that_cannot_be_quantized_name_their_expert(value, cause, dtype, tmp_path):
+    model = Model("qwen3_moe", dtype=dtype)
+    model.tensors[f"{UP}.weight"][5, 7] = value
+    assert_refused(model.save(tmp_path), ValueError, f"{UP}.weight", cause, format=cumoe.INT4)
+
+
+@pytest.mark.parametrize("name", ["F8_E4M3", "F8_E8M0", "BF16", "F16"])
+def test_largest_magnitudes_of_every_float(name, rng):
+    dtype = DTYPES[name]
+    every = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
+    stack = np.stack([rng.permutation(every) for _ in range(3)], 1)
+    with np.errstate(invalid="ignore"):
+        want = abs(stack.astype(np.float32)).max(1)
+    np.testing.assert_array_equal(largest_magnitudes(stack), want)
+
+
+def test_a_nan_among_stacked_fp8_weights_names_its_expert(tmp_path):
+    model = quantized(w.COMPRESSED_FP8, "llama4_text")
+    model.tensors[model.prefix + "experts.gate_up_proj"][5, 3, -1] = np.nan
+    assert_refused(model.save(tmp_path), ValueError, "gate_up_proj, in expert 5,", "a NaN")
 
 
 def test_a_broken_stack_names_its_expert(tmp_path):

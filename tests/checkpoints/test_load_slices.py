@@ -137,6 +137,13 @@ def test_a_broken_scale_outside_the_slice_is_refused(tmp_path):
     assert_refused(model.save(tmp_path), ValueError, UP, "NaN", share=slices(2)[0])
 
 
+def test_a_nan_weight_is_refused_by_the_rank_that_reads_it(tmp_path):
+    model = Model("qwen3_moe", width=256, quantization=w.FP8)
+    model.tensors[f"{UP}.weight"][-1, 0] = np.nan
+    cumoe.load(model.save(tmp_path), LAYER, share=slices(2)[0])
+    assert_refused(tmp_path, ValueError, UP, "a NaN", share=slices(2)[1])
+
+
 def test_experts_of_different_types_are_refused(tmp_path):
     model = Model("qwen3_moe")
     model.tensors[f"{UP}.weight"] = model.tensors[f"{UP}.weight"].astype(np.float32)

@@ -11,7 +11,7 @@ from ... import layouts
 from ...formats import MXFP4, SCALES, UINT8, ZEROS, Format, ceil_div, data_shape, scale_shape
 from ...packing import pack_codes
 from ...qarray import QArray
-from ..linear import Linear, Shape
+from ..linear import Linear, Shape, largest_magnitudes
 from ..stacking import stack_experts
 from ..tensors import ALL_FLOATS
 
@@ -48,6 +48,8 @@ class Plain:
         format = self.format
         types, blocks = CODE_TYPES[format.element], scale_shape(format, linear.shape)
         codes = linear.read_weights(self.codes, lambda n, k: data_shape(format, (n, k)), types)
+        if format.element == "e4m3":  # A GPU would read a NaN as a number.
+            linear.refuse(self.codes, np.isnan(largest_magnitudes(codes)), "a NaN")
         return QArray(
             codes.view(UINT8),
             read_scales(linear, self.scale, format),
@@ -63,8 +65,9 @@ def read_scales(linear: Linear, suffix: str, format: Format) -> NDArray[Any]:
     if format.scale in SCALE_BYTES:
         return np.concatenate([read_narrow_scales(e, suffix, blocks, format.scale) for e in linear])
     if format.block == (None, None):
-        return Number(suffix)(linear)[:, None, None]
-    return linear.read_floats(suffix, blocks)
+        linear.check_scales(suffix, numbers := Number(suffix)(linear))
+        return numbers[:, None, None]
+    return linear.read_scales(suffix, blocks)
 
 
 def read_narrow_scales(expert: Linear, suffix: str, blocks: Shape, kind: str) -> NDArray[Any]:
@@ -76,6 +79,7 @@ def read_narrow_scales(expert: Linear, suffix: str, blocks: Shape, kind: str) ->
         wide = expert.read_floats(suffix, blocks)
         scales = wide.astype(SCALES[kind])
         expert.refuse(suffix, scales.astype(wide.dtype) != wide, f"a scale that is no {kind} value")
+    expert.check_scales(suffix, scales)
     return scales.view(UINT8)
 
 
@@ -161,7 +165,7 @@ class Gptq(Grouped):
         return layouts.from_gptq(
             expert.read_weights("qweight", lambda n, k: (self.words(k), n), ["I32"])[0],
             expert.read("qzeros", (groups, self.words(rows)), ["I32"])[0],
-            expert.read_floats("scales", (groups, rows), widen=False)[0],
+            expert.read_scales("scales", (groups, rows), widen=False)[0],
             self.group_index(expert),
             bits=self.bits,
             group_size=self.group_size,
@@ -182,7 +186,7 @@ class Awq(Grouped):
         return layouts.from_awq(
             expert.read_weights("qweight", lambda n, k: (k, self.words(n)), ["I32"])[0],
             expert.read("qzeros", (groups, self.words(rows)), ["I32"])[0],
-            expert.read_floats("scales", (groups, rows), widen=False)[0],
+            expert.read_scales("scales", (groups, rows), widen=False)[0],
         )
 
 
@@ -202,7 +206,7 @@ class PackQuantized(Grouped):
             zero_point = expert.read("weight_zero_point", (self.words(rows), groups), ["I32"])[0]
         return layouts.from_compressed_tensors(
             expert.read_weights("weight_packed", lambda n, k: (n, self.words(k)), ["I32"])[0],
-            expert.read_floats("weight_scale", (rows, groups), widen=False)[0],
+            expert.read_scales("weight_scale", (rows, groups), widen=False)[0],
             zero_point,
             self.group_index(expert),
             bits=self.bits,
@@ -218,5 +222,5 @@ class W4afp8(Converted):
         groups = ceil_div(columns, W4AFP8_GROUP)
         return layouts.from_w4afp8(
             expert.read_weights("weight", lambda n, k: (n, ceil_div(k, 2)), ["I8"])[0],
-            expert.read_floats("weight_scale_inv", (rows, groups), widen=False)[0],
+            expert.read_scales("weight_scale_inv", (rows, groups), widen=False)[0],
         )
