@@ -466,6 +466,12 @@ def test_a_broken_tensor_names_its_expert(name, suffix, value, cause, tmp_path):
     assert_refused(model.save(tmp_path), ValueError, f"{UP}.{suffix}", cause)
 
 
+@pytest.mark.parametrize("bits", [2, 3])
+def test_gptq_columns_must_fill_their_words(bits, tmp_path):
+    model = Model("qwen3_moe", width=72, quantization=gptq_writer(bits))
+    assert_refused(model.save(tmp_path), ValueError, "down_proj.qweight", "72 columns", "words")
+
+
 def test_the_largest_codes_and_scales_load(tmp_path):
     model = quantized(SCHEMES["ct mxfp8"][0])
     model.tensors[f"{UP}.weight"][0, :2] = 448, -448

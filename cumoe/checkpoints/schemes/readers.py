@@ -162,6 +162,11 @@ class Gptq(Grouped):
     def convert(self, expert: Linear) -> QArray:
         rows, columns = expert.shape
         groups = self.groups(columns)
+        if columns * self.bits % WORD_BITS:
+            raise ValueError(
+                f"{expert.where('qweight')} is for {columns} columns, whose {self.bits}-bit codes "
+                "do not fill whole words, as they must in GPTQ"
+            )
         return layouts.from_gptq(
             expert.read_weights("qweight", lambda n, k: (self.words(k), n), ["I32"])[0],
             expert.read("qzeros", (groups, self.words(rows)), ["I32"])[0],
