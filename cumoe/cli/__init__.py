@@ -35,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
         return 141  # as if by SIGPIPE
     except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
-        print("cumoe:", " ".join(str(error).split()) or type(error).__name__, file=sys.stderr)
+        message = " ".join(str(error).split()) or type(error).__name__
+        sys.stderr.write(f"cumoe: {message}\n")  # in one piece, or the lines of ranks would mix
         return 1
     except KeyboardInterrupt:
         return 130

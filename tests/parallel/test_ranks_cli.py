@@ -1,7 +1,9 @@
 """`mpiexec cumoe run`, and the script in the docs."""
 
+import json
 import os
 import re
+import shutil
 
 import pytest
 from jobs import mpiexec
@@ -79,6 +81,21 @@ def test_a_bad_request_ends_the_job_with_a_line(arguments, message):
     assert job.returncode == 1
     assert re.search(f"cumoe: .*{message}", job.stderr)
     assert "Traceback" not in job.stderr
+
+
+def test_a_broken_weight_that_one_rank_reads_ends_the_job(tmp_path):
+    folder = shutil.copytree(FP8[0], tmp_path / "model")
+    name = "model.layers.1.mlp.experts.5.up_proj.weight"
+    shards = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"]
+    path = folder / shards[name]
+    content = bytearray(path.read_bytes())
+    data = 8 + int.from_bytes(content[:8], "little")
+    _, stop = json.loads(content[8:data])[name]["data_offsets"]
+    content[data + stop - 1] = 0x7F  # A NaN, in the last rank's rows.
+    path.write_bytes(content)
+    job = mpiexec(2, "-m", "cumoe", "run", folder, "--tensor-parallel", "--device", "cpu")
+    assert job.returncode == 1
+    assert job.stderr.count(f"cumoe: {path}: {name} holds a NaN\n") == 1
 
 
 def test_the_script_in_the_docs_runs_and_its_assertion_holds():
