@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
-from .formats import BF16, E2M1, E4M3, E5M2, FP32, INT8, UINT4, DType, ceil_div, round_up
+from .formats import BF16, E2M1, E4M3, E5M2, FP32, INT8, UINT4, DType, ceil_div
 from .scaling import Scaling
 
 HALF_ROWS = 128
@@ -25,6 +25,8 @@ ARCHITECTURES = tuple(_SHARED_KB)
 
 _MAX_STAGES = 8
 _LARGEST_TEAM = 8
+_GANG_BYTES = 1024
+"""In a shorter row of weights, a gang of warps would leave some idle."""
 
 
 class Gpu(NamedTuple):
@@ -170,11 +172,10 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
     stage += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
     stage += 16 if operands.zero is None else table * operands.zero.itemsize
     staging_rows = 64 if gpu.hopper and 64 <= tile.rows <= 128 and tile.team == 1 else 32
-    inbox = round_up(tile.rows, 8 * tile.team) * 2 * HALF_ROWS * 4 if tile.team > 1 else 16
     token_scales = 16 * 4 * (tile.rows + 4 if operands.token.itemsize == 1 else 1)
-    queue_and_barriers = 1072
+    queue_and_barriers = 1088
     factors_and_biases = 2 * 2 * HALF_ROWS * 4
-    fixed = staging_rows * 256 + inbox + token_scales + factors_and_biases + queue_and_barriers
+    fixed = staging_rows * 256 + token_scales + factors_and_biases + queue_and_barriers
     # With so few steps that are slow to decode, a deeper queue only delays the first.
     most = 4 if tile.team > 1 and operands.weight_bytes == 64 else _MAX_STAGES
     stages = min((gpu.shared_bytes - fixed) // stage, most)
@@ -199,10 +200,11 @@ class ThinPipeline(NamedTuple):
         return self.fixed_bytes + spans * 2 * self.rows * 4 + tile.rows * (spans * 512 + 16)
 
 
-def thin_pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> ThinPipeline:
+def thin_pipeline(tile: Tile, operands: Operands, k: int, gpu: Gpu) -> ThinPipeline:
     """The rings take a third of the memory, so that the next kernel's fit beside them."""
     rows = max(1 << (tile.rows - 1).bit_length(), FEW_ROWS)
-    warps, gang, step = (16, 1, 1024) if operands.weight_bits == 4 else (8, 4, 2048)
+    warps, step = (16, 1024) if operands.weight_bits == 4 else (8, 2048)
+    gang = 4 if operands.weight_bits > 4 and k * operands.weight_bits >= 8 * _GANG_BYTES else 1
     columns = step // 2 // operands.weight_bits
     table = 16 * max(columns // operands.group, 1)
     step += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
@@ -216,7 +218,7 @@ def thin_pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> ThinPipeline:
 
 
 def _fits_thinly(tile: Tile, operands: Operands, columns: int, gpu: Gpu) -> bool:
-    shared = thin_pipeline(tile, operands, gpu).shared_bytes(tile, columns)
+    shared = thin_pipeline(tile, operands, columns, gpu).shared_bytes(tile, columns)
     return columns % 32 == 0 and shared <= gpu.shared_bytes
 
 
@@ -274,7 +276,7 @@ def teamed_tile(
     for tile in (Tile(width, team=size) for size in sizes if jobs <= clusters(size)):
         # TMA reads rows faster than a thin tile, if most SMs take part and need not decode them.
         beats_thin = operands.weight_bits > 4 and 2 * jobs * tile.team >= 3 * clusters(2)
-        if pipeline(tile, operands, gpu).stages >= 3 and (rows > FEW_ROWS or beats_thin):
+        if rows > FEW_ROWS or beats_thin:
             return tile
     return None
 

@@ -13,7 +13,7 @@
 // Reference: cumoe.reference.activate and cumoe.reference.quantize.
 //
 // Constants: In; KIND, GATED; STEP; CODE, SCALE; ALIGNED; WIDTH, the columns of a block, with 0 for
-// all of them, or in the steps by patches those of a segment.
+// all of them, or in the steps by patches those of a segment; STRIDING, by segments with groups.
 #include "activation.cuh"
 #include "patch.cuh"
 #include "ptx/grid.cuh"
@@ -117,14 +117,7 @@ DEVICE void encode_blocks(const PassParams& p, const Rule& rule, const Segment& 
 }
 
 // A template, so that only the step in use is compiled.
-template <Step S> DEVICE void run_segment(const PassParams& p) {
-  const Segment s(p.extent, blockIdx.x);
-  ptx::griddep_wait();
-  if (!s.exists) return;
-  if (s.row == 0 && s.first == 0) keep(p.whole, s.matrix);
-  const int expert = owner_of(p.groups, s.row);
-  if (expert < 0) return;
-
+template <Step S> DEVICE void run_segment(const PassParams& p, const Segment& s, int expert) {
   Values values;
   read_values(p, s, expert, values);
   const Rule rule(p.unit, whole_scale(p.whole, s.matrix));
@@ -140,6 +133,21 @@ template <Step S> DEVICE void run_segment(const PassParams& p) {
   }
 }
 
+// Most rows of groups may be dead, so then the grid is small, and strides over the live ones.
+template <Step S> DEVICE void run_segments(const PassParams& p) {
+  Segment s(p.extent, blockIdx.x);
+  ptx::griddep_wait();
+  if (s.exists && s.row == 0 && s.first == 0) keep(p.whole, s.matrix);
+  if (!STRIDING) return s.exists ? run_segment<S>(p, s, 0) : void();
+  LiveRows live;
+  NO_UNROLL for (u32 block = blockIdx.x; s.exists; s = Segment(p.extent, block += gridDim.x)) {
+    const auto [expert, row] = live.find(p.groups, p.extent.rows.value, s.row);
+    if (expert < 0) return;
+    s.row = row;
+    run_segment<S>(p, s, expert);
+  }
+}
+
 // Reads the thread's segment in a round. That of a dead row is made empty.
 DEVICE Segment read_round(const PassParams& p, const Patch& patch, int round, Values& values) {
   Segment s = patch.segment<BY_PATCHES ? WIDTH / (8 * PIECES) : 32>(p.patches, round);
@@ -150,9 +158,8 @@ DEVICE Segment read_round(const PassParams& p, const Patch& patch, int round, Va
 }
 
 template <Step S> DEVICE void run_patch(const PassParams& p) {
-  // `measure` runs backwards, and so leaves in L2 what the next pass reads first.
-  const u32 number = S == Step::measure ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const Patch patch(p.patches, p.extent.columns, number);
+  // Backwards: L2 holds the end of what the last kernel wrote, and the next one reads the start.
+  const Patch patch(p.patches, p.extent.columns, gridDim.x - 1 - blockIdx.x);
   ptx::griddep_wait();
   const bool is_first = threadIdx.x == 0;
   if (is_first && patch.top == 0 && patch.left == 0) keep(p.whole, patch.matrix);
@@ -191,5 +198,5 @@ extern "C" __global__ void __launch_bounds__(BY_PATCHES ? 1024 : 256, BLOCKS_PER
     activate_quantize(const __grid_constant__ PassParams p) {
   ptx::griddep_launch_dependents();
   if constexpr (BY_PATCHES) run_patch<step>(p);
-  else run_segment<step>(p);
+  else run_segments<step>(p);
 }

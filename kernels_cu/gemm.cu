@@ -30,13 +30,17 @@ template <Side M>
 DEVICE void compute_tile(Shared& s, Cursor& at, const GemmParams& p, const Tile& tile, int rows) {
   Sums<M> sums;
   fetch_factors(s, p, tile);
-  multiply<(M == Side::tokens ? HALF_ROWS : 8)>(s, at, uniform(tile.steps), rows, sums);
+  const int steps = uniform(tile.steps);
+  const bool halved = HALVING && uniform(tile.halved);
+  if (!halved) multiply<(M == Side::tokens ? HALF_ROWS : 8), 2>(s, at, steps, rows, sums);
+  else if constexpr (HALVING) multiply<HALVED_ROWS, 1>(s, at, steps, rows, sums);
   Tile finished = tile;
   finished.rows = rows;
   sums.forget_places();
   share_factors<M>();
   bool has_rows;
-  if constexpr (TEAM > 1) ptx::cluster_wait(), has_rows = join_team(s, finished, sums);
+  if constexpr (TEAM > 1) has_rows = join_team(s, finished, sums);
+  else if (halved) has_rows = join_halves(s, p.schedule, finished, sums);
   else has_rows = join_splits(s, p.schedule, finished, sums);
   if (has_rows) store_tile(s, p, finished, sums);
   share_factors<M>();
@@ -62,12 +66,12 @@ void gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmP
   const int warp = uniform(threadIdx.x / 32);
   if (warp == 0 && ptx::elect()) s.init_barriers();
   CLUSTER == 1 ? __syncthreads() : ptx::cluster_sync();
-  if (TEAM > 1) ptx::cluster_arrive();  // its barriers are ready
 
   if (warp < CONSUMERS / 32) {
     if constexpr (HOPPER) ptx::setmaxnreg_inc<CONSUMER_REGISTERS>();
     consume(s, p);
   } else {
+    if (TEAM > 1) ptx::cluster_arrive();  // join_team waits only for consumers
     if constexpr (HOPPER) ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (warp == 8) schedule(s, p);
     else if (warp == 9) load_weights(s, maps.halves, p);

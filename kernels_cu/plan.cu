@@ -12,6 +12,7 @@
 #include "fp8.cuh"
 #include "gemm/tile_list.cuh"
 #include "ids.cuh"
+#include "plan_layout.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "runs.cuh"
@@ -22,15 +23,6 @@ struct PlanSplit {
   int sorters, rankers;
   int run;    // slots for each ranker: a multiple of 32
   int pitch;  // counters for each expert: at least rankers + 2, and odd, to spread the banks
-};
-
-struct PlanLayout {
-  int align;
-  int capacity;  // or 0, for no limit
-  int row_count;
-  int* starts;
-  int* counts;
-  int* overflow;
 };
 
 struct PlanInput {
@@ -100,17 +92,6 @@ DEVICE void count(const Ids& ids, Range slots, Table table, int column, int memb
     tally(expert_at(ids, slot));
 }
 
-// Of an expert's `wanted` slots, how many get a row.
-DEVICE int kept(const PlanLayout& layout, int wanted) {
-  return !LAYER && layout.capacity ? min(wanted, layout.capacity) : wanted;
-}
-
-// The rows set aside for an expert, dead ones included.
-DEVICE int reserved(const PlanLayout& layout, int wanted) {
-  if (LAYER) return wanted;
-  return layout.capacity ? layout.capacity : ceil_div(u32(wanted), layout.align) * layout.align;
-}
-
 // Turns counts into places, totals and starts. Returns the rows reserved for all experts.
 DEVICE int sum_counts(const PlanParams& p, Table table) {
   BlockScan scan;
@@ -124,11 +105,7 @@ DEVICE int sum_counts(const PlanParams& p, Table table) {
     }
     const int start = scan.exclusive(exists ? reserved(p.layout, wanted) : 0);
     if (exists) table.start(expert) = start;
-    if (exists && blockIdx.x == 0) {
-      p.layout.starts[expert] = start;
-      p.layout.counts[expert] = kept(p.layout, wanted);
-      if (!LAYER) p.layout.overflow[expert] = wanted - kept(p.layout, wanted);
-    }
+    if (exists && blockIdx.x == 0) describe_group(p.layout, expert, start, wanted);
   }
   return scan.total;
 }
@@ -154,12 +131,14 @@ DEVICE void rank(const PlanParams& p, Range run, Table table, int ranker) {
 // Marks each expert's padding, and the rows from `used` on. All sorters share the work.
 DEVICE void mark_dead_rows(const PlanParams& p, Table table, int used) {
   const int thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
-  for (int expert = thread / 32; expert < p.ids.experts; expert += threads / 32) {
-    const int wanted = table.total(expert), end = reserved(p.layout, wanted);
+  const int crew = 32 << max(__clz(p.ids.experts) - __clz(threads / 32), 0);  // for each expert
+  NO_UNROLL for (u32 job = thread; job < p.ids.experts * crew; job += threads) {
+    const int expert = job >> __ffs(crew) - 1, wanted = table.total(expert);
+    const int first = kept(p.layout, wanted) + (job & crew - 1), end = reserved(p.layout, wanted);
     int* own = p.slots + table.start(expert);
-    for (int place = kept(p.layout, wanted) + lane_id(); place < end; place += 32) own[place] = -1;
+    NO_UNROLL for (int place = first; place < end; place += crew) own[place] = -1;
   }
-  for (int row = used + thread; row < p.layout.row_count; row += threads) p.slots[row] = -1;
+  NO_UNROLL for (int row = used + thread; row < p.layout.row_count; row += threads) p.slots[row] = -1;
 }
 
 DEVICE void quantize_input(const PlanInput& input, int block) {
@@ -208,10 +187,15 @@ extern "C" __global__ void __launch_bounds__(1024, 1) plan(const PlanParams p) {
   };
   const Range run = {first_slot(min(warp, rankers)), first_slot(min(warp + 1, rankers))};
 
-  // A warp counts its own run last, so that ranking finds it in L1.
+  // A warp asks for its own run first, so that all blocks find it in L2, and counts it last, so
+  // that ranking finds it in L1.
   if (sorters > 1) {
-    count(p.ids, {0, first_slot(0)}, table, 0, threadIdx.x, blockDim.x);
-    count(p.ids, {first_slot(rankers), p.ids.count}, table, rankers + 1, threadIdx.x, blockDim.x);
+    const int own = run.begin + lane_id();
+    if (p.ids.packed && own < run.end) ptx::prefetch(static_cast<const Id*>(p.ids.data) + own);
+    NO_UNROLL for (int after = 0; after < 2; ++after) {
+      const Range others = after ? Range{first_slot(rankers), p.ids.count} : Range{0, first_slot(0)};
+      count(p.ids, others, table, after * (rankers + 1), threadIdx.x, blockDim.x);
+    }
   }
   count(p.ids, run, table, warp + 1, lane_id(), 32);
   __syncthreads();

@@ -1,5 +1,14 @@
-// Prefix sums over a block.
+// Prefix sums over a warp or a block.
 #pragma once
+
+// The sum of this lane's value and those of the lanes before it.
+DEVICE int warp_scan(int sum) {
+  UNROLL for (int step = 1; step < 32; step *= 2) {
+    const int below = __shfl_up_sync(ALL_LANES, sum, step);
+    if (lane_id() >= step) sum += below;
+  }
+  return sum;
+}
 
 // Running totals across rounds in which every thread of the block offers one value.
 struct BlockScan {
@@ -9,11 +18,7 @@ struct BlockScan {
   DEVICE int exclusive(int value) {
     __shared__ int warp_totals[32];
     const int warp = threadIdx.x / 32, warps = blockDim.x / 32;
-    int sum = value;
-    UNROLL for (int step = 1; step < 32; step *= 2) {
-      const int below = __shfl_up_sync(ALL_LANES, sum, step);
-      if (lane_id() >= step) sum += below;
-    }
+    const int sum = warp_scan(value);
     __syncthreads();
     if (lane_id() == 31) warp_totals[warp] = sum;
     __syncthreads();

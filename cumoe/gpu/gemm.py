@@ -11,7 +11,7 @@ from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.launch import launch
 from ..runtime.sources import struct
 from ..runtime.tensor_map import TensorMap, tensor_map
-from ..tiles import HALF_ROWS, Gpu, Operands, Tile
+from ..tiles import HALF_ROWS, Gpu, Operands, ThinPipeline, Tile
 from .activation import activation_params
 from .ids import Ids, id_constants
 from .operands import Weights
@@ -135,11 +135,10 @@ def gemv_kernel(
     operands: Operands,
     epilogue: Epilogue,
     tile: Tile,
-    gpu: Gpu,
+    pipeline: ThinPipeline,
     ids: tuple[DType, DType | None] | None = None,
 ) -> CudaKernel:
     """`ids` has the types of the ids and of the expert map, if it reads those and no list."""
-    pipeline = tiles.thin_pipeline(tile, operands, gpu)
     return cuda_kernel(
         "gemv.cu",
         "gemv",
@@ -202,13 +201,14 @@ def _gemv(work: Work, index: int, operands: Operands, epilogue: Epilogue, params
     Only the second GEMM of a layer with no plan takes less, to start beside the first.
     """
     unplanned, tile, gpu = work.unplanned, work.tile, work.gpu
-    pipeline, pieces = tiles.thin_pipeline(tile, operands, gpu), struct("GemvParams")(tile.rows)
+    pipeline = tiles.thin_pipeline(tile, operands, params.columns, gpu)
+    pieces = struct("GemvParams")(tile.rows)
     if unplanned is not None:
         pieces.ids, pieces.rows = unplanned.ids.params(), 0 if index else unplanned.rows
     shared = pipeline.shared_bytes(tile, params.columns)
     if unplanned is None or index == 0 or work.last_shared + shared >= gpu.shared_bytes - 1024:
         shared = max(shared, gpu.shared_bytes // 2)
     work.last_shared = shared
-    kernel = gemv_kernel(operands, epilogue, tile, gpu, unplanned and unplanned.ids.types)
+    kernel = gemv_kernel(operands, epilogue, tile, pipeline, unplanned and unplanned.ids.types)
     threads, team = 32 * pipeline.warps, tile.team
     launch(kernel, work.blocks, threads, params, pieces, shared=shared, cluster=team)

@@ -9,6 +9,9 @@ from ..runtime.launch import address
 from ..runtime.sources import struct
 from .strides import row_stride
 
+FEW_SLOTS = 32
+"""So many need no sort: each lane of a warp holds one."""
+
 
 class Ids(NamedTuple):
     """`data`, `[T, k]`, and which of so many local `experts` each id stands for."""

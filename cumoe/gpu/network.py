@@ -10,11 +10,9 @@ from ..groups import Groups
 from ..qarray import storage
 from ..tiles import Gpu
 from .gemm import Work
+from .ids import FEW_SLOTS
 from .operands import Weights, check_pair, order_of, weight_types
 from .scratch import Matrix, Scratch
-
-_MOST_UNPLANNED_SLOTS = 32
-"""One for each lane of a warp."""
 
 
 class Network(NamedTuple):
@@ -92,7 +90,7 @@ class Buffers:
         self.work = Work(scratch, gpu, tile, slots, count, len(gemms), split=not invariant)
         self.planless = (
             thin
-            and slots <= _MOST_UNPLANNED_SLOTS
+            and slots <= FEW_SLOTS
             and len(firsts) == 1
             and firsts[0].order is second.order is None
             and (format is None or (self.takes_input and _is_dynamic_by_row(experts)))

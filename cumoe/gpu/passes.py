@@ -27,6 +27,7 @@ from ..formats import (
 from ..groups import MAX_ROWS, Groups
 from ..interop.dlpack import Array
 from ..qarray import QArray
+from ..runtime import device
 from ..runtime.compile import Kernel, cuda_kernel
 from ..runtime.launch import launch
 from ..runtime.sources import struct
@@ -37,6 +38,9 @@ Static = Array | float | None
 
 _RUN_WIDTHS = (8, 16, 32, 64, 128, 256)
 """The blocks of one row that lanes of a warp can share."""
+
+_STRIDING_BLOCKS = 4
+"""For each SM, in a pass over the segments of live rows."""
 
 
 class Step(IntEnum):
@@ -57,7 +61,14 @@ def codec_constants(format: Format) -> dict[str, int]:
 
 
 def pass_kernel(
-    dtype: DType, kind: str, gated: bool, step: Step, format: Format, width: int, aligned: bool
+    dtype: DType,
+    kind: str,
+    gated: bool,
+    step: Step,
+    format: Format,
+    width: int,
+    aligned: bool,
+    striding: bool = False,
 ) -> Kernel:
     """The block of `format` plays no part, nor does its element where no codes are written."""
     constants = codec_constants(format) | ({"CODE": 0} if step == Step.MEASURE else {})
@@ -71,6 +82,7 @@ def pass_kernel(
         **constants,
         WIDTH=width,
         ALIGNED=aligned,
+        STRIDING=striding,
     )
 
 
@@ -192,8 +204,11 @@ class Passes:
         self.params.unit = 1 / np.float32(largest)
 
     def _by_segments(self, step: Step, format: Format, width: int = 0) -> None:
-        kernel = self._kernel(step, format, width, self.shape[-1])
-        launch(kernel, self.blocks, segments.THREADS, self.params)
+        blocks, striding = self.blocks, self.params.groups.experts > 0
+        kernel = self._kernel(step, format, width, self.shape[-1], striding)
+        if striding:
+            blocks = min(blocks, _STRIDING_BLOCKS * device.multiprocessors(device.current()))
+        launch(kernel, blocks, segments.THREADS, self.params)
 
     def _by_patches(self, step: Step, format: Format, cut: Patches) -> None:
         self.params.patches = cut.params
@@ -201,9 +216,13 @@ class Passes:
         kernel = self._kernel(step, format, cut.segment_columns, columns)
         launch(kernel, cut.blocks, cut.threads, self.params)
 
-    def _kernel(self, step: Step, format: Format, width: int, columns: int) -> Kernel:
+    def _kernel(
+        self, step: Step, format: Format, width: int, columns: int, striding: bool = False
+    ) -> Kernel:
         aligned = segments.is_aligned(columns, self.params.gate, self.params.up, self.params.out)
-        return pass_kernel(self.dtype, self.kind, self.gated, step, format, width, aligned)
+        return pass_kernel(
+            self.dtype, self.kind, self.gated, step, format, width, aligned, striding
+        )
 
 
 def _empty(shape: tuple[int, ...], format: Format) -> QArray:

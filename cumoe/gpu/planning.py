@@ -12,7 +12,7 @@ from ..runtime.compile import Kernel, cuda_kernel
 from ..runtime.launch import address, launch
 from ..runtime.sources import struct
 from . import segments
-from .ids import Ids, id_constants
+from .ids import FEW_SLOTS, Ids, id_constants
 from .scratch import Matrix
 
 MAX_SORTERS = 32
@@ -70,6 +70,10 @@ def plan_kernel(
     )
 
 
+def few_kernel(ids: DType, expert_map: DType | None) -> Kernel:
+    return cuda_kernel("plan_few.cu", "plan_few", **id_constants(ids, expert_map), LAYER=False)
+
+
 def plan(
     ids: Array,
     num_experts: int,
@@ -83,16 +87,16 @@ def plan(
     row_count = row_bound(ids.size, num_experts, align, capacity)
     rows, slots = cupy.empty(ids.shape, INT32), cupy.empty(row_count, INT32)
     starts, counts, overflow = (cupy.empty(num_experts, INT32) for _ in range(3))
-    split = divide(ids.size, row_count, num_experts, MAX_THREADS)
     local = Ids(ids, num_experts, expert_offset, expert_map)
-    params = struct("PlanParams")(
-        local.params(),
-        split[1:],
-        address(rows),
-        address(slots),
-        (align, capacity or 0, row_count, address(starts), address(counts), address(overflow)),
-    )
-    _launch(plan_kernel(*local.types), split, params)
+    layout = align, capacity or 0, row_count, *map(address, (starts, counts, overflow))
+    outputs = address(rows), address(slots), layout
+    if ids.size <= FEW_SLOTS:
+        params = struct("FewParams")(local.params(), *outputs)
+        launch(few_kernel(*local.types), num_experts + 1, segments.THREADS, params)
+    else:
+        split = divide(ids.size, row_count, num_experts, MAX_THREADS)
+        params = struct("PlanParams")(local.params(), split[1:], *outputs)
+        _launch(plan_kernel(*local.types), split, params)
     return Plan(Groups(starts, counts, row_count), rows, slots, overflow)
 
 

@@ -13,12 +13,9 @@ using Staged = Choice<is_same<Result, f16>, f16, bf16>;
 // Starts to copy a tile's factors and biases, which are zeros past the last feature. A warp takes
 // the features that it holds with weights as M.
 DEVICE void fetch_factors(Shared& s, const GemmParams& p, const Tile& tile) {
-  int half = lane_id() / 16, local = threadIdx.x / 32 * 16 + lane_id() % 16;
-  if constexpr (BIASED && WEIGHTED && REQUANTIZED) {  // no registers to spare: see forget_places
-    u32 thread = threadIdx.x;
-    ptx::pin(thread);
-    half = thread % 32 / 16, local = thread / 32 * 16 + thread % 16;
-  }
+  u32 thread = threadIdx.x;
+  if (BIASED) ptx::pin(thread);  // as Sums::forget_places
+  const int half = thread % 32 / 16, local = thread / 32 * 16 + thread % 16;
   const int feature = tile.first_feature(half) + local;
   const auto fetch = [&](float& to, const float* from) {
     if (from && feature < p.features) ptx::cp_async_4(&to, from);

@@ -9,15 +9,17 @@ constexpr int LOOKAHEAD = 4;
 DEVICE void load_weight_boxes(Stage& stage, ptx::Barrier& full, const ptx::TensorMap* maps,
                               const Tile& tile, int step) {
   const u64 policy = tile.streamed ? ptx::EVICT_FIRST : ptx::EVICT_NORMAL;
-  ptx::mbarrier_arrive_expect(full, sizeof(stage.weights));
-  UNROLL for (int half = 0; half < 2; ++half) {
+  const int places = HALVING && tile.halved ? 1 : 2;
+  ptx::mbarrier_arrive_expect(full, places * sizeof(stage.weights[0]));
+  UNROLL for (int place = 0; place < 2 && place < places; ++place) {
+    const int half = tile.half_in(place);
     // The map of tiled weights counts words and slabs, and any other bytes and rows.
     const int3 corner = {step * (TILED ? 2 : 1) * WEIGHT_BYTES,
                          tile.first_feature(half) >> (TILED ? 3 : 0), tile.expert};
     if (CLUSTER == 1 || !tile.multicast)
-      ptx::tma_load(stage.weights[half], maps[half], corner, full, policy);
+      ptx::tma_load(stage.weights[place], maps[half], corner, full, policy);
     else if (half == cluster_rank())
-      ptx::tma_multicast(stage.weights[half], maps[half], corner, full, policy);
+      ptx::tma_multicast(stage.weights[place], maps[half], corner, full, policy);
   }
 }
 
@@ -58,8 +60,8 @@ template <class T, bool TABLED> struct ScaleLoader {
   int stride, features, groups;
 
   DEVICE ScaleLoader(Scales Weights::*member, const GemmParams& p, const Tile& tile) {
-    const Scales& scales = p.halves[half].*member;
-    const int feature = tile.first_feature(half);
+    const Scales& scales = p.halves[tile.half_in(half)].*member;
+    const int feature = tile.first_feature(tile.half_in(half));
     features = p.features - feature;
     const int row = features <= 0 ? 0 : TABLED ? feature : feature / scales.block_rows;
     first = row_of<T>(scales, tile.expert, row);

@@ -3,14 +3,16 @@
 //   add_from_shared      16-bit and INT8 pairs on Hopper
 //   add_from_registers   decoded weights; 16-bit pairs elsewhere
 //   add_promoted         8-bit tokens whose products are scaled, or widened, after every step
+//
+// N is the width of a product, and HALVES is 1 in a block that has half a tile.
 #pragma once
 #include "gemm/products.cuh"
 
 // Both operands in shared memory. One step stays in flight while the next is issued. With tokens as
 // M, both halves are one product, which reads the tokens once.
-template <int N, Side M>
+template <int N, int HALVES, Side M>
 DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, Sums<M>& sums) {
-  constexpr int PARTS = M == Side::tokens ? 1 : 2, WIDTH = 2 * N / PARTS;
+  constexpr int PARTS = M == Side::tokens ? 1 : HALVES, WIDTH = HALVES * N / PARTS;
   const int warpgroup = uniform(threadIdx.x / 128);
   Product totals[PARTS][WIDTH / 2] = {};
   int previous = 0;
@@ -18,8 +20,9 @@ DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, Sums<M>& sums) {
   NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
     wait_for_stage(s, at);
     begin_products();
+    const Sides sides = sides_of<M>(s.ring[at.stage], warpgroup);
     UNROLL for (int part = 0; part < PARTS; ++part)
-      multiply_half<WIDTH, M>(totals[part], s.ring[at.stage], part, warpgroup, true);
+      multiply_half<WIDTH, M>(totals[part], sides, part, true);
     commit_products();
     await_products<1>();
     release(s, previous, i > 0);
@@ -28,7 +31,7 @@ DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, Sums<M>& sums) {
   await_products<0>();
   pin<WIDTH>(totals);
   release(s, previous);
-  UNROLL for (int i = 0; i < N; ++i)
+  UNROLL for (int i = 0; i < HALVES * N / 2; ++i)
     sums.at[2 * i / N][i % (N / 2)] = totals[2 * i / WIDTH][i % (WIDTH / 2)];
 }
 
@@ -54,23 +57,23 @@ DEVICE void follow_scales(float* sums, Reader& reader, const Shared& s, int stag
 // Weights through registers. Each turn's are decoded while the last turn's are multiplied, but no
 // product outlasts its step, or ptxas would run out of registers. The sums of 16-bit tokens stay as
 // the decoder shrank them.
-template <int N>
+template <int N, int HALVES>
 DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
-  constexpr int HALVES = HOPPER && N > 64 ? 1 : 2;  // in a turn: two share each load of tokens
-  constexpr int TURNS = 2 * RUNS / HALVES;
+  constexpr int EACH = HOPPER && N > 64 ? 1 : HALVES;  // in a turn: two share each load of tokens
+  constexpr int TURNS = HALVES * RUNS / EACH;
   // Decoding may run ahead into the next step, in vain after the last.
   constexpr bool AHEAD = HOPPER && !RESCALED;
-  constexpr bool CROWDED = !HOPPER && N > (DECODED && __CUDA_ARCH__ != 900 ? 32 : 64);
+  constexpr bool CROWDED = !HOPPER && N > (DECODED ? 32 : 64);
   WeightReader<> readers[2];
-  Run weights[2][HALVES];
+  Run weights[2][EACH];
   const auto enter_step = [&] {
     wait_for_stage(s, at);
-    UNROLL for (int half = 0; half < 2; ++half)
+    UNROLL for (int half = 0; half < HALVES; ++half)
       follow_scales<N>(sums.at[half], readers[half], s, at.stage, half);
   };
   const auto read = [&](int turn) {
-    UNROLL for (int i = 0, half = turn * HALVES % 2; i < HALVES; ++i, ++half)
-      readers[half].read(weights[turn % 2][i], s, at.stage, half, turn * HALVES / 2);
+    UNROLL for (int i = 0, half = turn * EACH % HALVES; i < EACH; ++i, ++half)
+      readers[half].read(weights[turn % 2][i], s, at.stage, half, turn * EACH / HALVES);
   };
 
   if (AHEAD) enter_step(), read(0);
@@ -79,8 +82,8 @@ DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weig
     if (!AHEAD) enter_step(), read(0);
     pin<N>(sums.at);
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-      const int half = turn * HALVES % 2, run = turn * HALVES / 2;
-      multiply_run<N, HALVES>(sums.at + half, weights[turn % 2], s.ring[stage], run, true);
+      const int half = turn * EACH % HALVES, run = turn * EACH / HALVES;
+      multiply_run<N, EACH>(sums.at + half, weights[turn % 2], s.ring[stage], run, true);
       commit_products();
       const bool last = turn == TURNS - 1;
       if (CROWDED && !last) __syncwarp();  // or ptxas loads two turns' tokens at once, and spills
@@ -94,51 +97,57 @@ DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weig
     release(s, stage);
   }
   if (TOKEN_BITS == 8)
-    UNROLL for (int half = 0; half < 2; ++half)
+    UNROLL for (int half = 0; half < HALVES; ++half)
       scale_half<N>(sums.at[half], readers[half].remaining);
 }
 
 // Full FP8 tiles are bound by the tensor core, which idles if both warpgroups are between products.
 // So all but the additions happens while a product is in flight, the wait for the next step too.
-template <int N>
+template <int N, int>
 DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::tokens>& sums) {
+  struct Step {
+    Sides sides;
+    float factors[2][2];  // by half, of the thread's upper and lower row
+  };
   const int warpgroup = uniform(threadIdx.x / 128);
   float products[1][N / 2];
-  const auto next_factors = [&]() -> float4 {
+  const auto enter_step = [&] {
     wait_for_stage(s, at);
-    const float* tokens = s.token_scales[at.slot];
-    const float upper = TOKEN_GROUPS ? tokens[sums.row(0)] : 1.f;
-    const float lower = TOKEN_GROUPS ? tokens[sums.row(2)] : 1.f;
-    const float first = weight_scale(s, at.stage, 0, 0), second = weight_scale(s, at.stage, 1, 0);
-    return {upper * first, lower * first, upper * second, lower * second};
+    Step step = {sides_of<Side::tokens>(s.ring[at.stage], warpgroup)};
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      const float token = TOKEN_GROUPS ? s.token_scales[at.slot][sums.row(2 * lower)] : 1.f;
+      UNROLL for (int half = 0; half < 2; ++half)
+        step.factors[half][lower] = token * weight_scale(s, at.stage, half, 0);
+    }
+    return step;
   };
-  const auto start = [&](int stage, int half) {
+  const auto start = [&](const Step& step, int half) {
     begin_products();
-    multiply_half<N, Side::tokens>(products[0], s.ring[stage], half, warpgroup, false);
+    multiply_half<N, Side::tokens>(products[0], step.sides, half, false);
     commit_products();
   };
-  const auto finish = [&] { await_products<0>(), pin<N>(products); };
   // A row at a time, so that one addition can reuse the factor that the last has read.
-  const auto add = [&](int half, float upper, float lower) {
-    UNROLL for (int low = 0; low < 4; low += 2)
+  const auto add = [&](const Step& step, int half) {
+    await_products<0>(), pin<N>(products);
+    UNROLL for (int lower = 0; lower < 2; ++lower)
       UNROLL for (int i = 0; i < N / 2; ++i)
-        if ((i & 2) == low) sums.at[half][i] += (low ? lower : upper) * products[0][i];
+        if (i / 2 % 2 == lower) sums.at[half][i] += step.factors[half][lower] * products[0][i];
   };
 
-  float4 factors = next_factors();
+  Step next = enter_step();
+  int previous = 0;
   NO_UNROLL for (int left = steps; left > 0; --left) {
-    const int stage = at.stage;
-    const float4 now = factors;
-    start(stage, 0);
-    finish();
-    add(0, now.x, now.y);
-    start(stage, 1);
+    const Step step = next;
+    start(step, 0);
+    release(s, previous, left < steps);
+    add(step, 0);
+    start(step, 1);
+    previous = at.stage;
     at.advance();
-    if (left > 1) factors = next_factors();
-    finish();
-    release(s, stage);
-    add(1, now.z, now.w);
+    if (left > 1) next = enter_step();
+    add(step, 1);
   }
+  release(s, previous);
 }
 
 // With weights as M, a thread's products span N / 4 tokens and two rows of weights.
@@ -152,9 +161,9 @@ DEVICE void read_token_scales(float (&to)[1][N / 4], const float* scales, float 
 
 // One warpgroup multiplies while the other adds. On Hopper, each half is decoded while the last is
 // multiplied, in vain after the last step.
-template <int N>
+template <int N, int HALVES>
 DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
-  constexpr bool AHEAD = HOPPER && DECODED;
+  constexpr bool AHEAD = HOPPER && DECODED && HALVES == 2;
   const int warpgroup = uniform(threadIdx.x / 128);
   WeightReader<> readers[2];
   Run weights[2][RUNS];
@@ -169,7 +178,7 @@ DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& 
   NO_UNROLL for (int left = steps; left > 0; --left) {
     const Cursor now = at;
     Stage& stage = s.ring[now.stage];
-    UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL for (int half = 0; half < HALVES; ++half) {
       // Waiting again keeps ptxas from merging the halves' mma.sync, and running out of registers.
       if (!AHEAD && (half == 0 || !HOPPER)) wait_for_stage(s, at);
       if (!AHEAD) start(half);
@@ -181,10 +190,11 @@ DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& 
         }
       } else {
         begin_products();
-        multiply_half<N, Side::weights>(products[0], stage, half, warpgroup, false);
+        const Sides sides = sides_of<Side::weights>(stage, warpgroup);
+        multiply_half<N, Side::weights>(products[0], sides, half, false);
       }
       commit_products();
-      if (half == 1) at.advance();
+      if (half == HALVES - 1) at.advance();
       if (AHEAD && half == 1 && left > 1) wait_for_stage(s, at);
       if (AHEAD) start(1 - half);
       const float(&by_row)[2] = readers[half].remaining;
@@ -195,7 +205,7 @@ DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& 
       }
       await_products<0>();
       pin<N>(products);
-      if (half == 1) release(s, now.stage);
+      if (half == HALVES - 1) release(s, now.stage);
       UNROLL for (int i = 0; i < N / 2; ++i) {
         float factor = TABLE || !TOKEN_GROUPS ? by_row[i / 2 % 2] : 1.f;
         if (TOKEN_GROUPS) factor *= by_token[0][i / 4 * 2 + i % 2];
@@ -213,13 +223,13 @@ template <int N, Side M> DEVICE void scale_rows(Shared& s, const Cursor& at, Sum
 }
 
 // Runs the narrowest loop, from N on, that covers the tile's rows.
-template <int N, Side M>
+template <int N, int HALVES, Side M>
 DEVICE void multiply(Shared& s, Cursor& at, int steps, int rows, Sums<M>& sums) {
-  if constexpr (M == Side::weights && N < WIDEST_N)
-    if (rows > N) return multiply<(N < 16 ? 16 : N + 16)>(s, at, steps, rows, sums);
+  if constexpr (M == Side::weights && HALVES == 2 && N < WIDEST_N)
+    if (rows > N) return multiply<(N < 16 ? 16 : N + 16), 2>(s, at, steps, rows, sums);
   if (!HOPPER) __builtin_assume(steps > 0);
-  if constexpr (PROMOTED) add_promoted<N>(s, at, steps, sums);
-  else if constexpr (IN_REGISTERS) add_from_registers<N>(s, at, steps, sums);
-  else add_from_shared<N>(s, at, steps, sums);
+  if constexpr (PROMOTED) add_promoted<N, HALVES>(s, at, steps, sums);
+  else if constexpr (IN_REGISTERS) add_from_registers<N, HALVES>(s, at, steps, sums);
+  else add_from_shared<N, HALVES>(s, at, steps, sums);
   if (TOKEN_SCALES && !TOKEN_GROUPS) scale_rows<N>(s, at, sums);
 }

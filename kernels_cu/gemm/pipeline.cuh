@@ -38,9 +38,11 @@ template <class T, bool TABLED> struct alignas(16) StageScales {
 };
 
 struct Shared {
-  Stage ring[STAGES];
+  union {
+    Stage ring[STAGES];
+    float4 inbox[TEAM][TEAM > 1 ? SHARE_ROWS / 4 : 1][CONSUMERS];
+  };
   uint4 staging[STAGING_ROWS][16];  // results on their way out: 128 16-bit features a row
-  float4 inbox[TEAM][TEAM > 1 ? SHARE_ROWS / 4 : 1][TEAM > 1 ? CONSUMERS : 1];
   StageScales<Scale, TABLE> scales[STAGES];
   StageScales<Zero, ZEROS> zeros[STAGES];
   alignas(16) float token_scales[SCALE_SLOTS][TOKEN_SCALES ? ROWS + 4 : 1];

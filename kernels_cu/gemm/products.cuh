@@ -26,13 +26,23 @@ DEVICE void commit_products() { if (HOPPER) ptx::wgmma_commit(); }
 // Waits for all that were committed, but for the last PENDING commits.
 template <int PENDING> DEVICE void await_products() { if (HOPPER) ptx::wgmma_wait<PENDING>(); }
 
-// One half of a whole step, from shared memory. Each warpgroup takes 64 rows of side M.
+// Where a warpgroup's operands lie in a stage. Each takes 64 rows of side M.
+struct Sides {
+  u32 tokens, weights[2];
+};
+
+template <Side M> DEVICE Sides sides_of(const Stage& stage, int warpgroup) {
+  const int token = M == Side::tokens ? 64 * warpgroup : 0, weight = 64 * warpgroup - token;
+  return {ptx::place_of(stage.tokens[0][token]),
+          {ptx::place_of(stage.weights[0][weight]), ptx::place_of(stage.weights[1][weight])}};
+}
+
+// One half of a whole step, from shared memory.
 template <int N, Side M, class D, int SIZE>
-DEVICE void multiply_half(D (&d)[SIZE], const Stage& stage, int half, int warpgroup, bool add) {
-  const u64 tokens = ptx::descriptor(stage.tokens[0][M == Side::tokens ? 64 * warpgroup : 0]);
-  const u64 weights = ptx::descriptor(stage.weights[half][M == Side::tokens ? 0 : 64 * warpgroup]);
+DEVICE void multiply_half(D (&d)[SIZE], const Sides& sides, int half, bool add) {
   UNROLL for (int k = 0; k < 4; ++k) {
-    const u64 x = tokens + 2 * k, w = weights + 2 * k;
+    const u64 x = ptx::descriptor(sides.tokens + 2 * k);
+    const u64 w = ptx::descriptor(sides.weights[half] + 2 * k);
     if (M == Side::tokens) ptx::wgmma<Token, Weight, N>(d, x, w, add || k);
     else ptx::wgmma<Weight, Token, N>(d, w, x, add || k);
   }
@@ -44,7 +54,7 @@ DEVICE void multiply_run(D (*d)[SIZE], const Run* weights, Stage& stage, int run
   begin_products();
   if constexpr (HOPPER) {
     const int offset = run / 2 * sizeof(stage.tokens[0]) + run % 2 * 64;
-    const u64 tokens = ptx::descriptor(stage.tokens[0]) + offset / 16;
+    const u64 tokens = ptx::descriptor(ptx::place_of(stage.tokens[0])) + offset / 16;
     UNROLL for (int k = 0; k < 2; ++k)
       UNROLL for (int half = 0; half < HALVES; ++half)
         ptx::wgmma<Multiplied, Token, N>(d[half], weights[half][k], tokens + 2 * k, add || k);

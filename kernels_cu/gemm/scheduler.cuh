@@ -2,12 +2,13 @@
 //
 // A job is one tile for each block of a cluster. Jobs run expert by expert, with a band's rows
 // innermost, so that the clusters that need the same weights ask for them at the same time.
-// The jobs of the last, partial wave are split along K until they fill the GPU.
+// The jobs of the last, partial wave are split along K until they fill the GPU. If the bits
+// may not depend on the batch, they are at most halved, which leaves each sum in one block.
 #pragma once
 #include "gemm/team.cuh"
 
 // A split costs a round trip of the tile's sums through L2, which takes longer for more rows.
-constexpr int LEAST_SPLIT_STEPS = ROWS <= 32 ? 2 : 12;
+constexpr int LEAST_SPLIT_STEPS = ROWS <= 32 ? 2 : 12, LEAST_HALVED_STEPS = 12;
 
 // Cuts `piece` out of a band, in units of 16 rows. Neighbours run in lockstep, so they get equal
 // shares. Where full tiles have a faster loop, only the last two share; otherwise all do.
@@ -27,13 +28,15 @@ DEVICE void cut_piece(Tile& tile, const Band& band, int piece, int pieces) {
 
 struct Scheduler {
   const Schedule& schedule;
-  int clusters, steps, jobs_per_piece, whole_jobs, splits, tickets;
+  int clusters, features, steps, jobs_per_piece, whole_jobs, splits, tickets;
+  bool halving;
 
   DEVICE Scheduler(const GemmParams& p) : schedule(p.schedule), clusters(gridDim.x / CLUSTER) {
-    steps = ceil_div(p.columns, STEP_COLUMNS);
+    features = p.features, steps = ceil_div(p.columns, STEP_COLUMNS);
     jobs_per_piece = ceil_div(p.features, CLUSTER * TILE_FEATURES);
     const int jobs = piece_count(schedule, ROWS) * jobs_per_piece, last_wave = jobs % clusters;
-    const int useful = min(steps / LEAST_SPLIT_STEPS, schedule.max_splits);
+    halving = HALVING && schedule.max_splits == 1 && steps >= LEAST_HALVED_STEPS;
+    const int useful = halving ? 2 : min(steps / LEAST_SPLIT_STEPS, schedule.max_splits);
     splits = max(min(clusters / max(last_wave, 1), useful), 1);
     whole_jobs = jobs - last_wave;
     tickets = whole_jobs + last_wave * splits;
@@ -47,8 +50,10 @@ struct Scheduler {
       tile.split = late % splits;
       tile.splits = splits;
       tile.partial = (late - tile.split) * CLUSTER + rank * splits;
-      tile.first_step = steps * tile.split / splits;
-      tile.steps = steps * (tile.split + 1) / splits - tile.first_step;
+      if (!halving) {
+        tile.first_step = steps * tile.split / splits;
+        tile.steps = steps * (tile.split + 1) / splits - tile.first_step;
+      }
     }
 
     const Band band = band_of(schedule, job / jobs_per_piece, ROWS);
@@ -62,6 +67,11 @@ struct Scheduler {
     cut_piece(tile, band, in_team ? turn % teams * CLUSTER + rank : pieces - 1, pieces);
     tile.expert = band.expert;
     tile.feature = weight_tile * TILE_FEATURES;
+    tile.halved = halving && tile.splits > 1 && tile.rows <= HALVED_ROWS;
+    if (halving && !tile.halved) {  // the first block takes all of it
+      if (tile.split > 0) tile.feature = features;
+      tile.splits = 1;
+    }
     tile.multicast = CLUSTER > 1 && in_team;
     // Weights that are read once should not push a layer's tokens out of L2. But what L2 fetches
     // ahead may then go before its use, which costs more with narrow loads or in a lone product.

@@ -6,6 +6,8 @@
 #pragma once
 #include "gemm/sums.cuh"
 
+constexpr int PARTIAL = CONSUMERS * ROWS / 4;  // the quads that a block has room for
+
 // The first row and the number of rows that this block is to finish. One warp calls it.
 DEVICE int2 share_of_rows(int* arrivals, const Tile& tile, bool linger) {
   constexpr int PATIENCE = 24, TIRED = 256;  // trips to L2; a flag beside the count
@@ -21,6 +23,15 @@ DEVICE int2 share_of_rows(int* arrivals, const Tile& tile, bool linger) {
   return {first, seen == tile.splits ? min(each, tile.rows - first) : 0};
 }
 
+// That share, for all consumers, once they have stored their sums.
+DEVICE int2 meet(Shared& s, const Schedule& schedule, const Tile& tile, bool linger) {
+  sync_consumers();
+  if (uniform(threadIdx.x / 32) == 0)
+    s.share = share_of_rows(schedule.counters + 1 + tile.partial, tile, linger);
+  sync_consumers();
+  return {uniform(s.share.x), uniform(s.share.y)};
+}
+
 // Narrows `tile` to the rows whose whole sums this block now holds, and returns whether it has any.
 template <Side M>
 DEVICE bool join_splits(Shared& s, const Schedule& schedule, Tile& tile, Sums<M>& sums) {
@@ -31,7 +42,7 @@ DEVICE bool join_splits(Shared& s, const Schedule& schedule, Tile& tile, Sums<M>
   // registers in a row, as products do. So for full FP8 tiles its pairs are swapped, or each sum
   // would share a register bank with its product, and take twice as long to add to.
   constexpr int X = PROMOTED && TOKENS_AS_M, Y = 1 - X, Z = 2 + X, W = 3 - X;
-  constexpr int QUADS = Sums<M>::SIZE / 2, PARTIAL = CONSUMERS * ROWS / 4;
+  constexpr int QUADS = Sums<M>::SIZE / 2;
   const auto quad = [&](int q) { return &sums.at[q % 2][q / 2 * 4]; };
   const auto in_use = [&](int q) { return M == Side::tokens || q / 2 * 8 < tile.rows; };
   float4* partials = static_cast<float4*>(schedule.partials) + tile.partial * PARTIAL + sums.thread;
@@ -42,13 +53,8 @@ DEVICE bool join_splits(Shared& s, const Schedule& schedule, Tile& tile, Sums<M>
     if (in_use(q)) __stcg(own + q * CONSUMERS, float4{v[X], v[Y], v[Z], v[W]});
     v[0] = v[1] = v[2] = v[3] = 0.f;
   }
-  sync_consumers();
-  const bool linger = M == Side::weights && tile.rows > 32;
-  if (uniform(sums.warp()) == 0)
-    s.share = share_of_rows(schedule.counters + 1 + tile.partial, tile, linger);
-  sync_consumers();
-  const int first = uniform(s.share.x);
-  tile.row += first, tile.rows = uniform(s.share.y);
+  const auto [first, rows] = meet(s, schedule, tile, M == Side::weights && tile.rows > 32);
+  tile.row += first, tile.rows = rows;
   if (tile.rows <= 0) return false;
 
   // Each round is one trip to L2, so it loads as much as the free registers hold.
@@ -68,6 +74,22 @@ DEVICE bool join_splits(Shared& s, const Schedule& schedule, Tile& tile, Sums<M>
           v[X] += part[j].x, v[Y] += part[j].y, v[Z] += part[j].z, v[W] += part[j].w;
         }
     }
+  }
+  return true;
+}
+
+// The same for the two blocks of a halved tile. The later one finishes it.
+template <Side M>
+DEVICE bool join_halves(Shared& s, const Schedule& schedule, const Tile& tile, Sums<M>& sums) {
+  static_assert(HALVED_ROWS == 8, "a thread has one quad of each half");
+  float4* partials = static_cast<float4*>(schedule.partials) + tile.partial * PARTIAL + sums.thread;
+  const float* own = sums.at[0];
+  __stcg(partials + tile.split * PARTIAL, float4{own[0], own[1], own[2], own[3]});
+  if (meet(s, schedule, tile, false).y <= 0) return false;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const float4 quad = __ldcg(partials + half * PARTIAL);
+    float* v = sums.at[half];
+    v[0] = quad.x, v[1] = quad.y, v[2] = quad.z, v[3] = quad.w;
   }
   return true;
 }

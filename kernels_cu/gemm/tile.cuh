@@ -23,6 +23,10 @@ constexpr int WIDEST_N = !TOKENS_AS_M ? ROWS : PROMOTED ? ROWS - 32 : ROWS - 16;
 // The rows that each block of a team finishes.
 constexpr int SHARE_ROWS = ceil_div(ROWS, 8 * TEAM) * 8;
 
+// Where K may not be split, two blocks can take a half each of a tile with very few rows.
+constexpr bool HALVING = HOPPER && ROWS <= 32 && TEAM == 1;
+constexpr int HALVED_ROWS = 8;
+
 constexpr int CONSUMERS = 256, TOKEN_LOADERS = 64, THREADS = 384;
 
 // One block's work: up to ROWS rows by two halves of weights, over a range of K.
@@ -31,11 +35,15 @@ struct alignas(16) Tile {
   int rows;  // negative when there is no more work
   int feature;
   int first_step, steps;
-  int split, splits;  // which of the blocks that share this tile's K, and how many do
+  int split, splits;  // which of the blocks that share this tile, and how many do
+  int halved;         // they share its halves, not its K. Each holds its own in the place of half 0
   int partial;        // where the first of them leaves its sums
   int multicast;      // the other block of the cluster has the same weights
   int streamed;       // L2 should give them up first: see Scheduler::tile
 
   // Half 1 is the same features of the second matrix, or the next features of the only one.
   DEVICE int first_feature(int half) const { return feature + (GATED ? 0 : half * HALF_ROWS); }
+
+  // The half whose weights and scales belong in a place of a stage.
+  DEVICE int half_in(int place) const { return HALVING && halved ? split : place; }
 };

@@ -7,11 +7,12 @@
 
 namespace ptx {
 
+// A place in the block's shared memory, in units of 16 bytes.
+DEVICE u32 place_of(const void* p) { return (shared_address(p) & 0x3FFFF) >> 4; }
+
 // Describes rows of 128 bytes with the 128-byte swizzle, which start on a multiple of 1024 bytes.
-// Adding 2 moves it 32 bytes along the rows.
-DEVICE u64 descriptor(const void* rows) {
-  return (shared_address(rows) & 0x3FFFF) >> 4 | 0x40000040ull << 32;
-}
+// Adding 2, to it or to the place, moves it 32 bytes along the rows.
+DEVICE u64 descriptor(u32 place) { return place | 0x40000040ull << 32; }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

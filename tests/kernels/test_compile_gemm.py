@@ -68,7 +68,12 @@ def assert_gemm_clean(operands, epilogue, tile, architecture, folder):
     kernel = gemm_kernel(operands, epilogue, tile, Gpu.of(architecture))
     skips_one = kernel.constants["TOKENS_AS_M"] and kernel.constants["PROMOTED"]
     widths = 1 + tile.rows // 16 - skips_one  # 8 rows, and each 16 more
-    assert len(assert_clean(kernel, folder, architecture)) == widths
+    halves_one = architecture == 90 and tile == tiles.NARROW
+    assert len(assert_clean(kernel, folder, architecture)) == widths + halves_one
+
+
+def thin_kernel(operands, epilogue, tile=THIN, gpu=HOPPER, ids=None, k=4096):
+    return gemv_kernel(operands, epilogue, tile, tiles.thin_pipeline(tile, operands, k, gpu), ids)
 
 
 def pairs(architectures):
@@ -92,10 +97,12 @@ def test_the_narrow_tile(operands, architecture, tmp_path):
 @pytest.mark.parametrize(("operands", "architecture"), list(pairs(ARCHITECTURES)))
 def test_gemv(operands, architecture, tmp_path):
     gpu = Gpu.of(architecture)
-    assert_clean(gemv_kernel(operands, FIRST, THIN, gpu), tmp_path, architecture)
+    assert_clean(thin_kernel(operands, FIRST, gpu=gpu), tmp_path, architecture)
+    if operands.weight_bits > 4 and architecture == 90:
+        assert_clean(thin_kernel(operands, SECOND, k=256), tmp_path)
     if operands.token.itemsize == 1 and architecture == 90:
         rounding = operands._replace(token=BF16, rounded=operands.token)
-        assert_clean(gemv_kernel(rounding, FIRST, THIN, gpu, (INT64, INT32)), tmp_path)
+        assert_clean(thin_kernel(rounding, FIRST, ids=(INT64, INT32)), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +113,7 @@ def test_teams(name, tmp_path):
     for tile in tiles.Tile(32, team=8), tiles.Tile(64, team=3):
         assert_gemm_clean(operands, SECOND, tile, 90, tmp_path)
     if operands.token.itemsize == 2:
-        assert_clean(gemv_kernel(operands, SECOND, tiles.Tile(16, team=5), HOPPER), tmp_path)
+        assert_clean(thin_kernel(operands, SECOND, tiles.Tile(16, team=5)), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +175,8 @@ def layout_assertions(name):
 @pytest.mark.parametrize(
     ("kernel", "name"),
     [
-        (gemv_kernel(OPERANDS["bf16"], SECOND, THIN, HOPPER), "GemmParams"),
-        (gemv_kernel(OPERANDS["bf16"], SECOND, THIN, HOPPER), "GemvParams"),
+        (thin_kernel(OPERANDS["bf16"], SECOND), "GemmParams"),
+        (thin_kernel(OPERANDS["bf16"], SECOND), "GemvParams"),
         (tile_list_kernel(), "ListParams"),
     ],
     ids=["GemmParams", "GemvParams", "ListParams"],

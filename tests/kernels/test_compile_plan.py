@@ -7,9 +7,11 @@ pytest.importorskip("cupy")
 from offline import compile_offline
 
 from cumoe.formats import BF16, FP16, INT32, INT64
-from cumoe.gpu.planning import MAX_COUNTERS, divide, plan_kernel
+from cumoe.gpu.planning import MAX_COUNTERS, divide, few_kernel, plan_kernel
 
 KERNELS = [
+    few_kernel(INT32, None),
+    few_kernel(INT64, INT32),
     plan_kernel(INT32, None),
     plan_kernel(INT64, INT64),
     plan_kernel(INT64, None, layer=True),

@@ -45,6 +45,8 @@ PORTABLE = [
 ]
 
 OTHERS = [
+    pass_kernel(BF16, "swiglu", True, Step.RUNS, FP8_GROUP, 128, True, striding=True),
+    pass_kernel(BF16, "identity", False, Step.RUNS, NVFP4, 16, True, striding=True),
     quantizer(Step.ENCODE_WHOLE, FP8_TENSOR, 0),
     pass_kernel(FP16, "identity", False, Step.RUNS, NVFP4, 16, True),
     pass_kernel(FP32, "swiglu_step", True, Step.ENCODE, INT4, 3, False),

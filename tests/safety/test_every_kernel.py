@@ -21,13 +21,15 @@ from cumoe.parallel.messages import plan_ranks
 ODD = {"count": 3, "inner": 96, "hidden": 288}
 
 KERNELS = {
-    "test_a_layer": {"route", "plan", "gemm", "gemv", "combine", "dispatch", "tile_list"},
+    "test_a_layer": {
+        "route", "plan", "plan_few", "gemm", "gemv", "combine", "dispatch", "tile_list",
+    },
     "test_quantizers": {"activate_quantize", "fill_scales", "dequantize"},
     "test_fp16": {"narrow_rows"},
     "test_ranks": {"destinations"},
     "test_act_order": {"reorder"},
     "test_sums_that_blocks_share": {"gemm"},
-}
+}  # fmt: skip
 """What each test must launch."""
 
 
@@ -86,13 +88,19 @@ def test_act_order(device, unpooled, rng):
 
 @every_loop
 def test_sums_that_blocks_share(row, device, unpooled, rng):
-    """A long K is split among the blocks of a team, or in a grouped product among any."""
+    """A long K is split among the blocks of a team, or in a grouped product among any.
+
+    With `batch_invariant`, two blocks take a half of the weights each.
+    """
     w = weights_of(rng, row, (1, 72, 3104))
     dtype = FP32 if device == "cpu" else None
     for rows, grouped in (3, False), (21, False), (21, True), (131, True):
         a = cases.matrix(rng, (rows, 3104), row.activations)
         arguments = (a, w, cases.groups([rows])[0]) if grouped else (a, w[0])
         assert_product(get(cumoe.matmul(*put(arguments, device), dtype=dtype)), a, w[0])
+    a = cases.matrix(rng, (3, 3104), row.activations)
+    y = cumoe.matmul(*put((a, w[0]), device), dtype=dtype, batch_invariant=True)
+    assert_product(get(y), a, w[0])
 
 
 def test_ranks(device, unpooled, rng):

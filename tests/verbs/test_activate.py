@@ -59,6 +59,21 @@ def test_parameters_for_each_expert_and_dead_rows(device, rng):
     assert is_dirty(get(out)[~live])
 
 
+@pytest.mark.parametrize("experts", [31, 32, 33, 700])
+def test_many_groups_with_long_stretches_of_empty_ones(experts, device, rng):
+    """More live rows than a GPU has warps."""
+    counts = rng.integers(0, 20_000 // experts, experts)
+    counts[experts // 3 : experts // 2] = 0
+    groups, live = cases.groups(counts, gap=3)
+    activation = cases.per_expert_activation(experts)
+    gate, up = cases.matrix(rng, (2, len(live), 16), BF16, 2)
+    want = cumoe.activate(gate, up, activation, groups=groups)
+    out = dirty(up.shape, BF16, device)
+    cumoe.activate(*put((gate, up, activation), device), groups=put(groups, device), out=out)
+    np.testing.assert_allclose(wide(get(out)[live]), wide(want[live]), rtol=2**-7, atol=1e-6)
+    assert is_dirty(get(out)[~live])
+
+
 @pytest.mark.parametrize("format", PRESETS, ids=str)
 @pytest.mark.parametrize("counts", [[3, 0, 9, 1], [3, 0, 130, 1]], ids=["few", "many"])
 def test_quantized_on_the_way_out(format, counts, device, rng):

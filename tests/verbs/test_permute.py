@@ -34,8 +34,11 @@ def assert_is_plan(plan, local, num_experts, align=1, capacity=None):
 @every_layout
 @pytest.mark.parametrize(
     ("tokens", "k", "num_experts"),
-    [(0, 2, 4), (1, 1, 1), (1, 8, 256), (37, 3, 6), (300, 6, 60), (129, 10, 1025), (5000, 8, 32)],
-)
+    [
+        (0, 2, 4), (1, 1, 1), (1, 8, 256), (8, 4, 3), (11, 3, 3), (37, 3, 6), (300, 6, 60),
+        (129, 10, 1025), (5000, 8, 32),
+    ],
+)  # fmt: skip
 def test_plan_is_the_stable_sort(tokens, k, num_experts, layout, device, rng):
     ids = rng.integers(-1, num_experts + 1, (tokens, k), INT32)
     assert_is_plan(cumoe.plan(put(ids, device), num_experts, **layout), ids, num_experts, **layout)
@@ -43,22 +46,25 @@ def test_plan_is_the_stable_sort(tokens, k, num_experts, layout, device, rng):
 
 @every_layout
 @pytest.mark.parametrize("expert", [2, -1], ids=["all on one expert", "all skipped"])
-def test_plan_of_one_id(expert, layout, device):
-    ids = np.full((700, 2), expert, INT32)
+@pytest.mark.parametrize("tokens", [16, 700])
+def test_plan_of_one_id(tokens, expert, layout, device):
+    ids = np.full((tokens, 2), expert, INT32)
     assert_is_plan(cumoe.plan(put(ids, device), 4, **layout), ids, 4, **layout)
 
 
-def test_plan_with_an_offset_never_wraps(device, rng):
-    ids = rng.integers(0, 24, (50, 4), INT64)
+@pytest.mark.parametrize("tokens", [7, 50])
+def test_plan_with_an_offset_never_wraps(tokens, device, rng):
+    ids = rng.integers(0, 24, (tokens, 4), INT64)
     ids[0] = 2**32 + 9, -(2**32) + 9, 2**63 - 1, -(2**63)
     local = np.where((ids >= 8) & (ids < 16), ids - 8, -1)
     assert_is_plan(cumoe.plan(strided(ids, device), 8, expert_offset=8), local, 8)
 
 
 @pytest.mark.parametrize("dtype", [INT32, INT64], ids=str)
-def test_plan_with_a_map(dtype, device, rng):
+@pytest.mark.parametrize("tokens", [7, 50])
+def test_plan_with_a_map(tokens, dtype, device, rng):
     table = [-1, 2, -1, 0, 3, 1, 2]  # 3 is past the local experts, and two ids share expert 2.
-    ids = rng.integers(-2, 9, (50, 4), INT32)
+    ids = rng.integers(-2, 9, (tokens, 4), INT32)
     local = np.array([[table[i] if 0 <= i < 7 else -1 for i in row] for row in ids])
     plan = cumoe.plan(put(ids, device), 3, expert_map=put(np.array(table, dtype), device))
     assert_is_plan(plan, local, 3)
