@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
-from .formats import BF16, E2M1, E4M3, E5M2, FP32, INT8, UINT4, DType, ceil_div
+from .formats import BF16, E2M1, E4M3, E5M2, FP32, INT8, UINT4, DType, ceil_div, round_up
 from .scaling import Scaling
 
 HALF_ROWS = 128
@@ -172,10 +172,11 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
     stage += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
     stage += 16 if operands.zero is None else table * operands.zero.itemsize
     staging_rows = 64 if gpu.hopper and 64 <= tile.rows <= 128 and tile.team == 1 else 32
+    inbox = round_up(tile.rows, 8 * tile.team) * 2 * HALF_ROWS * 4 if tile.team > 1 else 16
     token_scales = 16 * 4 * (tile.rows + 4 if operands.token.itemsize == 1 else 1)
-    queue_and_barriers = 1088
+    queue_and_barriers = 1072
     factors_and_biases = 2 * 2 * HALF_ROWS * 4
-    fixed = staging_rows * 256 + token_scales + factors_and_biases + queue_and_barriers
+    fixed = staging_rows * 256 + inbox + token_scales + factors_and_biases + queue_and_barriers
     # With so few steps that are slow to decode, a deeper queue only delays the first.
     most = 4 if tile.team > 1 and operands.weight_bytes == 64 else _MAX_STAGES
     stages = min((gpu.shared_bytes - fixed) // stage, most)
@@ -274,9 +275,9 @@ def teamed_tile(
     width = NARROW.rows if rows <= NARROW.rows else 2 * NARROW.rows
     jobs = Tile(width).jobs(count, rows, features)
     for tile in (Tile(width, team=size) for size in sizes if jobs <= clusters(size)):
-        # TMA reads rows faster than a thin tile, if most SMs take part and need not decode them.
-        beats_thin = operands.weight_bits > 4 and 2 * jobs * tile.team >= 3 * clusters(2)
-        if rows > FEW_ROWS or beats_thin:
+        # TMA reads rows faster than a thin tile, if half the SMs take part and need not decode them.
+        beats_thin = operands.weight_bits > 4 and jobs * tile.team >= clusters(2)
+        if pipeline(tile, operands, gpu).stages >= 3 and (rows > FEW_ROWS or beats_thin):
             return tile
     return None
 

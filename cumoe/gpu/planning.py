@@ -15,7 +15,7 @@ from . import segments
 from .ids import FEW_SLOTS, Ids, id_constants
 from .scratch import Matrix
 
-MAX_SORTERS = 32
+MAX_SORTERS = 64
 """Each sorting block reads every id, so more of them would be bound by the bandwidth of L2."""
 
 MAX_COUNTERS = 27 * 1024
@@ -23,6 +23,9 @@ MAX_COUNTERS = 27 * 1024
 
 HEAD_START_BLOCKS = 64
 """Each fetches 128 KB. An H100 reads those 8 MB in the time that a short plan takes."""
+
+USUAL_THREADS = 512
+"""While there are sorters to spare. A larger block takes longer to add up its counters."""
 
 MAX_THREADS = 1024
 
@@ -44,7 +47,8 @@ class Split(NamedTuple):
 def divide(slots: int, rows: int, num_experts: int, max_threads: int) -> Split:
     """Share out the sort of `slots` slots into `rows` rows. Few slots take few threads."""
     work = max(slots, rows // 16, 1)
-    threads = min(round_up(max(work, num_experts, 128), 32), max_threads)
+    wanted = max(min(work, USUAL_THREADS), ceil_div(work, MAX_SORTERS), num_experts, 128)
+    threads = min(round_up(wanted, 32), max_threads)
     rankers = min(threads // 32, MAX_COUNTERS // (num_experts + 1) - 3, ceil_div(max(slots, 1), 32))
     sorters = min(ceil_div(work, threads), MAX_SORTERS)
     run = round_up(ceil_div(slots, sorters * rankers), 32)

@@ -38,11 +38,9 @@ template <class T, bool TABLED> struct alignas(16) StageScales {
 };
 
 struct Shared {
-  union {
-    Stage ring[STAGES];
-    float4 inbox[TEAM][TEAM > 1 ? SHARE_ROWS / 4 : 1][CONSUMERS];
-  };
+  Stage ring[STAGES];
   uint4 staging[STAGING_ROWS][16];  // results on their way out: 128 16-bit features a row
+  float4 inbox[TEAM][TEAM > 1 ? SHARE_ROWS / 4 : 1][TEAM > 1 ? CONSUMERS : 1];
   StageScales<Scale, TABLE> scales[STAGES];
   StageScales<Zero, ZEROS> zeros[STAGES];
   alignas(16) float token_scales[SCALE_SLOTS][TOKEN_SCALES ? ROWS + 4 : 1];

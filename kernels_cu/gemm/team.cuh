@@ -19,14 +19,13 @@ DEVICE Tile team_tile(const GemmParams& p) {
   return tile;
 }
 
-// Once all are done with their rings, each block is sent everyone's sums for its own SHARE_ROWS,
-// and adds them in the order of K. It narrows `tile` to those rows, and returns whether it has any.
+// Each block is sent everyone's sums for its own SHARE_ROWS, and adds them in the order of K. It
+// narrows `tile` to those rows, and returns whether there are any.
 template <Side M> DEVICE bool join_team(Shared& s, Tile& tile, Sums<M>& sums) {
   constexpr int QUADS = SHARE_ROWS / 4;  // for 8 rows, a thread has four sums in each half
   const auto quad = [&](int q) { return &sums.at[q % 2][q / 2 * 4]; };
   const int rank = team_rank(), rows = min(tile.rows - rank * SHARE_ROWS, SHARE_ROWS);
   pin<ROWS>(sums.at);  // or ptxas runs the main loop's products one at a time
-  ptx::cluster_sync();
   UNROLL for (int q = 0; q < ROWS / 4; ++q) {
     const float* v = quad(q);
     if (q / 2 * 8 < tile.rows)
