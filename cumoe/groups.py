@@ -20,8 +20,8 @@ MAX_ROWS = 2**31 - 2**20
 class Groups(Value):
     """Expert `e` owns the rows from `starts[e]` to `starts[e] + counts[e]`.
 
-    Both are `int32 [E]`. The ranges ascend and do not overlap. A row in no range is dead: verbs
-    given these groups neither use it nor write it.
+    Both are `int32 [E]`. Each range, even an empty one, starts at or after the end of the last. A
+    row in no range is dead: verbs given these groups neither use it nor write it.
 
     Verbs refuse an array with fewer rows than `num_rows`, which a plan sets to its `R`. Ranges are
     not read on the host, so one that runs past an array's rows is cut short.

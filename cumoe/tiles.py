@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
-from .formats import BF16, E2M1, E4M3, E5M2, FP32, INT8, UINT4, DType, ceil_div, round_up
+from .formats import BF16, E2M1, E4M3, E5M2, FP32, INT8, UINT4, DType, ceil_div
 from .scaling import Scaling
 
 HALF_ROWS = 128
@@ -119,7 +119,7 @@ class Tile(NamedTuple):
         rows: The most token rows in a tile. Narrower loops run those with fewer.
         cluster: The blocks that share each load of weights.
         max_splits: The most blocks that may share one tile's K.
-        team: The blocks of a cluster that share every tile's K, in place of such splits.
+        team: The blocks that share every tile's K, in place of such splits.
     """
 
     rows: int
@@ -172,7 +172,8 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
     stage += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
     stage += 16 if operands.zero is None else table * operands.zero.itemsize
     staging_rows = 64 if gpu.hopper and 64 <= tile.rows <= 128 and tile.team == 1 else 32
-    inbox = round_up(tile.rows, 8 * tile.team) * 2 * HALF_ROWS * 4 if tile.team > 1 else 16
+    share_rows = 8 * ceil_div(tile.rows, 8 * tile.team)
+    inbox = max((tile.team - 1) * share_rows * 2 * HALF_ROWS * 4, 16)
     token_scales = 16 * 4 * (tile.rows + 4 if operands.token.itemsize == 1 else 1)
     queue_and_barriers = 1072
     factors_and_biases = 2 * 2 * HALF_ROWS * 4
@@ -272,10 +273,19 @@ def teamed_tile(
             if _fits_thinly(tile, operands, columns, gpu):
                 return tile
 
+    # Two tiles that share their loads have fewer sums to exchange than one of twice the rows.
+    # Each block has more steps, but once half the SMs take part, they wait for memory anyway.
+    width = NARROW.rows if rows <= 2 * NARROW.rows else 2 * NARROW.rows
+    jobs = Tile(width).jobs(count, rows, features)
+    if operands.weight_bytes == 128 and ceil_div(rows, width) % 2 == 0:
+        for size in (size for size in sizes if 2 * size <= _LARGEST_TEAM):
+            if jobs <= 2 * clusters(2 * size) and jobs * size >= clusters(2):
+                return Tile(width, cluster=2, team=size)
+
     width = NARROW.rows if rows <= NARROW.rows else 2 * NARROW.rows
     jobs = Tile(width).jobs(count, rows, features)
     for tile in (Tile(width, team=size) for size in sizes if jobs <= clusters(size)):
-        # TMA reads rows faster than a thin tile, if half the SMs take part and need not decode them.
+        # TMA reads rows faster than a thin tile, if half the SMs take part and need not decode.
         beats_thin = operands.weight_bits > 4 and jobs * tile.team >= clusters(2)
         if pipeline(tile, operands, gpu).stages >= 3 and (rows > FEW_ROWS or beats_thin):
             return tile

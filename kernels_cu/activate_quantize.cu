@@ -143,7 +143,7 @@ template <Step S> DEVICE void run_segments(const PassParams& p) {
   NO_UNROLL for (u32 block = blockIdx.x; s.exists; s = Segment(p.extent, block += gridDim.x)) {
     const auto [expert, row] = live.find(p.groups, p.extent.rows.value, s.row);
     if (expert < 0) return;
-    s.row = row;
+    s.row = row;  // it was a number among the live rows
     run_segment<S>(p, s, expert);
   }
 }

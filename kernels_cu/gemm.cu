@@ -39,7 +39,8 @@ DEVICE void compute_tile(Shared& s, Cursor& at, const GemmParams& p, const Tile&
   sums.forget_places();
   share_factors<M>();
   bool has_rows;
-  if constexpr (TEAM > 1) ptx::cluster_wait(), has_rows = join_team(s, finished, sums);
+  if (TEAM > 1 && CLUSTER == 1) ptx::cluster_wait();
+  if constexpr (TEAM > 1) has_rows = join_team(s, finished, sums);
   else if (halved) has_rows = join_halves(s, p.schedule, finished, sums);
   else has_rows = join_splits(s, p.schedule, finished, sums);
   if (has_rows) store_tile(s, p, finished, sums);
@@ -66,7 +67,7 @@ void gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmP
   const int warp = uniform(threadIdx.x / 32);
   if (warp == 0 && ptx::elect()) s.init_barriers();
   CLUSTER == 1 ? __syncthreads() : ptx::cluster_sync();
-  if (TEAM > 1) ptx::cluster_arrive();  // its barriers are ready
+  if (TEAM > 1 && CLUSTER == 1) ptx::cluster_arrive();  // its barriers are ready
 
   if (warp < CONSUMERS / 32) {
     if constexpr (HOPPER) ptx::setmaxnreg_inc<CONSUMER_REGISTERS>();

@@ -131,14 +131,17 @@ DEVICE void rank(const PlanParams& p, Range run, Table table, int ranker) {
 // Marks each expert's padding, and the rows from `used` on. All sorters share the work.
 DEVICE void mark_dead_rows(const PlanParams& p, Table table, int used) {
   const int thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
-  const int crew = 32 << max(__clz(p.ids.experts) - __clz(threads / 32), 0);  // for each expert
+  // Each expert gets a crew of about an equal share of the warps, as a power of two.
+  const int crew_bits = 5 + max(__clz(p.ids.experts) - __clz(threads / 32), 0);
+  const int crew = 1 << crew_bits;
   NO_UNROLL for (u32 job = thread; job < p.ids.experts * crew; job += threads) {
-    const int expert = job >> __ffs(crew) - 1, wanted = table.total(expert);
-    const int first = kept(p.layout, wanted) + (job & crew - 1), end = reserved(p.layout, wanted);
+    const int expert = job >> crew_bits, wanted = table.total(expert);
+    const int first = kept(p.layout, wanted) + (job & (crew - 1)), end = reserved(p.layout, wanted);
     int* own = p.slots + table.start(expert);
     NO_UNROLL for (int place = first; place < end; place += crew) own[place] = -1;
   }
-  NO_UNROLL for (int row = used + thread; row < p.layout.row_count; row += threads) p.slots[row] = -1;
+  NO_UNROLL for (int row = used + thread; row < p.layout.row_count; row += threads)
+    p.slots[row] = -1;
 }
 
 DEVICE void quantize_input(const PlanInput& input, int block) {
@@ -193,7 +196,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1) plan(const PlanParams p) {
     const int own = run.begin + lane_id();
     if (p.ids.packed && own < run.end) ptx::prefetch(static_cast<const Id*>(p.ids.data) + own);
     NO_UNROLL for (int after = 0; after < 2; ++after) {
-      const Range others = after ? Range{first_slot(rankers), p.ids.count} : Range{0, first_slot(0)};
+      const Range others =
+          after ? Range{first_slot(rankers), p.ids.count} : Range{0, first_slot(0)};
       count(p.ids, others, table, after * (rankers + 1), threadIdx.x, blockDim.x);
     }
   }

@@ -24,8 +24,8 @@ extern "C" __global__ void plan_few(const FewParams p) {
   int start = own * p.layout.capacity;
   if (!p.layout.capacity) {
     const u32 peers = __match_any_sync(ALL_LANES, expert);
-    const bool counts = u32(expert) < own && !(peers & earlier);
-    start = __reduce_add_sync(ALL_LANES, counts ? reserved(p.layout, __popc(peers)) : 0);
+    const bool adds = u32(expert) < own && !(peers & earlier);
+    start = __reduce_add_sync(ALL_LANES, adds ? reserved(p.layout, __popc(peers)) : 0);
   }
   const bool is_expert = own < p.ids.experts;
   const int wanted = is_expert ? __popc(members) : 0, live = kept(p.layout, wanted);

@@ -8,6 +8,14 @@ struct RowGroups {
   int experts;  // or 0: expert 0 owns every row
 };
 
+// An expert's first row and their number. Users may make their own groups, so a range is cut to the
+// rows that exist.
+DEVICE int2 range_of(const RowGroups& groups, int expert, int rows) {
+  const i64 start = groups.starts[expert], end = min(start + groups.counts[expert], i64(rows));
+  const i64 begin = max(start, 0ll);
+  return {int(begin), int(max(end - begin, 0ll))};
+}
+
 // The row's expert, or -1 if the row is dead.
 DEVICE int owner_of(const RowGroups& groups, int row) {
   if (!groups.experts) return 0;
@@ -33,8 +41,7 @@ class LiveRows {
     NO_UNROLL for (; !(later = __ballot_sync(ALL_LANES, n < end)); next += 32) {
       if (next >= groups.experts) return {-1};
       const int expert = min(next + lane_id(), groups.experts - 1);
-      const int start = min(u32(groups.starts[expert]), u32(rows));
-      const int count = min(max(groups.counts[expert], 0), rows - start);
+      const auto [start, count] = range_of(groups, expert, rows);
       const int own = next + lane_id() < groups.experts ? count : 0;
       end = __shfl_sync(ALL_LANES, end, 31) + warp_scan(own);
       offset = start + own - end;

@@ -11,14 +11,9 @@ struct ListParams {
 };
 
 extern "C" __global__ void tile_list(const ListParams p) {
-  const auto [starts, counts, experts] = p.groups;
+  const int experts = p.groups.experts;
   if (experts) ptx::griddep_launch_dependents();
   ptx::griddep_wait();
   ptx::griddep_launch_dependents();
-  build_tile_list(p.list, experts, [&](int expert) -> int2 {
-    // Users may make their own groups, so a range is cut to the rows that exist.
-    const i64 start = starts[expert], end = min(start + counts[expert], i64(p.rows));
-    const i64 begin = max(start, 0ll);
-    return {int(begin), int(max(end - begin, 0ll))};
-  });
+  build_tile_list(p.list, experts, [&](int expert) { return range_of(p.groups, expert, p.rows); });
 }

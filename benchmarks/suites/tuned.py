@@ -104,7 +104,7 @@ DENSE = [
         format="int4", n=8192, k=8192,
     ),
     dense_suite(
-        "dense-fp8-block", (1, 64, 4096),
+        "dense-fp8-block", (1, 64, 128, 4096),
         [
             OUR_GEMM,
             Row("DeepGEMM", "peers.deepgemm.gemm", DEEPGEMM,
@@ -114,7 +114,7 @@ DENSE = [
         format="fp8_block", act_format="fp8_group", n=7168, k=16384,
     ),
     dense_suite(
-        "dense-fp8-row", (1, 64, 4096),
+        "dense-fp8-row", (1, 64, 128, 4096),
         [
             OUR_GEMM,
             *together(

@@ -16,6 +16,7 @@ from benchmarks.suites.rows import (
     DEEPGEMM_MASKED,
     HUMMING_GROUPED,
     HUMMING_INDEXED,
+    MARLIN_INT4,
     OUR_GEMM,
     OUR_MOE,
     SGLANG,
@@ -29,7 +30,8 @@ ON_RANK, ON_GRANITE, ON_PARTS = (f"{name}: {{row}}" for name in ("rank", "Granit
 
 GRANITE: dict[str, Any] = {"format": "bf16", **shape_of("granite-1b")}
 GRANITE_ROWS = together(ON_GRANITE, OUR_MOE, SGLANG_MOE, TRITON_KERNELS_TUNED)
-RANK_ROWS = together(ON_RANK, OUR_MOE, SGLANG_MOE, HUMMING_INDEXED, DEEPGEMM_MASKED)
+LARGE_GROUPED = replace(HUMMING_GROUPED, sizes=LARGE)
+RANK_ROWS = together(ON_RANK, OUR_MOE, SGLANG_MOE, HUMMING_INDEXED, LARGE_GROUPED, DEEPGEMM_MASKED)
 
 
 def brief(*suites: Suite, **fields: Any) -> list[Suite]:
@@ -49,12 +51,14 @@ SKEWED = brief(
 SHAPES = brief(
     moe_suite(
         "shapes/deepseek-v3-tp8-fp8", (1, 64, 4096), 3.5,
-        [OUR_MOE, SGLANG_MOE, HUMMING_INDEXED, replace(DEEPGEMM_CONTIGUOUS, sizes=LARGE)],
+        [OUR_MOE, SGLANG_MOE, HUMMING_INDEXED, LARGE_GROUPED,
+         replace(DEEPGEMM_CONTIGUOUS, sizes=LARGE)],
         **DEEPSEEK_V3 | {"inner": 256},
     ),
     moe_suite(
         "shapes/qwen3-235b-int4", (1, 64, 4096), 3,
-        [OUR_MOE, *together("{suite}: Humming", HUMMING_INDEXED, HUMMING_GROUPED)],
+        [OUR_MOE, *together("{suite}: Humming", HUMMING_INDEXED, HUMMING_GROUPED),
+         replace(MARLIN_INT4, sizes=range(2))],
         format="int4", **shape_of("qwen3-235b"),
     ),
     moe_suite("shapes/granite-1b-bf16", (1, 64, 4096), 0.5, GRANITE_ROWS, **GRANITE),

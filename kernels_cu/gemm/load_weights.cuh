@@ -19,7 +19,7 @@ DEVICE void load_weight_boxes(Stage& stage, ptx::Barrier& full, const ptx::Tenso
     if (CLUSTER == 1 || !tile.multicast)
       ptx::tma_load(stage.weights[place], maps[half], corner, full, policy);
     else if (half == cluster_rank())
-      ptx::tma_multicast(stage.weights[place], maps[half], corner, full, policy);
+      ptx::tma_multicast(stage.weights[place], maps[half], corner, full, policy, pair_start());
   }
 }
 

@@ -40,7 +40,7 @@ template <class T, bool TABLED> struct alignas(16) StageScales {
 struct Shared {
   Stage ring[STAGES];
   uint4 staging[STAGING_ROWS][16];  // results on their way out: 128 16-bit features a row
-  float4 inbox[TEAM][TEAM > 1 ? SHARE_ROWS / 4 : 1][TEAM > 1 ? CONSUMERS : 1];
+  float4 inbox[TEAM > 1 ? TEAM - 1 : 1][TEAM > 1 ? SHARE_ROWS / 4 : 1][TEAM > 1 ? CONSUMERS : 1];
   StageScales<Scale, TABLE> scales[STAGES];
   StageScales<Zero, ZEROS> zeros[STAGES];
   alignas(16) float token_scales[SCALE_SLOTS][TOKEN_SCALES ? ROWS + 4 : 1];
@@ -88,13 +88,17 @@ struct TileReader {
   }
 };
 
+// CLUSTER neighbours, one or a pair, share each load of weights. A cluster has TEAM of those.
 DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
+DEVICE int team_rank() { return blockIdx.x / CLUSTER % TEAM; }
+DEVICE int pair_start() { return team_rank() * CLUSTER; }
+
 DEVICE void sync_consumers() { ptx::bar_sync<1, CONSUMERS>(); }
 
-// A consumer warp is done with a stage. Both blocks of a cluster may write it, so both are told.
+// A consumer warp is done with a stage. Both blocks of a pair may write it, so both are told.
 DEVICE void release(Shared& s, int stage, bool really = true) {
   __syncwarp();
   really &= lane_id() < CLUSTER;
   if (CLUSTER == 1) ptx::mbarrier_arrive(s.empty[stage], really);
-  else ptx::mbarrier_arrive_in(s.empty[stage], lane_id() % CLUSTER, really);
+  else ptx::mbarrier_arrive_in(s.empty[stage], pair_start() + lane_id() % CLUSTER, really);
 }

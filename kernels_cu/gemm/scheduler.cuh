@@ -69,7 +69,7 @@ struct Scheduler {
     tile.feature = weight_tile * TILE_FEATURES;
     tile.halved = halving && tile.splits > 1 && tile.rows <= HALVED_ROWS;
     if (halving && !tile.halved) {  // the first block takes all of it
-      if (tile.split > 0) tile.feature = features;
+      if (tile.split > 0) tile.feature = features;  // past the end, so it is never sent
       tile.splits = 1;
     }
     tile.multicast = CLUSTER > 1 && in_team;
@@ -82,13 +82,14 @@ struct Scheduler {
 
 // Lane r works for block r. A ticket is drawn only when `wanted`, so idle clusters get them first.
 DEVICE void schedule(Shared& s, const GemmParams& p) {
-  constexpr u32 LANES = (1 << CLUSTER) - 1;
+  constexpr int SERVED = TEAM > 1 ? 1 : CLUSTER;  // each block of a team knows its own tile
+  constexpr u32 LANES = (1 << SERVED) - 1;
   const int rank = lane_id();
-  if (cluster_rank() != 0 || rank >= CLUSTER) return;
+  if (blockIdx.x % SERVED != 0 || rank >= SERVED) return;
   u32 sent = 0;
   const auto send = [&](const Tile& tile) {
     const u32 at = sent++ % QUEUE;
-    if constexpr (CLUSTER > 1) {
+    if constexpr (SERVED > 1) {
       ptx::mbarrier_arrive_expect_in(s.queued[at], rank, sizeof(Tile));
       ptx::send(s.queue[at], tile, s.queued[at], rank);
     } else {

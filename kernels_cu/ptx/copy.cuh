@@ -24,13 +24,14 @@ DEVICE void tma_load(void* to, const TensorMap& map, int3 corner, Barrier& b, u6
         "r"(shared_address(&b)), "l"(policy) : "memory");
 }
 
-// The same, into both blocks of a cluster of two.
-DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& b, u64 policy) {
+// The same, into the cluster's blocks `first` and `first + 1`.
+DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& b, u64 policy,
+                          int first) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %7, %6;"
       ::"r"(shared_address(to)), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z),
-        "r"(shared_address(&b)), "l"(policy), "h"(u16(0b11)) : "memory");
+        "r"(shared_address(&b)), "l"(policy), "h"(u16(0b11 << first)) : "memory");
 }
 
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }

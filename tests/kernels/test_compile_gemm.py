@@ -112,6 +112,9 @@ def test_teams(name, tmp_path):
     operands = OPERANDS[name]
     for tile in tiles.Tile(32, team=8), tiles.Tile(64, team=3):
         assert_gemm_clean(operands, SECOND, tile, 90, tmp_path)
+    if operands.weight_bytes == 128:
+        for rows in 32, 64:
+            assert_gemm_clean(operands, SECOND, tiles.Tile(rows, 2, team=2), 90, tmp_path)
     if operands.token.itemsize == 2:
         assert_clean(thin_kernel(operands, SECOND, tiles.Tile(16, team=5)), tmp_path)
 

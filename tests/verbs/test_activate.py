@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from cases import ACTIVATIONS
 from quantized import PRESETS, assert_follows_formulas, assert_same_parts, dirty_qarray, ue8m0
-from support import ROUNDOFF, dirty, get, is_dirty, put, strided, vector, wide
+from support import ROUNDOFF, assert_same_bits, dirty, get, is_dirty, put, strided, vector, wide
 
 import cumoe
 from cumoe.formats import BF16, FP16, FP32, INT32
+from cumoe.values import arrays, map_arrays
 
 
 def assert_rounded(got, want):
@@ -72,6 +73,20 @@ def test_many_groups_with_long_stretches_of_empty_ones(experts, device, rng):
     cumoe.activate(*put((gate, up, activation), device), groups=put(groups, device), out=out)
     np.testing.assert_allclose(wide(get(out)[live]), wide(want[live]), rtol=2**-7, atol=1e-6)
     assert is_dirty(get(out)[~live])
+
+
+@pytest.mark.parametrize("format", [None, cumoe.FP8_GROUP, cumoe.FP8_ROW], ids=str)
+def test_groups_are_cut_to_the_rows_that_exist(format, device, rng):
+    starts, counts = np.array([[-9, -2, 4, 7, 2**31 - 2], [3, 5, 2, 6, 9]], INT32)
+    live = np.isin(np.arange(8), [0, 1, 2, 4, 5, 7])
+    x = put(cases.matrix(rng, (8, 256), BF16), device)
+    want = get(cumoe.activate(x, x, cumoe.SWIGLU, format=format))
+    out = map_arrays(lambda part: dirty(part.shape, part.dtype, device), want)
+    groups = put(cumoe.Groups(starts, counts), device)
+    cumoe.activate(x, x, cumoe.SWIGLU, groups=groups, format=format, out=out)
+    for got, part in zip(arrays(get(out)), arrays(want), strict=True):
+        assert_same_bits(got[live], part[live])
+        assert is_dirty(got[~live])
 
 
 @pytest.mark.parametrize("format", PRESETS, ids=str)
