@@ -24,7 +24,7 @@ MAX_COUNTERS = 27 * 1024
 HEAD_START_BLOCKS = 64
 """Each fetches 128 KB. An H100 reads those 8 MB in the time that a short plan takes."""
 
-USUAL_THREADS = 512
+USUAL_THREADS = 256
 """While there are sorters to spare. A larger block takes longer to add up its counters."""
 
 MAX_THREADS = 1024

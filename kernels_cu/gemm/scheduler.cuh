@@ -8,7 +8,7 @@
 #include "gemm/team.cuh"
 
 // A split costs a round trip of the tile's sums through L2, which takes longer for more rows.
-constexpr int LEAST_SPLIT_STEPS = ROWS <= 32 ? 2 : 12, LEAST_HALVED_STEPS = 12;
+constexpr int LEAST_SPLIT_STEPS = ROWS <= 32 ? 9 : 12, LEAST_HALVED_STEPS = 12;
 
 // Cuts `piece` out of a band, in units of 16 rows. Neighbours run in lockstep, so they get equal
 // shares. Where full tiles have a faster loop, only the last two share; otherwise all do.
