@@ -215,6 +215,34 @@ DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& 
   }
 }
 
+// A team's blocks have little time between stages, and registers for the products of both halves.
+template <int N>
+DEVICE void add_promoted_at_once(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
+  const int warpgroup = uniform(threadIdx.x / 128);
+  WeightReader<> readers[2];
+  NO_UNROLL for (int left = steps; left > 0; --left, at.advance()) {
+    wait_for_stage(s, at);
+    float by_token[1][N / 4];
+    if (TOKEN_GROUPS) read_token_scales<N>(by_token, s.token_scales[at.slot], 1.f);
+    UNROLL for (int half = 0; half < 2; ++half) readers[half].start(s, at.stage, half);
+    Product products[2][1][N / 2];
+    begin_products();
+    const Sides sides = sides_of<Side::weights>(s.ring[at.stage], warpgroup);
+    UNROLL for (int half = 0; half < 2; ++half)
+      multiply_half<N, Side::weights>(products[half][0], sides, half, false), commit_products();
+    UNROLL for (int half = 0; half < 2; ++half) {
+      half == 0 ? await_products<1>() : await_products<0>();
+      pin<N>(products[half]);
+      if (half == 1) release(s, at.stage);
+      UNROLL for (int i = 0; i < N / 2; ++i) {
+        float factor = readers[half].remaining[TABLE ? i / 2 % 2 : 0];
+        if (TOKEN_GROUPS) factor *= by_token[0][i / 4 * 2 + i % 2];
+        sums.at[half][i] += factor * products[half][0][i];
+      }
+    }
+  }
+}
+
 // A scale for a whole row is applied once. The last step's slot outlasts its stage.
 template <int N, Side M> DEVICE void scale_rows(Shared& s, const Cursor& at, Sums<M>& sums) {
   const float* scales = s.token_scales[(at.slot - 1) & (SCALE_SLOTS - 1)];
@@ -228,7 +256,8 @@ DEVICE void multiply(Shared& s, Cursor& at, int steps, int rows, Sums<M>& sums) 
   if constexpr (M == Side::weights && HALVES == 2 && N < WIDEST_N)
     if (rows > N) return multiply<(N < 16 ? 16 : N + 16), 2>(s, at, steps, rows, sums);
   if (!HOPPER) __builtin_assume(steps > 0);
-  if constexpr (PROMOTED) add_promoted<N, HALVES>(s, at, steps, sums);
+  if constexpr (PROMOTED && TEAM > 1 && !IN_REGISTERS) add_promoted_at_once<N>(s, at, steps, sums);
+  else if constexpr (PROMOTED) add_promoted<N, HALVES>(s, at, steps, sums);
   else if constexpr (IN_REGISTERS) add_from_registers<N, HALVES>(s, at, steps, sums);
   else add_from_shared<N, HALVES>(s, at, steps, sums);
   if (TOKEN_SCALES && !TOKEN_GROUPS) scale_rows<N>(s, at, sums);

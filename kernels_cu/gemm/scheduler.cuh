@@ -2,8 +2,8 @@
 //
 // A job is one tile for each block of a cluster. Jobs run expert by expert, with a band's rows
 // innermost, so that the clusters that need the same weights ask for them at the same time.
-// The jobs of the last, partial wave are split along K until they fill the GPU. If the bits
-// may not depend on the batch, they are at most halved, which leaves each sum in one block.
+// The jobs of the last, partial wave are split along K, if it is long, until they fill the GPU. If
+// the bits may not depend on the batch, they are at most halved, so each sum stays in one block.
 #pragma once
 #include "gemm/team.cuh"
 

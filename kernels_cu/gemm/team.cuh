@@ -16,7 +16,8 @@ DEVICE Tile team_tile(const GemmParams& p) {
   tile.feature = job % per_piece * TILE_FEATURES;
   tile.first_step = steps * rank / TEAM;
   tile.steps = steps * (rank + 1) / TEAM - tile.first_step;
-  tile.multicast = CLUSTER > 1, tile.streamed = CLUSTER > 1 && pieces == CLUSTER;
+  tile.multicast = CLUSTER > 1;
+  tile.streamed = CLUSTER > 1 && pieces == CLUSTER;  // it slows a block that loads alone
   return tile;
 }
 
