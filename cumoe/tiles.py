@@ -24,7 +24,7 @@ ARCHITECTURES = tuple(_SHARED_KB)
 """Those that the tests compile for."""
 
 _MAX_STAGES = 8
-_LARGEST_TEAM = 8
+_LARGEST_CLUSTER = 8
 _GANG_BYTES = 1024
 """In a shorter row of weights, a gang of warps would leave some idle."""
 
@@ -261,12 +261,14 @@ def teamed_tile(
 ) -> Tile | None:
     """For a batch that fills a Hopper GPU only if clusters share its K, if that is what it is.
 
+    Each tile serves one range of M, as `warm_up` requires.
+
     Args:
         batch: The matrices, and the M, N and K of each.
         clusters: How many clusters of a size the GPU runs at once.
     """
     count, rows, features, columns = batch
-    sizes = range(min(_LARGEST_TEAM, columns // operands.step_columns // 2), 1, -1)
+    sizes = range(min(_LARGEST_CLUSTER, columns // operands.step_columns // 2), 1, -1)
     if rows <= THIN_ROWS and operands.token.itemsize == 2:
         units = Tile(rows).jobs(count, rows, features)
         for tile in (Tile(rows, team=size) for size in sizes if units <= clusters(size)):
@@ -275,11 +277,11 @@ def teamed_tile(
 
     # Two tiles that share their loads have fewer sums to exchange than one of twice the rows.
     # Each block has more steps, but once half the SMs take part, they wait for memory anyway.
-    width = NARROW.rows if rows <= 2 * NARROW.rows else 2 * NARROW.rows
-    jobs = Tile(width).jobs(count, rows, features)
-    if operands.weight_bytes == 128 and ceil_div(rows, width) % 2 == 0:
-        for size in (size for size in sizes if 2 * size <= _LARGEST_TEAM):
-            if jobs <= 2 * clusters(2 * size) and jobs * size >= clusters(2):
+    if operands.weight_bytes == 128 and NARROW.rows < rows <= 4 * NARROW.rows:
+        width = NARROW.rows if rows <= 2 * NARROW.rows else 2 * NARROW.rows
+        pairs = Tile(2 * width).jobs(count, rows, features)
+        for size in (size for size in sizes if 2 * size <= _LARGEST_CLUSTER):
+            if pairs <= clusters(2 * size) and 2 * pairs * size >= clusters(2):
                 return Tile(width, cluster=2, team=size)
 
     width = NARROW.rows if rows <= NARROW.rows else 2 * NARROW.rows

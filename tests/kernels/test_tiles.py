@@ -1,5 +1,7 @@
 """Every tile is right for any routing, whether or not it would be chosen for it."""
 
+from itertools import groupby
+
 import cases
 import formulas
 import numpy as np
@@ -110,6 +112,17 @@ def test_all_teams_of_a_batch_run_at_once(storage, rng):
             assert -(-batch[1] // tile.rows) % tile.cluster == 0
             assert 2 * tile.team * operands.step_columns <= batch[3]
     assert found > 30
+
+
+@pytest.mark.parametrize("storage", [BF16, UINT4], ids=str)
+def test_each_team_serves_one_range_of_rows(storage, rng):
+    """`warm_up` finds every kernel only if that holds."""
+    operands, gpu = tiles.Operands(storage), tiles.Gpu.of(90)
+    for n, k in (2 ** rng.uniform((5, 8), (13, 14), (40, 2))).astype(int).tolist():
+        batches = ((1, m, n, k // 32 * 32) for m in range(tiles.THIN_ROWS + 1, 2000, 8))
+        chosen = (tiles.teamed_tile(operands, b, gpu, lambda size: 128 // size) for b in batches)
+        runs = [tile for tile, _ in groupby(chosen) if tile]
+        assert len(runs) == len(set(runs)), (n, k)
 
 
 @pytest.mark.gpu
