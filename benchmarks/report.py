@@ -80,8 +80,9 @@ class Results:
         return _ratio((self.fastest_peer(size, key) or {}).get(key), self._our(size, key))
 
     def floor_ratio(self, size: int) -> float | None:
-        """cumoe's burst time over the floor."""
-        return _ratio(self._our(size, "burst_us"), self.floor_us(size))
+        """cumoe's burst time over the floor, unless that is far below the time of any launch."""
+        floor = self.floor_us(size)
+        return _ratio(self._our(size, "burst_us"), floor) if floor and floor >= 1 else None
 
     def bandwidth_share(self, size: int) -> float | None:
         """The share of the read bandwidth that cumoe reaches, in a job with no arithmetic."""
