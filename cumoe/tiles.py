@@ -261,7 +261,7 @@ def teamed_tile(
 ) -> Tile | None:
     """For a batch that fills a Hopper GPU only if clusters share its K, if that is what it is.
 
-    Each tile serves one range of M, as `warm_up` requires.
+    Each tile serves one range of M, and of the matrices' number, as `warm_up` requires.
 
     Args:
         batch: The matrices, and the M, N and K of each.
@@ -277,7 +277,8 @@ def teamed_tile(
 
     # Two tiles that share their loads have fewer sums to exchange than one of twice the rows.
     # Each block has more steps, but once half the SMs take part, they wait for memory anyway.
-    if operands.weight_bytes == 128 and NARROW.rows < rows <= 4 * NARROW.rows:
+    is_long = _LARGEST_CLUSTER // 2 in sizes
+    if is_long and operands.weight_bytes == 128 and NARROW.rows < rows <= 4 * NARROW.rows:
         width = NARROW.rows if rows <= 2 * NARROW.rows else 2 * NARROW.rows
         pairs = Tile(2 * width).jobs(count, rows, features)
         for size in (size for size in sizes if 2 * size <= _LARGEST_CLUSTER):

@@ -3,6 +3,7 @@
 //   add_from_shared      16-bit and INT8 pairs on Hopper
 //   add_from_registers   decoded weights; 16-bit pairs elsewhere
 //   add_promoted         8-bit tokens whose products are scaled, or widened, after every step
+//   add_promoted_at_once the same in a team, for weights that need no decoding
 //
 // N is the width of a product, and HALVES is 1 in a block that has half a tile.
 #pragma once

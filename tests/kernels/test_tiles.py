@@ -115,14 +115,18 @@ def test_all_teams_of_a_batch_run_at_once(storage, rng):
 
 
 @pytest.mark.parametrize("storage", [BF16, UINT4], ids=str)
-def test_each_team_serves_one_range_of_rows(storage, rng):
+def test_each_team_serves_one_range_of_batches(storage, rng):
     """`warm_up` finds every kernel only if that holds."""
     operands, gpu = tiles.Operands(storage), tiles.Gpu.of(90)
-    for n, k in (2 ** rng.uniform((5, 8), (13, 14), (40, 2))).astype(int).tolist():
-        batches = ((1, m, n, k // 32 * 32) for m in range(tiles.THIN_ROWS + 1, 2000, 8))
-        chosen = (tiles.teamed_tile(operands, b, gpu, lambda size: 128 // size) for b in batches)
-        runs = [tile for tile, _ in groupby(chosen) if tile]
-        assert len(runs) == len(set(runs)), (n, k)
+    for n, k in (2 ** rng.uniform((5, 8), (13, 14), (100, 2))).astype(int).tolist():
+        more_rows = [(1, m) for m in range(tiles.THIN_ROWS + 1, 2000, 8)]
+        for batches in more_rows, *([(count, m) for count in range(1, 70)] for m in (64, 128)):
+            chosen = (
+                tiles.teamed_tile(operands, (*batch, n, k), gpu, lambda size: 128 // size)
+                for batch in batches
+            )
+            runs = [tile for tile, _ in groupby(chosen) if tile]
+            assert len(runs) == len(set(runs)), (n, k)
 
 
 @pytest.mark.gpu

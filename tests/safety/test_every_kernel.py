@@ -29,6 +29,7 @@ KERNELS = {
     "test_ranks": {"destinations"},
     "test_act_order": {"reorder"},
     "test_sums_that_blocks_share": {"gemm"},
+    "test_a_team_of_pairs": {"gemm"},
 }  # fmt: skip
 """What each test must launch."""
 
@@ -100,6 +101,14 @@ def test_sums_that_blocks_share(row, device, unpooled, rng):
         assert_product(get(cumoe.matmul(*put(arguments, device), dtype=dtype)), a, w[0])
     a = cases.matrix(rng, (3, 3104), row.activations)
     y = cumoe.matmul(*put((a, w[0]), device), dtype=dtype, batch_invariant=True)
+    assert_product(get(y), a, w[0])
+
+
+@every_loop
+def test_a_team_of_pairs(row, device, unpooled, rng):
+    """So wide a product has two tiles share each load of weights that need no decoding."""
+    a, w = cases.matrix(rng, (41, 1056), row.activations), weights_of(rng, row, (1, 2312, 1056))
+    y = cumoe.matmul(*put((a, w[0]), device), dtype=FP32 if device == "cpu" else None)
     assert_product(get(y), a, w[0])
 
 
