@@ -275,15 +275,8 @@ def teamed_tile(
             if _fits_thinly(tile, operands, columns, gpu):
                 return tile
 
-    # Two tiles that share their loads have fewer sums to exchange than one of twice the rows.
-    # Each block has more steps, but once half the SMs take part, they wait for memory anyway.
-    is_long = _LARGEST_CLUSTER // 2 in sizes
-    if is_long and operands.weight_bytes == 128 and NARROW.rows < rows <= 4 * NARROW.rows:
-        width = NARROW.rows if rows <= 2 * NARROW.rows else 2 * NARROW.rows
-        pairs = Tile(2 * width).jobs(count, rows, features)
-        for size in (size for size in sizes if 2 * size <= _LARGEST_CLUSTER):
-            if pairs <= clusters(2 * size) and 2 * pairs * size >= clusters(2):
-                return Tile(width, cluster=2, team=size)
+    if operands.weight_bytes == 128 and (paired := _paired_tile(batch, sizes, clusters)):
+        return paired
 
     width = NARROW.rows if rows <= NARROW.rows else 2 * NARROW.rows
     jobs = Tile(width).jobs(count, rows, features)
@@ -292,6 +285,26 @@ def teamed_tile(
         beats_thin = operands.weight_bits > 4 and jobs * tile.team >= clusters(2)
         if pipeline(tile, operands, gpu).stages >= 3 and (rows > FEW_ROWS or beats_thin):
             return tile
+    return None
+
+
+def _paired_tile(
+    batch: tuple[int, int, int, int], sizes: range, clusters: Callable[[int], int]
+) -> Tile | None:
+    """Two tiles that share their loads have fewer sums to exchange than one of twice the rows.
+
+    Each block has more steps, but once half the SMs take part, they wait for memory anyway. With
+    more rows or a shorter K, plain tiles would serve batches on both sides of the pair's.
+    """
+    count, rows, features, _ = batch
+    largest = _LARGEST_CLUSTER // 2
+    if largest not in sizes or not NARROW.rows < rows <= 4 * NARROW.rows:
+        return None
+    width = NARROW.rows if rows <= 2 * NARROW.rows else 2 * NARROW.rows
+    pairs = Tile(2 * width).jobs(count, rows, features)
+    for size in range(largest, 1, -1):
+        if pairs <= clusters(2 * size) and 2 * pairs * size >= clusters(2):
+            return Tile(width, cluster=2, team=size)
     return None
 
 
