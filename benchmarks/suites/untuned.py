@@ -1,4 +1,4 @@
-"""The suites that show how far the tuning carries: other routings, shapes and sizes, and parts.
+"""The suites beyond the four models: other routings, shapes and sizes, and parts.
 
 Each has only the peers that can be the fastest, and suites on the same layer share their workers.
 """
