@@ -21,6 +21,7 @@ import huggingface_hub as hf
 from huggingface_hub import errors
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    WeakFileLock,
     build_hf_headers,
     hf_raise_for_status,
     http_stream_backoff,
@@ -71,7 +72,7 @@ class Hub:
         total = sum(piece.size for piece in missing)
         bar = tqdm(desc="Downloading", total=total, unit="B", unit_scale=True)  # type: ignore[no-untyped-call]
         with bar, ThreadPoolExecutor(CONNECTIONS) as pool:
-            list(pool.map(lambda piece: self._download(piece, bar.update), missing))
+            list(pool.map(lambda piece: self._fetch(piece, bar.update), missing))
 
     def read_into(self, span: Span, out: memoryview, runs: Runs | None = None) -> None:
         if self._is_whole(span.file):
@@ -79,7 +80,7 @@ class Hub:
             return
         for piece in [piece for piece in self._pieces if overlap(piece, span)] or [span]:
             if not self._is_cached(piece):
-                self._download(piece)
+                self._fetch(piece)
             start, stop = max(piece.start, span.start), min(piece.stop, span.stop)
             within_piece = Span(cache_name(piece), start - piece.start, stop - piece.start)
             first, last = start - span.start, stop - span.start
@@ -108,7 +109,15 @@ class Hub:
         path = self._cache.path / cache_name(piece)
         return path.is_file() and path.stat().st_size == piece.size
 
-    def _download(self, piece: Span, advance: Callable[[int], object] = lambda _: None) -> None:
+    def _fetch(self, piece: Span, advance: Callable[[int], object] = lambda _: None) -> None:
+        """Downloads a piece, or waits for the process that is doing so, as ranks start together."""
+        with WeakFileLock(self._cache.path / f"{cache_name(piece)}.lock"):
+            if self._is_cached(piece):
+                advance(piece.size)
+            else:
+                self._download(piece, advance)
+
+    def _download(self, piece: Span, advance: Callable[[int], object]) -> None:
         url = hf.hf_hub_url(self.source, piece.file, revision=self._commit)
         headers = build_hf_headers(library_name="cumoe") | {
             "Range": f"bytes={piece.start}-{piece.stop - 1}",

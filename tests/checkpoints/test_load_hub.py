@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub as hf
 import numpy as np
@@ -128,6 +130,24 @@ def test_a_slice_is_read_across_pieces(hub):
     got, want = (cumoe.load(source, LAYER, share=share) for source in (NAME, hub.folders["main"]))
     for own, other in zip(arrays(got), arrays(want), strict=True):
         assert_same_bits(own, other)
+
+
+def test_ranks_that_share_a_cache_download_each_piece_once(hub, tmp_path):
+    def slowly(request, response):
+        threading.Event().wait(0.02)  # So that the others ask for a piece before it is there.
+        return response
+
+    cumoe.load(NAME, LAYER)
+    alone, hub.ranges, hub.alter = hub.ranges, [], slowly
+    shutil.rmtree(tmp_path / "assets")
+    shares = [cumoe.parallel.Share(rank, 4, tensor_parallel=4) for rank in range(4)]
+    with ThreadPoolExecutor(len(shares)) as ranks:
+        layers = list(ranks.map(lambda share: cumoe.load(NAME, LAYER, share=share), shares))
+    assert sorted(hub.ranges) == sorted(alone)
+    for share, got in zip(shares, layers, strict=True):
+        want = cumoe.load(hub.folders["main"], LAYER, share=share)
+        for own, other in zip(arrays(got), arrays(want), strict=True):
+            assert_same_bits(own, other)
 
 
 def test_only_the_layer_is_downloaded(hub, model, capsys):
