@@ -36,5 +36,6 @@ def matmul(
 
 
 def _row_by_row(a: Array, b: Array) -> Array:
-    """`a @ b`. BLAS sums in an order that depends on the number of rows."""
+    """`a @ b`. BLAS sums in an order that depends on the number of rows and on strides."""
+    a, b = np.ascontiguousarray(a), np.ascontiguousarray(b.mT).mT
     return (a[..., None, :] @ b[..., None, :, :])[..., 0, :]

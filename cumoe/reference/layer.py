@@ -1,5 +1,6 @@
 """`moe`, as the five verbs that it fuses."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,11 +41,8 @@ def moe(
     if dtype is None:
         dtype = BF16 if isinstance(x, QArray) else x.dtype
     weights = weights.astype(FP32)
-    total = np.zeros(x.shape, FP32)
-    # BLAS sums in an order that depends on the number of rows, so invariance takes single tokens.
-    for own in [slice(t, t + 1) for t in range(len(x))] if batch_invariant else [slice(None)]:
-        order = plan(ids[own], len(experts), expert_offset=expert_offset, expert_map=expert_map)
-        total[own] = _routed(x[own], experts, order, weights[own])
+    order = plan(ids, len(experts), expert_offset=expert_offset, expert_map=expert_map)
+    total = _routed(x, experts, order, weights, batch_invariant)
     if identity:
         add_identity(total, x, ids, weights, identity)
     if addend is not None:
@@ -59,8 +57,9 @@ def add_identity(total: Array, x: Operand, ids: Array, weights: Array, identity:
         total[chosen] += weight[chosen, None] * as_float32(x)[chosen]
 
 
-def _routed(x: Operand, experts: Experts, order: Plan, weights: Array) -> Array:
+def _routed(x: Operand, experts: Experts, order: Plan, weights: Array, invariant: bool) -> Array:
     groups, format = order.groups, experts.act_format
+    multiply = partial(matmul, groups=groups, batch_invariant=invariant)
     if format is not None and not isinstance(x, QArray):
         x = quantize(x, format, **_static(format, experts.input_scale))
     rows = dispatch(as_float32(x), order)
@@ -70,11 +69,11 @@ def _routed(x: Operand, experts: Experts, order: Plan, weights: Array) -> Array:
 
     gate = None
     if experts.gate is not None:
-        gate = matmul(rows, experts.gate, groups, bias=experts.gate_bias)
-    up = matmul(rows, experts.up, groups, bias=experts.up_bias)
+        gate = multiply(rows, experts.gate, bias=experts.gate_bias)
+    up = multiply(rows, experts.up, bias=experts.up_bias)
     static = _static(format, experts.hidden_scale)
     hidden = activate(gate, up, experts.activation, groups=groups, format=format, **static)
-    y = matmul(hidden, experts.down, groups, bias=experts.down_bias, dtype=FP32)
+    y = multiply(hidden, experts.down, bias=experts.down_bias, dtype=FP32)
     return combine(y, order, weights)
 
 

@@ -83,8 +83,7 @@ def dequantize(q: QArray, dtype: DTypeLike = FP32, *, out: Array | None = None) 
 
 
 def as_float32(x: Operand) -> Array:
-    """Contiguous, since BLAS sums in an order that depends on strides."""
-    return np.asarray(dequantize(x) if isinstance(x, QArray) else x, FP32, order="C")
+    return dequantize(x) if isinstance(x, QArray) else x.astype(FP32, copy=False)
 
 
 def _encode(x: Array, format: Format) -> Array:

@@ -26,7 +26,7 @@ from paths import (
 from support import assert_same_bits, get, put, transposed, wide
 
 import cumoe
-from cumoe.formats import BF16, FP32
+from cumoe.formats import BF16, FP16, FP32
 from cumoe.values import map_arrays
 
 HIDDEN = 2048
@@ -94,7 +94,8 @@ def test_a_layer_gives_a_token_the_same_bits_in_any_batch(row, device, rng):
     x, there = x.astype(result_type(device, x)), replace(layer, batch_invariant=True).to(device)
     assert_invariant(there, x, device)
     if device == "cuda":
-        assert_same_in_thin_batches(there, put(x[11:], device))  # token 2 overflows FP16
+        finite = x[11:] if FP16 in (row.activations, row.weights) else x[:300]  # token 2 is huge
+        assert_same_in_thin_batches(there, put(finite, device))
 
     x = x[3:9]
     want = formulas.moe(x, layer.experts, *get(there.route(put(x, device))))
@@ -160,6 +161,16 @@ def test_the_strides_of_the_weights_change_no_bit(row, device, rng):
     options = {"dtype": FP32, "batch_invariant": True}
     got = cumoe.matmul(put(a, device), map_arrays(lambda x: transposed(x, device), w), **options)
     assert_same_bits(got, cumoe.matmul(*put((a, w), device), **options))
+
+
+@every_loop
+def test_the_strides_of_the_experts_change_no_bit(row, device, rng):
+    x, experts, *routing = problem(rng, row, 1, 2, hidden=256)
+    strided = map_arrays(lambda w: transposed(w, device), experts)
+    x, experts, *routing = put((x, experts, *routing), device)
+    options = {"dtype": FP32, "batch_invariant": True}
+    got, want = (cumoe.moe(x, each, *routing, **options) for each in (strided, experts))
+    assert_same_bits(got, want)
 
 
 def test_a_matrix_of_a_batch_gets_the_same_bits_beside_any_others(device, rng):
