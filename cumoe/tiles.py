@@ -192,6 +192,16 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
     return Pipeline(stages, staging_rows, fixed + stages * stage)
 
 
+def fetched_bytes(tile: Tile, operands: Operands) -> int:
+    """How much of the weights L2 fetches at a time. Under 128 wastes a fifth of the bandwidth.
+
+    With 256, it has a row's next step in advance, which makes up for a wide tile's few stages. But
+    outputs may evict that step before its use, and other tiles lose more by it than they gain.
+    """
+    is_wide = operands.weight_bits == 8 and operands.weight_bytes == 128 and tile.rows > 64
+    return 256 if is_wide or operands.weight_bits == 4 else 128
+
+
 class ThinPipeline(NamedTuple):
     """The same for kernels_cu/gemv.cu. Its tokens come after `fixed_bytes`."""
 
@@ -212,20 +222,23 @@ class ThinPipeline(NamedTuple):
 
 
 def thin_pipeline(tile: Tile, operands: Operands, k: int, gpu: Gpu) -> ThinPipeline:
-    """The rings take a third of the memory, so that the next kernel's fit beside them."""
+    """The rings take at most a third of the memory, so that the next kernel's fit beside them.
+
+    Those of 4-bit weights take less: a ring that is slow to decode is slow to drain at the end.
+    """
     rows = max(1 << (tile.rows - 1).bit_length(), FEW_ROWS)
     warps, step = (16, 1024) if operands.weight_bits == 4 else (8, 2048)
     gang = 4 if operands.weight_bits > 4 and k * operands.weight_bits >= 8 * _GANG_BYTES else 1
-    units = 32 // min(gang, 3)
+    units, part = (64, 4) if operands.weight_bits == 4 else (32 // min(gang, 3), 3)
     if tile.invariant:  # A unit has one warp. If that decodes little, it needs a deeper ring.
-        gang, units = 1, 64
+        gang, units, part = 1, 64, 3
         warps = warps if operands.weight_bits == 4 else 4
     rings = 1 if tile.invariant and tile.team > 1 else warps
     columns = step // 2 // operands.weight_bits
     table = 16 * max(columns // operands.group, 1)
     step += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
     step += 16 if operands.zero is None else table * operands.zero.itemsize
-    depth = min(max(gpu.shared_bytes // 3 // (rings * step), 2), _MAX_DEPTH)
+    depth = min(max(gpu.shared_bytes // part // (rings * step), 2), _MAX_DEPTH)
     units = 1 if tile.team > 1 else units
     inbox = tile.team * rows * 64 + 16
     sums_and_amaxes = (units * gang + warps) * rows * 64 + rows * warps * 4

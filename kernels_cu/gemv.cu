@@ -10,6 +10,7 @@
 //
 // Constants: see gemm/params.cuh, ids.cuh and gemv/. Reference: cumoe.reference.matmul.
 #include "gemv/bytes.cuh"
+#include "gemv/relay.cuh"
 
 using Staged = Choice<INVARIANT && SCALED, Rounded, Half>;
 
@@ -31,7 +32,7 @@ DEVICE void prefetch_factors(const GemmParams& p, const Job& job) {
   if (const float* bias = bias_of(p, job.piece.expert, half, feature)) ptx::prefetch(bias);
 }
 
-DEVICE void multiply(Shared& s, const GemmParams& p, const Job& job) {
+DEVICE void multiply(Shared& s, const GemmParams& p, const Job& job, const Relay& relay) {
   const u32 warp = uniform(threadIdx.x / 32), gang = warp / GANG, ring = warp * DEPTH;
   const StagedTokens<Staged> staged(&s + 1, job);
   Products<Staged> products(staged);
@@ -40,6 +41,7 @@ DEVICE void multiply(Shared& s, const GemmParams& p, const Job& job) {
 
   // What can be asked for first is: the tokens, unless the last kernel is still at work on them.
   if (!p.schedule.early) staged.start(p, job);
+  relay.wait();
   NO_UNROLL for (int slot = 0; slot < DEPTH; ++slot)
     stream.copy(s.rings, ring + slot), stream.turn_over();
   if (FACTORS || BIASED) prefetch_factors(p, job);
@@ -122,9 +124,9 @@ template <int BLOCKS> DEVICE bool join_team(Shared& s, const Job& job, float2& s
 DEVICE void finish(Shared& s, const GemmParams& p, const Job& job) {
   __syncthreads();
   if (TEAM > 1) ptx::cluster_wait();
-  for (u32 at = threadIdx.x; at < job.units * 8 * ROWS; at += 32 * WARPS) {
-    const u32 place = at % 8, index = at / 8 % ROWS, unit = at / (8 * ROWS);
-    if (index >= job.piece.rows) continue;
+  for (u32 at = threadIdx.x; at < job.piece.rows * MOST_UNITS * 8; at += 32 * WARPS) {
+    const u32 place = at % 8, unit = at / 8 % MOST_UNITS, index = at / (8 * MOST_UNITS);
+    if (unit >= job.units) continue;
     float2 sum = block_sum(s, job, unit, index, place);
     if constexpr (TEAM > 1)
       if (!join_team<TEAM>(s, job, sum)) continue;
@@ -141,11 +143,14 @@ void gemv(const __grid_constant__ GemmParams p, const __grid_constant__ GemvPara
     ptx::cluster_arrive();
   }
   if (!p.schedule.early) ptx::griddep_wait();
+  const Relay relay(p.schedule, v);
   const Pieces<> pieces(p.schedule, v);
   const Jobs jobs(p, pieces.count);
+  relay.set(jobs.count > 0);
   for (u32 index = blockIdx.x / TEAM; index < jobs.count; index += gridDim.x / TEAM) {
     const Job job = jobs.at(index, pieces);
-    multiply(s, p, job);
+    multiply(s, p, job, relay);
+    relay.set(index + gridDim.x < jobs.count);
     finish(s, p, job);
   }
   ptx::griddep_wait();  // or the next kernel could overtake the last

@@ -31,10 +31,12 @@ class Unplanned(NamedTuple):
 
     Attributes:
         rows: The address at which the first leaves each slot's row.
+        loading: That of a word for each block: see kernels_cu/gemv/relay.cuh.
     """
 
     ids: Ids
     rows: int
+    loading: int
 
 
 class Work:
@@ -181,7 +183,8 @@ def gemm(
         _gemv(work, index, operands, epilogue, params)
         return
 
-    maps = (TensorMap * 3)(*weights.maps(operands.weight_bytes) if gpu.hopper else ())
+    fetched = tiles.fetched_bytes(tile, operands)
+    maps = (TensorMap * 3)(*weights.maps(operands.weight_bytes, fetched) if gpu.hopper else ())
     if gpu.hopper and not gather:
         sizes = columns * operands.token.itemsize, work.rows, 1
         maps[2] = tensor_map(tokens.data, sizes, (tokens.stride,) * 2, (128, tile.box_rows))
@@ -202,6 +205,7 @@ def _gemv(work: Work, index: int, operands: Operands, epilogue: Epilogue, params
     pieces = struct("GemvParams")(tile.rows)
     if unplanned is not None:
         pieces.ids, pieces.rows = unplanned.ids.params(), 0 if index else unplanned.rows
+        pieces.loading = unplanned.loading
     shared = pipeline.shared_bytes(tile, params.columns)
     beside = unplanned and index > 0 and work.last_shared + shared < gpu.shared_bytes - 1024
     if not (beside or (tile.invariant and tile.team > 1)):

@@ -67,7 +67,7 @@ def moe(
     source = _prepare_input(x, experts, buffers)
     local = Ids(ids, len(experts), expert_offset, expert_map)
     if buffers.planless:
-        buffers.work.unplanned = Unplanned(local, buffers.rows)
+        buffers.work.unplanned = Unplanned(local, buffers.rows, buffers.loading)
     else:
         is_short = buffers.work.tile.rows <= tiles.NARROW.rows
         plan_layer(

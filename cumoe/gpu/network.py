@@ -107,6 +107,7 @@ class Buffers:
 
         self._scratch, self._experts = scratch, count
         self.rows, self.slots = scratch.take(4 * slots), scratch.take(4 * slots)
+        self.loading = scratch.take(4 * self.work.blocks * self.planless)
         self.ranges = scratch.take(4 * (count + 1)), scratch.take(4 * (count + 1))
         self.live_rows = self.ranges[1] + 4 * count
         self.quantized_input = Matrix(scratch, tokens if format else 0, hidden, format or half)

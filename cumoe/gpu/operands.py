@@ -103,10 +103,10 @@ class Weights:
     def halves(self) -> tuple[Any, ...]:
         return tuple(_half(*self.matrices[i]) for i in (0, -1))
 
-    def maps(self, box_bytes: int) -> list[Any]:
+    def maps(self, box_bytes: int, fetched: int) -> list[Any]:
         rows = TILE_ROWS if self.types.weight_bits == 4 else 1
         box = rows * box_bytes, HALF_ROWS // rows
-        return [_weight_map(codes(self.matrices[i][0]), box) for i in (0, -1)]
+        return [_weight_map(codes(self.matrices[i][0]), box, fetched) for i in (0, -1)]
 
     def head_start(self) -> Any:
         """The `HeadStart` of the last matrices: zeros, if they have gaps."""
@@ -162,11 +162,11 @@ def _half(w: Operand, bias: Array | None) -> Any:
     return half
 
 
-def _weight_map(data: Array, box: tuple[int, int]) -> Any:
+def _weight_map(data: Array, box: tuple[int, int], fetched: int) -> Any:
     experts, features, columns = (1, *data.shape)[-3:]
     strides = data.strides[-2], data.strides[0]
     sizes = columns * data.itemsize, features, experts
-    return tensor_map(address(data), sizes, strides, box)
+    return tensor_map(address(data), sizes, strides, box, fetched)
 
 
 def _scales(x: Array | None, block_rows: int = 1) -> Any:

@@ -16,17 +16,19 @@ _SWIZZLES = {
 }
 
 _PROMOTIONS = {
-    64: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-    128: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-    512: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+    128: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    256: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
 }
-"""L2 fetches the next box too. More delays the first, and less wastes a fifth of the bandwidth."""
 
 TensorMap = ctypes.c_uint8 * 128
 
 
 def tensor_map(
-    pointer: int, sizes: tuple[int, int, int], strides: tuple[int, int], box: tuple[int, int]
+    pointer: int,
+    sizes: tuple[int, int, int],
+    strides: tuple[int, int],
+    box: tuple[int, int],
+    fetched: int = 256,
 ) -> Any:
     """A map of a stack of matrices of bytes, which loads in swizzled boxes.
 
@@ -37,15 +39,20 @@ def tensor_map(
         strides: The bytes between rows and between matrices, both multiples of 16.
         box: The bytes in a row of a box, 64, 128 or 512, and its rows. A box is at most 256
             elements wide, so with 512 the elements are 4-byte words.
+        fetched: The bytes that L2 fetches at a time, 128 or 256.
     """
-    encode = partial(_encode, sizes, strides, box)
+    encode = partial(_encode, sizes, strides, box, fetched)
     note_map(encoded := encode(pointer), pointer, encode)
     return encoded
 
 
 @lru_cache(4096)
 def _encode(
-    sizes: tuple[int, int, int], strides: tuple[int, int], box: tuple[int, int], pointer: int
+    sizes: tuple[int, int, int],
+    strides: tuple[int, int],
+    box: tuple[int, int],
+    fetched: int,
+    pointer: int,
 ) -> Any:
     types, item = driver.CUtensorMapDataType, 4 if box[0] == 512 else 1
     encoded = driver.cuTensorMapEncodeTiled(
@@ -58,7 +65,7 @@ def _encode(
         [driver.cuuint32_t(1) for _ in sizes],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         _SWIZZLES[box[0]],
-        _PROMOTIONS[box[0]],
+        _PROMOTIONS[fetched],
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return TensorMap.from_buffer_copy(ctypes.string_at(ok(encoded).getPtr(), 128))

@@ -9,7 +9,8 @@
 struct GemvParams {
   int piece_rows;
   Ids ids;
-  int* rows;  // to fill with each slot's row or -1; or null
+  int* rows;     // to fill with each slot's row or -1; or null
+  int* loading;  // ROUTED: see relay.cuh
 };
 
 struct Piece {
