@@ -195,8 +195,8 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
 def fetched_bytes(tile: Tile, operands: Operands) -> int:
     """How much of the weights L2 fetches at a time. Under 128 wastes a fifth of the bandwidth.
 
-    With 256, it has a row's next step in advance, which makes up for a wide tile's few stages. But
-    outputs may evict that step before its use, and other tiles lose more by it than they gain.
+    Past the end of a row's step, that fetches the next, which outputs may evict before its use. It
+    pays only in a wide tile of 8-bit operands. A step of tiled 4-bit weights is longer than either.
     """
     is_wide = operands.weight_bits == 8 and operands.weight_bytes == 128 and tile.rows > 64
     return 256 if is_wide or operands.weight_bits == 4 else 128
@@ -222,17 +222,16 @@ class ThinPipeline(NamedTuple):
 
 
 def thin_pipeline(tile: Tile, operands: Operands, k: int, gpu: Gpu) -> ThinPipeline:
-    """The rings take at most a third of the memory, so that the next kernel's fit beside them.
-
-    Those of 4-bit weights take less: a ring that is slow to decode is slow to drain at the end.
-    """
+    """The rings take about a third of the memory, so that the next kernel's fit beside them."""
     rows = max(1 << (tile.rows - 1).bit_length(), FEW_ROWS)
     warps, step = (16, 1024) if operands.weight_bits == 4 else (8, 2048)
     gang = 4 if operands.weight_bits > 4 and k * operands.weight_bits >= 8 * _GANG_BYTES else 1
-    units, part = (64, 4) if operands.weight_bits == 4 else (32 // min(gang, 3), 3)
+    units, part = 32 // min(gang, 3), 3
     if tile.invariant:  # A unit has one warp. If that decodes little, it needs a deeper ring.
-        gang, units, part = 1, 64, 3
+        gang, units = 1, 64
         warps = warps if operands.weight_bits == 4 else 4
+    elif operands.weight_bits == 4 and gpu.hopper:  # Slow decoding drains a ring after each job.
+        units, part = 64, 4
     rings = 1 if tile.invariant and tile.team > 1 else warps
     columns = step // 2 // operands.weight_bits
     table = 16 * max(columns // operands.group, 1)

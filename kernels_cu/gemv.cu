@@ -32,7 +32,7 @@ DEVICE void prefetch_factors(const GemmParams& p, const Job& job) {
   if (const float* bias = bias_of(p, job.piece.expert, half, feature)) ptx::prefetch(bias);
 }
 
-DEVICE void multiply(Shared& s, const GemmParams& p, const Job& job, const Relay& relay) {
+DEVICE void multiply(Shared& s, const GemmParams& p, const Job& job, Relay& relay) {
   const u32 warp = uniform(threadIdx.x / 32), gang = warp / GANG, ring = warp * DEPTH;
   const StagedTokens<Staged> staged(&s + 1, job);
   Products<Staged> products(staged);
@@ -143,7 +143,7 @@ void gemv(const __grid_constant__ GemmParams p, const __grid_constant__ GemvPara
     ptx::cluster_arrive();
   }
   if (!p.schedule.early) ptx::griddep_wait();
-  const Relay relay(p.schedule, v);
+  Relay relay(p.schedule, v);
   const Pieces<> pieces(p.schedule, v);
   const Jobs jobs(p, pieces.count);
   relay.set(jobs.count > 0);

@@ -108,6 +108,16 @@ def test_gemv(operands, architecture, tmp_path):
         assert_clean(thin_kernel(rounding, FIRST, ids=(INT64, INT32)), tmp_path)
 
 
+@pytest.mark.parametrize("architecture", [80, 86, 90])
+@pytest.mark.parametrize(
+    ("name", "epilogue"), [("int4g128_x_bf16", FIRST), ("mxfp4_x_bf16", SECOND)]
+)
+def test_gemv_with_no_plan_spills_nothing(name, epilogue, architecture):
+    """It has half the registers, since two blocks share an SM."""
+    kernel = thin_kernel(OPERANDS[name], epilogue, gpu=Gpu.of(architecture), ids=(INT32, None))
+    assert " 0 bytes spill stores" in compile_offline(kernel, architecture=architecture).log
+
+
 @pytest.mark.parametrize(("operands", "architecture"), list(pairs([80, 90, 120])))
 def test_invariant_gemv(operands, architecture, tmp_path):
     tile, gpu = THIN._replace(invariant=True), Gpu.of(architecture)
