@@ -65,6 +65,12 @@ void gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmP
   extern __shared__ __align__(1024) u8 memory[];
   Shared& s = *reinterpret_cast<Shared*>(memory);
   const int warp = uniform(threadIdx.x / 32);
+  // A team knows its tile, so the memory can be at work during the microsecond of setting up.
+  if constexpr (TEAM > 1)
+    if (warp == 9 && ptx::elect()) {
+      const Tile tile = team_tile(p);
+      prefetch_weight_boxes(maps.halves, tile, tile.first_step);
+    }
   if (warp == 0 && ptx::elect()) s.init_barriers();
   CLUSTER == 1 ? __syncthreads() : ptx::cluster_sync();
   if (TEAM > 1 && CLUSTER == 1) ptx::cluster_arrive();  // its barriers are ready

@@ -6,16 +6,31 @@
 // The next tile is asked for this many steps before the end, which hides the scheduler's latency.
 constexpr int LOOKAHEAD = 4;
 
+// The map of tiled weights counts words and slabs, and any other bytes and rows.
+DEVICE int3 corner_of(const Tile& tile, int half, int step) {
+  return {step * (TILED ? 2 : 1) * WEIGHT_BYTES, tile.first_feature(half) >> (TILED ? 3 : 0),
+          tile.expert};
+}
+
+DEVICE u64 policy_of(const Tile& tile) {
+  return tile.streamed ? ptx::EVICT_FIRST : ptx::EVICT_NORMAL;
+}
+
+// Asks L2 for the boxes that a block of a team will load in a step.
+DEVICE void prefetch_weight_boxes(const ptx::TensorMap* maps, const Tile& tile, int step) {
+  UNROLL for (int half = 0; half < 2; ++half)
+    if (CLUSTER == 1 || half == cluster_rank())
+      ptx::tma_prefetch(maps[half], corner_of(tile, half, step), policy_of(tile));
+}
+
 DEVICE void load_weight_boxes(Stage& stage, ptx::Barrier& full, const ptx::TensorMap* maps,
                               const Tile& tile, int step) {
-  const u64 policy = tile.streamed ? ptx::EVICT_FIRST : ptx::EVICT_NORMAL;
+  const u64 policy = policy_of(tile);
   const int places = HALVING && tile.halved ? 1 : 2;
   ptx::mbarrier_arrive_expect(full, places * sizeof(stage.weights[0]));
   UNROLL for (int place = 0; place < 2 && place < places; ++place) {
     const int half = tile.half_in(place);
-    // The map of tiled weights counts words and slabs, and any other bytes and rows.
-    const int3 corner = {step * (TILED ? 2 : 1) * WEIGHT_BYTES,
-                         tile.first_feature(half) >> (TILED ? 3 : 0), tile.expert};
+    const int3 corner = corner_of(tile, half, step);
     if (CLUSTER == 1 || !tile.multicast)
       ptx::tma_load(stage.weights[place], maps[half], corner, full, policy);
     else if (half == cluster_rank())
@@ -98,6 +113,9 @@ DEVICE void load_weights(Shared& s, const ptx::TensorMap* maps, const GemmParams
       ptx::mbarrier_wait(s.empty[at.stage], at.phase ^ 1);
       if (ptx::elect()) {
         if (HOPPER) load_weight_boxes(s.ring[at.stage], s.full[at.stage], maps, tile, step);
+        // A pair's rings hold the same weights, too few to hide the memory's latency.
+        if constexpr (TEAM > 1 && CLUSTER > 1)
+          if (i + 1 >= STAGES && i + 1 < steps) prefetch_weight_boxes(maps, tile, step + 1);
         if (i == max(steps - LOOKAHEAD, 0)) ptx::mbarrier_arrive(s.wanted);
       }
       if (!HOPPER) copy_weights(s.ring[at.stage], p, tile, step);

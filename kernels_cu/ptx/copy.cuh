@@ -34,6 +34,12 @@ DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& 
         "r"(shared_address(&b)), "l"(policy), "h"(u16(0b11 << first)) : "memory");
 }
 
+// Asks L2 for such a box.
+DEVICE void tma_prefetch(const TensorMap& map, int3 corner, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;"
+               ::"l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "l"(policy));
+}
+
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // Asks L2 for a range whose start and size are multiples of 16 bytes, if the GPU can.
