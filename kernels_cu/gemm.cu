@@ -66,6 +66,7 @@ void gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmP
   Shared& s = *reinterpret_cast<Shared*>(memory);
   const int warp = uniform(threadIdx.x / 32);
   // A team knows its tile, so the memory can be at work during the microsecond of setting up.
+  // Unlike a load, a prefetch need not wait for the last kernel.
   if constexpr (TEAM > 1)
     if (warp == 9 && ptx::elect()) {
       const Tile tile = team_tile(p);

@@ -113,7 +113,7 @@ DEVICE void load_weights(Shared& s, const ptx::TensorMap* maps, const GemmParams
       ptx::mbarrier_wait(s.empty[at.stage], at.phase ^ 1);
       if (ptx::elect()) {
         if (HOPPER) load_weight_boxes(s.ring[at.stage], s.full[at.stage], maps, tile, step);
-        // A pair's rings hold the same weights, too few to hide the memory's latency.
+        // A pair's two rings hold the same weights, so too few bytes would be in flight.
         if constexpr (TEAM > 1 && CLUSTER > 1)
           if (i + 1 >= STAGES && i + 1 < steps) prefetch_weight_boxes(maps, tile, step + 1);
         if (i == max(steps - LOOKAHEAD, 0)) ptx::mbarrier_arrive(s.wanted);
