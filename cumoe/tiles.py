@@ -177,15 +177,17 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
     columns = operands.step_columns
     table = 2 * HALF_ROWS * max(columns // operands.group, 1)
     stage = 2 * HALF_ROWS * operands.weight_bytes + tile.rows * columns * operands.token.itemsize
-    stage += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
+    tabled = operands.scaling == Scaling.TABLE
+    stage += table * operands.scale.itemsize if tabled else 0
     stage += 16 if operands.zero is None else table * operands.zero.itemsize
     staging_rows = 64 if gpu.hopper and 64 <= tile.rows <= 128 and tile.team == 1 else 32
     share_rows = 8 * ceil_div(tile.rows, 8 * tile.team)
     inbox = max((tile.team - 1) * share_rows * 2 * HALF_ROWS * 4, 16)
-    token_scales = 16 * 4 * (tile.rows + 4 if operands.token.itemsize == 1 else 1)
+    token_slot = 4 * (tile.rows + 4 if operands.token.itemsize == 1 else 1)
+    slots = 16 * (token_slot + (0 if tabled else 16))
     queue_and_barriers = 1072
     factors_and_biases = 2 * 2 * HALF_ROWS * 4
-    fixed = staging_rows * 256 + inbox + token_scales + factors_and_biases + queue_and_barriers
+    fixed = staging_rows * 256 + inbox + slots + factors_and_biases + queue_and_barriers
     # With so few steps that are slow to decode, a deeper queue only delays the first.
     most = 4 if tile.team > 1 and operands.weight_bytes == 64 else _MAX_STAGES
     stages = min((gpu.shared_bytes - fixed) // stage, most)

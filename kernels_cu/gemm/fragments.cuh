@@ -11,9 +11,10 @@ using Run = Fragment[2];
 
 // The scale of one of a thread's rows, in a group of the step.
 template <class T = float>
-DEVICE T weight_scale(const Shared& s, int stage, int half, int lower, int group = 0) {
+DEVICE T weight_scale(const Shared& s, const Cursor& at, int half, int lower, int group = 0) {
   if constexpr (!TABLE && !BLOCK_SCALES) return T(1);
-  return T(s.scales[stage].at[TABLE ? group : 0][half][TABLE ? weight_row(lower) : 0]);
+  return T(TABLE ? s.scales[at.stage].at[group][half][weight_row(lower)]
+                 : s.scales[at.slot].at[0][half][0]);
 }
 
 // Two chunks of the warp's 16 rows. A thread gets a word of each for its upper and its lower row.
@@ -29,13 +30,13 @@ template <bool = DECODED, int = TOKEN_BITS> struct WeightReader;
 template <int BITS> struct WeightReader<false, BITS> {
   float remaining[2];
 
-  DEVICE void start(const Shared& s, int stage, int half) {
+  DEVICE void start(const Shared& s, const Cursor& at, int half) {
     UNROLL for (int lower = 0; lower < 2; ++lower)
-      remaining[lower] = weight_scale(s, stage, half, lower);
+      remaining[lower] = weight_scale(s, at, half, lower);
   }
 
-  DEVICE void read(Run& to, Shared& s, int stage, int half, int run) {
-    UNROLL for (int i = 0; i < 2; ++i) read_chunks(to[i], s.ring[stage], half, 4 * run + 2 * i);
+  DEVICE void read(Run& to, Shared& s, const Cursor& at, int half, int run) {
+    UNROLL for (int i = 0; i < 2; ++i) read_chunks(to[i], s.ring[at.stage], half, 4 * run + 2 * i);
   }
 };
 
@@ -47,16 +48,16 @@ template <bool D> struct WeightReader<D, D ? 16 : 0> {
   Decoder<Token, Weight, ZEROS> decoders[2][GROUPS];
   Fragment tiled;  // the codes of two runs
 
-  DEVICE void read(Run& to, Shared& s, int stage, int half, int run) {
+  DEVICE void read(Run& to, Shared& s, const Cursor& at, int half, int run) {
     const int t = lane_id() % 4;
-    if (TILED && run % 2 == 0) read_chunks(tiled, s.ring[stage], half, run);
+    if (TILED && run % 2 == 0) read_chunks(tiled, s.ring[at.stage], half, run);
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const int row = weight_row(lower);
       if (run * RUN_COLUMNS % GROUP == 0)
         UNROLL for (int i = 0; i < GROUPS; ++i) {
           const int group = run * RUN_COLUMNS / GROUP + i;
-          const auto scale = weight_scale<Given>(s, stage, half, lower, group);
-          const Zero& zero = s.zeros[stage].at[ZEROS ? group : 0][half][ZEROS ? row : 0];
+          const auto scale = weight_scale<Given>(s, at, half, lower, group);
+          const Zero& zero = s.zeros[at.stage].at[ZEROS ? group : 0][half][ZEROS ? row : 0];
           if constexpr (ZEROS) decoders[lower][i] = {scale, float(zero)};
           else decoders[lower][i] = {scale};
         }
@@ -65,7 +66,7 @@ template <bool D> struct WeightReader<D, D ? 16 : 0> {
         words[0] = tiled[run % 2 * 2 + lower];
       } else {
         UNROLL for (int i = 0; i < 2; ++i)
-          words[i] = codes_for_pairs(s.ring[stage].weight_chunk(half, row, 2 * run + i), t);
+          words[i] = codes_for_pairs(s.ring[at.stage].weight_chunk(half, row, 2 * run + i), t);
       }
       constexpr int PAIRS = 16 / WEIGHT_BITS;
       UNROLL for (int j = 0; j < 4; ++j)
@@ -81,17 +82,17 @@ template <bool D> struct WeightReader<D, D ? 8 : -1> {
   static constexpr bool MX = is_same<Weight, e2m1>;
   float remaining[2] = {};
 
-  DEVICE void start(const Shared& s, int stage, int half) {
+  DEVICE void start(const Shared& s, const Cursor& at, int half) {
     UNROLL for (int lower = 0; lower < 2; ++lower)
-      remaining[lower] = byte_unit<Code>(MX ? 1.f : weight_scale(s, stage, half, lower));
+      remaining[lower] = byte_unit<Code>(MX ? 1.f : weight_scale(s, at, half, lower));
   }
 
-  DEVICE void read(Run& to, Shared& s, int stage, int half, int run) {
+  DEVICE void read(Run& to, Shared& s, const Cursor& at, int half, int run) {
     UNROLL for (int i = 0; i < 2; ++i)
       UNROLL for (int lower = 0; lower < 2; ++lower) {
-        const uint4& chunk = s.ring[stage].weight_chunk(half, weight_row(lower), 2 * run + i);
+        const uint4& chunk = s.ring[at.stage].weight_chunk(half, weight_row(lower), 2 * run + i);
         const u32 codes = codes_for_bytes(chunk, lane_id());
-        const auto& scales = s.scales[stage].at[MX ? 2 * run + i : 0][half];
+        const auto& scales = s.scales[at.stage].at[MX ? 2 * run + i : 0][half];
         const uint2 decoded = ByteDecoder<Code>(scales[MX ? weight_row(lower) : 0])(codes);
         to[i][lower] = decoded.x, to[i][2 + lower] = decoded.y;
       }

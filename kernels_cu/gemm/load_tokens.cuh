@@ -59,7 +59,7 @@ struct TokenLoader {
 DEVICE void load_token_boxes(Stage& stage, ptx::Barrier& full, const ptx::TensorMap& map,
                              int first_row, int rows, int step) {
   ptx::mbarrier_arrive_expect(full, ceil_div(u32(rows), BOX_ROWS) * BOX_ROWS * SLABS * SLAB_BYTES);
-  NO_UNROLL for (int row = 0; row < rows; row += BOX_ROWS)
+  UNROLL for (int row = 0; row < ROWS && (row == 0 || row < rows); row += BOX_ROWS)
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
       const int3 corner = {(step * SLABS + slab) * SLAB_BYTES, first_row + row, 0};
       ptx::tma_load(stage.tokens[slab][row], map, corner, full, ptx::EVICT_NORMAL);

@@ -28,13 +28,14 @@ DEVICE void load_weight_boxes(Stage& stage, ptx::Barrier& full, const ptx::Tenso
   const u64 policy = policy_of(tile);
   const int places = HALVING && tile.halved ? 1 : 2;
   ptx::mbarrier_arrive_expect(full, places * sizeof(stage.weights[0]));
+  if (CLUSTER > 1 && tile.multicast) {
+    const int half = cluster_rank();
+    const int3 corner = corner_of(tile, half, step);
+    return ptx::tma_multicast(stage.weights[half], maps[half], corner, full, policy, pair_start());
+  }
   UNROLL for (int place = 0; place < 2 && place < places; ++place) {
     const int half = tile.half_in(place);
-    const int3 corner = corner_of(tile, half, step);
-    if (CLUSTER == 1 || !tile.multicast)
-      ptx::tma_load(stage.weights[place], maps[half], corner, full, policy);
-    else if (half == cluster_rank())
-      ptx::tma_multicast(stage.weights[place], maps[half], corner, full, policy, pair_start());
+    ptx::tma_load(stage.weights[place], maps[half], corner_of(tile, half, step), full, policy);
   }
 }
 
@@ -67,7 +68,7 @@ DEVICE void copy_weights(Stage& stage, const GemmParams& p, const Tile& tile, in
   }
 }
 
-// Copies a tile's scales or zero points, step by step. Half a warp works on each half of the tile.
+// Copies a tile's scales or zero points. Half a warp works on each half of the tile.
 template <class T, bool TABLED> struct ScaleLoader {
   static constexpr int WIDTH = 16 / sizeof(T), CHUNKS = HALF_ROWS / WIDTH;
   const int half = lane_id() / 16, lane = lane_id() % 16;
@@ -84,19 +85,22 @@ template <class T, bool TABLED> struct ScaleLoader {
     groups = ceil_div(u32(p.columns), GROUP);
   }
 
-  DEVICE void copy(StageScales<T, TABLED>& to, int step) const {
+  DEVICE void copy_table(StageScales<T, TABLED>& to, int step) const {
     const int first_group = u32(step * STEP_COLUMNS) / GROUP;
-    if constexpr (!TABLED) {
-      if (lane == 0) ptx::cp_async_4(to.at[0][half], first + i64(first_group) * stride);
-    } else {
-      UNROLL for (int base = 0; base < STEP_GROUPS * CHUNKS; base += 16) {
-        const int group = (base + lane) / CHUNKS, feature = (base + lane) % CHUNKS * WIDTH;
-        const int count = first_group + group < groups ? max(min(features - feature, WIDTH), 0) : 0;
-        const T* from = count ? first + i64(first_group + group) * stride + feature : first;
-        if (group < STEP_GROUPS)
-          ptx::cp_async_16(&to.at[group][half][feature], from, count * sizeof(T));
-      }
+    UNROLL for (int base = 0; base < STEP_GROUPS * CHUNKS; base += 16) {
+      const int group = (base + lane) / CHUNKS, feature = (base + lane) % CHUNKS * WIDTH;
+      const int count = first_group + group < groups ? max(min(features - feature, WIDTH), 0) : 0;
+      const T* from = count ? first + i64(first_group + group) * stride + feature : first;
+      if (group < STEP_GROUPS)
+        ptx::cp_async_16(&to.at[group][half][feature], from, count * sizeof(T));
     }
+  }
+
+  // The block scales of so many steps from `step` on. A lane has one.
+  DEVICE void copy_run(StageScales<T, TABLED>* ring, int slot, int step, int steps) const {
+    const int group = u32((step + lane) * STEP_COLUMNS) / GROUP;
+    T* to = ring[(slot + lane) & (SCALE_SLOTS - 1)].at[0][half];
+    ptx::cp_async_4(to, first + i64(group) * stride, lane < steps);
   }
 };
 
@@ -119,8 +123,10 @@ DEVICE void load_weights(Shared& s, const ptx::TensorMap* maps, const GemmParams
         if (i == max(steps - LOOKAHEAD, 0)) ptx::mbarrier_arrive(s.wanted);
       }
       if (!HOPPER) copy_weights(s.ring[at.stage], p, tile, step);
-      if (BLOCK_SCALES || TABLE) scales.copy(s.scales[at.stage], step);
-      if (ZEROS) zeros.copy(s.zeros[at.stage], step);
+      if (BLOCK_SCALES && i % SCALE_RUN == 0)
+        scales.copy_run(s.scales, at.slot, step, min(steps - i, SCALE_RUN));
+      if (TABLE) scales.copy_table(s.scales[at.stage], step);
+      if (ZEROS) zeros.copy_table(s.zeros[at.stage], step);
       if (WEIGHT_LANES_COPY) ptx::cp_async_mbarrier_arrive(s.full[at.stage]);
     }
   }

@@ -43,10 +43,10 @@ template <int N> DEVICE void scale_half(float* sums, const float (&by_row)[2]) {
 
 // The sums of 8-bit tokens are in units of what their reader leaves of each row's scale.
 template <int N, class Reader>
-DEVICE void follow_scales(float* sums, Reader& reader, const Shared& s, int stage, int half) {
+DEVICE void follow_scales(float* sums, Reader& reader, Shared& s, const Cursor& at, int half) {
   if constexpr (TOKEN_BITS == 8) {
     const float upper = reader.remaining[0], lower = reader.remaining[1];
-    reader.start(s, stage, half);
+    reader.start(s, at, half);
     if (RESCALED<Token>)
       scale_half<N>(sums, {__fdividef(upper, reader.remaining[0]),
                            __fdividef(lower, reader.remaining[1])});
@@ -68,11 +68,11 @@ DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weig
   const auto enter_step = [&] {
     wait_for_stage(s, at);
     UNROLL for (int half = 0; half < HALVES; ++half)
-      follow_scales<N>(sums.at[half], readers[half], s, at.stage, half);
+      follow_scales<N>(sums.at[half], readers[half], s, at, half);
   };
   const auto read = [&](int turn) {
     UNROLL for (int i = 0, half = turn * EACH % HALVES; i < EACH; ++i, ++half)
-      readers[half].read(weights[turn % 2][i], s, at.stage, half, turn * EACH / HALVES);
+      readers[half].read(weights[turn % 2][i], s, at, half, turn * EACH / HALVES);
   };
 
   if (AHEAD) enter_step(), read(0);
@@ -104,47 +104,47 @@ DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weig
 // So all but the additions happens while a product is in flight, the wait for the next step too.
 template <int N, int>
 DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::tokens>& sums) {
-  struct Step {
-    Sides sides;
-    float factors[2][2];  // by half, of the thread's upper and lower row
-  };
   const int warpgroup = uniform(threadIdx.x / 128);
   float products[1][N / 2];
+  float by_row[2], by_half[2], factors[2][2];  // a thread has an upper and a lower row
   const auto enter_step = [&] {
     wait_for_stage(s, at);
-    Step step = {sides_of<Side::tokens>(s.ring[at.stage], warpgroup)};
-    UNROLL for (int lower = 0; lower < 2; ++lower) {
-      const float token = TOKEN_GROUPS ? s.token_scales[at.slot][sums.row(2 * lower)] : 1.f;
-      UNROLL for (int half = 0; half < 2; ++half)
-        step.factors[half][lower] = token * weight_scale(s, at.stage, half, 0);
+    UNROLL for (int i = 0; i < 2; ++i) {
+      by_row[i] = TOKEN_GROUPS ? s.token_scales[at.slot][sums.row(2 * i)] : 1.f;
+      by_half[i] = weight_scale(s, at, i, 0);
     }
-    return step;
   };
-  const auto start = [&](const Step& step, int half) {
+  const auto start = [&](const Sides& sides, int half) {
     begin_products();
-    multiply_half<N, Side::tokens>(products[0], step.sides, half, false);
+    multiply_half<N, Side::tokens>(products[0], sides, half, false);
     commit_products();
   };
   // A row at a time, so that one addition can reuse the factor that the last has read.
-  const auto add = [&](const Step& step, int half) {
+  const auto add = [&](int half) {
     await_products<0>(), pin<N>(products);
     UNROLL for (int lower = 0; lower < 2; ++lower)
       UNROLL for (int i = 0; i < N / 2; ++i)
-        if (i / 2 % 2 == lower) sums.at[half][i] += step.factors[half][lower] * products[0][i];
+        if (i / 2 % 2 == lower) sums.at[half][i] += factors[half][lower] * products[0][i];
   };
 
-  Step next = enter_step();
+  enter_step();
+  Sides next = sides_of<Side::tokens>(s.ring[at.stage], warpgroup);
   int previous = 0;
   NO_UNROLL for (int left = steps; left > 0; --left) {
-    const Step step = next;
-    start(step, 0);
+    const Sides sides = next;
+    start(sides, 0);
     release(s, previous, left < steps);
-    add(step, 0);
-    start(step, 1);
     previous = at.stage;
     at.advance();
-    if (left > 1) next = enter_step();
-    add(step, 1);
+    next = sides_of<Side::tokens>(s.ring[at.stage], warpgroup);
+    // Or these are worked out after the wait, which leaves the least time for them.
+    ptx::pin(at.stage), ptx::pin(at.phase), ptx::pin(at.slot);
+    ptx::pin(next.tokens), ptx::pin(next.weights[0]), ptx::pin(next.weights[1]);
+    UNROLL for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = by_row[i % 2] * by_half[i / 2];
+    add(0);
+    start(sides, 1);
+    if (left > 1) enter_step();
+    add(1);
   }
   release(s, previous);
 }
@@ -167,10 +167,10 @@ DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& 
   WeightReader<> readers[2];
   Run weights[2][RUNS];
   const auto start = [&](int half) {
-    readers[half].start(s, at.stage, half);
+    readers[half].start(s, at, half);
     if (AHEAD)
       UNROLL for (int run = 0; run < RUNS; ++run)
-        readers[half].read(weights[half][run], s, at.stage, half, run);
+        readers[half].read(weights[half][run], s, at, half, run);
   };
 
   if (AHEAD) wait_for_stage(s, at), start(0);
@@ -184,7 +184,7 @@ DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& 
       Product products[1][N / 2];
       if constexpr (IN_REGISTERS) {
         UNROLL for (int run = 0; run < RUNS; ++run) {
-          if (!AHEAD) readers[half].read(weights[half][run], s, now.stage, half, run);
+          if (!AHEAD) readers[half].read(weights[half][run], s, now, half, run);
           multiply_run<N, 1>(products, &weights[half][run], stage, run, run > 0);
         }
       } else {
@@ -223,7 +223,7 @@ DEVICE void add_promoted_at_once(Shared& s, Cursor& at, int steps, Sums<Side::we
     wait_for_stage(s, at);
     float by_token[1][N / 4];
     if (TOKEN_GROUPS) read_token_scales<N>(by_token, s.token_scales[at.slot], 1.f);
-    UNROLL for (int half = 0; half < 2; ++half) readers[half].start(s, at.stage, half);
+    UNROLL for (int half = 0; half < 2; ++half) readers[half].start(s, at, half);
     Product products[2][1][N / 2];
     begin_products();
     const Sides sides = sides_of<Side::weights>(s.ring[at.stage], warpgroup);

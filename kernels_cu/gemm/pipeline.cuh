@@ -8,7 +8,8 @@
 constexpr int QUEUE = 16;
 static_assert(QUEUE >= STAGES + 2);
 
-// Token scales load eight steps at a time, so that a row's fill a sector, into a ring of their own.
+// The scales of tokens and of blocks load eight steps at a time, into rings of their own. So a
+// row's fill a sector, and the loaders seldom delay the consumers, whose issue slots they share.
 constexpr int SCALE_RUN = 8, SCALE_SLOTS = 16;
 static_assert(SCALE_SLOTS >= SCALE_RUN + STAGES);
 
@@ -41,7 +42,7 @@ struct Shared {
   Stage ring[STAGES];
   uint4 staging[STAGING_ROWS][16];  // results on their way out: 128 16-bit features a row
   float4 inbox[TEAM > 1 ? TEAM - 1 : 1][TEAM > 1 ? SHARE_ROWS / 4 : 1][TEAM > 1 ? CONSUMERS : 1];
-  StageScales<Scale, TABLE> scales[STAGES];
+  StageScales<Scale, TABLE> scales[TABLE ? STAGES : SCALE_SLOTS];
   StageScales<Zero, ZEROS> zeros[STAGES];
   alignas(16) float token_scales[SCALE_SLOTS][TOKEN_SCALES ? ROWS + 4 : 1];
   float factors[2][HALF_ROWS], biases[2][HALF_ROWS];  // of the tile that is being multiplied
