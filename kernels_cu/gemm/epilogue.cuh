@@ -101,8 +101,9 @@ DEVICE void store_rows(Shared& s, const GemmParams& p, const Tile& tile, int hal
         *reinterpret_cast<Eight<e4m3>*>(out + i64(2 * pass) * p.out.stride) = codes[pass];
   } else if (is_whole<8>(out, valid) && p.out.stride % 4 == 0) {
     UNROLL for (int pass = 0; pass < PASSES; ++pass)
-      if (2 * pass < rows)
-        *reinterpret_cast<Eight<Staged>*>(out + i64(2 * pass) * p.out.stride) = values[pass];
+      if (2 * pass < rows)  // the compiler would split an assignment into narrower stores
+        __stwb(reinterpret_cast<uint4*>(out + i64(2 * pass) * p.out.stride),
+               reinterpret_cast<const uint4&>(values[pass]));
   } else {
     NO_UNROLL for (int pass = 0; pass < PASSES && 2 * pass < rows; ++pass)
       NO_UNROLL for (int i = 0; i < min(valid, 8); ++i)
