@@ -4,53 +4,74 @@
 #include "ptx/math.cuh"
 
 // Eight lanes work on a row: each copies 16 bytes of a slab, or the scale of one step in eight.
-// Two warps must keep up with the tensor cores, so a copy may cost only a few instructions.
+// Every instruction here delays a consumer, most of all the multiply that makes an address. So a
+// thread keeps its addresses in registers, and the steps of a run differ only by constants.
 struct TokenLoader {
-  static constexpr int PASSES = ROWS / 8;
+  static constexpr int PASSES = ROWS / 8, STEP_BYTES = SLABS * SLAB_BYTES;
   const int thread = threadIdx.x % TOKEN_LOADERS, lane = thread % 8, first_row = thread / 8;
-  int rows;
-  u32 sources[PASSES];  // the token in row first_row + 8 * pass. The last row repeats
+  const int rows, tile_row;
+  u32 gathered[ceil_div(PASSES, 8)];  // the lanes of a row share out the passes' tokens
+  const u8* chunks[PASSES];
 
-  DEVICE TokenLoader(const Tokens& tokens, const Tile& tile) : rows(uniform(tile.rows)) {
-    UNROLL for (int pass = 0; pass < PASSES; ++pass)
-      sources[pass] = token_of(tokens, tile.row + min(first_row + 8 * pass, rows - 1));
+  DEVICE TokenLoader(const Tokens& tokens, const Tile& tile)
+      : rows(uniform(tile.rows)), tile_row(uniform(tile.row)) {
+    UNROLL for (int pass = 0; pass < PASSES; pass += 8)
+      gathered[pass / 8] = token_of(tokens, row_in(pass + lane));
+    const u8* first = tokens.data + tile.first_step * STEP_BYTES + 16 * lane;
+    if (!TOKENS_BY_TMA)
+      UNROLL for (int pass = 0; pass < PASSES; ++pass)
+        chunks[pass] = ptx::mad_wide(token_in(pass), tokens.stride, first);
   }
 
-  // Calls `copy(offset in rows, address)` for each row, which starts `stride` bytes after the last.
-  // A copy is slow to give up its address's registers, so a batch has its own for each.
-  template <class Copy> DEVICE void for_each_row(const void* base, u32 stride, Copy copy) const {
-    constexpr int BATCH = PASSES <= 4 ? 1 : 4;
-    UNROLL for (int first = 0; first < PASSES; first += BATCH) {
-      if (first > 0 && 8 * first >= rows) break;
-      const u8* from[BATCH];
-      UNROLL for (int i = 0; i < BATCH && first + i < PASSES; ++i)
-        from[i] = ptx::mad_wide(sources[first + i], stride, base);
-      UNROLL for (int i = 0; i < BATCH && first + i < PASSES; ++i) copy(8 * (first + i), from[i]);
+  // A pass takes eight rows. The tile's last row repeats.
+  DEVICE int row_in(int pass) const { return tile_row + min(first_row + 8 * pass, rows - 1); }
+
+  DEVICE u32 token_in(int pass) const {
+    return GATHER ? __shfl_sync(ALL_LANES, gathered[pass / 8], pass % 8, 8) : row_in(pass);
+  }
+
+  template <class Copy> DEVICE void for_each_pass(Copy copy) const {
+    constexpr int BATCH = PASSES <= 4 ? 1 : 4;  // a branch costs more than a few copies in vain
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      if (pass > 0 && pass % BATCH == 0 && 8 * pass >= rows) break;
+      copy(pass);
     }
   }
 
-  DEVICE void copy_step(Stage& stage, const GemmParams& p, int step) const {
-    const int first_byte = step * SLABS * SLAB_BYTES, row_bytes = p.columns * sizeof(Token);
+  DEVICE void advance(int steps) {
+    UNROLL for (auto& chunk : chunks) chunk += u32(steps * STEP_BYTES);
+  }
+
+  // The step that is so many `ahead` of the chunks.
+  DEVICE void copy_step(Stage& stage, int ahead) const {
     uint4* to = &stage.token_chunk(first_row, lane);
-    const u32 stride = p.tokens.stride;
-    if (first_byte + SLABS * SLAB_BYTES <= row_bytes)
-      return for_each_row(p.tokens.data + first_byte + 16 * lane, stride, [&](int row, auto from) {
-        UNROLL for (int slab = 0; slab < SLABS; ++slab)
-          ptx::cp_async_16(to + 8 * (slab * ROWS + row), from + slab * SLAB_BYTES);
-      });
+    for_each_pass([&](int pass) {
+      UNROLL for (int slab = 0; slab < SLABS; ++slab)
+        ptx::cp_async_16(to + 8 * (slab * ROWS + 8 * pass),
+                         chunks[pass] + ahead * STEP_BYTES + slab * SLAB_BYTES);
+    });
+  }
+
+  // The chunks' own step, in which the rows may end.
+  DEVICE void copy_last_step(Stage& stage, int step, int row_bytes) const {
+    const int first_byte = step * STEP_BYTES + 16 * lane;
+    uint4* to = &stage.token_chunk(first_row, lane);
     NO_UNROLL for (int slab = 0; slab < SLABS; ++slab, to += 8 * ROWS) {
-      const int byte = first_byte + slab * SLAB_BYTES + 16 * lane;
-      const int bytes = max(min(row_bytes - byte, 16), 0);
-      for_each_row(p.tokens.data + (bytes ? byte : 0), stride, [&](int row, auto from) {
-        ptx::cp_async_16(to + 8 * row, from, bytes);
+      const int bytes = max(min(row_bytes - first_byte - slab * SLAB_BYTES, 16), 0);
+      const int offset = bytes ? slab * SLAB_BYTES : -first_byte;
+      for_each_pass([&](int pass) {
+        ptx::cp_async_16(to + 64 * pass, chunks[pass] + offset, bytes);
       });
     }
   }
 
-  DEVICE void copy_scales(float* to, const Scales& scales, int step) const {
-    const float* column = static_cast<const float*>(scales.data) + i64(step) * scales.group_stride;
-    for_each_row(column, scales.row_stride * sizeof(float), [&](int row, auto from) {
-      ptx::cp_async_4(to + first_row + row, from);
+  // The scales of so many steps from `step` on.
+  DEVICE void copy_scales(Shared& s, int slot, const Scales& scales, int step, int steps) const {
+    float* to = s.token_scales[(slot + lane) & (SCALE_SLOTS - 1)] + first_row;
+    const float* column = row_of<float>(scales, 0, 0) + i64(step + lane) * scales.group_stride;
+    for_each_pass([&](int pass) {
+      const u8* from = ptx::mad_wide(token_in(pass), scales.row_stride * sizeof(float), column);
+      ptx::cp_async_4(to + 8 * pass, from, lane < steps);
     });
   }
 };
@@ -67,30 +88,35 @@ DEVICE void load_token_boxes(Stage& stage, ptx::Barrier& full, const ptx::Tensor
 }
 
 DEVICE void load_tokens(Shared& s, const ptx::TensorMap& map, const GemmParams& p) {
+  constexpr int UNROLLED = TOKENS_BY_TMA ? 1 : SCALE_RUN;
   const bool leads = uniform(threadIdx.x % TOKEN_LOADERS < 32);
   if (!TOKEN_LANES_COPY && !leads) return;
   if (TOKENS_BY_TMA) ptx::prefetch_tensormap(map);
   ptx::griddep_wait();
   Cursor at;
   for (TileReader reader; reader.next(s);) {
-    const TokenLoader loader(p.tokens, *reader.tile);
+    TokenLoader loader(p.tokens, *reader.tile);
     const int first_step = uniform(reader.tile->first_step), steps = uniform(reader.tile->steps);
-    const int first_row = uniform(reader.tile->row);
-    NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
+    const auto load_step = [&](int i, bool last) {
       const int step = first_step + i;
       Stage& stage = s.ring[at.stage];
       ptx::mbarrier_wait(s.empty[at.stage], at.phase ^ 1);
       if (!TOKENS_BY_TMA) {
-        loader.copy_step(stage, p, step);
+        if (last) loader.copy_last_step(stage, step, p.columns * sizeof(Token));
+        else loader.copy_step(stage, i % UNROLLED);
       } else if (leads && ptx::elect()) {
-        load_token_boxes(stage, s.full[at.stage], map, first_row, loader.rows, step);
+        load_token_boxes(stage, s.full[at.stage], map, loader.tile_row, loader.rows, step);
       }
-      const bool has_scales = TOKEN_GROUPS ? i % SCALE_RUN == 0 : i == steps - 1;
-      if (TOKEN_SCALES && has_scales && i + loader.lane < steps) {
-        float* slot = s.token_scales[(at.slot + loader.lane) & (SCALE_SLOTS - 1)];
-        loader.copy_scales(slot, p.tokens.scales, step + loader.lane);
-      }
+      if (TOKEN_SCALES && (TOKEN_GROUPS ? i % SCALE_RUN == 0 : last))
+        loader.copy_scales(s, at.slot, p.tokens.scales, step, steps - i);
       if (TOKEN_LANES_COPY) ptx::cp_async_mbarrier_arrive(s.full[at.stage]);
+      at.advance();
+    };
+    NO_UNROLL for (int i = 0; i < steps - 1; i += UNROLLED) {
+      const int count = min(steps - 1 - i, UNROLLED);
+      UNROLL for (int j = 0; j < UNROLLED && j < count; ++j) load_step(i + j, false);
+      if (!TOKENS_BY_TMA) loader.advance(count);
     }
+    load_step(steps - 1, true);
   }
 }

@@ -8,8 +8,8 @@
 constexpr int QUEUE = 16;
 static_assert(QUEUE >= STAGES + 2);
 
-// The scales of tokens and of blocks load eight steps at a time, into rings of their own. So a
-// row's fill a sector, and the loaders seldom delay the consumers, whose issue slots they share.
+// The scales of tokens and of blocks load eight steps at a time, into rings of their own. That
+// takes fewer of the issue slots that the consumers need, and a token's eight fill a sector.
 constexpr int SCALE_RUN = 8, SCALE_SLOTS = 16;
 static_assert(SCALE_SLOTS >= SCALE_RUN + STAGES);
 

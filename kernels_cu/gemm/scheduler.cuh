@@ -10,10 +10,20 @@
 // A split costs a round trip of the tile's sums through L2, which takes longer for more rows.
 constexpr int LEAST_SPLIT_STEPS = ROWS <= 32 ? 9 : 12, LEAST_HALVED_STEPS = 12;
 
-// Cuts `piece` out of a band, in units of 16 rows. Neighbours run in lockstep, so they get equal
-// shares. Where full tiles have a faster loop, only the last two share; otherwise all do.
-DEVICE void cut_piece(Tile& tile, const Band& band, int piece, int pieces) {
-  const int full = TOKENS_AS_M ? (pieces - 1) / CLUSTER * CLUSTER : 0;
+// How many of a band's pieces share weights with a neighbour, and so run in lockstep with it.
+// In FP8, a tile of over SHORT_ROWS takes as long as a full one. So the last pair is parted, if its
+// rows fit a full tile and a short one. An only pair is not, since its weights may be `streamed`.
+DEVICE int paired_pieces(const Band& band, int pieces) {
+  constexpr int SHORT_ROWS = 80;
+  const bool parted = PROMOTED && TOKENS_AS_M && CLUSTER == 2 && pieces > 2 && pieces % 2 == 0 &&
+                      band.rows <= (pieces - 1) * ROWS + SHORT_ROWS;
+  return (pieces / CLUSTER - parted) * CLUSTER;
+}
+
+// Cuts `piece` out of a band, in units of 16 rows. Those in lockstep get equal shares. Where full
+// tiles have a faster loop, only a last pair shares; otherwise all do.
+DEVICE void cut_piece(Tile& tile, const Band& band, int piece, int pieces, int paired) {
+  const int full = TOKENS_AS_M ? pieces - (paired == pieces ? CLUSTER : 1) : 0;
   if (piece < full) {
     tile.row = band.row + piece * ROWS;
     tile.rows = ROWS;
@@ -60,11 +70,11 @@ struct Scheduler {
     const int pieces = ceil_div(band.rows, ROWS), local = job - band.first_piece * jobs_per_piece;
 
     // Each run of `pieces` jobs covers CLUSTER weight tiles. The blocks of a cluster take adjacent
-    // pieces and share the weights; an odd piece is taken by both, each with weights of its own.
-    const int turn = local % pieces, teams = pieces / CLUSTER;
-    const bool in_team = turn < teams * CLUSTER;
-    const int weight_tile = local / pieces * CLUSTER + (in_team ? turn / teams : rank);
-    cut_piece(tile, band, in_team ? turn % teams * CLUSTER + rank : pieces - 1, pieces);
+    // pieces and share the weights; a lone piece is taken by both, each with weights of its own.
+    const int turn = local % pieces, paired = paired_pieces(band, pieces), pairs = paired / CLUSTER;
+    const bool in_pair = turn < paired;
+    const int weight_tile = local / pieces * CLUSTER + (in_pair ? turn / pairs : rank);
+    cut_piece(tile, band, in_pair ? turn % pairs * CLUSTER + rank : turn, pieces, paired);
     tile.expert = band.expert;
     tile.feature = weight_tile * TILE_FEATURES;
     tile.halved = halving && tile.splits > 1 && tile.rows <= HALVED_ROWS;
@@ -72,7 +82,7 @@ struct Scheduler {
       if (tile.split > 0) tile.feature = features;  // past the end, so it is never sent
       tile.splits = 1;
     }
-    tile.multicast = CLUSTER > 1 && in_team;
+    tile.multicast = CLUSTER > 1 && in_pair;
     // Weights that are read once should not push a layer's tokens out of L2. But what L2 fetches
     // ahead may then go before its use, which costs more with narrow loads or in a lone product.
     tile.streamed = pieces <= CLUSTER && (TILED || !DECODED && !schedule.experts);

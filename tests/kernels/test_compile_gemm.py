@@ -176,6 +176,13 @@ def test_no_addition_of_a_full_fp8_tile_reads_one_register_bank_thrice(epilogue,
     assert [len({int(register) % 2 for register in three}) for three in sources] == [2] * 128
 
 
+def test_16_bit_results_are_stored_16_bytes_at_a_time(tmp_path):
+    sass = compile_offline(gemm_kernel(OPERANDS["bf16"], SECOND, tiles.NARROW, HOPPER)).sass(
+        tmp_path
+    )
+    assert set(re.findall(r"STG\.E(\.128|\.64|\.U16)?", sass)) == {".128", ".U16"}  # or at an edge
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_activation_with_no_gate(kind, tmp_path):
     assert_gemm_clean(OPERANDS["bf16"], Epilogue(BF16, kind), tiles.NARROW, 90, tmp_path)

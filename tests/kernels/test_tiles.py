@@ -37,6 +37,8 @@ TILES = {
 SHAPES = {
     "every width": ([*range(1, 170, 8), *range(8, 170, 8)], 264, 224),
     "pairs and odd pieces": ([161, 255, 257, 321, 384, 385, 481, 0, 640], 768, 128),
+    "parted pairs": ([385, 464, 465, 720], 520, 1184),
+    "the last step starts a run of scales": ([40, 130], 264, 1152),
     "several bands": ([5200, 3], 520, 256),
     "split k": ([3, 100, 0, 128], 256, 6400),
     "split k in pairs": ([250, 19], 130, 6528),
