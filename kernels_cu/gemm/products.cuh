@@ -59,12 +59,13 @@ DEVICE void multiply_run(D (*d)[SIZE], const Run* weights, Stage& stage, int run
       UNROLL for (int half = 0; half < HALVES; ++half)
         ptx::wgmma<Multiplied, Token, N>(d[half], weights[half][k], tokens + 2 * k, add || k);
   } else {
+    constexpr bool TIGHT = __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200;
     // The scales of token groups leave no registers to keep these addresses from step to step.
     u32 lane = lane_id();
     if (TOKEN_GROUPS) ptx::pin(lane);
     const uint4* first = &stage.token_chunk(lane % 8, 4 * run + lane / 8);
     UNROLL for (int row = 0; row < N; row += 8) {
-      if (__CUDA_ARCH__ >= 1200 && N > 64 && row == 48) __syncwarp();  // or NVRTC 12.9 spills
+      if (TIGHT && N > 64 && row == 48) __syncwarp();  // or NVRTC 12.9 or 13.5 spills
       Fragment tokens;
       ptx::ldmatrix(tokens, first + row * (SLAB_BYTES / 16));
       UNROLL for (int half = 0; half < HALVES; ++half) {
