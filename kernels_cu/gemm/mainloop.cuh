@@ -43,7 +43,8 @@ template <int N> DEVICE void scale_half(float* sums, const float (&by_row)[2]) {
 
 // The sums of 8-bit tokens are in units of what their reader leaves of each row's scale.
 template <int N, class Reader>
-DEVICE void follow_scales(float* sums, Reader& reader, Shared& s, const Cursor& at, int half) {
+DEVICE void follow_scales(float* sums, Reader& reader, const Shared& s, const Cursor& at,
+                          int half) {
   if constexpr (TOKEN_BITS == 8) {
     const float upper = reader.remaining[0], lower = reader.remaining[1];
     reader.start(s, at, half);

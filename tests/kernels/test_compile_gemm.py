@@ -177,9 +177,8 @@ def test_no_addition_of_a_full_fp8_tile_reads_one_register_bank_thrice(epilogue,
 
 
 def test_16_bit_results_are_stored_16_bytes_at_a_time(tmp_path):
-    sass = compile_offline(gemm_kernel(OPERANDS["bf16"], SECOND, tiles.NARROW, HOPPER)).sass(
-        tmp_path
-    )
+    kernel = gemm_kernel(OPERANDS["bf16"], SECOND, tiles.NARROW, HOPPER)
+    sass = compile_offline(kernel).sass(tmp_path)
     assert set(re.findall(r"STG\.E(\.128|\.64|\.U16)?", sass)) == {".128", ".U16"}  # or at an edge
 
 
