@@ -22,7 +22,7 @@ from benchmarks.problems import (
     per_weight,
     randn,
 )
-from cumoe.values import view
+from cumoe.base.values import view
 
 
 def _preset(name: str | None) -> cumoe.Format | None:

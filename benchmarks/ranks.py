@@ -13,11 +13,11 @@ from functools import partial
 import numpy as np
 
 import cumoe
-from cumoe.formats import BF16, FP32
-from cumoe.interop.dlpack import Array, namespace
-from cumoe.interop.scopes import scope
+from cumoe.base.dtypes import BF16, FP32
+from cumoe.base.values import arrays, move
+from cumoe.interop.core.dlpack import Array, namespace
+from cumoe.interop.core.scopes import scope
 from cumoe.parallel.messages import Batch, pack, plan_ranks
-from cumoe.values import arrays, move
 from cumoe.verbs.boundary import twins
 
 TOKENS, HIDDEN, EXPERTS, K = 4096, 7168, 256, 8

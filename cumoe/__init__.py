@@ -20,10 +20,9 @@ from .formats import (
 from .groups import Groups, Plan
 from .layer import MoE
 from .qarray import QArray
-from .reloading import reload
 from .router import Router
-from .tiles import limited_to
-from .tracing import trace
+from .runtime.architecture import limited_to
+from .serving import reload, trace, warm_up
 from .verbs import (
     activate,
     check_ids,
@@ -37,7 +36,6 @@ from .verbs import (
     route,
     workspace_size,
 )
-from .warming import warm_up
 
 __version__ = "0.1.0"
 

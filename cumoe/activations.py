@@ -4,12 +4,12 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 
-from . import checks
-from .interop.dlpack import Array
-from .values import Value, first_array
+from .base import checks
+from .base.values import Value, first_array
+from .interop.core.dlpack import Array
 
 KINDS = ("identity", "relu2", "geglu", "swiglu", "swiglu_step")
-"""In the order of `enum class Kind` in kernels_cu/activation.cuh."""
+"""In the order of `enum class Kind` in kernels_cu/common/activation.cuh."""
 
 _DEFAULTS = {"alpha": 1.0, "beta": 0.0, "limit": math.inf}
 _PARAMETERS = {"swiglu": ("alpha", "beta", "limit"), "swiglu_step": ("limit",)}

@@ -4,16 +4,18 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
-from . import checks, packing
+from . import packing
 from .activations import SWIGLU, Activation, check_activation
-from .display import Facts, Summarized
-from .formats import FP32, Format
-from .groups import MAX_EXPERTS
-from .interop import dlpack
-from .interop.dlpack import Array
-from .interop.scopes import scope
+from .base import checks
+from .base.display import Facts, Summarized
+from .base.dtypes import FP32
+from .base.limits import MAX_EXPERTS
+from .base.values import Value, check_unmoved, first_array, footprint, map_arrays, on_gpu, view
+from .formats import Format
+from .interop.core import dlpack
+from .interop.core.dlpack import Array
+from .interop.core.scopes import scope
 from .qarray import Operand, QArray, check_operand, packed
-from .values import Value, check_unmoved, first_array, footprint, map_arrays, on_gpu, view
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,31 +1,10 @@
 """Number formats, as values."""
 
 from dataclasses import dataclass
-from typing import Any
 
-import ml_dtypes
-import numpy as np
-
-from .display import Facts, Summarized
-
-DType = np.dtype[Any]
-
-BF16: DType = np.dtype(ml_dtypes.bfloat16)
-FP16: DType = np.dtype(np.float16)
-FP32: DType = np.dtype(np.float32)
-E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
-E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
-E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
-E2M1: DType = np.dtype(ml_dtypes.float4_e2m1fn)
-UINT4: DType = np.dtype(ml_dtypes.uint4)
-INT8: DType = np.dtype(np.int8)
-INT32: DType = np.dtype(np.int32)
-INT64: DType = np.dtype(np.int64)
-UINT8: DType = np.dtype(np.uint8)
-
-HALVES = (BF16, FP16)
-FLOATS = (BF16, FP16, FP32)
-INDICES = (INT32, INT64)
+from .base.display import Facts, Summarized
+from .base.dtypes import E2M1, E4M3, E5M2, E8M0, FP32, INT8, UINT4, UINT8, DType
+from .base.limits import ceil_div
 
 ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2, "int8": INT8, "int4": UINT4, "e2m1": E2M1}
 """The type of one code, unpacked."""
@@ -112,14 +91,6 @@ PRESETS = {
     "MXFP4": MXFP4,
     "NVFP4": NVFP4,
 }
-
-
-def ceil_div(n: int, step: int) -> int:
-    return -(-n // step)
-
-
-def round_up(n: int, step: int) -> int:
-    return ceil_div(n, step) * step
 
 
 def block_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, int]:

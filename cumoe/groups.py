@@ -3,17 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from . import checks
-from .display import Facts, Summarized
-from .formats import INT32
-from .interop.dlpack import Array
-from .values import Value, first_array, footprint
-
-MAX_EXPERTS = 4096
-"""The plan kernel keeps its counters for each expert in shared memory."""
-
-MAX_ROWS = 2**31 - 2**20
-"""Row numbers are 32-bit, with room for a tile past the last row."""
+from .base import checks
+from .base.display import Facts, Summarized
+from .base.dtypes import INT32
+from .base.limits import MAX_EXPERTS, MAX_ROWS
+from .base.values import Value, first_array, footprint
+from .interop.core.dlpack import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,17 +3,17 @@
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
-from . import checks
-from .display import Facts, Summarized
+from .base import checks
+from .base.display import Facts, Summarized
+from .base.dtypes import FP32, INT32
+from .base.limits import check_weights
+from .base.values import Value, first_array, footprint, view
 from .experts import Experts
-from .formats import FP32, INT32
-from .interop import dlpack
-from .interop.dlpack import Array
+from .interop.core import dlpack
+from .interop.core.dlpack import Array
 from .router import Router, as_tokens, choose
-from .values import Value, first_array, footprint, view
 from .verbs.boundary import twins
-from .verbs.layer import check_invariance
-from .verbs.limits import check_weights
+from .verbs.moe import check_invariance
 from .verbs.outputs import result_type
 from .verbs.permutation import check_placement
 from .verbs.replay import replayed_verb

@@ -12,13 +12,14 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from . import checks
+from .base import checks
+from .base.dtypes import FP32
+from .base.values import first_array, view
 from .experts import Experts, matrices
-from .formats import FP32, PRESETS, Format
+from .formats import PRESETS, Format
 from .groups import Plan
-from .interop.scopes import scope
+from .interop.core.scopes import scope
 from .qarray import QArray
-from .values import first_array, view
 from .verbs import dequantize, quantize
 
 __all__ = ["errors", "layout", "load", "times"]

@@ -2,33 +2,22 @@
 
 import sys
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self, TypeAlias, cast
+from typing import Any, SupportsIndex, TypeAlias, cast
 from weakref import WeakSet
 
 import numpy as np
 
-from . import checks, packing, tiling
-from .display import Facts, Summarized
-from .formats import (
-    ELEMENTS,
-    FLOATS,
-    FP32,
-    INDICES,
-    INT8,
-    INT32,
-    SCALES,
-    UINT8,
-    ZEROS,
-    DType,
-    Format,
-    block_shape,
-    scale_shape,
-)
-from .interop import dlpack
-from .interop.dlpack import Array
-from .interop.scopes import scope
-from .scaling import with_gemm_scales
-from .values import Value, common_array, footprint, map_arrays, on_gpu, view
+from . import packing
+from .base import checks
+from .base.display import Facts, Summarized
+from .base.dtypes import FLOATS, FP32, INDICES, INT8, INT32, UINT8, DType
+from .base.values import Value, common_array, footprint, map_arrays, on_gpu, view
+from .formats import ELEMENTS, SCALES, ZEROS, Format, block_shape, scale_shape
+from .interop.core import dlpack
+from .interop.core.dlpack import Array
+from .interop.core.scopes import scope
+from .packing import nibbles
+from .packing.scales import with_gemm_scales
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,8 +36,6 @@ class QArray(Value, Summarized):
         group_index: `[..., K]`, each column's scale group under act-order.
         order: `int32 [..., K]`, in place of `group_index`: stored column `j` is column `order[j]`,
             and the blocks are those of the stored columns.
-        tiled: N and K, once `packed()` has put 4-bit codes in the order of the GPU's GEMM. Moving
-            to the CPU, pickling and slicing N or K undo that order.
 
     Codes or scales in their own narrow type are viewed as `uint8`. Slicing gives a view of `data`.
     A slice that cuts through blocks gets a finer block, with the same scales repeated.
@@ -62,7 +49,6 @@ class QArray(Value, Summarized):
     outer_scale: Array | None = None
     group_index: Array | None = None
     order: Array | None = None
-    tiled: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         checks.instance("QArray", "format", self.format, Format)
@@ -71,8 +57,6 @@ class QArray(Value, Summarized):
         self._as_bytes("data", ELEMENTS[self.format.element] if self.format.bits == 8 else UINT8)
         if self.data.ndim < 2:
             raise ValueError(f"QArray: data is {list(self.data.shape)}, but must be [..., N, K]")
-        if self.tiled is not None:
-            self._check_tiled(self.tiled)
         if self.format.scale == "float32":
             checks.array("QArray", "scale", self.scale, FLOATS)
         else:
@@ -97,13 +81,6 @@ class QArray(Value, Summarized):
                 f"QArray: {name} is {list(shape)}, but data of {list(self.shape)} "
                 f"in {self.format} needs {list(wanted)}"
             )
-
-    def _check_tiled(self, sides: tuple[int, int]) -> None:
-        if self.format.bits != 4 or self.data.shape[-3:] != tiling.tiled_shape(sides):
-            raise ValueError(f"QArray: tiled is {sides}, but data is not what packed() made of it")
-        if dlpack.device_of(self.data) is None:
-            object.__setattr__(self, "data", _in_rows(self.data, sides))
-            object.__setattr__(self, "tiled", None)
 
     def _check_zero(self) -> None:
         if self.format.element not in ZEROS:
@@ -140,8 +117,6 @@ class QArray(Value, Summarized):
     @property
     def shape(self) -> tuple[int, ...]:
         """`[..., N, K]`, in values, however the codes are packed."""
-        if self.tiled is not None:
-            return (*self.data.shape[:-3], *self.tiled)
         *leading, width = self.data.shape
         return (*leading, width * 8 // self.format.bits)
 
@@ -156,20 +131,23 @@ class QArray(Value, Summarized):
     def _facts(self) -> Facts:
         return {"shape": list(self.shape), "format": self.format, **footprint(self, (self,))}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return dict(untiled(self)._fields)
+    @property
+    def tiled(self) -> tuple[int, int] | None:
+        """N and K if the codes are in the tiles of a `Packed`, or None if they are in rows."""
+        return None
 
-    def __getitem__(self, index: Any) -> Self:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state.pop("tiled", None)  # format 1 has this field, which is always None
+        super().__setstate__(state)
+
+    def __getitem__(self, index: Any) -> "QArray":
         *leading, rows, columns = _full_index(index, self.ndim)
         whole = range(self.shape[-1])[columns] == range(self.shape[-1])
         if not whole and self.order is not None:
             raise ValueError("QArray: packed() has sorted these columns; slice K before packing")
-        if self.tiled and not (whole and range(self.shape[-2])[rows] == range(self.shape[-2])):
-            return cast(Self, untiled(self)[index])
         block_rows, scale_rows = _slice_blocks(rows, self.shape[-2], self.format.block[0])
         block_columns, scale_columns = _slice_blocks(columns, self.shape[-1], self.format.block[1])
-        sides = () if self.tiled else (rows, _byte_slice(columns, self.shape[-1], self.format.bits))
-        data = self.data[(*leading, *sides)]
+        data = self._data_at(leading, rows, columns)
         group_index, order = map_arrays(
             lambda x: x[(*leading, ...)], (self.group_index, self.order)
         )
@@ -187,23 +165,26 @@ class QArray(Value, Summarized):
                     lambda x: owner.export(packing.take_columns(view(x), groups)), (scale, zero)
                 )
             block_columns, group_index = 1, None
-        return type(self)(
-            data,
-            scale,
-            replace(self.format, block=(block_rows, block_columns)),
+        return replace(
+            self,
+            data=data,
+            scale=scale,
+            format=replace(self.format, block=(block_rows, block_columns)),
             zero=zero,
             outer_scale=map_arrays(lambda x: _slice_broadcast(x, leading, rows), self.outer_scale),
             group_index=group_index,
             order=order,
-            tiled=self.tiled,
         )
 
-    def packed(self) -> Self:
+    def _data_at(self, leading: list[Any], rows: slice, columns: slice) -> Array:
+        return self.data[(*leading, rows, _byte_slice(columns, self.shape[-1], self.format.bits))]
+
+    def packed(self) -> "QArray":
         """This array laid out as the GPU's GEMM reads it: `self`, if it is so already.
 
-        Rows are aligned to 16 bytes, 4-bit codes are `tiled`, and act-order columns are sorted by
-        group, which turns `group_index` into `order`. Scales may be transposed in memory, or
-        repeated for a finer block. The values stay the same. On the CPU this does nothing.
+        Rows are aligned to 16 bytes, 4-bit codes become a `Packed`, and act-order columns are
+        sorted by group, which turns `group_index` into `order`. Scales may be transposed in memory,
+        or repeated for a finer block. The values stay the same. On the CPU this does nothing.
 
         `matmul` does this on every call, so pack weights that it will use again.
         """
@@ -211,7 +192,63 @@ class QArray(Value, Summarized):
             return self
         with scope(self.data) as owner:
             copy = packed(view(self))
-            return self if copy is view(self) else cast(Self, map_arrays(owner.export, copy))
+            return self if copy is view(self) else cast(QArray, map_arrays(owner.export, copy))
+
+    def unpacked(self) -> "QArray":
+        """The same values, with the codes in rows: `self`, unless it is a `Packed`."""
+        return self
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Packed(QArray):
+    """4-bit weights whose codes are in the order of the GPU's GEMM, as `packed()` gives them.
+
+    `data` is `[..., ceil(N / 8), ceil(K / 32), 128]`: see cumoe/packing/nibbles.py. Moving to the
+    CPU, pickling, and slicing N or K give an ordinary `QArray` again.
+
+    Attributes:
+        sides: N and K, which the padded tiles do not tell.
+    """
+
+    _: KW_ONLY
+    sides: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        tiles = tuple(getattr(self.data, "shape", ()))[-3:]
+        if self.format.bits != 4 or tiles != nibbles.tiled_shape(self.sides):
+            raise ValueError(f"Packed: data is not what packed() makes of {list(self.sides)} codes")
+        super().__post_init__()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`[..., N, K]`, in values."""
+        return (*self.data.shape[:-3], *self.sides)
+
+    @property
+    def tiled(self) -> tuple[int, int]:
+        """N and K."""
+        return self.sides
+
+    def unpacked(self) -> QArray:
+        """The same values, with a copy of the codes in rows."""
+        with scope(self.data) as owner:
+            data = owner.export(nibbles.untile(view(self.data), *self.sides))
+        parts = {name: part for name, part in self._fields.items() if name != "sides"}
+        return QArray(**parts | {"data": data})
+
+    def _on_cpu(self) -> QArray:
+        return self.unpacked()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return object.__new__, (QArray,), self.unpacked().__getstate__()
+
+    def __getitem__(self, index: Any) -> QArray:
+        parts = zip(self.sides, _full_index(index, self.ndim)[-2:], strict=True)
+        whole = all(range(side)[part] == range(side) for side, part in parts)
+        return super().__getitem__(index) if whole else self.unpacked()[index]
+
+    def _data_at(self, leading: list[Any], rows: slice, columns: slice) -> Array:
+        return self.data[(*leading, ...)]
 
 
 Operand: TypeAlias = Array | QArray
@@ -247,23 +284,15 @@ def packed(x: Operand) -> Operand:
     order = None if q.order is None else packing.contiguous(q.order)
     if q.format.bits == 8:
         q = replace(q, data=packing.aligned(q.data), order=order)
+    elif isinstance(q, Packed):
+        q = replace(q, data=packing.contiguous(q.data), order=order)
     else:
-        data = packing.contiguous(q.data) if q.tiled else tiling.tile(q.data)
-        q = replace(q, data=data, order=order, tiled=q.tiled or (q.shape[-2], q.shape[-1]))
+        parts = q._fields | {"data": nibbles.tile(q.data), "order": order}
+        return Packed(**parts, sides=(q.shape[-2], q.shape[-1]))
     if any(part is not x._fields[name] for name, part in q._fields.items()):
         return q
     _known_packed.add(x)
     return x
-
-
-def untiled(q: QArray) -> QArray:
-    """The same values, with codes in rows."""
-    return q if q.tiled is None else replace(q, data=_in_rows(q.data, q.tiled), tiled=None)
-
-
-def _in_rows(tiled: Array, sides: tuple[int, int]) -> Array:
-    with scope(tiled) as owner:
-        return owner.export(tiling.untile(view(tiled), *sides))
 
 
 def sorted_by_group(q: QArray) -> QArray:

@@ -5,15 +5,16 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from . import checks, packing
-from .formats import FP32, HALVES, DType
-from .interop.dlpack import Array
-from .interop.scopes import scope
-from .values import Value, check_unmoved, first_array, on_gpu, view
+from . import packing
+from .base import checks
+from .base.dtypes import FP32, HALVES, DType
+from .base.limits import MAX_WIDTH, check_rows
+from .base.values import Value, check_unmoved, first_array, on_gpu, view
+from .interop.core.dlpack import Array
+from .interop.core.scopes import scope
 from .verbs.boundary import twins
-from .verbs.limits import MAX_WIDTH, check_rows
 from .verbs.replay import replayed_verb
-from .verbs.routing import check_rule
+from .verbs.route import check_rule
 
 
 @dataclass(frozen=True, eq=False)

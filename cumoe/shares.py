@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from . import checks
-from .formats import INDICES, ceil_div
-from .interop.dlpack import Array
-from .values import move
+from .base import checks
+from .base.dtypes import INDICES
+from .base.limits import ceil_div
+from .base.values import move
+from .interop.core.dlpack import Array
 
 _STEPS = (128, 64, 32, 16, 8, 4, 2)
 """What slices start at multiples of. 128 cuts no preset's blocks, and 2 no byte of 4-bit codes."""

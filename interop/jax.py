@@ -12,11 +12,11 @@ import jax.numpy as jnp
 
 import cumoe
 
-from .. import checks
+from ..base import checks
+from ..base.values import Value, view
 from ..qarray import Operand, QArray
-from ..values import Value, view
-from . import dlpack
-from .dlpack import Array
+from .core import dlpack
+from .core.dlpack import Array
 from .pytrees import Strided, unchecked
 from .xla import stage
 

@@ -5,13 +5,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 
-from .. import tiling
-from ..formats import UINT8
-from ..values import Value
-from . import dlpack
-from .dlpack import Array
+from ..base.values import Value
+from ..qarray import Packed
+from .core import dlpack
+from .core.dlpack import Array
 
 V = TypeVar("V")
 
@@ -77,19 +75,9 @@ def _unflatten(kind: type[V], static: Any, children: Any) -> V:
     """JAX may put anything in place of an array, so the value remembers which fields those were."""
     names, constants = static
     parts = dict(constants) | dict(zip(names, children, strict=True))
-    return unchecked(kind, parts | _in_rows(parts) | {_CHILDREN: names})
-
-
-def _in_rows(parts: dict[str, Any]) -> dict[str, Any]:
-    """What changes when tiled codes reach NumPy, as by `jax.device_get`: it reads only rows."""
-    data, sides = parts.get("data"), parts.get("tiled")
-    if sides is None or not isinstance(data, np.ndarray):
-        return {}
-    if (data.dtype, data.shape[-3:]) != (UINT8, tiling.tiled_shape(sides)):  # it holds no codes
-        return {}
-    return {"data": tiling.untile(data, *sides), "tiled": None}
+    return unchecked(kind, parts | {_CHILDREN: names})
 
 
 jax.tree_util.register_dataclass(Strided, data_fields=["memory"], meta_fields=["shape", "strides"])
-for _kind in Value.__subclasses__():
+for _kind in (*Value.__subclasses__(), Packed):
     jax.tree_util.register_pytree_with_keys(_kind, _flatten, partial(_unflatten, _kind))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
-from .dlpack import Array, is_array
+from .core.dlpack import Array, is_array
 
 SEPARATOR = "__"
 """Joins the fields on the way to an array: torch allows no dot in a buffer's name."""

@@ -14,9 +14,10 @@ from torch import Tensor
 
 import cumoe
 
-from .. import checks
-from . import dlpack, torch_op
-from .dlpack import Array
+from ..base import checks
+from . import torch_op
+from .core import dlpack
+from .core.dlpack import Array
 from .skeletons import SEPARATOR, split
 
 __all__ = ["Experts", "MoE"]

@@ -18,7 +18,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 import cumoe
 
-from .. import checks
+from ..base import checks
 from . import torch_op
 from .skeletons import split
 from .torch import Experts

@@ -20,7 +20,7 @@ from cumoe import (
     NVFP4,
     Format,
 )
-from cumoe.formats import BF16, FP16, FP32, INT8, INT32, UINT8, DType
+from cumoe.base.dtypes import BF16, FP16, FP32, INT8, INT32, UINT8, DType
 
 PRESETS = [FP8_TENSOR, FP8_ROW, FP8_GROUP, FP8_BLOCK]
 STORAGES = [BF16, FP16, FP8_BLOCK]

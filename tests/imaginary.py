@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import cupy
 
 import cumoe
-from cumoe.formats import round_up
+from cumoe.base.limits import round_up
+from cumoe.base.values import map_arrays
 from cumoe.runtime import device, launch, recording, tensor_map
-from cumoe.values import map_arrays
 
 matmul = importlib.import_module("cumoe.gpu.matmul")  # the package has a function of that name
 

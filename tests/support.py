@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from cumoe.formats import BF16, FP16, FP32
-from cumoe.values import move
+from cumoe.base.dtypes import BF16, FP16, FP32
+from cumoe.base.values import move
 
 ROOT = Path(__file__).parents[1]
 VECTORS = ROOT / "tests/vectors"

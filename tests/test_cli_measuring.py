@@ -11,9 +11,10 @@ import pytest
 from support import ROOT, VECTORS, put, relative_error
 
 import cumoe
+from cumoe.base.dtypes import BF16, FP32
 from cumoe.cli import floor, main
 from cumoe.cli.models import MODELS
-from cumoe.formats import BF16, FP32, PRESETS
+from cumoe.formats import PRESETS
 
 FP8_FOLDER = VECTORS / "checkpoints/deepseek_v3_fp8_block"
 BF16_FOLDER = VECTORS / "checkpoints/qwen3_moe_bf16"

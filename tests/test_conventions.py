@@ -7,7 +7,8 @@ import pytest
 
 import cumoe
 from cumoe import INT4, INT8_ROW, MXFP4, Format
-from cumoe.formats import ELEMENTS, FP32, PRESETS, UINT8
+from cumoe.base.dtypes import FP32, UINT8
+from cumoe.formats import ELEMENTS, PRESETS
 
 FORMATS = [*PRESETS.values(), cases.E5M2_TENSOR, cases.UE8M0_GROUP, cases.UE8M0_BLOCK]
 every_format = pytest.mark.parametrize("format", FORMATS, ids=str)

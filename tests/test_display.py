@@ -8,8 +8,9 @@ import pytest
 from support import put
 
 import cumoe
-from cumoe.display import Summarized, in_bytes
-from cumoe.formats import BF16, PRESETS
+from cumoe.base.display import Summarized, in_bytes
+from cumoe.base.dtypes import BF16
+from cumoe.formats import PRESETS
 
 
 def table(value):

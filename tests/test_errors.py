@@ -10,7 +10,7 @@ from support import get, put
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, INT4, NVFP4, SWIGLU
-from cumoe.formats import BF16, FP32, INT32, UINT8
+from cumoe.base.dtypes import BF16, FP32, INT32, UINT8
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from support import assert_same_bits, bits, get, put
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP
-from cumoe.formats import BF16, E4M3, FP16, FP32
-from cumoe.interop import dlpack
-from cumoe.values import arrays, map_arrays
+from cumoe.base.dtypes import BF16, E4M3, FP16, FP32
+from cumoe.base.values import arrays, map_arrays
+from cumoe.interop.core import dlpack
 
 bf16_and_fp8 = pytest.mark.parametrize("storage", [BF16, FP8_BLOCK], ids=str)
 every_dtype = pytest.mark.parametrize("dtype", [BF16, E4M3, FP16, FP32], ids=str)

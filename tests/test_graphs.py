@@ -7,8 +7,8 @@ from support import assert_same_bits, capture, get, put
 
 import cumoe
 from cumoe import FP8_BLOCK
-from cumoe.formats import BF16, FP32
-from cumoe.values import arrays
+from cumoe.base.dtypes import BF16, FP32
+from cumoe.base.values import arrays
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"])]
 bf16_and_fp8 = pytest.mark.parametrize("storage", [BF16, FP8_BLOCK], ids=str)

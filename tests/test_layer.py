@@ -11,8 +11,8 @@ from support import assert_same_bits, dirty, get, put, strided, wide
 
 import cumoe
 from cumoe import FP8_BLOCK
-from cumoe.formats import BF16, FP16, FP32, INT32
-from cumoe.values import arrays
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32
+from cumoe.base.values import arrays
 
 HIDDEN = 256
 bf16_and_fp8 = pytest.mark.parametrize("storage", [BF16, FP8_BLOCK], ids=str)

@@ -8,7 +8,7 @@ from support import assert_same_bits, get, put, vector
 
 import cumoe
 from cumoe import layouts
-from cumoe.formats import BF16, E4M3, FP16, FP32, INT8, INT32, UINT8
+from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, INT8, INT32, UINT8
 
 N, K = 64, 192
 

@@ -12,7 +12,8 @@ from support import put
 
 import cumoe
 from cumoe import plot
-from cumoe.formats import BF16, PRESETS
+from cumoe.base.dtypes import BF16
+from cumoe.formats import PRESETS
 
 IDS = np.array([[0, 2], [2, 3], [2, 0], [2, 9]], np.int32)
 

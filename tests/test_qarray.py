@@ -10,7 +10,7 @@ from cases import FORMAT_ROWS
 from support import get, put
 
 import cumoe
-from cumoe.formats import E4M3, E5M2, E8M0, FP32, INT8, UINT8
+from cumoe.base.dtypes import E4M3, E5M2, E8M0, FP32, INT8, UINT8
 from cumoe.qarray import sorted_by_group
 
 INDICES = [

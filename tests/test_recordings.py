@@ -16,7 +16,7 @@ import cupy
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4
-from cumoe.formats import BF16, FP16, FP32, INT32, INT64, UINT8
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32, INT64, UINT8
 from cumoe.runtime import launch, recorder
 from cumoe.verbs.replay import replayed_verb
 

@@ -11,8 +11,8 @@ from support import assert_same_bits, dirty, get, put, strided, transposed
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP
-from cumoe.formats import BF16, UINT8
-from cumoe.values import arrays
+from cumoe.base.dtypes import BF16, UINT8
+from cumoe.base.values import arrays
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"])]
 bf16_and_fp8 = pytest.mark.parametrize("storage", [BF16, FP8_BLOCK], ids=str)

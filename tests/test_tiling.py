@@ -6,14 +6,13 @@ import pytest
 from support import assert_same_bits, get, put
 
 import cumoe
-from cumoe import tiling
-from cumoe.formats import UINT8
-from cumoe.packing import pack_codes, unpack_codes
+from cumoe.base.dtypes import UINT8
+from cumoe.packing import nibbles, pack_codes, unpack_codes
 
 
 def test_where_each_code_lies(device, rng):
     codes = rng.integers(0, 16, (16, 64), UINT8)
-    tiled = unpack_codes(get(tiling.tile(put(pack_codes(codes, 4), device))), 4)
+    tiled = unpack_codes(get(nibbles.tile(put(pack_codes(codes, 4), device))), 4)
     for row, column in np.ndindex(codes.shape):
         pair = column % 32 // 2
         nibble = 32 * (row % 8) + 8 * (pair % 4) + 4 * (column % 2) + (0, 2, 1, 3)[pair // 4]
@@ -24,11 +23,11 @@ def test_where_each_code_lies(device, rng):
     "shape", [(1, 2), (75, 208), (5, 9, 34), (2, 3, 8, 32), (0, 8, 32), (8, 0)]
 )
 def test_there_and_back(shape, device, rng, monkeypatch):
-    monkeypatch.setattr(tiling, "_BATCH_BYTES", 1024)
+    monkeypatch.setattr(nibbles, "_BATCH_BYTES", 1024)
     data = rng.integers(0, 256, (*shape[:-1], shape[-1] // 2), UINT8)
-    tiled = tiling.tile(put(data, device))
-    assert tiled.shape == tiling.tiled_shape(shape)
-    assert_same_bits(tiling.untile(tiled, *shape[-2:]), data)
+    tiled = nibbles.tile(put(data, device))
+    assert tiled.shape == nibbles.tiled_shape(shape)
+    assert_same_bits(nibbles.untile(tiled, *shape[-2:]), data)
 
 
 def test_a_packed_module_runs_on_the_cpu_and_takes_up_a_state(torch, device, rng):

@@ -10,15 +10,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..base.dtypes import FP32
+from ..base.values import check_device, first_array, move
 from ..experts import Experts
-from ..formats import FP32, Format, has_outer_scale
-from ..interop.dlpack import Array
-from ..interop.scopes import scope
+from ..formats import Format, has_outer_scale
+from ..interop.core.dlpack import Array
+from ..interop.core.scopes import scope
 from ..layer import MoE
 from ..qarray import Operand, QArray, packed
 from ..router import Router
 from ..shares import WHOLE, Share, columns_of, ids_of, placement_of
-from ..values import check_device, first_array, move
 from ..verbs import dequantize, quantize
 from .families import ROUTER, STACKS, Architecture
 from .linear import Linear, StackedLinear, rounded_out

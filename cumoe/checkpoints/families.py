@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..activations import SWIGLU, Activation
-from ..groups import MAX_EXPERTS
+from ..base.limits import MAX_EXPERTS
 from ..verbs.boundary import import_gpu
-from ..verbs.routing import check_rule
+from ..verbs.route import check_rule
 from .config import Config
 
 MAX_LAYERS = 4096  # Far beyond any model, and few enough to list.

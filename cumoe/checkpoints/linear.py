@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..formats import BF16, FP32, round_up
+from ..base.dtypes import BF16, FP32
+from ..base.limits import round_up
 from .tensors import ALL_FLOATS, DTYPES, FLOATS, Tensors, Window
 
 Shape = tuple[int, ...]

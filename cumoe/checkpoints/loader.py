@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from .. import checks
+from ..base import checks
+from ..base.values import check_device
 from ..formats import Format
 from ..layer import MoE
 from ..shares import WHOLE, Share
-from ..values import check_device
 from .block import Block
 from .config import Config
 from .families import Architecture

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ..base.values import map_arrays
 from ..formats import block_shape
-from ..interop.dlpack import Array
+from ..interop.core.dlpack import Array
 from ..qarray import Operand, QArray, sorted_by_group
 from ..shares import Share, columns_of
-from ..values import map_arrays
 from .stacking import stack_experts
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats import FP32, INT8, INT32, UINT8, ZEROS, block_shape
+from ..base.dtypes import FP32, INT8, INT32, UINT8
+from ..formats import ZEROS, block_shape
 from ..qarray import QArray
 
 

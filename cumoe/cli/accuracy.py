@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..base.dtypes import FP32
 from ..experts import Experts
-from ..formats import FP32, NVFP4, Format
-from ..interop.dlpack import Array
+from ..formats import NVFP4, Format
+from ..interop.core.dlpack import Array
 from ..layer import MoE
 from .report import say
 

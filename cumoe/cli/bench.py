@@ -3,7 +3,7 @@
 import os
 from functools import partial
 
-from .. import checks
+from ..base import checks
 from ..formats import Format
 from ..qarray import storage
 from ..verbs import matmul

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..display import in_bytes
+from ..base import checks
+from ..base.display import in_bytes
+from ..base.dtypes import BF16, FP32
+from ..base.values import bits_per_weight, move, nbytes
 from ..experts import matrices
-from ..formats import BF16, FP32, Format
-from ..interop.dlpack import Array
+from ..formats import Format
+from ..interop.core.dlpack import Array
 from ..layer import MoE
 from ..qarray import storage
 from ..router import as_tokens
-from ..values import bits_per_weight, move, nbytes
 from . import accuracy, machine
 from .models import random_tokens, token_type
 from .report import progress, say, say_json, say_table

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..base.dtypes import BF16, FP32
+from ..base.values import check_device, first_array, move, nbytes, on_gpu
 from ..experts import Experts, matrices
-from ..formats import BF16, FP32, Format
-from ..interop import dlpack
-from ..interop.dlpack import Array
-from ..interop.scopes import scope
+from ..formats import Format
+from ..interop.core import dlpack
+from ..interop.core.dlpack import Array
+from ..interop.core.scopes import scope
 from ..layer import MoE
 from ..qarray import Operand
-from ..values import check_device, first_array, move, nbytes, on_gpu
 from ..verbs import matmul, quantize
 from .timing import measure
 

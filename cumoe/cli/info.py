@@ -3,7 +3,7 @@
 import platform
 
 from .. import __version__
-from ..tiles import ARCHITECTURES
+from ..runtime.architecture import ARCHITECTURES
 from . import machine
 from .report import say
 

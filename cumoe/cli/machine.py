@@ -3,8 +3,8 @@
 import ctypes
 from importlib import metadata
 
-from ..interop import dlpack
-from ..values import check_device
+from ..base.values import check_device
+from ..interop.core import dlpack
 
 CUPY = ("cupy-cuda12x", "cupy-cuda13x", "cupy")
 

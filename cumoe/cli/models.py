@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.dtypes import BF16, FP16, FP32
+from ..base.values import move
 from ..experts import Experts
-from ..formats import BF16, FP8_BLOCK, FP8_GROUP, FP16, FP32, MXFP4, Format
-from ..interop.dlpack import Array
+from ..formats import FP8_BLOCK, FP8_GROUP, MXFP4, Format
+from ..interop.core.dlpack import Array
 from ..layer import MoE
 from ..qarray import Operand
 from ..router import Router
-from ..values import move
 from ..verbs import quantize
 
 _CYCLE = 1_000_003

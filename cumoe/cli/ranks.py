@@ -7,15 +7,15 @@ from functools import partial
 
 import numpy as np
 
-from .. import checks
+from ..base import checks
+from ..base.values import check_device, move
 from ..formats import Format
-from ..interop.dlpack import import_cupy
+from ..interop.core.dlpack import import_cupy
 from ..layer import MoE
 from ..parallel import Engine, ParallelMoE, Share, connect
 from ..parallel.engines import shares_a_gpu
 from ..qarray import storage
 from ..shares import part
-from ..values import check_device, move
 from . import accuracy, machine
 from .models import random_tokens
 from .report import say

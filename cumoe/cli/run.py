@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from .. import checks
+from ..base import checks
+from ..base.values import move
 from ..formats import Format
-from ..interop.dlpack import Array
+from ..interop.core.dlpack import Array
 from ..layer import MoE
 from ..qarray import storage
-from ..values import move
 from . import accuracy, machine
 from .models import random_tokens
 from .report import say

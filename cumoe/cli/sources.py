@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
 
+from ..base.values import check_device
 from ..checkpoints import load, moe_layers
 from ..formats import Format
 from ..layer import MoE
 from ..parallel import Share, cut
-from ..values import check_device
 from .models import MODELS, Model, random_layer
 
 ActFormat = Format | Literal["checkpoint"] | None

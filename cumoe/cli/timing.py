@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from ..formats import FP32
-from ..interop import dlpack
-from ..interop.dlpack import Array
-from ..interop.scopes import scope
-from ..values import Value, first_array, on_gpu
+from ..base.dtypes import FP32
+from ..base.values import Value, first_array, on_gpu
+from ..interop.core import dlpack
+from ..interop.core.dlpack import Array
+from ..interop.core.scopes import scope
 
 REPLAYS = 20
 

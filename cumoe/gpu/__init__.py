@@ -3,16 +3,16 @@
 The arguments are already checked; what is raised here is what only the GPU cannot do.
 """
 
-from .activation import activate
+from .activate import activate
 from .caching import tolerate_unwritable_cache
-from .combination import combine
-from .dispatching import copy_rows, dispatch
-from .layer import moe, workspace_size
+from .combine import combine
+from .dispatch import copy_rows, dispatch
 from .matmul import matmul
-from .planning import plan
-from .quantization import dequantize, quantize
+from .moe import moe, workspace_size
+from .plan import plan
+from .quantize import dequantize, quantize
 from .ranks import destinations, sum_ranks
-from .routing import check_router, route
+from .route import check_router, route
 
 __all__ = [
     "activate",

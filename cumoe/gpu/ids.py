@@ -1,10 +1,10 @@
-"""The router's ids, as kernels_cu/ids.cuh reads them."""
+"""The router's ids, as kernels_cu/common/ids.cuh reads them."""
 
 from typing import Any, NamedTuple
 
 from .. import packing
-from ..formats import INT32, DType
-from ..interop.dlpack import Array
+from ..base.dtypes import INT32, DType
+from ..interop.core.dlpack import Array
 from ..runtime.launch import address
 from ..runtime.sources import struct
 from .strides import row_stride

@@ -7,21 +7,22 @@ from functools import partial
 import cupy
 from numpy.typing import DTypeLike
 
-from .. import packing, tiles
-from ..formats import BF16, FP32, UINT8, DType
+from .. import packing
+from ..base.dtypes import BF16, FP32, UINT8, DType
 from ..groups import Groups
-from ..interop.dlpack import Array
+from ..interop.core.dlpack import Array
 from ..qarray import Operand, QArray, packed, storage
 from ..runtime import device
 from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.launch import address, launch, resident_clusters
 from ..runtime.recorder import empty
 from ..runtime.sources import struct
-from . import segments
-from .gemm import Work, current_gpu, gemm
-from .operands import Weights, check_pair, is_plain, tokens_of
-from .quantization import dequantize
-from .reordering import reorder
+from .gemm import config as tiles
+from .gemm.launch import Work, current_gpu, gemm
+from .gemm.operands import Weights, check_pair, is_plain, tokens_of
+from .quantize import dequantize
+from .rowwise import segments
+from .rowwise.reorder import reorder
 from .scratch import Scratch
 
 
@@ -95,7 +96,7 @@ def as_rows(a: Operand, half: DType) -> Operand:
 
 
 def tile_list_kernel() -> CudaKernel:
-    return cuda_kernel("tile_list.cu", "tile_list")
+    return cuda_kernel("gemm/tile_list.cu", "tile_list")
 
 
 def _build_tile_list(work: Work, groups: Groups | None) -> None:

@@ -3,15 +3,16 @@
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from .. import tiles
+from ..base.dtypes import BF16, FP16, FP32, HALVES, INT32, DType
 from ..experts import Experts
-from ..formats import BF16, FP8_GROUP, FP16, FP32, HALVES, INT32, DType
+from ..formats import FP8_GROUP
 from ..groups import Groups
 from ..qarray import storage
-from ..tiles import Gpu
-from .gemm import Work
+from ..runtime.architecture import Gpu
+from .gemm import config as tiles
+from .gemm.launch import Work
+from .gemm.operands import Weights, check_pair, order_of, weight_types
 from .ids import FEW_SLOTS
-from .operands import Weights, check_pair, order_of, weight_types
 from .scratch import Matrix, Scratch
 
 

@@ -2,12 +2,13 @@
 
 import cupy
 
-from ..formats import INT32, ceil_div
-from ..interop.dlpack import Array
+from ..base.dtypes import INT32
+from ..base.limits import ceil_div
+from ..interop.core.dlpack import Array
 from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.launch import address, launch
 from ..runtime.sources import struct
-from .combination import combine_rows
+from .combine import combine_rows
 
 _WARPS = 8
 
@@ -24,7 +25,7 @@ def destinations(ids: Array, holds: Array, width: int) -> Array:
 
 
 def destinations_kernel() -> CudaKernel:
-    return cuda_kernel("destinations.cu", "destinations")
+    return cuda_kernel("permute/destinations.cu", "destinations")
 
 
 def sum_ranks(

@@ -19,7 +19,7 @@ from numpy import float32, int32, uint8, uint32
 from ..runtime import intrinsics as ptx
 
 if TYPE_CHECKING:
-    from .routing import Settings
+    from .route import Settings
 
 ALL_LANES = 0xFFFFFFFF
 NO_KEY = int32(-(2**31))

@@ -5,19 +5,10 @@ from typing import Any
 import cupy
 
 from .. import packing
-from ..formats import (
-    ELEMENTS,
-    FP32,
-    UINT8,
-    DType,
-    Format,
-    data_shape,
-    has_outer_scale,
-    round_up,
-    scale_dtype,
-    scale_shape,
-)
-from ..interop.dlpack import Array
+from ..base.dtypes import FP32, UINT8, DType
+from ..base.limits import round_up
+from ..formats import ELEMENTS, Format, data_shape, has_outer_scale, scale_dtype, scale_shape
+from ..interop.core.dlpack import Array
 from ..qarray import QArray
 from ..runtime.launch import address
 from ..runtime.sources import struct

@@ -3,7 +3,7 @@
 import math
 
 from .. import packing
-from ..interop.dlpack import Array
+from ..interop.core.dlpack import Array
 
 
 def unit_stride(x: Array) -> Array:

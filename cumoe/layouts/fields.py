@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from ..formats import INT32, UINT8, ceil_div
-from ..interop.dlpack import Array, namespace
+from ..base.dtypes import INT32, UINT8
+from ..base.limits import ceil_div
+from ..interop.core.dlpack import Array, namespace
 from ..packing import contiguous, unpack_codes
 
 WORDS = (INT32, np.dtype(np.uint32))

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..formats import FP32, UINT8, ceil_div
-from ..interop.dlpack import Array, namespace
+from ..base import checks
+from ..base.dtypes import FP32, UINT8
+from ..base.limits import ceil_div
+from ..interop.core.dlpack import Array, namespace
 from ..packing import contiguous, take_columns
 from ..qarray import QArray
 from ..verbs.boundary import verb

@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
-from .. import checks
-from ..formats import FLOATS, FP32, INDICES, INT8, INT32, UINT8, ZEROS, DType, Format, ceil_div
-from ..interop.dlpack import Array, namespace
+from ..base import checks
+from ..base.dtypes import FLOATS, FP32, INDICES, INT8, INT32, UINT8, DType
+from ..base.limits import ceil_div
+from ..formats import ZEROS, Format
+from ..interop.core.dlpack import Array, namespace
 from ..packing import contiguous, pack_codes
 from ..qarray import QArray
 from .fields import as_bytes, fields

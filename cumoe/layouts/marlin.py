@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from .. import checks
-from ..formats import BF16, E4M3, FLOATS, FP16, FP32, HALVES, NVFP4, UINT8, Format
-from ..interop.dlpack import Array, namespace
+from ..base import checks
+from ..base.dtypes import BF16, E4M3, FLOATS, FP16, FP32, HALVES, UINT8
+from ..formats import NVFP4, Format
+from ..interop.core.dlpack import Array, namespace
 from ..packing import pack_codes
 from ..qarray import QArray
 from ..verbs.boundary import verb

@@ -1,8 +1,10 @@
 """Integer weights as AWQ, compressed-tensors and W4AFP8 checkpoints hold them."""
 
-from .. import checks
-from ..formats import INT4, INT8, UINT8, ceil_div, scale_shape
-from ..interop.dlpack import Array
+from ..base import checks
+from ..base.dtypes import INT8, UINT8
+from ..base.limits import ceil_div
+from ..formats import INT4, scale_shape
+from ..interop.core.dlpack import Array
 from ..qarray import QArray
 from ..verbs.boundary import verb
 from .fields import WORDS, as_bytes, fields, interleaved_fields, transposed

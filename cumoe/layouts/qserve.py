@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..formats import FP16, FP32, INT8, INT32, UINT8
-from ..interop.dlpack import Array, namespace
+from ..base.dtypes import FP16, FP32, INT8, INT32, UINT8
+from ..interop.core.dlpack import Array, namespace
 from ..qarray import QArray
 from ..verbs.boundary import verb
 from .fields import as_bytes, fields, rearrange

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..formats import E4M3, E8M0, FLOATS, FP32, INT32, UINT8, ceil_div, round_up
-from ..interop.dlpack import Array
+from ..base import checks
+from ..base.dtypes import E4M3, E8M0, FLOATS, FP32, INT32, UINT8
+from ..base.limits import ceil_div, round_up
+from ..interop.core.dlpack import Array
 from ..packing import ALIGNMENT, contiguous
 from ..verbs.boundary import verb
 from .fields import WORDS, as_bytes, pad, rearrange, transposed

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.dtypes import FP32
+from ..base.values import move
 from ..experts import Experts
-from ..formats import FP32, Format
-from ..interop.dlpack import Array, is_array
+from ..formats import Format
+from ..interop.core.dlpack import Array, is_array
 from ..layer import MoE
 from ..qarray import Operand, storage
-from ..values import move
 from .engines import Engine
 
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from .. import checks
+from ..base import checks
+from ..base.values import device_name, first_array, map_arrays
 from ..checkpoints.slicing import slice_experts
 from ..experts import Experts
-from ..interop import dlpack
+from ..interop.core import dlpack
 from ..layer import MoE
 from ..shares import Share, ids_of, placement_of
-from ..values import device_name, first_array, map_arrays
 
 _WEIGHTS = ("gate", "up", "down")
 _BIASES = ("gate_bias", "up_bias", "down_bias")

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .. import checks
-from ..formats import UINT8
-from ..interop.dlpack import Array, import_cupy
-from ..values import device_name
+from ..base import checks
+from ..base.dtypes import UINT8
+from ..base.values import device_name
+from ..interop.core.dlpack import Array, import_cupy
 
 T = TypeVar("T")
 

@@ -5,15 +5,15 @@ from itertools import accumulate, pairwise
 
 from numpy.typing import DTypeLike
 
-from .. import checks
-from ..formats import BF16, FLOATS, HALVES, INT32
-from ..groups import MAX_ROWS
-from ..interop import dlpack
-from ..interop.dlpack import Array
+from ..base import checks
+from ..base.dtypes import BF16, FLOATS, HALVES, INT32
+from ..base.limits import MAX_ROWS
+from ..base.values import common_array, device_name, first_array, move, view
+from ..interop.core import dlpack
+from ..interop.core.dlpack import Array
 from ..layer import MoE
 from ..router import choose
 from ..shares import part
-from ..values import common_array, device_name, first_array, move, view
 from ..verbs.boundary import twins, verb
 from ..verbs.outputs import check_out
 from .agreement import agree

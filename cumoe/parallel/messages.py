@@ -9,11 +9,11 @@ from typing import NamedTuple
 from ..experts import Experts
 from ..formats import has_outer_scale, static_keyword
 from ..groups import Plan
-from ..interop import dlpack
-from ..interop.dlpack import Array
+from ..interop.core import dlpack
+from ..interop.core.dlpack import Array
 from ..qarray import Operand, QArray
-from ..verbs import quantize
 from ..verbs.boundary import twins
+from ..verbs.quantize import quantize
 
 
 class Batch(NamedTuple):

@@ -3,13 +3,13 @@
 Each takes NumPy arrays and the arguments of its twin in `cumoe`, and leaves checking them to it.
 """
 
-from .activation import activate
-from .gemm import matmul
-from .layer import moe
+from .activate import activate
+from .matmul import matmul
+from .moe import moe
 from .permutation import combine, copy_rows, dispatch, plan
-from .quantization import dequantize, quantize
+from .quantize import dequantize, quantize
 from .ranks import destinations, sum_ranks
-from .routing import route
+from .route import route
 
 __all__ = [
     "activate",

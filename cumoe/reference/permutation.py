@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..formats import FP32, INT32
+from ..base.dtypes import FP32, INT32
 from ..groups import Groups, Plan, row_bound
-from ..interop.dlpack import Array
+from ..interop.core.dlpack import Array
 from ..qarray import Operand, QArray
 from .rows import result
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..formats import FP32, INT32
-from ..interop.dlpack import Array
-from .layer import add_identity
+from ..base.dtypes import FP32, INT32
+from ..interop.core.dlpack import Array
+from .moe import add_identity
 from .rows import result
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..groups import Groups
-from ..interop.dlpack import Array
+from ..interop.core.dlpack import Array
 
 
 def ranges(groups: Groups) -> Iterator[tuple[int, slice]]:

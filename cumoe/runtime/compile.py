@@ -6,24 +6,8 @@ from typing import Any
 
 import cupy
 
-from .. import formats
-from ..formats import DType
+from ..base.dtypes import DType
 from . import sources
-
-_TYPES = {
-    formats.BF16: "bf16",
-    formats.FP16: "f16",
-    formats.FP32: "float",
-    formats.E4M3: "e4m3",
-    formats.E5M2: "e5m2",
-    formats.E8M0: "e8m0",
-    formats.E2M1: "e2m1",
-    formats.UINT4: "u4",
-    formats.UINT8: "u8",
-    formats.INT8: "i8",
-    formats.INT32: "int",
-    formats.INT64: "i64",
-}
 
 
 def options(architecture: int) -> tuple[str, ...]:
@@ -46,16 +30,12 @@ class CudaKernel(Kernel):
         self.file, self.name, self.constants = file, name, constants
 
     def __str__(self) -> str:
-        settings = (f"{name}={_literal(value)}" for name, value in self.constants.items())
+        settings = (f"{name}={sources.literal(value)}" for name, value in self.constants.items())
         return " ".join((self.name, *settings))
 
     @property
     def source(self) -> str:
-        lines = [_include("types.cuh")]
-        for name, value in self.constants.items():
-            keyword = "constexpr auto" if isinstance(value, int) else "using"
-            lines.append(f"{keyword} {name} = {_literal(value)};")
-        return "\n".join((*lines, _include(self.file), ""))
+        return sources.program_text(self.file, self.constants)
 
     def load(self, architecture: int) -> Any:
         # No name_expressions: with them, CuPy skips its disk cache.
@@ -67,11 +47,3 @@ class CudaKernel(Kernel):
 def cuda_kernel(file: str, name: str, **constants: DType | int) -> CudaKernel:
     """Equal arguments give the same object, which is loaded once for each GPU."""
     return CudaKernel(file, name, constants)
-
-
-def _include(file: str) -> str:
-    return f'#include "{file}"  // {sources.digest(file)}'
-
-
-def _literal(value: DType | int) -> str:
-    return str(value).lower() if isinstance(value, int) else _TYPES[value]

@@ -5,7 +5,7 @@ from typing import Any
 
 import cupy
 
-from ..tiles import ARCHITECTURES
+from .architecture import ARCHITECTURES
 
 
 def ok(result: tuple[Any, ...]) -> Any:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import cupy
 from cuda.bindings import driver
 
-from ..interop.dlpack import Array
+from ..interop.core.dlpack import Array
 from . import device
 from .compile import Kernel
 

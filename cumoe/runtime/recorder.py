@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import cupy
 from numpy.typing import DTypeLike
 
-from ..interop.dlpack import Array
+from ..interop.core.dlpack import Array
 from .launch import Launch, trace
 
 

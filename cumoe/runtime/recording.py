@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from ..formats import UINT8, round_up
-from ..interop.direct import ALIGNMENT, Framework
-from ..interop.dlpack import Array
-from ..interop.spans import overlap, span
+from ..base.dtypes import UINT8
+from ..base.limits import round_up
+from ..interop.core.direct import ALIGNMENT, Framework
+from ..interop.core.dlpack import Array
+from ..interop.core.spans import overlap, span
 from . import device
 from .launch import Launch, address
 from .recorder import Log

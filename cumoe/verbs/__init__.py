@@ -1,11 +1,11 @@
 """The public verbs. Each checks its arguments, then calls its twin in `reference` or in `gpu`."""
 
-from .activation import activate
-from .gemm import matmul
-from .layer import moe, workspace_size
+from .activate import activate
+from .matmul import matmul
+from .moe import moe, workspace_size
 from .permutation import check_ids, combine, dispatch, plan
-from .quantization import dequantize, quantize
-from .routing import route
+from .quantize import dequantize, quantize
+from .route import route
 
 __all__ = [
     "activate",

@@ -7,11 +7,12 @@ from itertools import chain, combinations, product, repeat
 from typing import Any, ParamSpec, TypeVar, cast
 
 from .. import reference
-from ..interop import dlpack
-from ..interop.dlpack import Array
-from ..interop.scopes import scope
-from ..interop.spans import overlap, span
-from ..values import arrays, common_array, map_arrays, on_gpu, view
+from ..base.values import arrays, common_array, map_arrays, on_gpu, view
+from ..interop.core import dlpack
+from ..interop.core.changes import wrote
+from ..interop.core.dlpack import Array
+from ..interop.core.scopes import scope
+from ..interop.core.spans import overlap, span
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -64,6 +65,7 @@ class Boundary:
                     _check_apart(self._call, written, self._named(args, kwargs))
             result = run(first, args, kwargs) if run else self._function(*args, **kwargs)
             if (out := given.get("out")) is not None:
+                wrote(arrays(out))
                 return out
             return map_arrays(owner.export, result) if dlpack.is_foreign(first) else result
 

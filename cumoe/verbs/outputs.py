@@ -2,18 +2,9 @@
 
 from typing import Any
 
-from .. import checks
-from ..formats import (
-    BF16,
-    FP32,
-    UINT8,
-    DType,
-    Format,
-    data_shape,
-    outer_shape,
-    scale_dtype,
-    scale_shape,
-)
+from ..base import checks
+from ..base.dtypes import BF16, FP32, UINT8, DType
+from ..formats import Format, data_shape, outer_shape, scale_dtype, scale_shape
 from ..qarray import Operand, QArray
 
 

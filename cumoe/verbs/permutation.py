@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import checks
-from ..formats import INDICES
-from ..groups import MAX_EXPERTS, Plan, row_bound
-from ..interop.dlpack import Array
+from ..base import checks
+from ..base.dtypes import INDICES
+from ..base.limits import MAX_EXPERTS, check_matrices, check_rows
+from ..groups import Plan, row_bound
+from ..interop.core.dlpack import Array
 from ..qarray import Operand, QArray, check_operand
 from .boundary import twins, verb
-from .limits import check_matrices, check_rows
 from .outputs import check_out, check_quantized_out, result_type
 
 

@@ -7,11 +7,11 @@ from functools import cache, lru_cache, partial, wraps
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
-from .. import tiles
-from ..interop import dlpack
-from ..interop.direct import FRAMEWORKS
-from ..interop.dlpack import Array
-from ..values import arrays
+from ..base.values import arrays
+from ..interop.core import dlpack
+from ..interop.core.direct import FRAMEWORKS
+from ..interop.core.dlpack import Array
+from ..runtime.architecture import limits
 from .boundary import WRITTEN, Boundary, import_gpu
 from .signature import is_fixed, signature
 
@@ -50,7 +50,7 @@ def replayed_verb(function: Callable[P, R]) -> Callable[P, R]:
         if found is None or _launcher().is_tracing():
             return boundary.cross(args, kwargs)
         key, addresses = found
-        entry = _entry(function, get_ident(), tiles.limits(), key, *kwargs)
+        entry = _entry(function, get_ident(), limits(), key, *kwargs)
         if not entry.seen:  # recording doubles the cost of a call, and many shapes never return
             entry.seen = True
             return boundary.cross(args, kwargs)

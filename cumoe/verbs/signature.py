@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ..base.values import Value
 from ..formats import Format
 from ..groups import Groups
-from ..interop import dlpack
-from ..interop.direct import ALIGNMENT, FRAMEWORKS, Framework
-from ..interop.dlpack import Array
+from ..interop.core import dlpack
+from ..interop.core.direct import ALIGNMENT, FRAMEWORKS, Framework
+from ..interop.core.dlpack import Array
 from ..qarray import QArray
-from ..values import Value
 
 _PLAIN = NoneType, int, float, str, type, np.number, np.bool_, np.dtype, Enum, Format
 

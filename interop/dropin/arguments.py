@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-from ... import checks
-from ...formats import E4M3, FP32, UINT8, DType
+from ...base import checks
+from ...base.dtypes import E4M3, FP32, UINT8, DType
 from ...packing import contiguous
 from ...verbs.boundary import verb
 from ...verbs.outputs import check_out
-from ..dlpack import Array, is_array, namespace
+from ..core.dlpack import Array, is_array, namespace
 
 P = ParamSpec("P")
 R = TypeVar("R")

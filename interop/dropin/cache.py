@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ... import checks
+from ...base import checks
+from ...base.values import arrays, common_array, map_arrays
 from ...experts import Experts
-from ...values import arrays, common_array, map_arrays
-from .. import dlpack
-from ..dlpack import Array
-from ..scopes import scope
+from ..core import dlpack
+from ..core.dlpack import Array
+from ..core.scopes import scope
 from .arguments import bits
 
 T = TypeVar("T")

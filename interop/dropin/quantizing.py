@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
-from ... import checks
 from ...activations import SWIGLU
-from ...formats import INDICES, INT32, UINT8, Format, scale_dtype, scale_shape
+from ...base import checks
+from ...base.dtypes import INDICES, INT32, UINT8
+from ...formats import Format, scale_dtype, scale_shape
 from ...groups import Groups
 from ...qarray import QArray
 from ...verbs import activate, quantize
-from ..dlpack import Array, namespace
+from ..core.dlpack import Array, namespace
 from .arguments import filling
 
 

@@ -1,12 +1,13 @@
 """`dispatch` and `combine`, by row numbers that the caller holds in place of a `Plan`."""
 
-from ...formats import FP8_TENSOR, FP32, INT32, UINT8
+from ...base.dtypes import FP32, INT32, UINT8
+from ...formats import FP8_TENSOR
 from ...groups import Groups, Plan
 from ...packing import contiguous
 from ...qarray import QArray
 from ...verbs import combine, dispatch
 from ...verbs.boundary import twins
-from ..dlpack import Array, namespace
+from ..core.dlpack import Array, namespace
 from .arguments import bits, filling
 
 

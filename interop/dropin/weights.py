@@ -3,16 +3,18 @@
 import math
 from typing import Any
 
-from ... import checks, layouts
+from ... import layouts
+from ...base import checks
+from ...base.dtypes import INDICES, INT32
+from ...base.limits import round_up
 from ...experts import Experts
-from ...formats import INDICES, INT32, round_up
 from ...layouts.fields import WORDS, as_bytes, transposed
 from ...layouts.integers import check_matrices, check_part
 from ...packing import take_columns
+from ...packing.scales import LEAST_GROUP
 from ...qarray import Operand, QArray
-from ...scaling import LEAST_GROUP
 from ...verbs import dequantize
-from ..dlpack import Array, namespace
+from ..core.dlpack import Array, namespace
 from .arguments import FP8, bits
 
 

@@ -3,9 +3,9 @@
 from enum import IntEnum
 from typing import Any
 
-from ... import checks
 from ...activations import Activation
-from ..dlpack import Array
+from ...base import checks
+from ..core.dlpack import Array
 
 
 class ActivationType(IntEnum):

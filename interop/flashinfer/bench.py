@@ -1,11 +1,12 @@
 """FlashInfer-Bench's `moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e32_h7168_i2048`."""
 
-from ... import checks
+from ...base import checks
+from ...base.limits import ceil_div
 from ...experts import Experts
-from ...formats import FP8_GROUP, ceil_div
+from ...formats import FP8_GROUP
 from ...qarray import QArray
 from ...verbs import moe, route
-from ..dlpack import Array
+from ..core.dlpack import Array
 from ..dropin.arguments import FP8, verb_within
 from ..dropin.cache import converted
 from .activations import ActivationType

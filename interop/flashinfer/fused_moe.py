@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ... import checks
-from ...formats import FP8_TENSOR, FP32, INDICES, NVFP4, UINT8, DType, scale_shape
+from ...base import checks
+from ...base.dtypes import FP32, INDICES, UINT8, DType
+from ...formats import FP8_TENSOR, NVFP4, scale_shape
 from ...qarray import Operand, QArray
 from ...verbs import moe
-from ..dlpack import Array, is_array, namespace
+from ..core.dlpack import Array, is_array, namespace
 from ..dropin.arguments import FP8, bits, flat_rows, verb_within
 from ..dropin.cache import converted
 from ..dropin.weights import unswizzled

@@ -3,25 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ... import checks
+from ...base import checks
+from ...base.dtypes import FLOATS, INT32, INT64, UINT8
 from ...experts import Experts
-from ...formats import (
-    FLOATS,
-    FP8_BLOCK,
-    FP8_GROUP,
-    FP8_TENSOR,
-    INT32,
-    INT64,
-    MXFP4,
-    NVFP4,
-    UINT8,
-    Format,
-    scale_shape,
-)
+from ...formats import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, MXFP4, NVFP4, Format, scale_shape
 from ...layouts.fields import as_bytes
 from ...layouts.integers import check_part
 from ...qarray import Operand, QArray
-from ..dlpack import Array
+from ..core.dlpack import Array
 from ..dropin.arguments import FP8, each, numbers
 from ..dropin.weights import experts_of, unswizzled
 from .activations import activation_of

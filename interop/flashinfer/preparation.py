@@ -1,9 +1,9 @@
 """What callers apply to MXFP4 weights at load time. cumoe reads the checkpoint's own layout."""
 
-from ... import checks
-from ...formats import E8M0, UINT8
+from ...base import checks
+from ...base.dtypes import E8M0, UINT8
 from ...verbs.boundary import verb
-from ..dlpack import Array
+from ..core.dlpack import Array
 from ..dropin.arguments import bits
 
 

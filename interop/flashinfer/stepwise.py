@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from ...formats import FP8_ROW, FP32, NVFP4, DType, Format, static_keyword
+from ...base.dtypes import FP32, DType
+from ...base.values import map_arrays
+from ...formats import FP8_ROW, NVFP4, Format, static_keyword
 from ...qarray import Operand, QArray
-from ...values import map_arrays
 from ...verbs import activate, combine, dispatch, matmul, plan, quantize
-from ..dlpack import Array
+from ..core.dlpack import Array
 from .modes import Network
 
 

@@ -1,6 +1,6 @@
 """`awq_dequantize`."""
 
-from ... import checks
+from ...base import checks
 from ...formats import Format
 from ...layouts.fields import WORDS, interleaved_fields
 from ...layouts.integers import check_matrices, check_part, equal_groups
@@ -8,7 +8,7 @@ from ...packing import pack_codes
 from ...qarray import QArray
 from ...verbs import dequantize
 from ...verbs.boundary import verb
-from ..dlpack import Array
+from ..core.dlpack import Array
 
 
 @verb

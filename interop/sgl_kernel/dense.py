@@ -6,26 +6,15 @@ Upstream's `mat_b` is `[K, N]`, the transposed view of weights `[N, K]`.
 from collections.abc import Collection
 from typing import Any
 
-from ... import checks
-from ...formats import (
-    BF16,
-    E5M2,
-    FP8_BLOCK,
-    FP8_GROUP,
-    FP8_ROW,
-    HALVES,
-    INT8,
-    INT8_ROW,
-    DType,
-    Format,
-    scale_shape,
-)
+from ...base import checks
+from ...base.dtypes import BF16, E5M2, HALVES, INT8, DType
+from ...formats import FP8_BLOCK, FP8_GROUP, FP8_ROW, INT8_ROW, Format, scale_shape
 from ...layouts.fields import transposed
 from ...layouts.integers import check_part
 from ...qarray import QArray
 from ...verbs import matmul
 from ...verbs.boundary import verb
-from ..dlpack import Array
+from ..core.dlpack import Array
 from ..dropin.arguments import FP8, bits, each, filling, returns
 
 

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from ... import checks
-from ...formats import FP32, NVFP4, UINT8, scale_shape
+from ...base import checks
+from ...base.dtypes import FP32, UINT8
+from ...formats import NVFP4, scale_shape
 from ...qarray import QArray
 from ...verbs import matmul
-from ..dlpack import Array
+from ..core.dlpack import Array
 from ..dropin.arguments import numbers, verb_within
 from ..dropin.cache import converted
 from ..dropin.weights import unswizzled

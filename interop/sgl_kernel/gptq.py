@@ -1,12 +1,13 @@
 """The GEMM on GPTQ's own layouts."""
 
-from ... import checks, layouts
-from ...formats import HALVES
+from ... import layouts
+from ...base import checks
+from ...base.dtypes import HALVES
 from ...layouts.fields import WORDS
 from ...layouts.integers import check_bits, check_matrices, equal_groups
 from ...qarray import Operand
 from ...verbs import dequantize, matmul
-from ..dlpack import Array
+from ..core.dlpack import Array
 from ..dropin.arguments import optional, verb_within
 from ..dropin.cache import converted
 from ..dropin.weights import by_column, has_equal_groups

@@ -3,12 +3,13 @@
 from enum import StrEnum, auto
 from typing import Any
 
-from ... import checks, layouts
-from ...formats import FLOATS, HALVES
+from ... import layouts
+from ...base import checks
+from ...base.dtypes import FLOATS, HALVES
 from ...layouts.fields import WORDS
 from ...qarray import Operand
 from ...verbs import matmul
-from ..dlpack import Array
+from ..core.dlpack import Array
 from ..dropin.arguments import optional
 from ..dropin.cache import converted
 from ..dropin.weights import marlin_weights, packed

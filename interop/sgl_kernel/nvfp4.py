@@ -2,12 +2,15 @@
 
 import math
 
-from ... import checks, layouts
+from ... import layouts
 from ...activations import SWIGLU
-from ...formats import E4M3, INDICES, INT64, NVFP4, UINT8, round_up
+from ...base import checks
+from ...base.dtypes import E4M3, INDICES, INT64, UINT8
+from ...base.limits import round_up
+from ...formats import NVFP4
 from ...verbs import activate, quantize
 from ...verbs.boundary import verb
-from ..dlpack import Array, namespace
+from ..core.dlpack import Array, namespace
 from ..dropin.arguments import each, numbers
 from ..dropin.quantizing import check_mask, live_rows, masked_groups, result_shape
 from ..dropin.rows import row_numbers, scatter

@@ -5,11 +5,12 @@ Their integers are exact in FP16, so those are multiplied unscaled and the scale
 
 from typing import Any
 
-from ... import checks, layouts
-from ...formats import FP16, FP32, INT8, UINT8
+from ... import layouts
+from ...base import checks
+from ...base.dtypes import FP16, FP32, INT8, UINT8
 from ...qarray import QArray
 from ...verbs import matmul
-from ..dlpack import Array, namespace
+from ..core.dlpack import Array, namespace
 from ..dropin.arguments import each, returns, verb_within
 from ..dropin.cache import converted
 

@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from ... import checks, layouts
-from ...formats import FP8_ROW, FP8_TENSOR, FP32, INT8, INT32, LARGEST, Format, ceil_div
+from ... import layouts
+from ...base import checks
+from ...base.dtypes import FP32, INT8, INT32
+from ...base.limits import ceil_div
+from ...formats import FP8_ROW, FP8_TENSOR, LARGEST, Format
 from ...layouts.integers import check_part
-from ...reference.quantization import AMAX_FLOOR
+from ...reference.quantize import AMAX_FLOOR
 from ...verbs.boundary import verb
-from ..dlpack import Array, namespace
+from ..core.dlpack import Array, namespace
 from ..dropin.arguments import FP8, bits, flat_rows, writable
 from ..dropin.quantizing import check_mask, quantize_into, result_shape, store
 

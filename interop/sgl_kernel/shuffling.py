@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ... import checks
-from ...formats import INDICES
+from ...base import checks
+from ...base.dtypes import INDICES
 from ...verbs.boundary import verb
-from ..dlpack import Array, namespace
+from ..core.dlpack import Array, namespace
 from ..dropin.arguments import any_array, bits
 from ..dropin.rows import gather, row_numbers
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ... import checks
-from ...formats import BF16
+from ...base import checks
+from ...base.dtypes import BF16
 from ...layouts.fields import pad
 from ...verbs.boundary import verb
-from ..dlpack import Array
+from ..core.dlpack import Array
 from ..flashinfer import ActivationType, cutlass_fused_moe
 from .runners import (
     CombineInput,

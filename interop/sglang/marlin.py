@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ... import checks
+from ...base import checks
+from ...base.dtypes import HALVES
 from ...experts import Experts
-from ...formats import HALVES
 from ...verbs import moe
 from ...verbs.boundary import verb
-from ..dlpack import Array
+from ..core.dlpack import Array
 from ..dropin.arguments import optional
 from ..dropin.cache import converted
 from ..dropin.weights import experts_of, marlin_weights

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ... import checks
-from ...formats import FP32
+from ...base import checks
+from ...base.dtypes import FP32
 from ...verbs.boundary import verb
-from ..dlpack import Array
+from ..core.dlpack import Array
 
 _NEUTRAL = {
     "apply_router_weight_on_input": False,

@@ -3,7 +3,7 @@
 #pragma once
 #include "gemm/params.cuh"
 #include "ptx/math.cuh"
-#include "vector.cuh"
+#include "common/vector.cuh"
 
 // A type of code. Floats say where the point lies once a code is at the top of a byte.
 template <class> struct Code;

@@ -1,7 +1,7 @@
 // From a tile's sums to the output: router weight, bias and activation in registers, then through
 // shared memory into whole rows, which is where FP8 results find their scale.
 #pragma once
-#include "fp8.cuh"
+#include "common/fp8.cuh"
 #include "gemm/decoders.cuh"
 #include "gemm/sums.cuh"
 

@@ -1,4 +1,4 @@
-// The consumers' loops along K. Operands.promoted in cumoe/tiles.py says which sums are PROMOTED.
+// The consumers' loops along K. Operands.promoted in cumoe/gpu/gemm/config.py says which sums are PROMOTED.
 //
 //   add_from_shared      16-bit and INT8 pairs on Hopper
 //   add_from_registers   decoded weights; 16-bit pairs elsewhere

@@ -1,7 +1,7 @@
 // What the host tells a GEMM. Strides count bytes for codes, and elements for scales and for the
 // output. An axis that one scale spans has stride 0.
 //
-// Constants of the operands (cumoe/tiles.py):
+// Constants of the operands (cumoe/gpu/gemm/config.py):
 //   Token, Weight    the types of their codes
 //   TOKEN_GROUPS     8-bit tokens have a scale for each 128 columns, instead of each row
 //   SCALING          how the weights are scaled along K
@@ -10,7 +10,7 @@
 //   FACTORS          each row of weights also has a float32 factor
 //   PROMOTED         products leave the tensor core after each step, to be scaled and added
 //   HOPPER           without it no instruction is newer than sm_80, or than sm_89 for FP8
-// and of the output (cumoe/gpu/gemm.py):
+// and of the output (cumoe/gpu/gemm/launch.py):
 //   Result           its type. An e4m3 Result is scaled by 1x128
 //   GATED            the two halves of the weights are gate and up
 //   ACTIVATION       a Kind
@@ -19,7 +19,7 @@
 //   WEIGHTED         rows are multiplied by their slots' weights
 //   BIASED           a half has a bias
 #pragma once
-#include "activation.cuh"
+#include "common/activation.cuh"
 #include "gemm/tile_list.cuh"
 
 // A `block` scale spans 128 rows or a multiple. In a `table` each row has its own, and those of
@@ -38,7 +38,7 @@ constexpr int TOKEN_BITS = BITS_OF<Token>, WEIGHT_BITS = BITS_OF<Weight>;
 // Whether the result has so few bits that a rough activation will do.
 constexpr bool COARSE = is_same<Result, bf16> || is_same<Result, e4m3>;
 
-// A chunk is 16 bytes of a row. 4-bit weights are tiled, as cumoe/tiling.py describes: the same
+// A chunk is 16 bytes of a row. 4-bit weights are tiled, as cumoe/packing/nibbles.py describes: the same
 // chunk of eight rows lies together, and `stride` leads from one such slab of rows to the next.
 constexpr bool TILED = WEIGHT_BITS == 4;
 constexpr int CHUNK_STRIDE = TILED ? 128 : 16;

@@ -62,7 +62,7 @@ struct Shared {
   }
 };
 
-static_assert(sizeof(Shared) <= SHARED_BYTES, "see shared_bytes in cumoe/tiles.py");
+static_assert(sizeof(Shared) <= SHARED_BYTES, "see shared_bytes in cumoe/gpu/gemm/config.py");
 
 // A warp's place in the ring, which runs on from tile to tile.
 struct Cursor {

@@ -1,4 +1,4 @@
-// The shape of a tile, and what follows from it and the operands. See cumoe/tiles.py.
+// The shape of a tile, and what follows from it and the operands. See cumoe/gpu/gemm/config.py.
 //
 // Constants: ROWS, STAGES, CLUSTER, BOX_ROWS, STAGING_ROWS, SHARED_BYTES, TOKENS_AS_M, TEAM.
 #pragma once

@@ -3,7 +3,7 @@
 // An expert's rows are cut into pieces of at most `piece_rows`, and runs of pieces into bands. The
 // list has one entry for each piece, which describes its band. Both GEMMs of a layer read one list.
 #pragma once
-#include "scan.cuh"
+#include "common/scan.cuh"
 
 // A band is multiplied by all of its expert's weights before the next begins, so its rows stay in
 // L2. Sixteen pieces make the tiles in flight on an H100 roughly a square.

@@ -4,7 +4,7 @@
 // Constants: ROWS, the most that `piece_rows` may be.
 #pragma once
 #include "gemm/params.cuh"
-#include "ids.cuh"
+#include "common/ids.cuh"
 
 struct GemvParams {
   int piece_rows;

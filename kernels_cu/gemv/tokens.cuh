@@ -6,7 +6,7 @@
 #pragma once
 #include "gemv/job.cuh"
 #include "ptx/copy.cuh"
-#include "quantizer.cuh"
+#include "common/quantizer.cuh"
 
 constexpr bool ROUNDS = !is_same<Rounded, Token>, SCALED = ROUNDS || TOKEN_BITS == 8;
 
@@ -16,7 +16,7 @@ using TokenQuantizer = Quantizer<is_same<Rounded, i8>     ? CodeType::int8
                                  ScaleType::float32>;
 constexpr float LARGEST = is_same<Rounded, i8> ? 127.f : is_same<Rounded, e5m2> ? 57344.f : 448.f;
 
-// ThinPipeline in cumoe/tiles.py sizes it. Rows are padded with zeros to whole spans.
+// ThinPipeline in cumoe/gpu/gemm/config.py sizes it. Rows are padded with zeros to whole spans.
 template <class T> class StagedTokens {
   static constexpr int SPAN = 32 * 8, BATCH = 4;
   const int spans;

@@ -8,9 +8,10 @@ import pytest
 from support import ROUNDOFF, assert_rows_close, assert_same_bits, get, put, strided, transposed
 
 import cumoe
-from cumoe import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, INT4, MXFP4, NVFP4, tiling
-from cumoe.formats import BF16, E4M3, FP32, INT32
-from cumoe.values import arrays
+from cumoe import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, INT4, MXFP4, NVFP4
+from cumoe.base.dtypes import BF16, E4M3, FP32, INT32
+from cumoe.base.values import arrays
+from cumoe.packing import nibbles
 
 jax = pytest.importorskip("jax")
 
@@ -151,8 +152,8 @@ def test_a_packed_layout_reaches_the_verb(device, to_jax, monkeypatch, rng):
 
 def test_tiled_codes_keep_their_values_on_the_way_to_numpy(to_jax, rng):
     a, w = cases.matrix(rng, (ROWS, 256)), cases.matrix(rng, (12, 256), MXFP4)
-    parts = to_jax((tiling.tile(w.data), w.scale))
-    tiled = cj.build(cumoe.QArray, *parts, MXFP4, tiled=w.shape)
+    parts = to_jax((nibbles.tile(w.data), w.scale))
+    tiled = cj.build(cumoe.qarray.Packed, *parts, MXFP4, sides=w.shape)
     assert_same_bits(cumoe.matmul(a, jax.device_get(tiled)), cumoe.matmul(a, w))
     shapes = jax.tree.map(lambda x: np.array(x.shape), tiled)
     assert jax.tree.structure(shapes) == jax.tree.structure(tiled)

@@ -11,9 +11,10 @@ import pytest
 from support import assert_same_bits, put
 
 import cumoe
-from cumoe import FP8_BLOCK, MXFP4, tiling
-from cumoe.formats import BF16, FP32, INT32
-from cumoe.values import map_arrays
+from cumoe import FP8_BLOCK, MXFP4
+from cumoe.base.dtypes import BF16, FP32, INT32
+from cumoe.base.values import map_arrays
+from cumoe.packing import nibbles
 
 pytest.importorskip("torch")
 
@@ -163,13 +164,13 @@ def test_tiled_buffers_serve_on_either_device(x, device, to_torch, rng):
             weights = (w.packed() for w in (experts.gate, experts.up, experts.down))
             return Experts(cumoe.Experts(*weights))
         for w in (experts.gate, experts.up, experts.down):  # NumPy's constructor would undo this.
-            vars(w).update(tiled=w.shape[1:], data=to_torch(tiling.tile(w.data.numpy())))
+            vars(w).update(tiled=w.shape[1:], data=to_torch(nibbles.tile(w.data.numpy())))
         return Experts(experts)
 
     old, new = (cases.experts(rng, MXFP4, act_format=None) for _ in range(2))
     tokens = x.cpu(), *(part.cpu() for part in to_torch(cases.routing(rng, 37, 4, 2)))
     module = module_of(old).cpu()
-    assert module.experts__down__data.shape[-1] == tiling.TILE_BYTES
+    assert module.experts__down__data.shape[-1] == nibbles.TILE_BYTES
     assert_same_bits(module(*tokens), Experts(old)(*tokens))
     module.load_state_dict(module_of(new).state_dict())
     assert_same_bits(module(*tokens), Experts(new)(*tokens))

@@ -11,7 +11,7 @@ from support import ROUNDOFF, assert_rows_close, get, relative_error
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP, INT4, MXFP4, NVFP4
-from cumoe.formats import BF16, FP32
+from cumoe.base.dtypes import BF16, FP32
 
 transformers = pytest.importorskip("transformers")
 

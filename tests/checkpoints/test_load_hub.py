@@ -16,9 +16,9 @@ from synthetic import LAYER, Model
 from writers import COMPRESSED_FP8, FP8, MODELOPT_NVFP4
 
 import cumoe
+from cumoe.base.values import arrays
 from cumoe.checkpoints import hub as hub_module
 from cumoe.checkpoints import moe_layers
-from cumoe.values import arrays
 
 NAME = "acme/tiny-moe"
 PIECE_BYTES = 50_000  # So that pieces end inside tensors.

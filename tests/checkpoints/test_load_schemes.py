@@ -15,10 +15,10 @@ from writers import BF16, Writer, arguments, compressed, gptq_writer, packed_wri
 
 import cumoe
 from cumoe import FP8_GROUP, FP8_ROW, FP8_TENSOR, INT8_ROW, MXFP8, NVFP4, Format
+from cumoe.base.values import arrays
 from cumoe.checkpoints.linear import largest_magnitudes
 from cumoe.checkpoints.tensors import DTYPES
 from cumoe.formats import PRESETS
-from cumoe.values import arrays
 
 LIMITS = {None: 0.015, "int8": 0.03, "e4m3": 0.06, "e2m1": 0.22}
 """By the element of the activations."""

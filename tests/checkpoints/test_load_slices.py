@@ -14,9 +14,9 @@ from synthetic import LAYER, Model
 from test_load_schemes import SCHEMES, UP
 
 import cumoe
+from cumoe.base.values import arrays
 from cumoe.formats import PRESETS
 from cumoe.parallel import Share, cut
-from cumoe.values import arrays
 
 WEIGHTS = r"\.(experts|input_linear|output_linear)\..*(weight|packed|proj|blocks)$"
 WRITERS = {"bf16": None, "fp8 block": w.FP8, "mxfp4": w.MXFP4}

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 from support import VECTORS, get, put, relative_error
 
 import cumoe
-from cumoe.formats import BF16, FP16
+from cumoe.base.dtypes import BF16, FP16
 from cumoe.qarray import storage
 
 LIMITS = {None: 0.015, "int8": 0.03, "e4m3": 0.06, "e2m1": 0.22}

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from support import bits, put
 
-from cumoe.values import map_arrays
+from cumoe.base.values import map_arrays
 
 
 @pytest.fixture(params=["native", "torch"])

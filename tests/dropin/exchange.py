@@ -5,8 +5,8 @@ import support
 from test_layouts import marlin_scales, marlin_words, words_of
 
 import cumoe
-from cumoe.formats import FP16, INT32, UINT8
-from cumoe.interop import dlpack
+from cumoe.base.dtypes import FP16, INT32, UINT8
+from cumoe.interop.core import dlpack
 
 
 def fetch(x):

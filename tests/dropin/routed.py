@@ -9,7 +9,7 @@ import numpy as np
 from exchange import as_experts, swizzle
 
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, MXFP4, NVFP4
-from cumoe.formats import BF16, E4M3, FP32, INT32, INT64
+from cumoe.base.dtypes import BF16, E4M3, FP32, INT32, INT64
 
 T, E, H, INNER = 24, 3, 256, 128
 

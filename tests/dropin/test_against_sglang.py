@@ -18,9 +18,10 @@ from exchange import blank, fetch, live
 from support import ROUNDOFF, assert_same_bits
 
 import cumoe
-from cumoe.formats import BF16, E4M3, FP16, FP32, INT32, INT64, UINT8, ceil_div
+from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, INT32, INT64, UINT8
+from cumoe.base.limits import ceil_div
+from cumoe.base.values import map_arrays
 from cumoe.interop.sglang import ep_moe
-from cumoe.values import map_arrays
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"])]
 

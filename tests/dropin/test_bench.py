@@ -6,7 +6,7 @@ import formulas
 import numpy as np
 import pytest
 
-from cumoe.formats import BF16, E4M3, FP32, UINT8
+from cumoe.base.dtypes import BF16, E4M3, FP32, UINT8
 from cumoe.interop import flashinfer
 
 pytestmark = pytest.mark.exhaustive

@@ -8,7 +8,7 @@ from routed import E, H, T, expected, layer
 from support import assert_same_bits
 from test_graphs import cupy, framework  # noqa: F401
 
-from cumoe.formats import BF16, FP16, FP32, INT32, UINT8
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32, UINT8
 from cumoe.interop import flashinfer, sgl_kernel, sglang
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"])]

@@ -13,7 +13,7 @@ from routed import expected, layer
 from support import ROUNDOFF, assert_rows_close, assert_same_bits
 
 from cumoe import layouts
-from cumoe.formats import BF16, FP16, UINT8
+from cumoe.base.dtypes import BF16, FP16, UINT8
 from cumoe.interop import flashinfer, sgl_kernel
 from cumoe.interop.dropin import cache
 

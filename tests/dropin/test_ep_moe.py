@@ -8,8 +8,8 @@ from exchange import blank, by_column, codes_of, fetch, live
 from support import assert_same_bits, is_dirty, vector
 
 import cumoe
-from cumoe.formats import BF16, E4M3, FP16, FP32, INT32, INT64, UINT8
-from cumoe.interop import dlpack
+from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, INT32, INT64, UINT8
+from cumoe.interop.core import dlpack
 from cumoe.interop.sglang import ep_moe
 
 equal = np.testing.assert_array_equal

@@ -12,7 +12,7 @@ from support import assert_same_bits
 
 import cumoe
 from cumoe import Activation
-from cumoe.formats import BF16, E4M3, FP16, FP32, UINT8
+from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, UINT8
 from cumoe.interop import flashinfer
 from cumoe.interop.flashinfer import ActivationType, cutlass_fused_moe
 

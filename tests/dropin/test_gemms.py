@@ -9,7 +9,7 @@ from exchange import blank, by_column, fetch, marlin, swizzle
 from support import ROUNDOFF, assert_rows_close, assert_same_bits, vector
 
 import cumoe
-from cumoe.formats import BF16, E4M3, E5M2, FP16, FP32, INT8, INT32, UINT8
+from cumoe.base.dtypes import BF16, E4M3, E5M2, FP16, FP32, INT8, INT32, UINT8
 from cumoe.interop import sgl_kernel
 from cumoe.interop.sgl_kernel import scalar_types
 

@@ -8,8 +8,9 @@ from exchange import blank, by_column, codes_of, fetch, live, swizzle
 from support import assert_same_bits, is_dirty, vector
 
 import cumoe
-from cumoe.formats import BF16, E4M3, FP16, FP32, INT8, INT32, UINT8
-from cumoe.interop import dlpack, sgl_kernel
+from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, INT8, INT32, UINT8
+from cumoe.interop import sgl_kernel
+from cumoe.interop.core import dlpack
 
 equal = np.testing.assert_array_equal
 FP8_LIMITS = 1e-10, -448.0, 448.0

@@ -11,7 +11,7 @@ from routed import INNER, E, H, T, expected, layer
 from support import assert_same_bits
 
 import cumoe
-from cumoe.formats import BF16, E4M3, FP32, INT32, UINT8
+from cumoe.base.dtypes import BF16, E4M3, FP32, INT32, UINT8
 from cumoe.interop import flashinfer, sglang
 
 

@@ -12,7 +12,7 @@ from support import ROOT
 from test_imports import imported_names, python
 from test_runners import config, dispatched
 
-from cumoe.formats import BF16, E4M3, FP16, FP32, INT8, INT32, UINT8
+from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, INT8, INT32, UINT8
 from cumoe.interop import flashinfer, sgl_kernel, sglang
 
 # A package may import the core, but for its machines, and the packages after it.

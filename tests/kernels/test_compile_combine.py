@@ -8,9 +8,9 @@ pytest.importorskip("cupy")
 
 from offline import compile_offline
 
-from cumoe.formats import BF16, FP16, FP32, INT32, INT64
-from cumoe.gpu.combination import combine_kernel
-from cumoe.tiles import ARCHITECTURES
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32, INT64
+from cumoe.gpu.combine import combine_kernel
+from cumoe.runtime.architecture import ARCHITECTURES
 
 KERNELS = [
     combine_kernel(BF16, BF16),

@@ -9,14 +9,28 @@ pytest.importorskip("cupy")
 
 from offline import compile_offline
 
-from cumoe import tiles
 from cumoe.activations import KINDS
-from cumoe.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT8, INT32, INT64, UINT4, UINT8
-from cumoe.gpu.gemm import Epilogue, gemm_kernel, gemv_kernel
+from cumoe.base.dtypes import (
+    BF16,
+    E2M1,
+    E4M3,
+    E5M2,
+    E8M0,
+    FP16,
+    FP32,
+    INT8,
+    INT32,
+    INT64,
+    UINT4,
+    UINT8,
+)
+from cumoe.gpu.gemm import config as tiles
+from cumoe.gpu.gemm.config import Operands
+from cumoe.gpu.gemm.kernels import Epilogue, gemm_kernel, gemv_kernel
 from cumoe.gpu.matmul import tile_list_kernel
+from cumoe.packing.scales import Scaling
+from cumoe.runtime.architecture import ARCHITECTURES, Gpu
 from cumoe.runtime.sources import struct
-from cumoe.scaling import Scaling
-from cumoe.tiles import ARCHITECTURES, Gpu, Operands
 
 BLOCK, TABLE = Scaling.BLOCK, Scaling.TABLE
 

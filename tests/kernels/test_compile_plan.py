@@ -6,8 +6,8 @@ pytest.importorskip("cupy")
 
 from offline import compile_offline
 
-from cumoe.formats import BF16, FP16, INT32, INT64
-from cumoe.gpu.planning import MAX_COUNTERS, divide, few_kernel, plan_kernel
+from cumoe.base.dtypes import BF16, FP16, INT32, INT64
+from cumoe.gpu.plan import MAX_COUNTERS, divide, few_kernel, plan_kernel
 
 KERNELS = [
     few_kernel(INT32, None),

@@ -9,11 +9,11 @@ pytest.importorskip("cupy")
 from offline import compile_offline
 
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, INT4, INT8_ROW, MXFP4, MXFP8, NVFP4, Format
-from cumoe.formats import BF16, FP16, FP32, INT8, UINT8
-from cumoe.gpu.passes import Step, fill_scales_kernel, pass_kernel
-from cumoe.gpu.quantization import ActOrder, dequantize_kernel
-from cumoe.gpu.reordering import reorder_kernel
-from cumoe.tiles import ARCHITECTURES
+from cumoe.base.dtypes import BF16, FP16, FP32, INT8, UINT8
+from cumoe.gpu.quantize import ActOrder, dequantize_kernel
+from cumoe.gpu.rowwise.passes import Step, fill_scales_kernel, pass_kernel
+from cumoe.gpu.rowwise.reorder import reorder_kernel
+from cumoe.runtime.architecture import ARCHITECTURES
 
 E5M2_TENSOR = Format("e5m2", (None, None))
 

@@ -9,11 +9,11 @@ import pytest
 
 pytest.importorskip("cupy")
 
-from cumoe.formats import BF16, FP16, FP32
-from cumoe.gpu.routing import route_kernel
+from cumoe.base.dtypes import BF16, FP16, FP32
+from cumoe.gpu.route import route_kernel
 from cumoe.runtime import numba_kernel
+from cumoe.runtime.architecture import ARCHITECTURES
 from cumoe.runtime.numba_kernel import NumbaKernel, link
-from cumoe.tiles import ARCHITECTURES
 
 GROUPED = {"n_groups": 8, "top_groups": 4}
 USUAL = {

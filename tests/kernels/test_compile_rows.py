@@ -8,10 +8,10 @@ pytest.importorskip("cupy")
 
 from offline import compile_offline
 
-from cumoe.gpu.dispatching import dispatch_kernel
-from cumoe.gpu.narrowing import narrow_kernel
+from cumoe.gpu.dispatch import dispatch_kernel
 from cumoe.gpu.ranks import destinations_kernel
-from cumoe.tiles import ARCHITECTURES
+from cumoe.gpu.rowwise.narrow import narrow_kernel
+from cumoe.runtime.architecture import ARCHITECTURES
 
 every_kernel = pytest.mark.parametrize(
     "kernel", [dispatch_kernel(), destinations_kernel(), narrow_kernel()], ids=lambda k: k.name

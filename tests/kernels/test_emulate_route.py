@@ -8,8 +8,8 @@ pytest.importorskip("cupy")
 from emulated_warp import Warp
 
 from cumoe import reference
-from cumoe.formats import FP32
-from cumoe.gpu.routing import route_kernel
+from cumoe.base.dtypes import FP32
+from cumoe.gpu.route import route_kernel
 from cumoe.runtime.numba_kernel import import_numba
 
 SIGMOID = {"score": "sigmoid"}

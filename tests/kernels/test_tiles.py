@@ -9,9 +9,10 @@ import pytest
 from support import assert_rows_close, assert_same_bits, dirty, get, is_dirty, put
 
 import cumoe
-from cumoe import FP8_BLOCK, FP8_GROUP, INT4, INT8_ROW, MXFP4, tiles
-from cumoe.formats import BF16, INT32, UINT4, UINT8
-from cumoe.tiles import Tile
+from cumoe import FP8_BLOCK, FP8_GROUP, INT4, INT8_ROW, MXFP4
+from cumoe.base.dtypes import BF16, INT32, UINT4, UINT8
+from cumoe.gpu.gemm import config as tiles
+from cumoe.gpu.gemm.config import Tile
 
 # Weights and activations: a pair for each main loop.
 PAIRS = {

@@ -8,7 +8,7 @@ import pytest
 from support import assert_same_bits, dirty, get, put
 
 import cumoe
-from cumoe.formats import BF16, FP32, INT32
+from cumoe.base.dtypes import BF16, FP32, INT32
 from cumoe.parallel.messages import Batch, as_sent, pack, plan_ranks
 from cumoe.verbs.boundary import twins
 

@@ -10,7 +10,7 @@ import pytest
 from jobs import on_ranks
 from support import ROUNDOFF, assert_rows_close, assert_same_bits, dirty, get, put, relative_error
 
-from cumoe.formats import BF16, FP16, FP32, DType
+from cumoe.base.dtypes import BF16, FP16, FP32, DType
 from cumoe.parallel import ParallelMoE, Share, cut
 
 BATCHES = (21, 0, 40, 9)

@@ -10,7 +10,7 @@ import pytest
 from jobs import mpiexec, on_ranks
 
 import cumoe
-from cumoe.formats import FP16, FP32
+from cumoe.base.dtypes import FP16, FP32
 from cumoe.parallel import ParallelMoE, Share, connect, cut
 
 

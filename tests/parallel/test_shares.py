@@ -10,12 +10,12 @@ from safetensors import deserialize
 from support import VECTORS, assert_rows_close, assert_same_bits
 
 import cumoe
+from cumoe.base.dtypes import FP32
+from cumoe.base.values import arrays
 from cumoe.checkpoints.files import Folder
-from cumoe.formats import FP32
 from cumoe.parallel import Share, cut
 from cumoe.qarray import sorted_by_group
 from cumoe.shares import columns_of, ids_of
-from cumoe.values import arrays
 
 FOLDERS = sorted((VECTORS / "checkpoints").iterdir())
 every_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

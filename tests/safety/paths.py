@@ -12,8 +12,9 @@ from cases import FORMAT_ROWS, Row
 from support import ROUNDOFF, assert_rows_close, get, put, relative_error, wide
 
 import cumoe
-from cumoe.formats import BF16, FP16, FP32, UINT8, static_keyword
-from cumoe.values import map_arrays
+from cumoe.base.dtypes import BF16, FP16, FP32, UINT8
+from cumoe.base.values import map_arrays
+from cumoe.formats import static_keyword
 
 LOOPS = {
     "shared": Row(BF16, BF16),
@@ -178,7 +179,7 @@ def stepwise(device, *arguments, **layout):
 
 def as_on_ampere(device, *arguments, **options):
     """The `mma.sync` loops, even for so few tokens that a thin kernel would take them."""
-    with cumoe.limited_to(80), mock.patch("cumoe.tiles.thin_rows", return_value=0):
+    with cumoe.limited_to(80), mock.patch("cumoe.gpu.gemm.config.thin_rows", return_value=0):
         return fused(device, *arguments, batch_invariant=True, **options)
 
 

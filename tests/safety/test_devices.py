@@ -12,7 +12,7 @@ from paths import LOOPS, assert_layer, layer_of, problem
 from support import ROOT, put
 
 import cumoe
-from cumoe.values import arrays
+from cumoe.base.values import arrays
 
 
 def test_calls_go_to_the_gpu_of_their_arrays_and_restore_the_current_one(imaginary_gpu, rng):

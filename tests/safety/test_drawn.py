@@ -29,8 +29,8 @@ from paths import (
 from support import assert_same_bits, get, is_dirty, put, strided, transposed, wide
 
 import cumoe
-from cumoe.formats import BF16, FP16, FP32, INT32, INT64
-from cumoe.values import arrays, map_arrays
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32, INT64
+from cumoe.base.values import arrays, map_arrays
 
 ALL_ROWS = LOOPS | {"fp16": Row(FP16, FP16)} | FORMAT_ROWS
 FEW_ROWS = [*LOOPS, "mxfp4_x_bf16", "int8row_x_int8row"]

@@ -9,7 +9,8 @@ import pytest
 from support import ROOT, put, relative_error, wide
 
 import cumoe
-from cumoe.formats import BF16, PRESETS
+from cumoe.base.dtypes import BF16
+from cumoe.formats import PRESETS
 
 
 def table():

@@ -16,7 +16,7 @@ from support import ROOT, assert_same_bits, get, put
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_ROW, FP8_TENSOR, NVFP4
-from cumoe.formats import FP16, FP32, INT32
+from cumoe.base.dtypes import FP16, FP32, INT32
 from cumoe.parallel.messages import plan_ranks
 
 ODD = {"count": 3, "inner": 96, "hidden": 288}

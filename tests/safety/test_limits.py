@@ -7,7 +7,7 @@ from support import put
 
 import cumoe
 from cumoe import FP8_ROW, SWIGLU
-from cumoe.formats import BF16, FP32, INT32, UINT8
+from cumoe.base.dtypes import BF16, FP32, INT32, UINT8
 
 EXPERTS, ROWS, WIDTH = 4096, 2**31 - 2**20, 2**24
 

@@ -31,9 +31,9 @@ from support import assert_same_bits, put, strided, transposed, wide
 
 import cumoe
 from cumoe import FP8_GROUP, MXFP4, SWIGLU
-from cumoe.formats import BF16, E4M3, FP16, FP32, INT32, UINT8
-from cumoe.interop import dlpack
-from cumoe.values import arrays, map_arrays
+from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, INT32, UINT8
+from cumoe.base.values import arrays, map_arrays
+from cumoe.interop.core import dlpack
 
 
 @pytest.fixture

@@ -27,7 +27,8 @@ from support import ROUNDOFF, VECTORS, get, put, wide
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP, NVFP4
-from cumoe.formats import BF16, E4M3, FP16, FP32, INT32, PRESETS
+from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, INT32
+from cumoe.formats import PRESETS
 
 FP8 = LOOPS["promoted"]
 

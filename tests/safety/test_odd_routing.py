@@ -25,7 +25,7 @@ from support import assert_same_bits, get, put, wide
 
 import cumoe
 from cumoe import FP8_GROUP, SWIGLU
-from cumoe.formats import BF16, FP32, INT32, INT64
+from cumoe.base.dtypes import BF16, FP32, INT32, INT64
 
 
 @every_size

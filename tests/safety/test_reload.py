@@ -11,9 +11,9 @@ from support import VECTORS, assert_same_bits, capture, get, put
 
 import cumoe
 from cumoe import FP8_TENSOR
-from cumoe.formats import BF16, FP32, UINT8
-from cumoe.interop import dlpack
-from cumoe.values import arrays, map_arrays
+from cumoe.base.dtypes import BF16, FP32, UINT8
+from cumoe.base.values import arrays, map_arrays
+from cumoe.interop.core import dlpack
 
 
 def assert_reloads(layer, source, run, device):

@@ -26,8 +26,8 @@ from paths import (
 from support import assert_same_bits, get, put, transposed, wide
 
 import cumoe
-from cumoe.formats import BF16, FP16, FP32
-from cumoe.values import map_arrays
+from cumoe.base.dtypes import BF16, FP16, FP32
+from cumoe.base.values import map_arrays
 
 HIDDEN = 2048
 """Long enough that without invariance a GPU splits K, in ways that depend on the batch."""

@@ -14,7 +14,7 @@ from paths import LOOPS, SIZES, assert_layer, every_loop, experts_of, layer_of, 
 from support import assert_same_bits, capture, dirty, get, put
 
 import cumoe
-from cumoe.formats import FP32, UINT8
+from cumoe.base.dtypes import FP32, UINT8
 
 
 def on_gpu(test):

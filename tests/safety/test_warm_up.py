@@ -10,7 +10,7 @@ from support import dirty, put
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, NVFP4
-from cumoe.formats import BF16, FP32, UINT8
+from cumoe.base.dtypes import BF16, FP32, UINT8
 
 MOST = 9000
 BATCHES = [*range(1, 140), *(n + step for n in range(192, MOST, 192) for step in (0, 1)), MOST]

@@ -8,7 +8,7 @@ from support import assert_same_bits, dirty, get
 
 import cumoe
 from cumoe import formats
-from cumoe.formats import BF16, FP32, UINT8
+from cumoe.base.dtypes import BF16, FP32, UINT8
 
 PRESETS = list(formats.PRESETS.values())
 

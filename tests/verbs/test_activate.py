@@ -9,8 +9,8 @@ from quantized import PRESETS, assert_follows_formulas, assert_same_parts, dirty
 from support import ROUNDOFF, assert_same_bits, dirty, get, is_dirty, put, strided, vector, wide
 
 import cumoe
-from cumoe.formats import BF16, FP16, FP32, INT32
-from cumoe.values import arrays, map_arrays
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32
+from cumoe.base.values import arrays, map_arrays
 
 
 def assert_rounded(got, want):

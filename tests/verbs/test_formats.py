@@ -27,8 +27,8 @@ from support import (
 )
 
 import cumoe
-from cumoe.formats import BF16, FP32, INT32, UINT8
-from cumoe.values import arrays
+from cumoe.base.dtypes import BF16, FP32, INT32, UINT8
+from cumoe.base.values import arrays
 
 EXPERTS = 3
 COUNTS = {"thin": [1, 0, 3], "few": [5, 0, 7], "some": [33, 47, 40], "many": [129, 270, 150]}

@@ -8,7 +8,7 @@ from support import ROUNDOFF, assert_same_bits, dirty, get, is_dirty, put, strid
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP
-from cumoe.formats import BF16, FP16, FP32
+from cumoe.base.dtypes import BF16, FP16, FP32
 
 PAIRS = {"bf16": (BF16, BF16), "fp16": (FP16, FP16), "fp8": (FP8_GROUP, FP8_BLOCK)}
 every_pair = pytest.mark.parametrize("pair", PAIRS.values(), ids=PAIRS)

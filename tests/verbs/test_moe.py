@@ -22,7 +22,7 @@ from support import (
 
 import cumoe
 from cumoe import FP8_BLOCK
-from cumoe.formats import BF16, FP16, FP32, INT32, INT64, UINT8
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32, INT64, UINT8
 
 every_storage = pytest.mark.parametrize("storage", STORAGES, ids=str)
 bf16_and_fp8 = pytest.mark.parametrize("storage", [BF16, FP8_BLOCK], ids=str)

@@ -8,7 +8,7 @@ from quantized import PRESETS, dirty_qarray
 from support import ROUNDOFF, assert_same_bits, dirty, get, is_dirty, put, strided, vector, wide
 
 import cumoe
-from cumoe.formats import BF16, FP16, FP32, INT32, INT64
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32, INT64
 
 LAYOUTS = {"compact": {}, "padded": {"align": 16}, "masked": {"capacity": 24}}
 every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)

@@ -33,7 +33,8 @@ from cumoe import (
     QArray,
     reference,
 )
-from cumoe.formats import BF16, E4M3, ELEMENTS, FP16, FP32, INT32, UINT8, scale_shape
+from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, INT32, UINT8
+from cumoe.formats import ELEMENTS, scale_shape
 from cumoe.qarray import sorted_by_group
 
 every_format = pytest.mark.parametrize("format", PRESETS, ids=str)

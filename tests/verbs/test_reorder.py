@@ -7,8 +7,8 @@ from support import assert_same_bits, dirty, get, is_dirty, put, strided
 
 pytest.importorskip("cupy")
 
-from cumoe.formats import BF16, FP16, FP32, INT32
-from cumoe.gpu.reordering import reorder
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32
+from cumoe.gpu.rowwise.reorder import reorder
 
 
 def orders(rng, experts, columns):

@@ -8,7 +8,7 @@ import pytest
 from support import assert_same_bits, dirty, get, put, strided, transposed, vector
 
 import cumoe
-from cumoe.formats import BF16, FP16, FP32, INT32
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32
 
 VECTOR_RULES = {
     "deepseek_v3": {"score": "sigmoid"},

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import layouts
-from ...formats import MXFP4, SCALES, UINT8, ZEROS, Format, ceil_div, data_shape, scale_shape
+from ...base.dtypes import UINT8
+from ...base.limits import ceil_div
+from ...formats import MXFP4, SCALES, ZEROS, Format, data_shape, scale_shape
 from ...packing import pack_codes
 from ...qarray import QArray
 from ..linear import Linear, Shape, largest_magnitudes

@@ -1,10 +1,11 @@
 """`silu(gate) * up`, quantized to FP8 straight from float32."""
 
-from .... import checks
-from ....formats import FLOATS, FP8_ROW, FP8_TENSOR, FP32, INDICES, Format
+from ....base import checks
+from ....base.dtypes import FLOATS, FP32, INDICES
+from ....formats import FP8_ROW, FP8_TENSOR, Format
 from ....layouts.integers import check_part
 from ....verbs.boundary import verb
-from ...dlpack import Array, namespace
+from ...core.dlpack import Array, namespace
 from ...dropin.arguments import FP8, each, flat_rows, numbers, returns, writable
 from ...dropin.quantizing import check_mask, quantize_into, result_shape, store
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .... import checks
-from ....formats import FLOATS, FP32, INDICES
+from ....base import checks
+from ....base.dtypes import FLOATS, FP32, INDICES
 from ....verbs.boundary import verb
-from ...dlpack import Array, namespace
+from ...core.dlpack import Array, namespace
 from ...dropin.arguments import bits, flat_rows, writable
 from ...dropin.rows import row_numbers, weighted_sum
 from .launch import Kernel

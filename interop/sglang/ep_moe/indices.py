@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from .... import checks
-from ....formats import INDICES, INT32, INT64
-from ....groups import MAX_EXPERTS, Plan
+from ....base import checks
+from ....base.dtypes import INDICES, INT32, INT64
+from ....base.limits import MAX_EXPERTS
+from ....groups import Plan
 from ....verbs import plan
 from ....verbs.boundary import verb
-from ...dlpack import Array, is_array, namespace
+from ...core.dlpack import Array, is_array, namespace
 from ...dropin.arguments import flat_rows, writable
 from .launch import Kernel
 

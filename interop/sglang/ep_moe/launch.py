@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 
-from .... import checks
+from ....base import checks
 from ....verbs.boundary import verb
 
 _TUNING = ("num_warps", "num_stages", "num_ctas", "maxnreg")

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .... import checks
-from ....formats import E4M3, FLOATS, FP8_TENSOR, FP32, INDICES, INT32, Format, ceil_div
+from ....base import checks
+from ....base.dtypes import E4M3, FLOATS, FP32, INDICES, INT32
+from ....base.limits import ceil_div
+from ....formats import FP8_TENSOR, Format
 from ....verbs import dispatch, plan, quantize
 from ....verbs.boundary import verb
-from ...dlpack import Array, namespace
+from ...core.dlpack import Array, namespace
 from ...dropin.arguments import FP8, any_array, flat_rows, numbers, writable
 from ...dropin.quantizing import result_shape
 from ...dropin.rows import row_numbers, scatter

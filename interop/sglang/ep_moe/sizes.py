@@ -1,10 +1,12 @@
 """Sizes and alignments that other libraries' GEMMs ask for."""
 
-from .... import checks, layouts
-from ....formats import INDICES, INT32, round_up
+from .... import layouts
+from ....base import checks
+from ....base.dtypes import INDICES, INT32
+from ....base.limits import round_up
 from ....packing import ALIGNMENT
 from ....verbs.boundary import verb
-from ...dlpack import Array
+from ...core.dlpack import Array
 from ...dropin.arguments import any_array, flat_rows, returns, writable
 
 

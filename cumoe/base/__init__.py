@@ -1,0 +1,1 @@
+"""What every other folder stands on: dtypes, limits, argument checks, `Value` and display."""

@@ -1,0 +1,1 @@
+"""The GEMM kernels from the host: their configuration, their operands and their launch."""

@@ -1,0 +1,179 @@
+"""The two sides of the GEMM: which pairs it multiplies, and how it is told of them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ...base.dtypes import E2M1, E4M3, E5M2, E8M0, HALVES, INT8, UINT4, DType
+from ...formats import ELEMENTS, SCALES, Format
+from ...interop.core.dlpack import Array
+from ...packing.nibbles import TILE_ROWS
+from ...packing.scales import LEAST_GROUP, Scaling, scaling_of
+from ...qarray import Operand, QArray, storage
+from ...runtime.architecture import Gpu
+from ...runtime.launch import address
+from ...runtime.sources import struct
+from ...runtime.tensor_map import tensor_map
+from .config import HALF_ROWS, WHOLE_ROW, Operands
+
+_FP8 = (E4M3, E5M2)
+_MOST_INT8_COLUMNS = 2**17 - 1
+"""Longer sums may overflow 32 bits."""
+
+
+def check_pair(call: str, names: str, a: Format | DType, w: Format | DType) -> None:
+    """Check that there is a kernel for activations stored as `a` and weights stored as `w`."""
+    takes_a = isinstance(a, Format) or a in HALVES
+    takes_w = (w.block[1] or 0) % LEAST_GROUP == 0 if isinstance(w, Format) else w in HALVES
+    if not (takes_a and takes_w):
+        raise TypeError(
+            f"{call}: {names} are {a} and {w}, which the GPU does not multiply. It takes "
+            "activations in bfloat16, float16 or any Format, by weights in bfloat16, float16 or a "
+            f"Format of {', '.join(ELEMENTS)} whose blocks are whole rows or a multiple of "
+            f"{LEAST_GROUP} columns"
+        )
+
+
+def codes(x: Operand) -> Array:
+    """Rows of codes or values. A slab of tiled codes counts as one row."""
+    if not isinstance(x, QArray):
+        return x
+    return x.data.reshape(*x.data.shape[:-2], -1) if x.tiled else x.data
+
+
+def is_plain(q: QArray) -> bool:
+    """Whether its values are just `code * scale`."""
+    return all(x is None for x in (q.zero, q.outer_scale, q.group_index, q.order, q.tiled))
+
+
+def tokens_of(x: Operand) -> Any:
+    """The `Tokens` of an aligned matrix, with float32 scales if it has any."""
+    data = codes(x)
+    tokens = struct("Tokens")(address(data), data.strides[0])
+    if isinstance(x, QArray):
+        tokens.scales = _scales(x.scale)
+    return tokens
+
+
+def weight_types(w: Operand) -> Operands:
+    """The weights' side of `Operands`, for packed weights."""
+    if not isinstance(w, QArray):
+        return Operands(w.dtype)
+    element, scaling = ELEMENTS[w.format.element], scaling_of(w)
+    if scaling == Scaling.NONE:
+        return Operands(element, factors=True)
+    return Operands(
+        element,
+        scaling,
+        w.scale.dtype if w.format.scale == "float32" else SCALES[w.format.scale],
+        min(w.format.block[1] or WHOLE_ROW, WHOLE_ROW),
+        None if w.zero is None else w.zero.dtype,
+        w.outer_scale is not None,
+    )
+
+
+def order_of(w: Operand) -> Array | None:
+    return w.order if isinstance(w, QArray) else None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One GEMM's packed weights `[E, N, K]` and contiguous float32 biases: gate and up, or one."""
+
+    matrices: tuple[tuple[Operand, Array | None], ...]
+
+    @cached_property
+    def types(self) -> Operands:
+        return weight_types(self.matrices[0][0])
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        """N and K."""
+        *_, features, columns = self.matrices[0][0].shape
+        return features, columns
+
+    @cached_property
+    def order(self) -> Array | None:
+        """The order that the tokens' columns must be put in."""
+        return order_of(self.matrices[0][0])
+
+    @cached_property
+    def biased(self) -> bool:
+        return any(bias is not None for _, bias in self.matrices)
+
+    @cached_property
+    def halves(self) -> tuple[Any, ...]:
+        return tuple(_half(*self.matrices[i]) for i in (0, -1))
+
+    def maps(self, box_bytes: int, fetched: int) -> list[Any]:
+        rows = TILE_ROWS if self.types.weight_bits == 4 else 1
+        box = rows * box_bytes, HALF_ROWS // rows
+        return [_weight_map(codes(self.matrices[i][0]), box, fetched) for i in (0, -1)]
+
+    def head_start(self) -> Any:
+        """The `HeadStart` of the last matrices: zeros, if they have gaps."""
+        data = codes(self.matrices[-1][0])
+        if not (first := data[0]).flags.c_contiguous:
+            return struct("HeadStart")()
+        return struct("HeadStart")(address(data), data.strides[0], first.nbytes)
+
+    def half_type(self, preferred: DType) -> DType:
+        """The 16-bit type of tokens that these weights are multiplied by."""
+        return self.types.weight if self.types.weight in HALVES else preferred
+
+    def takes(self, format: Format | None, gpu: Gpu, widens: bool) -> bool:
+        """Whether tokens in `format` reach the tensor cores as they are. Others are dequantized.
+
+        A thin tile that is not invariant `widens` their codes to 16 bits, which suit any weights.
+        """
+        if format is None or format.scale != "float32" or self.order is not None:
+            return False
+        if format.block[0] not in (1, None) or format.block[1] not in (128, None):
+            return False
+        token, w = ELEMENTS[format.element], self.types
+        if widens:
+            return format.bits == 8
+        if w.zero is not None or (token in _FP8 and not gpu.fp8):
+            return False
+        if w.weight == E2M1:
+            return bool(token == E4M3 and w.scale == E8M0 and w.group == 32)
+        partners = {INT8: (INT8,), E4M3: (*_FP8, UINT4), E5M2: _FP8}.get(token, ())
+        return w.weight in partners and w.group >= 128
+
+    def by(self, tokens: Format | DType) -> Operands:
+        """With tokens of a 16-bit type, or of a format that these weights take."""
+        if not isinstance(tokens, Format):
+            return self.types._replace(token=tokens)
+        groups = tokens.block[1] is not None or self.shape[1] > _MOST_INT8_COLUMNS
+        return self.types._replace(token=ELEMENTS[tokens.element], token_groups=groups)
+
+    def rounding(self, tokens: DType, format: Format) -> Operands:
+        """With 16-bit tokens that a thin tile quantizes to a format which these weights take."""
+        return self.by(format)._replace(token=tokens, rounded=ELEMENTS[format.element])
+
+
+def _half(w: Operand, bias: Array | None) -> Any:
+    data = codes(w)
+    half = struct("Weights")(address(data), *(0, *data.strides)[-3:-1], bias=address(bias))
+    if isinstance(format := storage(w), Format):
+        scales = _scales(w.scale, format.block[0] or w.shape[-2])
+        if scaling_of(w) == Scaling.NONE:
+            half.factors = scales
+        else:
+            half.scales, half.zeros, half.factors = scales, _scales(w.zero), _scales(w.outer_scale)
+    return half
+
+
+def _weight_map(data: Array, box: tuple[int, int], fetched: int) -> Any:
+    experts, features, columns = (1, *data.shape)[-3:]
+    strides = data.strides[-2], data.strides[0]
+    sizes = columns * data.itemsize, features, experts
+    return tensor_map(address(data), sizes, strides, box, fetched)
+
+
+def _scales(x: Array | None, block_rows: int = 1) -> Any:
+    if x is None:
+        return struct("Scales")()
+    axes = zip(x.shape, x.strides, strict=True)
+    strides = (0, 0, 0, *(stride // x.itemsize if size > 1 else 0 for size, stride in axes))
+    return struct("Scales")(address(x), *strides[-3:], block_rows)

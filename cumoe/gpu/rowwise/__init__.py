@@ -1,0 +1,1 @@
+"""The kernels that stream over rows: see kernels_cu/rowwise."""

@@ -1,0 +1,64 @@
+"""The memory layouts that kernels read. An array that fits already is returned as it is."""
+
+import numpy as np
+
+from ..base.dtypes import FP32, UINT8, DType
+from ..base.limits import round_up
+from ..interop.core.dlpack import Array, import_cupy, namespace
+
+ALIGNMENT = 16
+"""TMA and `cp.async` need rows that start on a multiple of this many bytes."""
+
+MAX_ROW_STRIDE = 2**31 - 1
+"""The GEMM holds the bytes from one row to the next in 32 bits."""
+
+
+def empty_aligned(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An uninitialised GPU array whose rows are aligned."""
+    width = round_up(shape[-1], ALIGNMENT // dtype.itemsize)
+    return import_cupy().empty((*shape[:-1], width), dtype)[..., : shape[-1]]
+
+
+def aligned(x: Array) -> Array:
+    """`x` with contiguous, aligned rows."""
+    *steps, last = x.strides
+    rows_fit = all(step > 0 and step % ALIGNMENT == 0 for step in steps)
+    rows_fit = rows_fit and all(step <= MAX_ROW_STRIDE for step in steps[-1:])
+    if last == x.itemsize and rows_fit and x.data.ptr % ALIGNMENT == 0:
+        return x
+    copy = empty_aligned(x.shape, x.dtype)
+    copy[...] = x
+    return copy
+
+
+def float32(x: Array) -> Array:
+    """`x` in float32, with any strides."""
+    return x.astype(FP32, copy=False)
+
+
+def contiguous(x: Array, dtype: DType | None = None) -> Array:
+    if x.flags.c_contiguous and dtype in (None, x.dtype):
+        return x
+    return x.astype(dtype or x.dtype, order="C")
+
+
+def unpack_codes(data: Array, bits: int) -> Array:
+    """Codes of 4 or 8 bits, one to a byte."""
+    if bits == 8:
+        return data
+    codes = namespace(data).empty((*data.shape[:-1], 2 * data.shape[-1]), UINT8)
+    codes[..., 0::2], codes[..., 1::2] = data & 15, data >> 4
+    return codes
+
+
+def pack_codes(codes: Array, bits: int) -> Array:
+    """The inverse of `unpack_codes`: the even column takes the low nibble."""
+    return codes if bits == 8 else codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def take_columns(x: Array, columns: Array, bits: int = 8) -> Array:
+    """The `columns`, `[..., K]`, of each matrix in `x`. With `bits=4`, of its packed codes."""
+    taken = namespace(x).empty((*x.shape[:-1], columns.shape[-1] * bits // 8), x.dtype)
+    for i in np.ndindex(x.shape[:-2]):  # a matrix at a time, to keep the temporaries small
+        taken[i] = pack_codes(unpack_codes(x[i], bits).take(columns[i], axis=1), bits)
+    return taken

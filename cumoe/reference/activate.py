@@ -1,0 +1,57 @@
+"""`activate`."""
+
+import math
+
+import numpy as np
+
+from ..activations import Activation, parameters
+from ..base.dtypes import FP32
+from ..formats import Format
+from ..groups import Groups
+from ..interop.core.dlpack import Array
+from ..qarray import Operand
+from .quantize import quantize
+from .rows import live_rows, ranges, result
+
+_erfc = np.vectorize(math.erfc, otypes=[FP32])
+
+
+@np.errstate(all="ignore")
+def activate(
+    gate: Array | None,
+    up: Array,
+    activation: Activation,
+    *,
+    groups: Groups | None = None,
+    format: Format | None = None,
+    scale: Array | float | None = None,
+    outer_scale: Array | float | None = None,
+    out: Operand | None = None,
+) -> Operand:
+    """See `cumoe.activate`."""
+    alpha, beta, limit = (_by_row(p, groups, len(up)) for p in parameters(activation).values())
+    x = (up if gate is None else gate).astype(FP32)
+    match activation.kind:
+        case "swiglu":
+            x = np.minimum(x, limit)
+            x = x / (1 + np.exp(-alpha * x))
+        case "swiglu_step":
+            x = np.minimum(x / (1 + np.exp(-x)), limit)
+        case "geglu":
+            x = x * _erfc(-x / math.sqrt(2)) / 2
+        case "relu2":
+            x = np.maximum(x, 0) ** 2
+    if gate is not None:
+        x = x * (np.clip(up.astype(FP32), -limit, limit) + beta)
+    if format is not None:
+        return quantize(x, format, scale=scale, outer_scale=outer_scale, groups=groups, out=out)
+    return result(x, up.dtype, out, True if groups is None else live_rows(groups, len(x)))
+
+
+def _by_row(parameter: float | Array, groups: Groups | None, rows: int) -> Array:
+    if groups is None or isinstance(parameter, float):
+        return np.float32(parameter)
+    values = np.zeros((rows, 1), FP32)
+    for expert, own in ranges(groups):
+        values[own] = parameter[expert]
+    return values

@@ -1,0 +1,1 @@
+"""Any framework's tensors, streams and allocators. Nothing here imports the rest of cumoe."""
