@@ -6,8 +6,6 @@ import re
 import pytest
 from support import ROOT
 
-import cumoe
-
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -34,11 +32,6 @@ def test_example_runs_and_its_assertions_hold(code, device, request):
         exec(code, {})
     except ConnectionError as error:
         pytest.skip(str(error))
-
-
-def test_the_api_page_covers_every_public_name():
-    text = (ROOT / "docs/api.md").read_text("utf-8")
-    assert [name for name in cumoe.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

@@ -83,7 +83,7 @@ def test_a_cubin_is_compiled_once(compiled):
 def test_a_hit_in_a_new_process_does_not_import_numba(compiled):
     SMALL.cubin()
     script = (
-        "import sys; from cumoe.gpu.routing import route_kernel; "
+        "import sys; from cumoe.gpu.route import route_kernel; "
         "route_kernel(1, 1, score='sigmoid').cubin(); assert 'numba' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
