@@ -18,8 +18,7 @@ from cumoe.packing import nibbles
 
 pytest.importorskip("torch")
 
-from cumoe.interop import torch_op
-from cumoe.interop.torch import Experts, MoE
+from cumoe.interop.torch import Experts, MoE, operator
 
 every_storage = pytest.mark.parametrize("storage", [BF16, FP8_BLOCK, MXFP4], ids=str)
 gpu_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -44,8 +43,8 @@ def x(to_torch, rng):
 @pytest.fixture
 def builds(monkeypatch):
     """Grows each time that the operator puts a layer together."""
-    calls, join = [], torch_op.join
-    monkeypatch.setattr(torch_op, "join", lambda *args: calls.append(None) or join(*args))
+    calls, join = [], operator.join
+    monkeypatch.setattr(operator, "join", lambda *args: calls.append(None) or join(*args))
     return calls
 
 

@@ -15,7 +15,7 @@ from cumoe.base.dtypes import BF16, FP32
 
 transformers = pytest.importorskip("transformers")
 
-from cumoe.interop import torch_op  # noqa: E402
+from cumoe.interop.torch import operator  # noqa: E402
 from cumoe.interop.transformers import _OWN_GATES, quantize  # noqa: E402
 
 EXPERTS, HIDDEN, INNER = 4, 256, 128
@@ -206,7 +206,7 @@ def test_compiled_whole_with_no_call_before(family, format, prompt, torch, devic
         x = model.get_input_embeddings()(prompt)
         run = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
         got = run(x)
-        monkeypatch.delattr(torch_op, "join")  # No later call may build the layer again.
+        monkeypatch.delattr(operator, "join")  # No later call may build the layer again.
         torch.testing.assert_close(got, block(x), rtol=0, atol=0)
         torch.testing.assert_close(got, run(x), rtol=0, atol=0)
 

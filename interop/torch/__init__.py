@@ -14,11 +14,11 @@ from torch import Tensor
 
 import cumoe
 
-from ..base import checks
-from . import torch_op
-from .core import dlpack
-from .core.dlpack import Array
-from .skeletons import SEPARATOR, split
+from ...base import checks
+from ..core import dlpack
+from ..core.dlpack import Array
+from ..skeletons import SEPARATOR, split
+from . import operator
 
 __all__ = ["Experts", "MoE"]
 
@@ -31,7 +31,7 @@ class _Layer(torch.nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         self._skeleton, arrays = split(layer)
-        self._name = torch_op.register(self._skeleton)
+        self._name = operator.register(self._skeleton)
         for name, array in arrays.items():
             self.register_buffer(name, _as_tensor(array))
         self.refresh()
@@ -40,7 +40,7 @@ class _Layer(torch.nn.Module):
         """Take up buffers that were changed in place. Captured graphs stay valid."""
         parts = list(self._buffers.values())
         if not any(part.is_meta for part in parts):
-            torch_op.layer_of(parts, self._name, refresh=True)
+            operator.layer_of(parts, self._name, refresh=True)
 
     def extra_repr(self) -> str:
         return self._name
@@ -62,7 +62,7 @@ class _Layer(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        torch_op.register(self._skeleton)
+        operator.register(self._skeleton)
         self.refresh()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -76,7 +76,7 @@ class _Layer(torch.nn.Module):
         return self
 
     def _run(self, *inputs: Tensor) -> Tensor:
-        return torch_op.moe(list(inputs), list(self._buffers.values()), self._name)
+        return operator.moe(list(inputs), list(self._buffers.values()), self._name)
 
 
 class MoE(_Layer):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .skeletons import Skeleton, join
+from ..skeletons import Skeleton, join
 
 
 @dataclass

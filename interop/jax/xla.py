@@ -14,10 +14,10 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from ..base.dtypes import UINT8
-from ..base.limits import round_up
-from .core import dlpack
-from .core.dlpack import Array
+from ...base.dtypes import UINT8
+from ...base.limits import round_up
+from ..core import dlpack
+from ..core.dlpack import Array
 from .pytrees import checked, is_array
 
 _ALIGNMENT = 256

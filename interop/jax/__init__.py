@@ -12,11 +12,11 @@ import jax.numpy as jnp
 
 import cumoe
 
-from ..base import checks
-from ..base.values import Value, view
-from ..qarray import Operand, QArray
-from .core import dlpack
-from .core.dlpack import Array
+from ...base import checks
+from ...base.values import Value, view
+from ...qarray import Operand, QArray
+from ..core import dlpack
+from ..core.dlpack import Array
 from .pytrees import Strided, unchecked
 from .xla import stage
 

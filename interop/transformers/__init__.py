@@ -18,10 +18,9 @@ from transformers.integrations.moe import ExpertsInterface
 
 import cumoe
 
-from ..base import checks
-from . import torch_op
-from .skeletons import split
-from .torch import Experts
+from ...base import checks
+from ..skeletons import split
+from ..torch import Experts, operator
 
 __all__ = ["quantize"]
 
@@ -138,7 +137,7 @@ def _forward(module: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     if hasattr(module, "quantized"):
         return module.quantized(x, ids, weights)
     parts = [getattr(module, name) for name in _parameter_names(module)]
-    return torch_op.moe([x, ids, weights], parts, _skeleton(_layout(module), len(parts)))
+    return operator.moe([x, ids, weights], parts, _skeleton(_layout(module), len(parts)))
 
 
 def _parameter_names(module: Module) -> list[str]:
@@ -175,7 +174,7 @@ def _constant(number: float | None) -> float:
 
 @cache
 def _registered(layout: _Layout, parameters: int) -> str:
-    return torch_op.register(split(_Stored(*layout, *torch.empty(parameters, 0)))[0])
+    return operator.register(split(_Stored(*layout, *torch.empty(parameters, 0)))[0])
 
 
 @torch.compiler.assume_constant_result

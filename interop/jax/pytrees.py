@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import jax
 
-from ..base.values import Value
-from ..qarray import Packed
-from .core import dlpack
-from .core.dlpack import Array
+from ...base.values import Value
+from ...qarray import Packed
+from ..core import dlpack
+from ..core.dlpack import Array
 
 V = TypeVar("V")
 
