@@ -30,7 +30,7 @@ def agree(engine: Engine, local: MoE, tensor_parallel: int, **options: Any) -> A
     experts = local.experts
     facts = {"tensor_parallel": tensor_parallel, **options, **_facts(local, tensor_parallel > 1)}
     own = _Part(facts, _held(local), experts.up.shape[1], experts.down_bias is not None)
-    parts = engine.gather(own)
+    parts = engine._gather("builds a layer", own)
     for rank, part in enumerate(parts):
         for name, first in parts[0].facts.items():
             if part.facts[name] != first:

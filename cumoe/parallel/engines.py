@@ -1,19 +1,24 @@
 """Moving bytes between ranks, by MPI or by NCCL."""
 
 import ctypes
+import os
+import pickle
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, TypeVar
+from itertools import count
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from ..base import checks
 from ..base.dtypes import UINT8
-from ..base.values import device_name
 from ..interop.core.dlpack import Array, import_cupy
+
+if TYPE_CHECKING:  # Importing it starts MPI.
+    from .lockstep import Lockstep
 
 T = TypeVar("T")
 
@@ -29,23 +34,28 @@ class Engine(ABC):
         size: The number of processes.
     """
 
-    def __init__(self, comm: Any) -> None:
-        self._comm = comm.Dup()  # so that our messages cannot meet the caller's
-        self.rank: int = comm.rank
-        self.size: int = comm.size
+    _gpu: int | None = None
+    """The one GPU whose arrays it moves, on their stream. None if it moves any, by the host."""
+
+    def __init__(self, lockstep: "Lockstep") -> None:
+        self._step, self._comm = lockstep.step, lockstep.comm
+        self._layer_numbers = count()
+        self.rank: int = self._comm.rank
+        self.size: int = self._comm.size
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, which is pickled. This waits for the other hosts."""
-        values: list[T] = self._comm.allgather(value)
-        return values
+        return self._gather("calls `gather`", value)
+
+    def _gather(self, action: str, value: T) -> list[T]:
+        own = pickle.dumps(value)  # which may raise, so it is no part of the step
+        with self._step(action):
+            values = self._comm.allgather(own)
+        return list(map(pickle.loads, values))
 
     def _exchange(self, sends: Messages, receives: Messages) -> None:
-        """Send and fill arrays, all at once. Between two ranks, they are paired in order."""
+        """Within a step, send and fill arrays. Between two ranks, they are paired in order."""
         self._move(_as_bytes(sends), _as_bytes(receives))
-
-    def _takes(self, device: str) -> bool:
-        """Whether it can move the arrays of a device."""
-        return True
 
     @abstractmethod
     def _move(self, sends: Messages, receives: Messages) -> None:
@@ -63,17 +73,23 @@ class _Mpi(Engine):
         ]
         requests = [self._comm.Irecv(x, peer) for peer, x in incoming]
         requests += [self._comm.Isend(x, peer) for peer, x in outgoing]
-        _import_mpi().Request.Waitall(requests)
+        for request in requests:
+            request.Wait()
         for (_, x), (_, staged) in zip(receives, incoming, strict=True):
             if x is not staged:
                 x.set(staged)
 
 
+_communicators: dict[tuple[Any, ...], Any] = {}
+"""NCCL's, by their ranks' processes and GPUs. Destroying one would wait for every graph that
+captured it, so it serves each later `connect`, and an extra reference keeps it through the exit."""
+
+
 class _Nccl(Engine):
     """Works on the current stream, and waits for no host."""
 
-    def __init__(self, comm: Any) -> None:
-        super().__init__(comm)
+    def __init__(self, lockstep: "Lockstep") -> None:
+        super().__init__(lockstep)
         self._cuda = import_cupy().cuda
         self._api = import_module("cupy.cuda.nccl")
         if not self._api.available:
@@ -83,14 +99,14 @@ class _Nccl(Engine):
                 "connect: two ranks have the same current GPU, which NCCL refuses; choose each "
                 'rank\'s first with cupy.cuda.Device(n).use(), or use connect("mpi")'
             )
-        self._device = device_name(self._cuda.Device().id)
-        key = self._comm.bcast(None if self.rank else self._api.get_unique_id())
-        self._nccl = self._api.NcclCommunicator(self.size, key, self.rank)
-        # Kept until the process ends: destroying it would wait for every graph that captured it.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._nccl))
-
-    def _takes(self, device: str) -> bool:
-        return device == self._device
+        self._gpu = self._cuda.Device().id
+        ranks = tuple(self.gather((socket.gethostname(), os.getpid(), self._gpu)))
+        with self._step("starts NCCL"):
+            if ranks not in _communicators:
+                key = self._comm.bcast(None if self.rank else self._api.get_unique_id())
+                _communicators[ranks] = self._api.NcclCommunicator(self.size, key, self.rank)
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(_communicators[ranks]))
+        self._nccl = _communicators[ranks]
 
     def _move(self, sends: Messages, receives: Messages) -> None:
         stream, byte = self._cuda.get_current_stream().ptr, self._api.NCCL_UINT8
@@ -106,46 +122,43 @@ _ENGINES = {"mpi": _Mpi, "nccl": _Nccl}
 
 
 @contextmanager
-def connect(engine: str, comm: Any = None) -> Iterator[Engine]:
+def connect(engine: str, comm: Any = None, *, timeout: float | None = 600) -> Iterator[Engine]:
     """Link the processes that `mpiexec` started. Without `mpiexec` there is one rank.
 
-    If an exception leaves the block on one of several ranks, that rank's exit ends the whole job.
-    The others would wait for it for ever.
+    All ranks enter the block together, and leave it together. If an exception leaves it on one, the
+    others raise at their next call, and that rank's exit ends the whole job.
 
     Args:
         engine: "nccl", between the current GPUs of the ranks, which must all differ; or "mpi",
             for NumPy arrays and for ranks that share a GPU.
         comm: An mpi4py communicator. By default all processes take part.
+        timeout: The seconds that a rank waits for the others before it ends the job, or None.
     """
     checks.choice("connect", "engine", engine, _ENGINES)
+    if timeout is not None:
+        checks.positive("connect", "timeout", timeout)
     mpi = _import_mpi()
     if not isinstance(comm, mpi.Intracomm | None):
         raise TypeError(f"connect: comm is {comm!r}, but must be a communicator of mpi4py")
-    try:
-        yield _ENGINES[engine](mpi.COMM_WORLD if comm is None else comm)
-    except BaseException as error:
-        if mpi.COMM_WORLD.size > 1:
-            import_module("mpi4py.run").set_abort_status(error)
-        raise
+    from .lockstep import Lockstep
+
+    with Lockstep(mpi.COMM_WORLD if comm is None else comm, timeout) as lockstep:
+        link = _ENGINES[engine](lockstep)
+        yield link
+        if link._gpu is not None:  # A replay may have failed its check, or be waiting for a rank.
+            import_cupy().cuda.Device(link._gpu).synchronize()
 
 
 def shares_a_gpu(engine: Engine) -> bool:
     """Whether any two ranks have the same current GPU."""
-    gpus = engine.gather((socket.gethostname(), import_cupy().cuda.Device().pci_bus_id))
+    own = socket.gethostname(), import_cupy().cuda.Device().pci_bus_id
+    gpus = engine._gather("connects by NCCL", own)
     return len(set(gpus)) < len(gpus)
 
 
 def to_host(x: Array) -> Array:
     """`x` in NumPy. On a GPU this waits for the current stream."""
-    if isinstance(x, np.ndarray):
-        return x
-    stream = import_cupy().cuda.get_current_stream()
-    if stream.ptr and stream.is_capturing():
-        raise ValueError(
-            'ParallelMoE: this call waits for the host, so a graph cannot capture it; use "nccl" '
-            "and give the layer a capacity"
-        )
-    return x.get()
+    return x if isinstance(x, np.ndarray) else x.get()
 
 
 def _as_bytes(messages: Messages) -> Messages:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -45,12 +46,19 @@ def mpiexec(ranks, *arguments):
     return subprocess.CompletedProcess(command, job.returncode, *output)
 
 
-def on_ranks(ranks, folder, function, *arguments, engine="mpi"):
-    """What `function(engine, *arguments)` returns on each rank of a new job."""
-    (folder / "task").write_bytes(pickle.dumps((engine, function, arguments)))
-    job = mpiexec(ranks, __file__, folder)
-    assert job.returncode == 0, job.stderr
-    return [pickle.loads((folder / f"rank {rank}").read_bytes()) for rank in range(ranks)]
+def launch(ranks, function, *arguments, engine="mpi"):
+    """A job that calls `function(engine, *arguments)`, and the results of ranks that finish."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "task").write_bytes(pickle.dumps((engine, function, arguments)))
+        job = mpiexec(ranks, __file__, folder)
+        return job, [pickle.loads(x.read_bytes()) for x in sorted(Path(folder).glob("rank *"))]
+
+
+def on_ranks(ranks, function, *arguments, engine="mpi"):
+    """The results of a job that must succeed, by rank."""
+    job, results = launch(ranks, function, *arguments, engine=engine)
+    assert (job.returncode, len(results)) == (0, ranks), job.stderr
+    return results
 
 
 if __name__ == "__main__":
@@ -59,4 +67,5 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     name, function, arguments = pickle.loads((folder / "task").read_bytes())
     with connect(name) as engine:
-        (folder / f"rank {engine.rank}").write_bytes(pickle.dumps(function(engine, *arguments)))
+        result = function(engine, *arguments)
+    (folder / f"rank {engine.rank}").write_bytes(pickle.dumps(result))

@@ -11,7 +11,7 @@ from jobs import on_ranks
 from support import ROUNDOFF, assert_rows_close, assert_same_bits, dirty, get, put, relative_error
 
 from cumoe.base.dtypes import BF16, FP16, FP32, DType
-from cumoe.parallel import ParallelMoE, Share, cut
+from cumoe.parallel import ParallelMoE, Share, connect, cut
 
 BATCHES = (21, 0, 40, 9)
 """The tokens of each rank."""
@@ -74,8 +74,8 @@ def assert_matches_one_process(got, layer, x, device):
         assert_rows_close(got, want, (2 if device == "cpu" else 4) * ROUNDOFF[x.dtype] + 1e-5)
 
 
-def check(ranks, folder, chosen, device="cpu"):
-    results = on_ranks(ranks, folder, run_cases, chosen, device)
+def check(ranks, chosen, device="cpu"):
+    results = on_ranks(ranks, run_cases, chosen, device)
     for case, outputs in zip(chosen, zip(*results, strict=True), strict=True):
         print(case)  # pytest shows the last, if it fails
         for rank, (y, again) in enumerate(outputs):
@@ -92,17 +92,19 @@ def spreads(name, ranks, **options):
     return [Case(name, size, **mode, **options) for size in groups for mode in modes]
 
 
-every_job = pytest.mark.parametrize("ranks", [2, 3, 4])
+def in_rotation(rows, exhaustive):
+    """From rows of `spreads`: each way to spread a layer in one of its three modes, in turn."""
+    return [
+        case
+        for row, cases_of_row in enumerate(rows)
+        for index, case in enumerate(cases_of_row)
+        if exhaustive or index % 3 == (row + index // 3) % 3
+    ]
 
 
-@every_job
-def test_every_format(ranks, tmp_path):
-    names = [name for name in layers.NAMES if name != "fp8 by tensor"]
-    check(ranks, tmp_path, [case for name in names for case in spreads(name, ranks)])
-
-
-@every_job
-def test_uneven_work_and_16_bits(ranks, tmp_path):
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.exhaustive), 3, 4])
+def test_every_format_uneven_work_and_16_bits(ranks, pytestconfig):
+    """Four ranks spread a layer in three ways, so there each row meets every mode."""
     variants = (
         {"dtype": BF16},
         {"dtype": FP16},
@@ -112,14 +114,16 @@ def test_uneven_work_and_16_bits(ranks, tmp_path):
         {"batches": (0, 0, 0, 0)},
         {"batches": (1, 0, 0, 0)},
     )
-    chosen = [case for variant in variants for case in spreads("bf16", ranks, **variant)]
-    check(ranks, tmp_path, [*chosen, *spreads("fp8", ranks, dtype=BF16, placed=True)])
+    rows = [spreads(name, ranks) for name in layers.NAMES if name != "fp8 by tensor"]
+    rows += [spreads("bf16", ranks, **variant) for variant in variants]
+    rows += [spreads("fp8", ranks, dtype=BF16, placed=True)]
+    check(ranks, in_rotation(rows, pytestconfig.getoption("--exhaustive")))
 
 
-def test_scales_that_span_tokens_are_found_by_each_rank(tmp_path):
+def test_scales_that_span_tokens_are_found_by_each_rank():
     """So the rounding differs from one process's, but is as fine. Padding must not move them."""
     case = Case("fp8 by tensor", batches=(40, 33))
-    results = on_ranks(2, tmp_path, run_cases, [case, replace(case, capacity=64)], "cpu")
+    results = on_ranks(2, run_cases, [case, replace(case, capacity=64)], "cpu")
     unrounded = replace(case.layer(), experts=replace(case.layer().experts, act_format=None))
     for rank, ((exact, _), (padded, _)) in enumerate(results):
         x = case.tokens(rank)
@@ -137,10 +141,10 @@ def run_batches(engine, chosen, device):
     return outputs
 
 
-def test_a_batch_invariant_layer_stays_so(device, tmp_path):
+def test_a_batch_invariant_layer_stays_so(device):
     case = Case("bf16", dtype=FP32 if device == "cpu" else BF16, batches=(40, 21), invariant=True)
     chosen = case, replace(case, capacity=40), replace(case, tensor_parallel=2, replicated=True)
-    for rank, outputs in enumerate(on_ranks(2, tmp_path, run_batches, chosen, device)):
+    for rank, outputs in enumerate(on_ranks(2, run_batches, chosen, device)):
         for case, (y, *few) in zip(chosen, outputs, strict=True):
             assert_matches_one_process(y, case.layer(), case.tokens(rank), device)
             for part in few:
@@ -154,9 +158,9 @@ def run_torch(engine):
     return type(y).__name__, y.numpy()
 
 
-def test_torch_tensors_come_back_as_such(tmp_path):
+def test_torch_tensors_come_back_as_such():
     pytest.importorskip("torch")
-    ((kind, y),) = on_ranks(1, tmp_path, run_torch)
+    ((kind, y),) = on_ranks(1, run_torch)
     assert kind == "Tensor"
     assert_matches_one_process(y, whole("bf16"), Case("bf16").tokens(0), "cpu")
 
@@ -165,23 +169,25 @@ def test_torch_tensors_come_back_as_such(tmp_path):
 
 
 @pytest.mark.gpu
-def test_two_ranks_on_one_gpu(tmp_path):
+def test_two_ranks_on_one_gpu():
     fp8 = Case("fp8", dtype=BF16)
     chosen = fp8, replace(fp8, capacity=21), Case("act-order", 2, replicated=True, dtype=BF16)
-    check(2, tmp_path, chosen, "cuda")
+    check(2, chosen, "cuda")
 
 
 @pytest.mark.gpu
-def test_four_ranks_on_one_gpu(tmp_path):
+def test_four_ranks_on_one_gpu():
     bf16 = Case("bf16", 2, dtype=BF16, batches=(10, 0, 12, 9))
     chosen = bf16, replace(bf16, capacity=12, placed=True), replace(bf16, replicated=True)
-    check(4, tmp_path, [*chosen, Case("mxfp4", 2, replicated=True, dtype=BF16)], "cuda")
+    check(4, [*chosen, Case("mxfp4", 2, replicated=True, dtype=BF16)], "cuda")
 
 
 def run_graphs(engine, chosen):
     """For each case: an eager call, then a graph's replay and an eager call on other tokens."""
     import cupy
 
+    with connect("nccl") as again:
+        assert again._nccl is engine._nccl
     outputs = []
     for case in chosen:
         layer, x = case.build(engine, "cuda"), put(case.tokens(0), "cuda")
@@ -202,10 +208,10 @@ def run_graphs(engine, chosen):
 
 
 @pytest.mark.gpu
-def test_nccl_with_one_rank_and_in_a_graph(tmp_path):
+def test_nccl_with_one_rank_and_in_a_graph():
     exact = Case("fp8", dtype=BF16)
-    chosen = exact, replace(exact, capacity=24), replace(exact, capacity=24, replicated=True)
-    (outputs,) = on_ranks(1, tmp_path, run_graphs, chosen, engine="nccl")
+    chosen = exact, replace(exact, capacity=24, placed=True), replace(exact, replicated=True)
+    (outputs,) = on_ranks(1, run_graphs, chosen, engine="nccl")
     firsts, (refusal, *replays) = zip(*outputs, strict=True)
     for y in firsts:
         assert_matches_one_process(y, exact.layer(), exact.tokens(0), "cuda")

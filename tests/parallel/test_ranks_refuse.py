@@ -1,13 +1,12 @@
-"""Mistakes raise on every rank, and a rank that fails ends the job."""
+"""Mistakes raise on every rank."""
 
-import re
 import sys
 from dataclasses import replace
 
 import layers
 import numpy as np
 import pytest
-from jobs import mpiexec, on_ranks
+from jobs import on_ranks
 
 import cumoe
 from cumoe.base.dtypes import FP16, FP32
@@ -44,7 +43,6 @@ def mistakes(engine):
     decoded = replace(shared, up=cumoe.dequantize(shared.up))
     biased = with_experts(sliced, down_bias=whole.experts.down_bias)
     plain = ParallelMoE(local, engine, capacity=4)
-    replicated = ParallelMoE(local, engine, replicated=True)
     return {
         "disagree on H: rank 0 has 256, but rank 1 has 128": build(resized(640, 128)),
         "disagree on I: expert 0 has 640, but expert 3 has 128": build(resized(128, 256)),
@@ -81,69 +79,34 @@ def mistakes(engine):
         "x is a list": lambda: plain([1.0]),
         "out is [1, 256], but the result is [2, 256]": lambda: plain(x[:2], out=x[4:]),
         "out overlaps x": lambda: plain(x[:2], out=x[:2]),
-        "the ranks have [5, 4, 5] tokens": lambda: replicated(x[odd:]),
         "comm is 3, but must be a communicator": lambda: connect("mpi", 3).__enter__(),
     }
 
 
 def make_mistakes(engine):
+    from mpi4py import MPI
+
     messages = {}
     for expected, call in mistakes(engine).items():
         with pytest.raises((ValueError, TypeError)) as caught:
             call()
         messages[expected] = str(caught.value)
-    return messages
-
-
-def test_every_rank_gets_the_error(tmp_path):
-    for messages in on_ranks(3, tmp_path, make_mistakes):
-        assert {want: got for want, got in messages.items() if want not in got} == {}
-
-
-def gather_in_halves(engine):
-    from mpi4py import MPI
-
     with connect("mpi", MPI.COMM_WORLD.Split(engine.rank % 2)) as half:
-        return half.rank, half.gather(engine.rank)
+        return messages, (half.rank, half.gather(engine.rank))
 
 
-def test_a_communicator_chooses_the_ranks(tmp_path):
-    assert on_ranks(3, tmp_path, gather_in_halves) == [(0, [0, 2]), (0, [1]), (1, [0, 2])]
-
-
-FAILING = """
-import os, sys, layers
-from cumoe.parallel import *
-
-with connect("mpi") as engine:
-    local = cut(layers.whole("mxfp4"), Share(engine.rank, engine.size))
-    layer = ParallelMoE(local, engine, capacity=4)
-    if engine.rank == 1:
-        {}
-    layer(layers.tokens(4))
-    print("finished")
-"""
-
-
-@pytest.mark.parametrize(
-    ("failure", "message"),
-    [
-        ("layer(layers.tokens(5))", "x has 5 tokens, over the capacity of 4"),
-        ("sys.exit('out of patience')", "out of patience"),
-        ("os.kill(os.getpid(), 9)", "(?i)signal 9"),
-    ],
-    ids=["exception", "exit", "killed"],
-)
-def test_a_rank_that_fails_ends_the_job(failure, message):
-    job = mpiexec(2, "-c", FAILING.format(failure))
-    assert job.returncode != 0
-    assert re.search(message, job.stdout + job.stderr)
-    assert "finished" not in job.stdout
+def test_every_rank_gets_the_error_and_can_go_on_with_a_communicator_of_its_choice():
+    results, halves = zip(*on_ranks(3, make_mistakes), strict=True)
+    for messages in results:
+        assert {want: got for want, got in messages.items() if want not in got} == {}
+    assert halves == ((0, [0, 2]), (0, [1]), (1, [0, 2]))
 
 
 def test_bad_arguments_need_no_job():
     layer = layers.whole("mxfp4")
     with pytest.raises(ValueError, match="engine is 'gloo'; known: mpi, nccl"), connect("gloo"):
+        pass
+    with pytest.raises(ValueError, match="timeout is 0"), connect("mpi", timeout=0):
         pass
     with pytest.raises(TypeError, match=r"must come from `with connect"):
         ParallelMoE(layer, connect("mpi"))

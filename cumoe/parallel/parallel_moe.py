@@ -1,24 +1,26 @@
 """A layer whose experts are spread over several ranks."""
 
-from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from numpy.typing import DTypeLike
 
 from ..base import checks
-from ..base.dtypes import BF16, FLOATS, HALVES, INT32
+from ..base.dtypes import BF16, FLOATS, HALVES, INT32, DType
 from ..base.limits import MAX_ROWS
-from ..base.values import common_array, device_name, first_array, move, view
+from ..base.values import common_array, device_name, first_array, move, on_gpu, view
 from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 from ..layer import MoE
-from ..router import choose
+from ..router import as_tokens, choose
 from ..shares import part
 from ..verbs.boundary import twins, verb
 from ..verbs.outputs import check_out
 from .agreement import agree
 from .engines import Engine, to_host
 from .messages import Batch, as_sent, pack, plan_ranks
+from .stamps import Stamps, checksums, layer_key, require_equal
+
+_EXPERTS_MOVED = "ParallelMoE: expert_map names other experts than it did; build the layer again"
 
 
 class ParallelMoE:
@@ -34,7 +36,7 @@ class ParallelMoE:
         tensor_parallel: The number of ranks that hold a slice of each expert, as in `Share`.
         replicated: All ranks pass the same tokens, and get the same result. Only sums travel.
         capacity: The most tokens that a rank may pass. Messages then have a fixed size, so with
-            NCCL nothing waits for the host, and a graph can capture the call.
+            NCCL nothing waits for the GPU, and a graph can capture the call.
         dtype: The type of `x`, of the sums that travel and of the result.
     """
 
@@ -52,8 +54,8 @@ class ParallelMoE:
         checks.instance(call, "local", local, MoE)
         if not isinstance(engine, Engine):
             raise TypeError(f"{call}: engine is {engine!r}, but must come from `with connect(...)`")
-        device = device_name(dlpack.device_of(first_array(local)))
-        if not engine._takes(device):
+        device = device_name(gpu := dlpack.device_of(first_array(local)))
+        if engine._gpu not in (None, gpu):
             raise ValueError(
                 f"{call}: local is on {device}, but NCCL moves arrays only on the GPU that was "
                 'current at `connect`; move it there, or use connect("mpi")'
@@ -61,19 +63,21 @@ class ParallelMoE:
         if capacity is not None:
             most = MAX_ROWS // (engine.size * local.router.k)
             capacity = checks.integer(call, "capacity", capacity, 1, most)
-        self._local, self._engine, self._capacity = view(local), engine, capacity
+        self._local, self._engine, self._capacity = local, engine, capacity
         self._replicated = checks.flag(call, "replicated", replicated)
         self._dtype = checks.dtype(call, dtype, FLOATS if device == "cpu" else HALVES)
         self._copies = checks.integer(call, "tensor_parallel", tensor_parallel, 1, engine.size)
         holds = agree(
             engine,
-            self._local,
+            view(local),
             self._copies,
             replicated=self._replicated,
             capacity=capacity,
             dtype=str(self._dtype),
         )
-        self._holds = move(holds, device)
+        self._number = next(engine._layer_numbers)
+        key = layer_key(self._number, local.experts.up.shape[2])
+        self._holds, self._key = move((holds, key), device)
 
     def __repr__(self) -> str:
         return f"ParallelMoE(rank {self._engine.rank} of {self._engine.size}, {self._local})"
@@ -81,104 +85,125 @@ class ParallelMoE:
     @verb
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         """The output, `[..., H]`, for this rank's tokens, `[..., H]`. There may be none."""
-        tokens = self._checked(x)
+        local = view(self._local)
+        tokens = self._checked(local, x)
         check_out("ParallelMoE", out, x.shape, self._dtype)
+        if local.expert_map is not None:
+            held = self._holds[: len(local.expert_map), self._engine.rank]
+            require_equal(local.expert_map >= 0, held, _EXPERTS_MOVED)
         y = dlpack.namespace(x).empty(x.shape, x.dtype) if out is None else out
-        batch = Batch(tokens, *choose(self._local.router, tokens, self._local.batch_invariant))
+        batch = Batch(tokens, *choose(local.router, tokens, local.batch_invariant))
+        stamp = checksums(tokens, self._key) if self._replicated else self._key[:1]
+        stamps = Stamps(stamp, self._engine.size)
         run = self._run_replicated if self._replicated else self._run_own
-        run(batch, y.reshape(tokens.shape))
+        with self._engine._step(self._action(tokens)):
+            run(local, batch, stamps, y.reshape(tokens.shape))
+        stamps.compare()
         return y
 
-    def _checked(self, x: Array) -> Array:
+    def _checked(self, local: MoE, x: Array) -> Array:
         """`x` as `[T, H]`."""
-        call, hidden = "ParallelMoE", self._local.experts.up.shape[2]
+        call = "ParallelMoE"
         if checks.array(call, "x", x).dtype != self._dtype:
             raise TypeError(
                 f"{call}: x is {x.dtype}, but the ranks agreed on {self._dtype}; convert it, or "
                 "build the layer with dtype="
             )
-        common_array(call, {"x": x, "the layer": self._local})
-        if x.shape[-1:] != (hidden,):
-            raise ValueError(f"{call}: x is {list(x.shape)}, but must be [..., H={hidden}]")
-        tokens = x.size // hidden
-        most = MAX_ROWS // max(self._engine.size, self._local.router.k)
-        checks.integer(call, "the number of tokens", tokens, 0, most)
-        if self._capacity is not None and tokens > self._capacity:
+        common_array(call, {"x": x, "the layer": self._holds, "local": local})
+        x = as_tokens(call, x, local.router)
+        checks.integer(call, "the number of tokens", len(x), 0, MAX_ROWS // self._engine.size)
+        if self._capacity is not None and len(x) > self._capacity:
             raise ValueError(
-                f"{call}: x has {tokens} tokens, over the capacity of {self._capacity}; split "
+                f"{call}: x has {len(x)} tokens, over the capacity of {self._capacity}; split "
                 "them, or build the layer with a larger capacity or none"
             )
-        return x.reshape(tokens, hidden)
+        return x
 
-    def _run_own(self, batch: Batch, out: Array) -> None:
+    def _action(self, tokens: Array) -> str:
+        """What all ranks must say of this call. NCCL needs all or none of them to capture it."""
+        stream = on_gpu(tokens) and dlpack.import_cupy().cuda.get_current_stream()
+        captured = stream and stream.ptr and stream.is_capturing()
+        if captured and (self._engine._gpu is None or not (self._capacity or self._replicated)):
+            raise ValueError(
+                "ParallelMoE: this call waits for the GPU, so a graph cannot capture it; use "
+                '"nccl" and give the layer a capacity'
+            )
+        action = f"{'captures' if captured else 'calls'} layer {self._number}"
+        return f"{action} on {len(tokens)} replicated tokens" if self._replicated else action
+
+    def _run_own(self, local: MoE, batch: Batch, stamps: Stamps, out: Array) -> None:
         """Send this rank's tokens to their experts, and add up what comes back."""
         engine = self._engine
         order = plan_ranks(batch.ids, self._holds, self._copies, self._capacity)
-        tokens = batch._replace(x=as_sent(batch.x, self._local.experts))
+        tokens = batch._replace(x=as_sent(batch.x, local.experts))
         if self._capacity is None:
             sent = to_host(order.groups.counts).tolist()
-            received = [counts[engine.rank] for counts in engine.gather(sent)]
+            received = engine._comm.alltoall(sent)
             rows = pack(tokens, order, sum(sent))
         else:
             sent = received = [self._capacity] * engine.size
             rows = pack(tokens, order)
         guests = rows.with_arrays(self._all_to_all(rows.arrays(), sent, received))
-        (sums,) = self._all_to_all([self._partial_sums(guests)], received, sent)
-        self._finish(batch, sums, order.rows, out)
+        partial = _partial_sums(local, guests, self._dtype)
+        (sums,) = self._all_to_all([partial], received, sent, stamps)
+        _finish(local, batch, sums, order.rows, out)
 
-    def _run_replicated(self, batch: Batch, out: Array) -> None:
+    def _run_replicated(self, local: MoE, batch: Batch, stamps: Stamps, out: Array) -> None:
         """Add up all ranks' sums for a run of the tokens, then hand the totals round."""
-        engine, count = self._engine, len(out)
-        if self._capacity is None and len(set(counts := engine.gather(count))) > 1:
-            raise ValueError(
-                f"ParallelMoE: the ranks have {counts} tokens, but with replicated=True all must "
-                "pass the same ones"
-            )
-        runs = [part(count, engine.size, rank) for rank in range(engine.size)]
+        engine = self._engine
+        runs = [part(len(out), engine.size, rank) for rank in range(engine.size)]
         sizes, own = [run.stop - run.start for run in runs], runs[engine.rank]
-        size = sizes[engine.rank]
-        (sums,) = self._all_to_all([self._partial_sums(batch)], sizes, [size] * engine.size)
+        size, partial = sizes[engine.rank], _partial_sums(local, batch, self._dtype)
+        (sums,) = self._all_to_all([partial], sizes, [size] * engine.size, stamps)
         rows = dlpack.namespace(out).arange(len(sums), dtype=INT32).reshape(engine.size, size)
-        self._finish(Batch(*(x[own] for x in batch)), sums, rows.T.copy(), out[own])
+        _finish(local, Batch(*(x[own] for x in batch)), sums, rows.T.copy(), out[own])
         peers = [rank for rank in range(engine.size) if rank != engine.rank]
         engine._exchange([(r, out[own]) for r in peers], [(r, out[runs[r]]) for r in peers])
 
     def _all_to_all(
-        self, arrays: list[Array], sent: Sequence[int], received: Sequence[int]
+        self,
+        arrays: list[Array],
+        sent: list[int],
+        received: list[int],
+        stamps: Stamps | None = None,
     ) -> list[Array]:
         """Send each rank its `sent` rows of each array. Returns the rows `received`, by rank."""
         xp = dlpack.namespace(arrays[0])
         results = [xp.empty((sum(received), x.shape[1]), x.dtype) for x in arrays]
-        self._engine._exchange(_by_rank(arrays, sent), _by_rank(results, received))
+        sends, receives = _by_rank(arrays, sent), _by_rank(results, received)
+        if stamps is not None:
+            sends += [(rank, stamps.own) for rank in range(self._engine.size)]
+            receives += enumerate(stamps.by_rank)
+        self._engine._exchange(sends, receives)
         return results
 
-    def _partial_sums(self, batch: Batch) -> Array:
-        """What this rank's experts add to each token."""
-        local = self._local
-        return twins(batch.ids).moe(
-            batch.x,
-            local.experts,
-            batch.ids,
-            batch.weights,
-            expert_offset=int(local.expert_offset),
-            expert_map=local.expert_map,
-            dtype=self._dtype,
-            batch_invariant=local.batch_invariant,
-        )
 
-    def _finish(self, batch: Batch, sums: Array, rows: Array, out: Array) -> None:
-        """One rank does this for each token, so shared and identity experts count once."""
-        local = self._local
-        identity = range(len(local.router) - local.identity_experts, len(local.router))
-        twins(out).sum_ranks(
-            sums,
-            rows,
-            out,
-            addend=local._shared_output(batch.x),
-            identity=(*batch, identity) if identity else None,
-        )
+def _partial_sums(local: MoE, batch: Batch, dtype: DType) -> Array:
+    """What this rank's experts add to each token."""
+    return twins(batch.ids).moe(
+        batch.x,
+        local.experts,
+        batch.ids,
+        batch.weights,
+        expert_offset=int(local.expert_offset),
+        expert_map=local.expert_map,
+        dtype=dtype,
+        batch_invariant=local.batch_invariant,
+    )
 
 
-def _by_rank(arrays: list[Array], counts: Sequence[int]) -> list[tuple[int, Array]]:
+def _finish(local: MoE, batch: Batch, sums: Array, rows: Array, out: Array) -> None:
+    """One rank does this for each token, so shared and identity experts count once."""
+    identity = range(len(local.router) - local.identity_experts, len(local.router))
+    twins(out).sum_ranks(
+        sums,
+        rows,
+        out,
+        addend=local._shared_output(batch.x),
+        identity=(*batch, identity) if identity else None,
+    )
+
+
+def _by_rank(arrays: list[Array], counts: list[int]) -> list[tuple[int, Array]]:
     runs = list(pairwise([0, *accumulate(counts)]))
     return [(rank, x[start:stop]) for rank, (start, stop) in enumerate(runs) for x in arrays]
