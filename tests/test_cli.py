@@ -216,14 +216,3 @@ def test_info_says_how_to_get_what_is_missing(packages, commands, installed, cap
     installed.update(dict.fromkeys(packages, "14.2"))
     _, report, _ = cumoe(capsys, "info")
     assert [command for command in commands if command not in report["Missing"]] == []
-
-
-def test_a_missing_compiler_is_named(monkeypatch):
-    pathfinder = pytest.importorskip("cuda.pathfinder")
-    assert machine.missing_compilers() == []
-
-    def load(name):
-        raise pathfinder.DynamicLibNotFoundError(name)
-
-    monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", load)
-    assert machine.missing_compilers()[0].startswith('nvrtc was not found: pip install "numba-cuda')

@@ -9,13 +9,8 @@ from .report import say
 
 PACKAGES = {
     "Core": ("numpy", "ml_dtypes", "huggingface_hub"),
-    "CUDA": (
-        *machine.CUPY,
-        "numba-cuda",
-        "cuda-bindings",
-        "nvidia-cuda-nvrtc-cu12",
-        "nvidia-cuda-nvrtc",
-    ),
+    "CUDA": (*machine.CUPY, "numba-cuda", "cuda-bindings"),
+    "NVRTC": ("nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc"),
     "Optional": ("torch", "jax"),
 }
 

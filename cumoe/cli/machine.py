@@ -37,7 +37,8 @@ def missing_packages() -> list[str]:
     elif len(found) > 1:
         problems.append(f"two CuPys clash: pip uninstall {' '.join(found)}, then install one")
     if not (version("numba-cuda") and version("cuda-bindings")):
-        problems.append(f"numba-cuda is not installed: {_install_numba()}")
+        numba = f"numba-cuda[cu{13 if 'cupy-cuda13x' in found else 12}]>=0.30.4,<0.31"
+        problems.append(f'numba-cuda is not installed: pip install "{numba}"')
     return problems
 
 
@@ -53,29 +54,13 @@ def gpu_problems() -> list[str]:
         return problems
     try:
         dlpack.import_cupy()
-        from ..runtime import device
+        from ..runtime import device, toolchain
 
         device.architecture(device.current())
+        toolchain.linker_version()
     except (OSError, RuntimeError) as error:
-        return [f"CuPy has no usable GPU: {' '.join(str(error).split())}"]
-    return missing_compilers()
-
-
-def missing_compilers() -> list[str]:
-    """NVRTC and nvJitLink come from wheels or from a CUDA toolkit, so they are found by loading."""
-    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
-
-    problems = []
-    for name in ("nvrtc", "nvJitLink"):
-        try:
-            load_nvidia_dynamic_lib(name)
-        except DynamicLibNotFoundError:
-            problems.append(f"{name} was not found: {_install_numba()}")
-    return problems
-
-
-def _install_numba() -> str:
-    return f'pip install "numba-cuda[cu{13 if version("cupy-cuda13x") else 12}]>=0.30.4,<0.31"'
+        return [f"the kernels cannot run: {' '.join(str(error).split())}"]
+    return []
 
 
 def choose(device: str | None) -> tuple[str, list[str]]:

@@ -4,7 +4,6 @@ The arguments are already checked; what is raised here is what only the GPU cann
 """
 
 from .activate import activate
-from .caching import tolerate_unwritable_cache
 from .combine import combine
 from .dispatch import copy_rows, dispatch
 from .matmul import matmul
@@ -30,5 +29,3 @@ __all__ = [
     "sum_ranks",
     "workspace_size",
 ]
-
-tolerate_unwritable_cache()

@@ -1,5 +1,7 @@
 """Kernels as values: a description that needs no GPU, compiled on first use."""
 
+import os
+import threading
 from abc import ABC, abstractmethod
 from functools import cache
 from typing import Any
@@ -7,12 +9,14 @@ from typing import Any
 import cupy
 
 from ..base.dtypes import DType
-from . import sources
+from . import sources, toolchain
+
+_IN_MEMORY = "CUPY_CACHE_IN_MEMORY"
+_in_memory_lock = threading.Lock()
 
 
 def options(architecture: int) -> tuple[str, ...]:
-    target = "90a" if architecture == 90 else architecture  # wgmma needs the suffix
-    return f"-arch=sm_{target}", "-std=c++20", "-default-device", f"-I{sources.FOLDER}"
+    return *toolchain.target_options(architecture), "-std=c++20", f"-I{sources.FOLDER}"
 
 
 class Kernel(ABC):
@@ -40,7 +44,16 @@ class CudaKernel(Kernel):
     def load(self, architecture: int) -> Any:
         # No name_expressions: with them, CuPy skips its disk cache.
         module = cupy.RawModule(code=self.source, options=options(architecture))
-        return module.get_function(self.name)
+        try:
+            return module.get_function(self.name)
+        except OSError:
+            # CuPy drops a kernel that it cannot save. Compile it again, this once with no cache.
+            with _in_memory_lock:
+                before, os.environ[_IN_MEMORY] = os.environ.get(_IN_MEMORY, ""), "1"
+                try:
+                    return module.get_function(self.name)
+                finally:
+                    os.environ[_IN_MEMORY] = before
 
 
 @cache

@@ -5,6 +5,7 @@ from typing import Any
 
 import cupy
 
+from . import toolchain
 from .architecture import ARCHITECTURES
 
 
@@ -33,11 +34,12 @@ def shared_bytes(index: int) -> int:
 
 @cache
 def architecture(index: int) -> int:
-    """The compute capability, as in `sm_90`."""
+    """The compute capability, as in `sm_90`. Raises if the kernels cannot be compiled for it."""
     found = int(cupy.cuda.Device(index).compute_capability)
     if found < ARCHITECTURES[0]:
         raise OSError(
             f"cuda:{index} is sm_{found}, but cumoe's kernels need an Ampere GPU (sm_80) or a "
             "later one. NumPy arrays run anywhere"
         )
+    toolchain.check_nvrtc(found)
     return found

@@ -8,7 +8,6 @@ import os
 import re
 import tempfile
 from contextlib import suppress
-from functools import cache
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from . import toolchain
 from .compile import Kernel
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -50,80 +50,52 @@ class NumbaKernel(Kernel):
         path = self.cache_path(architecture)
         cubin = _read_entry(path)
         if cubin is None:
-            cubin, _ = link(self.ptx(architecture), architecture)
+            cubin, _ = toolchain.link(self.ptx(architecture), architecture)
             _write_entry(path, cubin)
         return cubin
 
     def cache_path(self, architecture: int = 90) -> Path:
         folder = os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache")
-        key = f"{self} {architecture} {_toolchain()} {_source_digest(self.module)}"
+        numba = [package.version for package in metadata.distributions(name="numba-cuda")]
+        key = f"{self} {architecture} {numba} {toolchain.nvrtc_version()} {_source(self.module)}"
         return Path(folder, f"cumoe_{self.name}_{hashlib.sha256(key.encode()).hexdigest()}.bin")
 
     def ptx(self, architecture: int = 90) -> str:
-        """Compile it, with or without a GPU."""
-        from unittest import mock
-
-        cuda = import_numba()
-        function, signature = import_module(self.module).build(self.settings)
-        capability = divmod(architecture, 10)
-        # Device functions ask the GPU for its architecture, whatever `cc` says.
-        gpu = SimpleNamespace(compute_capability=capability)
-        with mock.patch("numba.cuda.dispatcher.get_current_device", lambda: gpu):
-            ptx, _ = cuda.compile(function, signature, device=False, abi="numba", cc=capability)
+        """Compile it, with or without a GPU. PTX for sm_80 or sm_90 suits the later GPUs too."""
+        ptx = _compile(self.module, self.settings, (9, 0) if architecture >= 90 else (8, 0))
         if architecture < 90:  # where a kernel starts only when the last has ended
             ptx = re.sub(r"griddepcontrol\.\w+;", "", ptx)
         (mangled,) = re.findall(r"\.entry (\w+)", ptx)
-        return str(ptx).replace(mangled, self.name)
+        return ptx.replace(mangled, self.name)
 
 
-def import_numba() -> Any:
-    """`numba.cuda`, ready to compile."""
-    if not hasattr(np, "row_stack"):  # NumPy 2.5 removed it, and numba-cuda 0.30 needs it.
-        vars(np)["row_stack"] = np.vstack
+def _compile(module: str, settings: Any, capability: tuple[int, int]) -> str:
+    """numba-cuda needs two patches. They last for this call, while its lock holds others off."""
+    from unittest.mock import patch
+
     try:
-        return import_module("numba.cuda")
+        from numba import cuda
+        from numba.cuda.core.compiler_lock import global_compiler_lock
     except ImportError as error:
-        raise OSError(
-            f"numba-cuda cannot be imported ({error}); install cumoe[cu12] or cumoe[cu13]"
-        ) from error
+        raise OSError(f"numba-cuda cannot be imported ({error}): {toolchain.ADVICE}") from error
+
+    gpu = SimpleNamespace(compute_capability=capability)
+    with (
+        global_compiler_lock,
+        # Its first compile registers `row_stack`, which NumPy 2.5 has removed.
+        patch.object(np, "row_stack", getattr(np, "row_stack", np.vstack), create=True),
+        # Device functions ask the GPU for its architecture, whatever `cc` says.
+        patch("numba.cuda.dispatcher.get_current_device", lambda: gpu),
+    ):
+        function, signature = import_module(module).build(settings)
+        return str(cuda.compile(function, signature, device=False, abi="numba", cc=capability)[0])
 
 
-def link(ptx: str, architecture: int = 90) -> tuple[bytes, str]:
-    """A cubin, and a log of its registers and spills. A driver rejects PTX newer than itself."""
-    from cuda.bindings import nvjitlink
-
-    options = [f"-arch=sm_{architecture}", "-Xptxas=-v"]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        text = ptx.encode()
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel.ptx")
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        log = bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_info_log(linker, log)
-    finally:
-        nvjitlink.destroy(linker)
-    return bytes(cubin), log.decode()
-
-
-@cache
-def _source_digest(module: str) -> str:
-    spec = find_spec(module)
-    if spec is None or spec.origin is None:
-        raise OSError(f"{module} has no source file; reinstall cumoe")
+def _source(module: str) -> str:
+    """The text that a kernel is compiled from, found without importing it."""
+    spec: Any = find_spec(module)
     paths = Path(spec.origin), Path(__file__), Path(__file__).with_name("intrinsics.py")
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
-
-
-@cache
-def _toolchain() -> str:
-    """The versions that shape a cubin, found without importing the compilers."""
-    versions = [f"cupy {cupy.__version__}"]
-    for name in "numba", "numba-cuda", "cuda-bindings", "cuda-toolkit":
-        with suppress(metadata.PackageNotFoundError):
-            versions.append(f"{name} {metadata.version(name)}")
-    return ", ".join(versions)
+    return "".join(path.read_text("utf-8") for path in paths)
 
 
 def _read_entry(path: Path) -> bytes | None:

@@ -8,15 +8,16 @@ import os
 import pickle
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
+from unittest.mock import patch
 
 from cuda.bindings import nvrtc
-from cuda.pathfinder import (
-    find_nvidia_binary_utility,
-    find_nvidia_header_directory,
-    load_nvidia_dynamic_lib,
-)
+from cuda.pathfinder import find_nvidia_binary_utility, load_nvidia_dynamic_lib
+from cupy._core.core import compile_with_cache
+from cupy.cuda import compiler
 
 from cumoe.runtime.compile import options
 from cumoe.runtime.device import ok
@@ -52,9 +53,39 @@ class Compiled:
         return cached((self.cubin, os.path.getsize(tool)), disassemble)
 
 
+class Unloaded(compiler.function.Module):
+    """Keeps the cubin, where CuPy's own module would load it into a GPU."""
+
+    def load(self, cubin):
+        self.cubin = cubin
+
+
+@contextmanager
+def raw_module_compiler(architecture):
+    """`compile(code, options)`: CuPy's own way from a `RawModule` to a cubin, with no GPU."""
+    for_any_gpu = compiler._get_arch_for_options_for_nvrtc.__wrapped__  # not memoized by device
+    with (
+        patch.object(compiler, "_get_arch_for_options_for_nvrtc", for_any_gpu),
+        patch.object(compiler.function, "Module", Unloaded),
+    ):
+        yield partial(compile_with_cache, arch=str(architecture), prepend_cupy_headers=False)
+
+
+@cache
+def final_options(ours, architecture):
+    """What NVRTC gets for these options of a `RawModule`, seen as CuPy compiles an empty one."""
+    with (
+        raw_module_compiler(architecture) as compile,
+        patch.dict(os.environ, CUPY_CACHE_IN_MEMORY="1"),
+        patch.object(compiler.nvrtc, "compileProgram", wraps=compiler.nvrtc.compileProgram) as seen,
+    ):
+        compile("", ours)
+    return seen.call_args.args[1]
+
+
 def compile_offline(kernel, appended="", architecture=90):
-    source, headers = kernel.source + appended, find_nvidia_header_directory("cudart")
-    flags = [*options(architecture), "-ftz=true", "--ptxas-options=-v", f"-I{headers}"]
+    source = kernel.source + appended
+    flags = [*final_options(options(architecture), architecture), "--ptxas-options=-v"]
     # NVRTC does not tell its patch level, but the size of its file does.
     compiler = nvrtc.nvrtcVersion()[1:], os.path.getsize(load_nvidia_dynamic_lib("nvrtc").abs_path)
     # The source holds a digest of each header, so clones in other folders share their entries.

@@ -3,17 +3,21 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
+from functools import cache
+from importlib import metadata
 
+import numpy as np
 import pytest
+from support import ROOT
 
 pytest.importorskip("cupy")
 
 from cumoe.base.dtypes import BF16, FP16, FP32
 from cumoe.gpu.route import route_kernel
-from cumoe.runtime import numba_kernel
+from cumoe.runtime import numba_kernel, toolchain
 from cumoe.runtime.architecture import ARCHITECTURES
-from cumoe.runtime.numba_kernel import NumbaKernel, link
+from cumoe.runtime.numba_kernel import NumbaKernel
+from cumoe.runtime.toolchain import link
 
 GROUPED = {"n_groups": 8, "top_groups": 4}
 USUAL = {
@@ -30,11 +34,22 @@ LARGE = {
     "most-shared-memory": route_kernel(4080, 2048, n_groups=17, top_groups=9),
 }
 SMALL = USUAL["one-expert"]
+SAMPLE = {"deepseek-v3", "qwen2-misaligned", "most-shared-memory"}
+"""Those that are compiled without --exhaustive."""
+
+ptx_of = cache(NumbaKernel.ptx)
 
 
-@pytest.mark.parametrize("kernel", USUAL.values(), ids=USUAL)
+def sampled(kernels):
+    return [
+        pytest.param(kernel, id=name, marks=() if name in SAMPLE else pytest.mark.exhaustive)
+        for name, kernel in kernels.items()
+    ]
+
+
+@pytest.mark.parametrize("kernel", sampled(USUAL))
 def test_usual_rules_stay_in_registers_and_in_float32(kernel):
-    ptx = kernel.ptx()
+    ptx = ptx_of(kernel, 90)
     assert ".entry route(" in ptx
     assert ".f64" not in ptx
     assert "ld.global.nc" not in ptx
@@ -42,7 +57,7 @@ def test_usual_rules_stay_in_registers_and_in_float32(kernel):
     assert set(re.findall(r"(\d+) bytes (?:stack|spill)", link(ptx)[1])) == {"0"}
 
 
-@pytest.mark.parametrize("kernel", LARGE.values(), ids=LARGE)
+@pytest.mark.parametrize("kernel", sampled(LARGE))
 def test_the_largest_rules_compile(kernel):
     ptx = kernel.ptx()
     assert ".f64" not in ptx
@@ -51,11 +66,25 @@ def test_the_largest_rules_compile(kernel):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_compiles_for_every_architecture(architecture):
-    ptx = USUAL["deepseek-v3"].ptx(architecture)
+    ptx = ptx_of(USUAL["deepseek-v3"], architecture)
     assert ("griddepcontrol.wait" in ptx) == (architecture >= 90)
     cubin, log = link(ptx, architecture)
     assert cubin.startswith(b"\x7fELF")
     assert f"sm_{architecture}" in log
+
+
+def test_a_linker_takes_the_ptx_of_a_later_nvvm():
+    ptx = ptx_of(USUAL["deepseek-v3"], 90)
+    later = re.sub(r"release \d+", "release 99", re.sub(r"\.version \d+", ".version 99", ptx))
+    assert link(later, 90)[0].startswith(b"\x7fELF")
+
+
+def test_a_compile_leaves_numpy_and_numba_as_they_were():
+    from numba.cuda import api, dispatcher
+
+    ptx_of(SMALL, 90)
+    assert hasattr(np, "row_stack") == (np.lib.NumpyVersion(np.__version__) < "2.5.0")
+    assert dispatcher.get_current_device is api.get_current_device
 
 
 def test_rules_beyond_the_kernel_are_refused():
@@ -69,8 +98,8 @@ def test_rules_beyond_the_kernel_are_refused():
 def compiled(tmp_path, monkeypatch):
     """An empty cache, and the list of kernels compiled since."""
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cache"))
-    kernels, ptx = [], NumbaKernel.ptx
-    monkeypatch.setattr(NumbaKernel, "ptx", lambda self, a: kernels.append(self) or ptx(self, a))
+    kernels = []
+    monkeypatch.setattr(NumbaKernel, "ptx", lambda self, a: kernels.append(self) or ptx_of(self, a))
     return kernels
 
 
@@ -86,7 +115,7 @@ def test_a_hit_in_a_new_process_does_not_import_numba(compiled):
         "import sys; from cumoe.gpu.route import route_kernel; "
         "route_kernel(1, 1, score='sigmoid').cubin(); assert 'numba' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize("kept", [0, 10, 1000])
@@ -104,7 +133,11 @@ def test_a_cache_that_cannot_be_written_still_gives_a_cubin(compiled, tmp_path):
 
 def test_the_key_covers_settings_architecture_source_and_versions(monkeypatch):
     paths = {SMALL.cache_path(), SMALL.cache_path(80), route_kernel(1, 1).cache_path()}
-    for part in "_source_digest", "_toolchain":
-        monkeypatch.setattr(numba_kernel, part, lambda *_: "changed")
+    for module, name, changed in [
+        (numba_kernel, "_source", "another text"),
+        (toolchain, "nvrtc_version", (99, 0)),
+        (metadata, "distributions", []),
+    ]:
+        monkeypatch.setattr(module, name, lambda *_, changed=changed, **__: changed)
         paths.add(SMALL.cache_path())
-    assert len(paths) == 5
+    assert len(paths) == 6

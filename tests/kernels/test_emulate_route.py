@@ -9,8 +9,8 @@ from emulated_warp import Warp
 
 from cumoe import reference
 from cumoe.base.dtypes import FP32
+from cumoe.gpu import router_kernel
 from cumoe.gpu.route import route_kernel
-from cumoe.runtime.numba_kernel import import_numba
 
 SIGMOID = {"score": "sigmoid"}
 RULES = {
@@ -22,11 +22,13 @@ RULES = {
     "longcat": (768, 12, True, {"normalize": False}),
     "one-expert": (1, 1, False, {}),
     "all-experts": (70, 70, False, {}),
+    "two-slots-a-lane": (34, 33, False, {}),
     "odd-groups": (105, 7, True, {**SIGMOID, "n_groups": 3, "top_groups": 2}),
     "pairs": (4, 1, False, {**SIGMOID, "n_groups": 2, "top_groups": 1}),
     "a-lane-a-group": (51, 6, False, {**SIGMOID, "n_groups": 17, "top_groups": 2}),
     "groups-of-one": (32, 3, True, {"n_groups": 32, "top_groups": 3, "group_score": "max"}),
 }
+SLOW = {"all-experts", "groups-of-one"}
 
 
 def awkward_logits(experts):
@@ -37,11 +39,14 @@ def awkward_logits(experts):
     return np.array(rows, FP32)
 
 
-@pytest.mark.parametrize(("experts", "k", "has_bias", "rule"), RULES.values(), ids=RULES)
+@pytest.mark.parametrize(
+    ("experts", "k", "has_bias", "rule"),
+    [
+        pytest.param(*rule, id=name, marks=pytest.mark.exhaustive if name in SLOW else ())
+        for name, rule in RULES.items()
+    ],
+)
 def test_the_router_matches_the_reference(experts, k, has_bias, rule, monkeypatch):
-    import_numba()
-    from cumoe.gpu import router_kernel
-
     warp = Warp()
     for name, stand_in in warp.globals().items():
         monkeypatch.setattr(router_kernel, name, stand_in)

@@ -118,19 +118,3 @@ def test_processes_share_a_cache_that_is_cold_or_damaged(tmp_path):
 @pytest.mark.gpu
 def test_a_read_only_cache_that_lacks_the_kernels():
     assert output_of(ROUTE_AND_PLAN, UNWRITABLE) == "[1, 2, 0, 1]"
-
-
-SAVE_AND_LOAD = """
-import cumoe.gpu, cupy
-cache = cupy.cuda.compiler._kernel_cache_backend
-cache.save("cumoe.cubin", b"code", "")
-print(cache.load("cumoe.cubin"))
-"""
-
-
-def test_cupy_saves_a_kernel_where_it_can_and_goes_on_where_it_cannot(tmp_path):
-    pytest.importorskip("cupy")
-    assert [output_of(SAVE_AND_LOAD, cache) for cache in (tmp_path, UNWRITABLE)] == [
-        "b'code'",
-        "None",
-    ]
