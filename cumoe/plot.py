@@ -5,12 +5,13 @@ device; what is drawn is copied to the host, which waits for a GPU.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle
 
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator
 
 from .base import checks
 from .base.dtypes import FP32
@@ -24,24 +25,21 @@ from .verbs import dequantize, quantize
 
 __all__ = ["errors", "layout", "load", "times"]
 
-_MARKERS = "os^vD"
-
 
 def load(plan: Plan, *, ax: Axes | None = None) -> Axes:
     """A bar for each expert: its rows, `plan.groups.counts` `[E]`, and any dropped slots."""
     checks.instance("plot.load", "plan", plan, Plan)
     plan = plan.to("cpu")
     counts, experts = plan.groups.counts, np.arange(len(plan.groups))
+    totals, over = counts + plan.overflow, plan.overflow > 0
     ax = _axes(ax, "Load on each expert", "expert", "tokens")
     ax.bar(experts, counts, label="rows")
-    if (over := plan.overflow > 0).any():
+    if over.any():
         ax.bar(experts[over], plan.overflow[over], bottom=counts[over], color="C3", label="dropped")
-    ax.axhline((counts + plan.overflow).mean(), color="0.3", linestyle="--", label="even share")
-    ax.set_ylim(0, 1.05 * max((counts + plan.overflow).max(), 1))
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    _legend(ax, *ax.get_legend_handles_labels())
-    return ax
+    ax.axhline(totals.mean(), color="0.3", linestyle="--", label="even share")
+    ax.set_ylim(0, 1.05 * max(totals.max(), 1))
+    ax.locator_params(integer=True, min_n_ticks=1)
+    return _legend(ax, *ax.get_legend_handles_labels())
 
 
 def layout(plan: Plan, *, ax: Axes | None = None) -> Axes:
@@ -55,10 +53,8 @@ def layout(plan: Plan, *, ax: Axes | None = None) -> Axes:
     if gaps := [(end, start - end) for end, start in zip(ends, starts, strict=True) if start > end]:
         ax.broken_barh(gaps, (-0.5, len(groups)), color="0.85", lw=0, zorder=0, label="dead")
     ax.set(xlim=(0, max(total, 1)), ylim=(len(groups) - 0.5, -0.5))
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    _legend(ax, *ax.get_legend_handles_labels())
-    return ax
+    ax.locator_params(integer=True, min_n_ticks=1)
+    return _legend(ax, *ax.get_legend_handles_labels())
 
 
 def errors(
@@ -83,16 +79,14 @@ def errors(
         table = np.array([_errors(view(experts), e, formats) for e in range(len(experts))])
 
     ax = _axes(ax, "Quantization error of each expert", "expert", "relative error of the weights")
-    lines = [
-        ax.plot(column, marker=_MARKERS[index % len(_MARKERS)], markersize=3, linewidth=1)[0]
-        for index, column in enumerate(table.T)
-    ]
+    lines = ax.plot(table, markersize=3, linewidth=1)
+    for line, marker in zip(lines, cycle("os^vD")):
+        line.set_marker(marker)
     if (table > 0).all():  # a format that loses nothing has no place on a logarithmic axis
         _logarithmic(ax)
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    ax.locator_params("x", integer=True, min_n_ticks=1)
     worst_first = np.argsort(-table.mean(0), kind="stable")
-    _legend(ax, [lines[i] for i in worst_first], [str(formats[i]) for i in worst_first])
-    return ax
+    return _legend(ax, [lines[i] for i in worst_first], [str(formats[i]) for i in worst_first])
 
 
 def times(
@@ -121,10 +115,8 @@ def times(
     sizes = sorted({size for _, points in series for size, _ in points})
     ax.set_xscale("log")
     ax.set_xticks(sizes, map(str, sizes))
-    ax.set_xticks([], minor=True)
     _logarithmic(ax)
-    _legend(ax, drawn, [name for name, _ in series])
-    return ax
+    return _legend(ax, drawn, [name for name, _ in series])
 
 
 def _errors(experts: Experts, expert: int, formats: Sequence[Format]) -> list[float]:
@@ -167,13 +159,14 @@ def _logarithmic(ax: Axes) -> None:
     ax.set_yscale("log")
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.yaxis.set_major_formatter("{x:,.10g}")
-    ax.yaxis.set_minor_formatter(NullFormatter())
+    ax.minorticks_off()
     ax.grid(color="0.92")
 
 
-def _legend(ax: Axes, artists: Sequence[Artist], labels: Sequence[str]) -> None:
+def _legend(ax: Axes, artists: Sequence[Artist], labels: Sequence[str]) -> Axes:
     """Beside the picture. The labels are shown as they are, not read as TeX."""
     blanks = [" "] * len(labels)
     legend = ax.legend(artists, blanks, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False, usetex=False)
+    return ax

@@ -1,20 +1,25 @@
-"""The `cumoe` command."""
+"""The `cumoe` command: its arguments, and how it ends. Each verb has a file."""
 
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+import numpy as np
+
 from .. import __version__
-from ..formats import PRESETS, Format
+from ..formats import PRESETS
 from .bench import bench
 from .compare import compare
 from .info import info
 from .models import MODELS
-from .ranks import ALL, run_on_ranks
-from .sources import ActFormat
+from .ranks import ALL
+from .run import run
+
+_FORMATS = {name.lower(): format for name, format in PRESETS.items()}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,8 +34,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A failure prints one line."""
     try:
-        options = vars(_parser().parse_args(argv))
-        options.pop("command")(**options)
+        args = _parser().parse_args(argv)
+        with np.errstate(all="ignore"):  # The commands report a NaN themselves.
+            args.command(args)
     except BrokenPipeError:  # The reader has had enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
         return 141  # as if by SIGPIPE
@@ -43,67 +49,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _format(name: str, *others: str) -> Format:
-    if (format := PRESETS.get(name.upper().replace("-", "_"))) is None:
-        known = ", ".join([*map(str.lower, PRESETS), *others])
-        raise argparse.ArgumentTypeError(f"{name!r} is not a format; known: {known}")
-    return format
+def _format(name: str, **others: object) -> object:
+    """A preset by its name, or the value of one of the `others`."""
+    known, key = _FORMATS | others, name.lower().replace("-", "_")
+    if key not in known:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a format; known: {', '.join(known)}")
+    return known[key]
 
 
-def _act_format(name: str) -> ActFormat:
-    if name.lower() == "checkpoint":
-        return "checkpoint"
-    return None if name.lower() == "none" else _format(name, "none", "checkpoint")
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="cumoe", description="Quantized Mixture-of-Experts inference.")
+    parser.add_argument("--version", action="version", version=f"cumoe {__version__}")
+    commands = parser.add_subparsers(required=True)
 
+    def command(name: str, function: Callable[..., None], summary: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=summary, description=summary)
+        own.set_defaults(command=function)
+        return own
 
-def _format_or_none(name: str) -> Format | None:
-    return None if name.lower() == "none" else _format(name, "none")
+    running = command("run", run, "Run one MoE layer on random tokens, time it and check it.")
+    comparing = command("compare", compare, "Give a layer's memory, error and time in each format.")
+    timing = command("bench", bench, "Time a layer at several batch sizes, beside the floor.")
+    command("info", lambda _: info(), "Say what is installed, what is missing and how to get it.")
 
-
-def _add_compare(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(command=compare)
-    add, batch = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="an unquantized one's folder or Hugging Face name")
-    batch("--tokens", type=int, default=256, metavar="T", help="random tokens (default: 256)")
-    batch("--input", type=Path, metavar="FILE", help="your own tokens: floats [..., H] in a .npy")
-    add(
-        "--format",
-        type=_format,
-        nargs="+",
-        default=list(PRESETS.values()),
-        metavar="NAME",
-        help=f"the weights' formats (default: {' '.join(map(str.lower, PRESETS))})",
-    )
-    add(
-        "--act-format",
-        type=_format_or_none,
-        nargs="+",
-        default=[None],
-        metavar="NAME",
-        help="the activations' formats to pair each with, or none (default: none)",
-    )
-    _add_measuring(parser)
-
-
-def _add_bench(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(command=bench)
-    add = parser.add_argument
-    add("model", metavar="MODEL", help=f"a checkpoint, or the shape of: {', '.join(MODELS)}")
-    add(
-        "--tokens",
-        type=int,
-        nargs="+",
-        default=[1, 16, 64, 256, 1024, 4096],
-        metavar="T",
-        help="the batch sizes (default: 1 16 64 256 1024 4096)",
-    )
-    _add_formats(parser)
-    _add_measuring(parser)
-
-
-def _add_run(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(command=run_on_ranks)
-    add = parser.add_argument
+    add = running.add_argument
     add(
         "checkpoint",
         nargs="?",
@@ -124,50 +93,57 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="under mpiexec, slice each expert among all ranks, or with --expert-parallel among N",
     )
-    _add_formats(parser)
-    _add_layer(parser)
 
-
-def _add_formats(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add, batch = comparing.add_argument, comparing.add_mutually_exclusive_group().add_argument
+    add("checkpoint", metavar="CHECKPOINT", help="an unquantized one's folder or Hugging Face name")
+    batch("--tokens", type=int, default=256, metavar="T", help="random tokens (default: 256)")
+    batch("--input", type=Path, metavar="FILE", help="your own tokens: floats [..., H] in a .npy")
+    add(
         "--format",
         type=_format,
+        nargs="+",
+        default=list(PRESETS.values()),
         metavar="NAME",
-        help=f"quantize unquantized weights to one of: {', '.join(map(str.lower, PRESETS))}",
+        help=f"the weights' formats (default: {' '.join(_FORMATS)})",
     )
-    parser.add_argument(
+    add(
         "--act-format",
-        type=_act_format,
-        default="checkpoint",
+        type=partial(_format, none=None),
+        nargs="+",
+        default=[None],
         metavar="NAME",
-        help="quantize activations to one of those, or none "
-        "(default: as the checkpoint does; with --format, none)",
+        help="the activations' formats to pair each with, or none (default: none)",
     )
 
-
-def _add_layer(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--layer", type=int, metavar="N", help="a checkpoint's layer (default: its first MoE one)")
-    add("--device", help="cpu, cuda or cuda:N (default: a GPU if one is usable)")
-
-
-def _add_measuring(parser: argparse.ArgumentParser) -> None:
-    _add_layer(parser)
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="cumoe", description="Quantized Mixture-of-Experts inference.")
-    parser.add_argument("--version", action="version", version=f"cumoe {__version__}")
-    commands = parser.add_subparsers(required=True)
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary)
-
-    _add_run(command("run", "Run one MoE layer on random tokens, time it and check its output."))
-    _add_compare(command("compare", "Give a layer's memory, output error and time in each format."))
-    _add_bench(command("bench", "Time a layer at several batch sizes, beside the measured floor."))
-    command("info", "Say what is installed, what is missing and how to get it.").set_defaults(
-        command=info
+    add = timing.add_argument
+    add("model", metavar="MODEL", help=f"a checkpoint, or the shape of: {', '.join(MODELS)}")
+    add(
+        "--tokens",
+        type=int,
+        nargs="+",
+        default=[1, 16, 64, 256, 1024, 4096],
+        metavar="T",
+        help="the batch sizes (default: 1 16 64 256 1024 4096)",
     )
+
+    for add in (running.add_argument, timing.add_argument):
+        add(
+            "--format",
+            type=_format,
+            metavar="NAME",
+            help=f"quantize unquantized weights to one of: {', '.join(_FORMATS)}",
+        )
+        add(
+            "--act-format",
+            type=partial(_format, none=None, checkpoint="checkpoint"),
+            default="checkpoint",
+            metavar="NAME",
+            help="quantize activations to one of those, or none "
+            "(default: as the checkpoint does; with --format, none)",
+        )
+    for add in (running.add_argument, comparing.add_argument, timing.add_argument):
+        add("--layer", type=int, metavar="N", help="a checkpoint's layer (default: its first MoE)")
+        add("--device", help="cpu, cuda or cuda:N (default: a GPU if one is usable)")
+    for add in (comparing.add_argument, timing.add_argument):
+        add("--json", action="store_true", help="print the report as JSON")
     return parser

@@ -1,57 +1,43 @@
 """`cumoe bench`."""
 
 import os
+from argparse import Namespace
 from functools import partial
 
 from ..base import checks
-from ..formats import Format
 from ..qarray import storage
-from ..verbs import matmul
 from . import floor, machine
 from .models import MODELS, random_tokens
 from .report import progress, say, say_json, say_table
-from .sources import ActFormat, Source, from_checkpoint, from_shape
+from .sources import Source, from_checkpoint, from_shape
 from .timing import compile_together, measure
 
 
-def bench(
-    model: str,
-    layer: int | None,
-    tokens: list[int],
-    device: str | None,
-    format: Format | None,
-    act_format: ActFormat,
-    json: bool,
-) -> None:
+def bench(args: Namespace) -> None:
     """Time a layer at each batch size, beside the floor."""
-    for count in tokens:
-        checks.integer("bench", "--tokens", count, 1)
-    device, about_device = machine.choose(device)
-    source = _find(model, layer, device)
-    with progress(len(tokens) + 3, "Making the layer") as step:
-        moe = source.open(device=device, format=format, act_format=act_format)
-        batches = [random_tokens(moe, count, device) for count in tokens]
-        square = floor.dense_operand(moe.experts.act_format, device)
+    checks.integer("bench", "--tokens", min(args.tokens), 1)
+    device, about_device = machine.choose(args.device)
+    source = _find(args.model, args.layer, device)
+    with progress(len(args.tokens) + 3, "Making the layer") as step:
+        moe = source.open(device=device, format=args.format, act_format=args.act_format)
+        batches = [random_tokens(moe, count, device) for count in args.tokens]
 
         step("Compiling")
-        compile_together(
-            moe, [partial(matmul, square, square), *(partial(moe, x) for x in batches)]
-        )
+        compile_together(moe, [partial(moe, x) for x in batches])
 
         rows = []
         for x in batches:
             step(f"Timing {len(x)} tokens")
             result = measure(moe, x, cold=True)
-            work = floor.least_work(moe, x)
-            rows.append({"tokens": len(x), **work._asdict(), "us": result.seconds * 1e6})
+            rows.append({"tokens": len(x), **floor.least_work(moe, x), "us": result.seconds * 1e6})
 
         step("Measuring the floor")  # last, since its GEMMs heat a GPU
-        ceilings = floor.measure_ceilings(square)
+        ceilings = floor.measure_ceilings(moe.experts.act_format, device)
     for row in rows:
         row["floor_us"] = ceilings.floor_us(row["bytes"], row["flops"])
 
-    if json:
-        say_json(
+    if args.json:
+        return say_json(
             device=about_device[0],
             layer=source.name,
             format=storage(moe.experts.up),
@@ -60,7 +46,6 @@ def bench(
             **ceilings._asdict(),
             rows=rows,
         )
-        return
     say("Device", *about_device)
     say("Layer", source.name, repr(moe))
     say("Time", result.method)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base.dtypes import BF16, FP32
-from ..base.values import check_device, first_array, move, nbytes, on_gpu
+from ..base.values import move, nbytes
 from ..experts import Experts, matrices
 from ..formats import Format
 from ..interop.core import dlpack
@@ -19,32 +19,24 @@ from ..qarray import Operand
 from ..verbs import matmul, quantize
 from .timing import measure
 
-GPU_BYTES, CPU_BYTES = 2**31, 2**28
-"""The read that gives the bandwidth: many times the size of a cache."""
-
-GPU_SIDE, CPU_SIDE = 8192, 1024
-"""M, N and K of the GEMM that gives the rate of arithmetic."""
-
-
-class Work(NamedTuple):
-    """What one call cannot avoid. `active_experts` are the routed ones that have a token."""
-
-    active_experts: int
-    bytes: int
-    flops: int
+ON_CPU, ON_GPU = (2**28, 1024, FP32), (2**31, 8192, BF16)
+"""The bytes of the read, which are many times a cache's, and the GEMM's side and type."""
 
 
 class Ceilings(NamedTuple):
     read_gb_s: float
     tflops: float
 
-    def floor_us(self, bytes: int, flops: int) -> float:
+    def floor_us(self, bytes: float, flops: float) -> float:
         """The time that the bandwidth or the arithmetic alone would take."""
         return max(bytes / self.read_gb_s / 1e3, flops / self.tflops / 1e6)
 
 
-def least_work(moe: MoE, x: Array) -> Work:
-    """The router, the experts in use, the input and the output each cross the memory bus once."""
+def least_work(moe: MoE, x: Array) -> dict[str, float]:
+    """What one call cannot avoid. `active_experts` are the routed ones that have a token.
+
+    They, the router, the input and the output each cross the memory bus once.
+    """
     ids = move(moe.route(x)[0], "cpu")
     local = ids[ids < len(moe.experts)]
     active = len(np.unique(local))
@@ -53,36 +45,28 @@ def least_work(moe: MoE, x: Array) -> Work:
     if moe.shared is not None:
         size += nbytes(moe.shared)
         products += len(x) * _weights_of_one(moe.shared)
-    return Work(active, size, 2 * products)
+    return {"active_experts": active, "bytes": size, "flops": 2 * products}
 
 
 def _weights_of_one(experts: Experts) -> int:
     return sum(math.prod(w.shape[1:]) for w in matrices(experts))
 
 
-def dense_operand(act_format: Format | None, device: str) -> Operand:
-    """A square matrix of the fastest type that a layer's GEMMs could multiply on `device`.
+def measure_ceilings(act_format: Format | None, device: str) -> Ceilings:
+    """Time a sum over a large array, and a GEMM in the fastest type that a layer's could have.
 
-    It is random, since a GPU multiplies zeros faster.
+    Its operand is random, since a GPU multiplies zeros faster.
     """
-    side = CPU_SIDE if check_device(device) is None else GPU_SIDE
+    size, side, dtype = ON_CPU if device == "cpu" else ON_GPU
     rows = np.random.default_rng(0).standard_normal((side // 16, side), FP32)
-    if check_device(device) is None:
-        return np.tile(rows, (16, 1))
-    square = move(np.tile(rows.astype(BF16), (16, 1)), device)
-    if act_format is None or act_format.bits < 8:  # the kernels have no 4-bit arithmetic
-        return square
-    return quantize(square, Format(act_format.element, (1, None))).packed()
-
-
-def measure_ceilings(square: Operand) -> Ceilings:
-    """Time a sum over a large array, and the product of a `dense_operand` with itself."""
-    like, size = first_array(square), GPU_BYTES if on_gpu(square) else CPU_BYTES
-    with scope(like):
-        ones = dlpack.namespace(like).ones(size // FP32.itemsize, FP32)
+    square: Operand = move(np.tile(rows.astype(dtype), (16, 1)), device)
+    with scope(square):
+        ones = dlpack.namespace(square).ones(size // FP32.itemsize, FP32)
+    if device != "cpu" and act_format and act_format.bits == 8:  # There is no 4-bit arithmetic.
+        square = quantize(square, Format(act_format.element, (1, None))).packed()
     return Ceilings(
         read_gb_s=size / _best_seconds(lambda x: x.sum(), ones) / 1e9,
-        tflops=2 * len(square) ** 3 / _best_seconds(partial(matmul, square), square) / 1e12,
+        tflops=2 * side**3 / _best_seconds(partial(matmul, square), square) / 1e12,
     )
 
 

@@ -1,7 +1,7 @@
 """The shapes of published models' layers, and random weights and tokens for them."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ..experts import Experts
 from ..formats import FP8_BLOCK, FP8_GROUP, MXFP4, Format
 from ..interop.core.dlpack import Array
 from ..layer import MoE
+from ..parallel import Share, cut
 from ..qarray import Operand
 from ..router import Router
 from ..verbs import quantize
@@ -58,27 +59,37 @@ MODELS = {
 }
 
 
-def random_layer(model: Model, device: str) -> MoE:
-    """The layer, with the same BF16 weights each time, quantized if the model has a format."""
+def random_layer(
+    model: Model,
+    device: str = "cpu",
+    format: Format | None = None,
+    act_format: Format | Literal["checkpoint"] | None = "checkpoint",
+    share: Share | None = None,
+) -> MoE:
+    """What `load` would give of such a model. The weights are quantized from the same BF16 ones."""
+    if act_format == "checkpoint":
+        act_format = None if format else model.act_format
+    format = format or model.format
     rng, hidden, inner = np.random.default_rng(0), model.hidden, model.inner
 
     def weights(*shape: int) -> Operand:
         cycle = rng.normal(0, shape[-1] ** -0.5, _CYCLE).astype(BF16)
         stack = move(np.resize(cycle, shape), device)
-        return stack if model.format is None else quantize(stack, model.format)
+        return stack if format is None else quantize(stack, format)
 
     def experts(count: int) -> Experts:
         gate, up = weights(count, inner, hidden), weights(count, inner, hidden)
-        return Experts(gate, up, weights(count, hidden, inner), act_format=model.act_format)
+        return Experts(gate, up, weights(count, hidden, inner), act_format=act_format)
 
     scorer = rng.normal(0, hidden**-0.5, (model.experts, hidden)).astype(BF16)
     biased = model.routing.get("score") == "sigmoid"
     bias = rng.normal(0, 0.02, model.experts).astype(FP32) if biased else None
-    return MoE(
+    whole = MoE(
         Router(scorer, model.k, bias=bias, **model.routing).to(device),
         experts(model.local or model.experts),
         shared=experts(1) if model.shared else None,
     )
+    return whole if share is None else cut(whole, share)
 
 
 def token_type(moe: MoE) -> np.dtype[Any]:

@@ -2,86 +2,84 @@
 
 import socket
 import time
-from collections.abc import Callable
+from argparse import Namespace
 from functools import partial
 
 import numpy as np
 
-from ..base import checks
 from ..base.values import check_device, move
-from ..formats import Format
 from ..interop.core.dlpack import import_cupy
-from ..layer import MoE
 from ..parallel import Engine, ParallelMoE, Share, connect
 from ..parallel.engines import shares_a_gpu
-from ..qarray import storage
 from ..shares import part
 from . import accuracy, machine
 from .models import random_tokens
-from .report import say
-from .run import run
-from .sources import ActFormat, checkpoint_or_demo
+from .report import say, say_layer
+from .sources import checkpoint_or_demo
 
 ALL = object()
 """What `--tensor-parallel` stands for with no number."""
 
 
-def run_on_ranks(
-    expert_parallel: bool,
-    tensor_parallel: object,
-    checkpoint: str | None,
-    layer: int | None,
-    tokens: int,
-    device: str | None,
-    format: Format | None,
-    act_format: ActFormat,
-) -> None:
-    """`run`, on all ranks if either kind of parallelism is asked for."""
-    if not expert_parallel and tensor_parallel is None:
-        return run(checkpoint, layer, tokens, device, format, act_format)
-    checks.integer("run", "--tokens", tokens, 1)
-    with connect("mpi") as world:
-        group = _group_size(expert_parallel, tensor_parallel, world.size)
-        device = _use_device(world, device)
-        source = checkpoint_or_demo(checkpoint, layer, device)
-        read = partial(source.open, device=device, format=format, act_format=act_format)
-        on_gpus = all(world.gather(device != "cpu"))
-        name = "nccl" if on_gpus and not shares_a_gpu(world) else "mpi"
+def run_on_ranks(args: Namespace) -> None:
+    """Run a layer on all ranks, and compare its output with that of one process."""
+    replicated = not args.expert_parallel
+    with connect("mpi", timeout=None) as world:  # One rank's download may take much longer.
+        group, device = _group_size(args, world.size), _use_device(world, args.device)
+        source = checkpoint_or_demo(args, device)
+        read = partial(source.open, device=device, format=args.format, act_format=args.act_format)
+        local = read(share=Share(world.rank, world.size, tensor_parallel=group))
+        x = random_tokens(local, args.tokens, device)
+        own = x if replicated else x[part(len(x), world.size, world.rank)]
+
+        name = "nccl" if all(world.gather(device != "cpu")) and not shares_a_gpu(world) else "mpi"
         with connect(name) as engine:
-            ranks = "1 rank" if engine.size == 1 else f"{engine.size} ranks"
-            _report(engine, "Engine", f"{name.upper()}, with {ranks}")
-            _report(engine, "Device", *dict.fromkeys(engine.gather(machine.describe(device))))
-            _run(engine, source.name, read, group, not expert_parallel, tokens, device)
+            layer = ParallelMoE(
+                local, engine, tensor_parallel=group, replicated=replicated, dtype=x.dtype
+            )
+            outputs = engine.gather(move(layer(own), "cpu"))
+            start = time.perf_counter()
+            move(layer(own), "cpu")
+            seconds = max(engine.gather(time.perf_counter() - start))
+
+        count, inner, _ = local.experts.up.shape
+        ids = f"{local.expert_offset}-{local.expert_offset + count - 1}"
+        ranks = world.gather(
+            f"{world.rank}: experts {ids}, {inner} columns of I, {len(own)} tokens"
+        )
+        devices = world.gather(machine.describe(device))
+    if world.rank == 0:
+        say("Engine", f"{name.upper()}, with {world.size} rank{'s' if world.size > 1 else ''}")
+        say("Device", *dict.fromkeys(devices))
+        say_layer(source.name, whole := read())
+        say("Ranks", *ranks)
+        say("Time", f"{seconds * 1e3:.3f} ms (the second call, with its copy to the host)")
+        y = outputs[0] if replicated else np.concatenate(outputs)
+        bound = accuracy.bound(whole.experts.act_format)
+        accuracy.check("Error", y, move(whole(x), "cpu"), bound, f"one process on {len(y)} tokens")
 
 
-def _report(engine: Engine, label: str, *lines: str) -> None:
-    if engine.rank == 0:
-        say(label, *lines)
-
-
-def _group_size(expert_parallel: bool, tensor_parallel: object, ranks: int) -> int:
+def _group_size(args: Namespace, ranks: int) -> int:
     """The ranks that slice each expert."""
-    if tensor_parallel is None:
-        return 1
-    if tensor_parallel is ALL:
-        if expert_parallel:
+    if not args.expert_parallel:
+        if args.tensor_parallel not in (ALL, ranks):
             raise ValueError(
-                "run: beside --expert-parallel, say how many ranks slice each expert, as in "
-                "--tensor-parallel 2"
+                f"run: --tensor-parallel is {args.tensor_parallel}, but there are {ranks} ranks; "
+                "leave the number out, or add --expert-parallel"
             )
         return ranks
-    if not expert_parallel and tensor_parallel != ranks:
+    if args.tensor_parallel is ALL:
         raise ValueError(
-            f"run: --tensor-parallel is {tensor_parallel}, but there are {ranks} ranks; leave the "
-            "number out, or add --expert-parallel"
+            "run: beside --expert-parallel, say how many ranks slice each expert, as in "
+            "--tensor-parallel 2"
         )
-    return checks.integer("run", "--tensor-parallel", tensor_parallel, 1)
+    return 1 if args.tensor_parallel is None else int(args.tensor_parallel)
 
 
 def _use_device(world: Engine, device: str | None) -> str:
     """Make this rank's GPU current. Unless one is named, a host's ranks take its GPUs in turn."""
     hosts = world.gather(socket.gethostname())
-    device = device or ("cpu" if machine.gpu_problems() else "cuda")
+    device, _ = machine.choose(device)
     if (index := check_device(device)) is None:
         return device
     cuda = import_cupy().cuda
@@ -89,43 +87,3 @@ def _use_device(world: Engine, device: str | None) -> str:
         index = hosts[: world.rank].count(hosts[world.rank]) % cuda.runtime.getDeviceCount()
     cuda.Device(index).use()
     return f"cuda:{index}"
-
-
-def _run(
-    engine: Engine,
-    name: str,
-    read: Callable[..., MoE],
-    group: int,
-    replicated: bool,
-    tokens: int,
-    device: str,
-) -> None:
-    local = read(share=Share(engine.rank, engine.size, tensor_parallel=group))
-    x = random_tokens(local, tokens, "cpu")
-    layer = ParallelMoE(local, engine, tensor_parallel=group, replicated=replicated, dtype=x.dtype)
-    experts = local.experts
-    count, inner, hidden = experts.up.shape
-    own = move(x if replicated else x[part(tokens, engine.size, engine.rank)], device)
-    _report(
-        engine,
-        "Layer",
-        name,
-        f"top {local.router.k} of {len(local.router)} experts; H = {hidden}",
-        f"{storage(experts.up)} weights, {experts.act_format or 'unquantized'} activations",
-    )
-    ids = f"{local.expert_offset}-{local.expert_offset + count - 1}"
-    line = f"{engine.rank}: experts {ids}, {inner} columns of I, {len(own)} tokens"
-    _report(engine, "Ranks", *engine.gather(line))
-
-    with np.errstate(all="ignore"):  # the check reports a NaN
-        y = move(layer(own), "cpu")
-        outputs = engine.gather(y)
-        start = time.perf_counter()
-        move(layer(own), "cpu")
-        seconds = max(engine.gather(time.perf_counter() - start))
-        method = "the second call, with its copy to the host"
-        _report(engine, "Time", f"{seconds * 1e3:.3f} ms ({method})")
-        if engine.rank == 0:
-            whole = read()
-            want = move(whole(move(x, device)), "cpu")
-            accuracy.check_ranks(whole, y if replicated else np.concatenate(outputs), want)

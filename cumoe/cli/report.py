@@ -4,6 +4,9 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from ..layer import MoE
+from ..qarray import storage
+
 
 def say(label: str, *lines: str) -> None:
     """Print `lines` in a column beside their label."""
@@ -11,10 +14,23 @@ def say(label: str, *lines: str) -> None:
         print(f"{'' if index else label:<10}{line}", flush=True)
 
 
+def say_layer(name: str, moe: MoE) -> None:
+    experts = moe.experts
+    count, inner, hidden = experts.up.shape
+    static = "" if experts.hidden_scale is None else " with static scales"
+    shared = "" if moe.shared is None else ", and a shared expert"
+    say(
+        "Layer",
+        name,
+        f"top {moe.router.k} of {count} experts{shared}; H = {hidden}, I = {inner}",
+        f"{storage(experts.up)} weights, {experts.act_format or 'unquantized'} activations{static}",
+    )
+
+
 def say_table(rows: Iterable[dict[str, str]]) -> None:
     """Print rows in columns, under their keys."""
-    first, *others = rows
-    lines = [list(first), *(list(row.values()) for row in (first, *others))]
+    rows = list(rows)
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     print()
     for line in lines:

@@ -1,60 +1,62 @@
 """`cumoe run`."""
 
+from argparse import Namespace
+from dataclasses import replace
+
 import numpy as np
 
 from ..base import checks
+from ..base.dtypes import FP32
 from ..base.values import move
-from ..formats import Format
+from ..experts import Experts
 from ..interop.core.dlpack import Array
 from ..layer import MoE
-from ..qarray import storage
 from . import accuracy, machine
 from .models import random_tokens
-from .report import say
-from .sources import ActFormat, checkpoint_or_demo
+from .ranks import run_on_ranks
+from .report import say, say_layer
+from .sources import checkpoint_or_demo
 from .timing import measure
 
+CHECKED_TOKENS = 16
+"""The reference decodes every expert that a token uses, so it gets a sample."""
 
-def run(
-    checkpoint: str | None,
-    layer: int | None,
-    tokens: int,
-    device: str | None,
-    format: Format | None,
-    act_format: ActFormat,
-) -> None:
+
+def run(args: Namespace) -> None:
     """Run a layer on random tokens and report on it. Raises if an error is over its bound."""
-    checks.integer("run", "--tokens", tokens, 1)
-    device, about_device = machine.choose(device)
+    checks.integer("run", "--tokens", args.tokens, 1)
+    if args.expert_parallel or args.tensor_parallel is not None:
+        return run_on_ranks(args)
+    device, about_device = machine.choose(args.device)
     say("Device", *about_device)
-    source = checkpoint_or_demo(checkpoint, layer, device)
-    moe = source.open(device=device, format=format, act_format=act_format)
-    _say_layer(source.name, moe)
-    x = random_tokens(moe, tokens, device)
+    source = checkpoint_or_demo(args, device)
+    moe = source.open(device=device, format=args.format, act_format=args.act_format)
+    say_layer(source.name, moe)
+    x = random_tokens(moe, args.tokens, device)
 
-    with np.errstate(all="ignore"):  # check_output reports a NaN
-        result = measure(moe, x)
+    result = measure(moe, x)
     say("Kernels", *result.kernels)
     _say_load(moe, x)
-    rate = tokens / result.seconds
+    rate = args.tokens / result.seconds
     say("Time", f"{result.seconds * 1e3:.3f} ms, {rate:,.0f} tokens/s ({result.method})")
-    host, x = moe.to("cpu"), move(x, "cpu")
-    reference = accuracy.check_output(host, x, move(result.output, "cpu"))
-    if format is not None:
-        accuracy.check_weights(source.unquantized(), format, x, reference)
+
+    rows = accuracy.sample(len(x), CHECKED_TOKENS)
+    y, x = accuracy.finite("run", result.output)[rows], move(x, "cpu")[rows].astype(FP32)
+    want = accuracy.with_experts(moe.to("cpu"), _exact)(x)
+    bound = max(accuracy.bound(own.act_format) for own in (moe.experts, moe.shared) if own)
+    accuracy.check("Error", y, want, bound, f"the float32 reference on {len(rows)} tokens")
+    if format := args.format:
+        before = source.unquantized()(x)
+        accuracy.check("Loss", want, before, accuracy.bound(format), f"the weights before {format}")
 
 
-def _say_layer(name: str, moe: MoE) -> None:
-    experts = moe.experts
-    count, inner, hidden = experts.up.shape
-    static = "" if experts.hidden_scale is None else " with static scales"
-    shared = "" if moe.shared is None else ", and a shared expert"
-    say(
-        "Layer",
-        name,
-        f"top {moe.router.k} of {count} experts{shared}; H = {hidden}, I = {inner}",
-        f"{storage(experts.up)} weights, {experts.act_format or 'unquantized'} activations{static}",
-    )
+def _exact(experts: Experts) -> Experts:
+    """With unquantized activations, unless their scales are static.
+
+    Those were calibrated on other tokens than ours, and the values that they clip are no error.
+    """
+    is_dynamic = experts.input_scale is experts.hidden_scale is None
+    return replace(experts, act_format=None) if is_dynamic else experts
 
 
 def _say_load(moe: MoE, x: Array) -> None:

@@ -1,17 +1,13 @@
 """The layer that a command line names: a checkpoint's, or a shape with random weights."""
 
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from ..base.values import check_device
 from ..checkpoints import load, moe_layers
-from ..formats import Format
 from ..layer import MoE
-from ..parallel import Share, cut
 from .models import MODELS, Model, random_layer
-
-ActFormat = Format | Literal["checkpoint"] | None
 
 DEMO = MODELS["deepseek-v3"]._replace(experts=32, shared=True)
 """As many experts as one of eight ranks holds: 1.5 GB in FP8 at full size, with the shared one."""
@@ -40,33 +36,17 @@ def from_checkpoint(checkpoint: str, layer: int | None) -> Source:
 def from_shape(name: str, model: Model, device: str) -> Source:
     """With an eighth of H and I for NumPy, which would take minutes over the full size."""
     name = f"{name}, with random weights"
-    if check_device(device) is None:
+    if device == "cpu":
         name = f"{name} and an eighth of H and I"
         model = model._replace(hidden=model.hidden // 8, inner=model.inner // 8)
     plain = model._replace(format=None, act_format=None)
-    return Source(name, partial(_open_shape, model), partial(random_layer, plain, "cpu"))
+    return Source(name, partial(random_layer, model), partial(random_layer, plain))
 
 
-def checkpoint_or_demo(checkpoint: str | None, layer: int | None, device: str) -> Source:
+def checkpoint_or_demo(args: Namespace, device: str) -> Source:
     """The layer of `cumoe run`."""
-    if checkpoint is not None:
-        return from_checkpoint(checkpoint, layer)
-    if layer is not None:
+    if args.checkpoint is not None:
+        return from_checkpoint(args.checkpoint, args.layer)
+    if args.layer is not None:
         raise ValueError("run: --layer picks a layer of a checkpoint, so name one too")
     return from_shape("DeepSeek-shaped", DEMO, device)
-
-
-def _open_shape(
-    model: Model,
-    *,
-    device: str,
-    format: Format | None,
-    act_format: ActFormat,
-    share: Share | None = None,
-) -> MoE:
-    if format is not None:
-        model = model._replace(format=format, act_format=None)
-    if not isinstance(act_format, str):
-        model = model._replace(act_format=act_format)
-    whole = random_layer(model, device)
-    return whole if share is None else cut(whole, share)
