@@ -93,9 +93,10 @@ def test_run_with_a_format(name, device, capsys):
 )
 def test_run_the_demo_in_other_formats(options, weights, activations, device, monkeypatch, capsys):
     times = 8 if device == "cpu" else 1  # NumPy gets an eighth
-    small = sources.DEMO._replace(hidden=256 * times, inner=128 * times)
+    small = sources.DEMO._replace(experts=16, local=16, hidden=256 * times, inner=128 * times)
     monkeypatch.setattr(sources, "DEMO", small)
-    status, report, errors = cumoe(capsys, "run", *options.split(), "--device", device)
+    arguments = *options.split(), "--tokens", 256 // times, "--device", device
+    status, report, errors = cumoe(capsys, "run", *arguments)
     assert (status, errors) == (0, [])
     assert f"{weights} weights, {activations} activations" in report["Layer"]
     assert ("Loss" in report) == ("--format" in options)

@@ -23,8 +23,10 @@ HIDDEN = json.loads((BF16_FOLDER / "config.json").read_text("utf-8"))["hidden_si
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch):
     """Runs a command that must succeed, and returns what it printed."""
+
+    monkeypatch.setattr(floor, "ON_CPU", (2**20, 128, FP32))
 
     def run(*arguments):
         status, printed = main(list(map(str, arguments))), capsys.readouterr()
@@ -102,7 +104,8 @@ def test_the_least_work_of_a_rank_leaves_out_the_experts_of_others():
     router = cumoe.Router(np.eye(4, dtype=FP32), 1)
     layer = cumoe.MoE(router, cumoe.Experts(*np.ones((3, 2, 4, 4), FP32)))
     x = np.eye(4, dtype=FP32)[[1, 1, 3]]
-    assert floor.least_work(layer, x) == (1, 4 * (16 + 48 + 2 * 12), 2 * (3 * 16 + 2 * 48))
+    work = {"active_experts": 1, "bytes": 4 * (16 + 48 + 2 * 12), "flops": 2 * (3 * 16 + 2 * 48)}
+    assert floor.least_work(layer, x) == work
 
 
 @pytest.mark.parametrize(
@@ -115,7 +118,10 @@ def test_the_least_work_of_a_rank_leaves_out_the_experts_of_others():
         ("gpt-oss-20b --act-format fp8_row", "format=MXFP4, act_format=FP8_ROW"),
     ],
 )
-def test_bench_a_named_shape(options, formats, command, device):
+def test_bench_a_named_shape(options, formats, command, device, monkeypatch):
+    if device == "cpu":  # which gets an eighth of even these
+        name = options.split()[0]
+        monkeypatch.setitem(MODELS, name, MODELS[name]._replace(hidden=1024, inner=512))
     printed = command("bench", *options.split(), "--tokens", 2, 40, "--device", device).out
     assert formats in printed
     assert ("an eighth of H and I" in printed) == (device == "cpu")

@@ -23,7 +23,7 @@ def figures():
     """Every figure must also draw."""
     yield
     for number in pyplot.get_fignums():
-        pyplot.figure(number).savefig(io.BytesIO())
+        pyplot.figure(number).canvas.draw()
     pyplot.close("all")
 
 
@@ -92,12 +92,11 @@ def test_times_are_in_the_order_of_their_tokens_and_the_floor_is_last():
     assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
 
 
-@pytest.mark.parametrize("name", [r"$\nonsense$", "_hidden", "<b>&amp;</b>", r"a \$ b"])
-def test_a_name_stays_text(name):
-    svg = io.StringIO()
+def test_a_name_stays_text():
+    names, svg = {r"$\nonsense$", "_hidden", "<b>&amp;</b>", r"a \$ b"}, io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        plot.times({name: {1: 1.0}}).figure.savefig(svg, format="svg")
-    assert name in [node.text for node in ElementTree.fromstring(svg.getvalue()).iter()]
+        plot.times({name: {1: 1.0} for name in names}).figure.savefig(svg, format="svg")
+    assert names <= {node.text for node in ElementTree.fromstring(svg.getvalue()).iter()}
 
 
 ONES = cumoe.Experts(*np.ones((3, 1, 2, 2)))

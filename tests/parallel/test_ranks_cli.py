@@ -68,18 +68,20 @@ def test_run_takes_mpi_where_four_ranks_share_a_gpu(arguments, last_rank, most, 
     assert re.fullmatch("cuda:0, .*", report["Device"])  # One line, so no rank fell back to NumPy.
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (("--expert-parallel", "--tensor-parallel"), "say how many ranks slice each expert"),
-        (("--tensor-parallel", 3), "--tensor-parallel is 3, but there are 2 ranks"),
-        (("--expert-parallel", "--tensor-parallel", 3), "must divide the 2 ranks"),
-    ],
-)
-def test_a_bad_request_ends_the_job_with_a_line(arguments, message):
-    job = mpiexec(2, "-m", "cumoe", "run", *FP8, *arguments, "--device", "cpu")
+def test_a_bad_request_ends_the_job_with_a_line():
+    requests = {
+        "--expert-parallel --tensor-parallel": "say how many ranks slice each expert",
+        "--tensor-parallel 3": "--tensor-parallel is 3, but there are 2 ranks",
+        "--expert-parallel --tensor-parallel 3": "must divide the 2 ranks",
+    }
+    commands = [["run", str(FP8[0]), "--device", "cpu", *line.split()] for line in requests]
+    job = mpiexec(
+        2, "-c", f"from cumoe.cli import main; assert {{*map(main, {commands})}} == {{1}}"
+    )
     assert job.returncode == 1
-    assert re.search(f"cumoe: .*{message}", job.stderr)
+    assert [
+        line for line in requests.values() if not re.search(f"cumoe: .*{line}", job.stderr)
+    ] == []
     assert "Traceback" not in job.stderr
 
 
