@@ -38,11 +38,15 @@ def quantize(x: Array, format: cumoe.Format, **options: Any) -> QArray:
 
 
 def matmul(a: Operand, w: Operand, groups: cumoe.Groups | None = None, **options: Any) -> Array:
-    """`cumoe.matmul`: `a @ w.T`, dense, batched or grouped. Rows in no group hold garbage.
+    """`cumoe.matmul`: `a @ w.T`, dense, batched or grouped. Rows in no group are zero.
 
     `a` is `[..., M, K]` and `w` is `[..., N, K]`, or with groups `[R, K]` and `[E, N, K]`.
     """
-    return stage(cumoe.matmul, a, w, groups, **options)
+    y = stage(cumoe.matmul, a, w, groups, **options)
+    if groups is None:
+        return y
+    rows = jnp.arange(len(y))[:, None] - groups.starts
+    return jnp.where(((rows >= 0) & (rows < groups.counts)).any(1, keepdims=True), y, 0)
 
 
 def moe(x: Operand, experts: cumoe.Experts, ids: Array, weights: Array, **options: Any) -> Array:
@@ -65,7 +69,7 @@ def ragged_dot(
         lhs: `[m, k]`, an array or a `QArray`. Rows past the last group give zeros.
         rhs: An array `[g, k, n]`, or a `QArray` `[g, n, k]`. The kernels read the latter order, so
             XLA copies an array on each call, unless it is `w.mT` of a `w` in the same `jit`.
-        group_sizes: `[g]`, integers.
+        group_sizes: `[g]`, integers. A negative one counts as 0.
         precision: Any `jax.lax.Precision`. It changes nothing, since sums are always in float32.
         preferred_element_type: The result's type. By default the operands', or BF16 if both are
             quantized.
@@ -90,10 +94,8 @@ def ragged_dot(
     dtype = preferred_element_type
     if dtype is None and (floats := [x for x in (lhs, rhs) if not isinstance(x, QArray)]):
         dtype = jnp.result_type(*floats)
-    sizes = sizes.astype(jnp.int32)
-    ends = jnp.cumsum(sizes)
-    y = matmul(lhs, rhs, build(cumoe.Groups, ends - sizes, sizes), dtype=dtype)
-    return jnp.where(jnp.arange(len(y))[:, None] < ends[-1], y, 0)
+    sizes = jnp.clip(sizes.astype(jnp.int32), 0, len(lhs))  # so that no two groups overlap
+    return matmul(lhs, rhs, build(cumoe.Groups, jnp.cumsum(sizes) - sizes, sizes), dtype=dtype)
 
 
 def build(kind: type[V], *args: Any, **kwargs: Any) -> V:

@@ -10,6 +10,7 @@ from ...base.values import Value
 from ...qarray import Packed
 from ..core import dlpack
 from ..core.dlpack import Array
+from ..core.spans import span
 
 V = TypeVar("V")
 
@@ -27,8 +28,17 @@ class Strided:
     @classmethod
     def of(cls, x: Array) -> "Strided":
         """From a NumPy or CuPy array with no negative stride."""
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True))
-        return cls(_as_strided(x, (last // x.itemsize + 1,), (x.itemsize,)), x.shape, x.strides)
+        memory = _as_strided(x, (len(span(x)) // x.itemsize,), (x.itemsize,))
+        return cls(memory, x.shape, x.strides)
+
+    def array(self) -> Array:
+        """The array again, once `memory` is in NumPy or CuPy."""
+        x = _as_strided(self.memory, self.shape, self.strides)
+        if span(x) != span(self.memory):
+            raise ValueError(
+                "a leaf of a packed QArray was sliced or cast; do that first, and then pack it"
+            )
+        return x
 
 
 def unchecked(kind: type[V], parts: dict[str, Any]) -> V:
@@ -41,7 +51,7 @@ def unchecked(kind: type[V], parts: dict[str, Any]) -> V:
 def checked(x: Any) -> Any:
     """A pytree of NumPy or CuPy arrays, with each value in it built by its constructor."""
     if isinstance(x, Strided):
-        return _as_strided(x.memory, x.shape, x.strides)
+        return x.array()
     if isinstance(x, Value):
         return type(x)(**checked(_fields(x)))
     if isinstance(x, dict):

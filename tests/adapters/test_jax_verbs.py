@@ -19,6 +19,8 @@ import jax.numpy as jnp  # noqa: E402
 
 from cumoe.interop import jax as cj  # noqa: E402
 
+jax.config.update("jax_num_cpu_devices", 2)  # for sharding; JAX has not started while tests collect
+
 SIZES = np.array([9, 0, 20, 5], INT32)
 ROWS = 37  # so three are in no group
 
@@ -87,6 +89,7 @@ def test_grouped_matmul_with_values_built_of_tracers(device, to_jax, rng):
     a, w, groups, bias = put((a, w, groups, bias), device)
     want = cumoe.matmul(cumoe.quantize(a, FP8_GROUP), w, groups, bias=bias, dtype=FP32)
     assert_same_bits(np.asarray(got)[live], get(want)[live])
+    assert not np.asarray(got)[~live].any()
 
 
 @pytest.mark.parametrize("storage", [BF16, FP8_BLOCK, MXFP4], ids=str)
@@ -119,6 +122,27 @@ def test_a_stack_of_layers_run_again_on_new_tokens(device, to_jax, rng):
         assert_same(got, want)
 
 
+@pytest.mark.parametrize("how", ["jit", "shard_map"])
+def test_sharded_experts(how, rng):
+    x, experts, ids, weights = cases.problem(rng, FP32)
+    mesh, P = jax.sharding.Mesh(jax.devices("cpu"), "ranks"), jax.sharding.PartitionSpec
+
+    def own_share(x, experts, ids, weights):
+        first = len(experts) * jax.lax.axis_index("ranks")
+        return jax.lax.psum(cj.moe(x, experts, ids - first, weights), "ranks")
+
+    specs = P(), P("ranks"), P(), P()
+    run = (
+        cj.moe
+        if how == "jit"
+        else jax.shard_map(own_share, mesh=mesh, in_specs=specs, out_specs=P())
+    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        sharded = jax.device_put(experts, jax.sharding.NamedSharding(mesh, P("ranks")))
+        got = jax.jit(run)(x, sharded, ids, weights)
+    assert_rows_close(np.asarray(got), cumoe.moe(x, experts, ids, weights), 1e-6)
+
+
 def test_vmap(device, to_jax, rng):
     logits = cases.matrix(rng, (3, ROWS, 8), FP32)
     ids, _ = jax.vmap(partial(cj.route, k=2))(to_jax(logits))
@@ -148,6 +172,8 @@ def test_a_packed_layout_reaches_the_verb(device, to_jax, monkeypatch, rng):
     monkeypatch.setattr(cumoe, "matmul", lambda *x, **k: seen.append(x[1]) or matmul(*x, **k))
     assert_same(jax.jit(cj.matmul)(to_jax(a), cj.packed(cj.packed(to_jax(w)))), want)
     assert [x.strides for x in arrays(seen[-1])] == [x.strides for x in arrays(laid_out)]
+    with pytest.raises(ValueError, match="a leaf of a packed QArray was sliced"):
+        cj.matmul(to_jax(a), jax.tree.map(lambda x: x[:256], cj.packed(to_jax(w))))
 
 
 def test_tiled_codes_keep_their_values_on_the_way_to_numpy(to_jax, rng):
@@ -172,6 +198,12 @@ def test_ragged_dot_is_that_of_lax(dtype, storage, to_jax, rng):
     assert not want[SIZES.sum() :].any()
     decoded = 0 if storage == BF16 else ROUNDOFF[BF16]  # A GPU rounds decoded weights.
     assert_rows_close(got, want, ROUNDOFF[got.dtype] + decoded + 1e-5)
+
+
+def test_ragged_dot_of_sizes_that_do_not_fit(to_jax, rng):
+    lhs, rhs = to_jax((cases.matrix(rng, (ROWS, 256)), cases.matrix(rng, (4, 256, 128))))
+    odd, meant = to_jax((np.array([9, -4, 2**31 - 1, 5], INT32), np.array([9, 0, 28, 0], INT32)))
+    assert (cj.ragged_dot(lhs, rhs, odd) == cj.ragged_dot(lhs, rhs, meant)).all()
 
 
 def test_a_gradient_is_refused(to_jax, rng):
