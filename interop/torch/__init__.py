@@ -5,7 +5,6 @@ current stream, and take results and scratch from its allocator.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -17,8 +16,10 @@ import cumoe
 from ...base import checks
 from ..core import dlpack
 from ..core.dlpack import Array
-from ..skeletons import SEPARATOR, split
 from . import operator
+from .layers import Placed as _Placed  # Pickles from cumoe 0.1 look for it here.
+from .settings import SEPARATOR, dumps, loads, split
+from .states import check_writable, fit
 
 __all__ = ["Experts", "MoE"]
 
@@ -30,8 +31,8 @@ class _Layer(torch.nn.Module):
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self._skeleton, arrays = split(layer)
-        self._name = operator.register(self._skeleton)
+        tree, arrays = split(layer)
+        self._settings = dumps(tree)
         for name, array in arrays.items():
             self.register_buffer(name, _as_tensor(array))
         self.refresh()
@@ -40,29 +41,35 @@ class _Layer(torch.nn.Module):
         """Take up buffers that were changed in place. Captured graphs stay valid."""
         parts = list(self._buffers.values())
         if not any(part.is_meta for part in parts):
-            operator.layer_of(parts, self._name, refresh=True)
+            operator.refresh(self, parts, self._settings)
 
     def extra_repr(self) -> str:
-        return self._name
+        return self._settings
 
     def get_extra_state(self) -> Tensor:
         """The formats and settings that give the buffers their meaning, as text in a tensor."""
-        return torch.tensor(list(self._name.encode()), dtype=torch.uint8, device="cpu")
+        return torch.tensor(list(self._settings.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        """`load_state_dict` calls this once it has loaded the buffers."""
+        """The settings stay this module's own: a state is made to fit them."""
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        """Bring all of a state into this module's layout, or refuse it, before any is copied."""
+        new = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
+        text = bytes(new.get("_extra_state", self.get_extra_state()).tolist()).decode()
+        fit(loads(text), new, loads(self._settings), self._buffers)
+        if not metadata.get("assign_to_params_buffers"):
+            check_writable(new, self._buffers)
+        new = {prefix + name: x for name, x in new.items()}
+        super()._load_from_state_dict(new, prefix, metadata, *rest)
         self.refresh()
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Refuse another layer's state before any of it is copied."""
-        text = state.get(prefix + "_extra_state")
-        if text is not None and (saved := bytes(text.tolist()).decode()) != self._name:
-            raise ValueError(f"load_state_dict: the state is of {saved}, but this is {self._name}")
-        super()._load_from_state_dict(state, prefix, *rest)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        operator.register(self._skeleton)
+        if state.pop("_skeleton", None):  # from cumoe 0.1
+            state["_settings"] = state.pop("_name")
+        super().__setstate__(state | {"_settings": dumps(loads(state["_settings"]))})
         self.refresh()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -76,7 +83,7 @@ class _Layer(torch.nn.Module):
         return self
 
     def _run(self, *inputs: Tensor) -> Tensor:
-        return operator.moe(list(inputs), list(self._buffers.values()), self._name)
+        return operator.moe(list(inputs), list(self._buffers.values()), self._settings)
 
 
 class MoE(_Layer):
@@ -111,23 +118,6 @@ class Experts(_Layer):
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of each token's experts: `[T, H]`, from `[T, H]` and `[T, k]` twice."""
         return self._run(x, ids, weights)
-
-
-@dataclass(frozen=True, eq=False)
-class _Placed:
-    """The arguments of `cumoe.moe` that stay the same from call to call."""
-
-    experts: cumoe.Experts
-    expert_offset: int = 0
-    expert_map: Array | None = None
-    batch_invariant: bool = False
-
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        weights = weights.float()  # our own cast is not replayed
-        return cumoe.moe(x, ids=ids, weights=weights, **vars(self))
-
-    def refresh(self) -> None:
-        self.experts.refresh()
 
 
 def _as_tensor(array: Array) -> Tensor:

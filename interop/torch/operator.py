@@ -1,68 +1,102 @@
 """`torch.ops.cumoe.moe`: a whole layer as one operator.
 
-An operator takes only tensors and constants, so a layer travels as its tensors and the name of its
-skeleton. A layer is any dataclass that has `__call__` and `refresh`. Putting one together checks it
-and may repack weights, so that is done once, and kept for as long as its first tensor lives.
+An operator takes only tensors and constants, so a layer travels as its tensors and its settings.
+Putting it together takes longer than running it, and may pack its weights. So it is kept, and found
+again by the memory of its tensors, which it borrows: it never keeps that memory alive.
 """
 
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..skeletons import Skeleton, join
+from ...base import checks
+from .settings import ARRAY, dumps, join, loads
 
+_layers: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
-@dataclass
-class _Kept:
-    layer: Any
-    source: list[Any]
-    versions: list[int]
+_owned: dict[Hashable, Any] = {}
+"""What keeps each of those alive: until its module, or the storage of any tensor, is freed."""
 
 
-_skeletons: dict[str, Skeleton] = {}
-_kept = WeakTensorKeyDictionary()
+def refresh(module: torch.nn.Module, parts: list[Tensor], settings: str) -> None:
+    """Build or refresh the layer that the operator will find for a module's buffers."""
+    if (layer := _layers.get(_key(parts, settings))) is None:
+        layer = _build(parts, settings)
+    else:
+        layer.refresh()
+    _keep(id(module), layer, [module, *(x.untyped_storage() for x in parts)])
 
 
-def register(skeleton: Skeleton) -> str:
-    """The name by which the operator knows a skeleton."""
-    _skeletons[name := repr(skeleton)] = skeleton
-    return name
+def _key(parts: list[Tensor], settings: str) -> Hashable:
+    """A new view of the same memory has the same key. A new storage at an old address has not."""
+    return settings, *[
+        (ref(x.untyped_storage()), x.data_ptr(), x.dtype, x.shape, x.stride()) for x in parts
+    ]
 
 
-def layer_of(parts: list[Tensor], skeleton: str, refresh: bool = False) -> Any:
-    """The layer of these tensors, refreshed if asked, or if torch has seen one of them change."""
-    source = [skeleton, *((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in parts)]
-    versions = [0 if x.is_inference() else x._version for x in parts]
-    kept = _kept.get(parts[0])
-    stale = kept is not None and (refresh or kept.versions != versions)
-    if kept is None or kept.source != source or (stale and parts[0].is_cpu):  # it may hold copies
-        if skeleton not in _skeletons:
-            raise ValueError(f"cumoe::moe: this process has built no module of {skeleton}")
-        # The layer gets aliases: with the first tensor itself, it would keep its own key alive.
-        layer = join(_skeletons[skeleton], (x.detach() for x in parts))
-        kept = _kept[parts[0]] = _Kept(layer, source, versions)
-    elif stale:
-        kept.layer.refresh()
-        kept.versions = versions
-    return kept.layer
+def _keep(owner: Hashable, layer: Any, needs: list[Any]) -> None:
+    """In place of the owner's last layer, and for as long as all that it needs is alive."""
+    _owned[owner] = layer, [ref(x, partial(_owned.pop, owner)) for x in needs]
 
 
-def _run(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
+def _build(parts: list[Tensor], settings: str) -> Any:
+    tree, remaining = loads(settings), map(_borrowed, parts)
+    if (count := dumps(tree).count(ARRAY)) != len(parts):
+        raise ValueError(f"cumoe::moe: the settings name {count} tensors, but {len(parts)} came")
+    layer = _layers[_key(parts, settings)] = join(tree, lambda _: next(remaining))
+    return layer
+
+
+def _borrowed(x: Tensor) -> Tensor:
+    """An alias that shares the version counter of `x`, and its memory without owning it."""
+    checks.view("cumoe::moe", "a weight", x)
+    storage = x.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), x.device, storage.nbytes()
+    )
+    with torch.inference_mode(x.is_inference()):
+        alias = x.detach()
+        alias.data = alias.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
+    return alias
+
+
+@torch.library.custom_op("cumoe::moe", mutates_args=())
+def moe(inputs: list[Tensor], parts: list[Tensor], settings: str) -> Tensor:
+    if (layer := _layers.get(_key(parts, settings))) is None:
+        layer, storages = _build(parts, settings), [x.untyped_storage() for x in parts]
+        # The owner has no address in it, so that the layer of a storage that moved is replaced.
+        owner = settings, *map(id, storages), *(x.storage_offset() for x in parts)
+        _keep(owner, layer, storages)
     # A GPU's result is a view of bytes, and autograd lets no one change an operator's view.
-    return layer_of(parts, skeleton)(*inputs).detach()
+    return layer(*inputs).detach()
 
 
-def _result_like(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
+@moe.register_fake
+def _result_like(inputs: list[Tensor], parts: list[Tensor], settings: str) -> Tensor:
+    """torch also calls this if any tensor is on the meta device, and would return its garbage."""
+    if len(devices := {str(x.device) for x in inputs + parts}) > 1:
+        raise ValueError(f"cumoe::moe: tensors are on {sorted(devices)}; move them to one device")
     return inputs[0].new_empty(inputs[0].shape)
 
 
-def _refuse_gradient(context: Any, gradient: Tensor) -> NoReturn:
+@torch.library.custom_op("cumoe::no_gradient", mutates_args=())
+def _no_gradient(gradient: Tensor) -> Tensor:
+    """An operator, since the compiler traces the backward pass whether or not it will be run."""
     raise TypeError("cumoe is for inference and has no gradient; call it under torch.no_grad()")
 
 
-moe = torch.library.custom_op("cumoe::moe", _run, mutates_args=())
-moe.register_fake(_result_like)
-moe.register_autograd(_refuse_gradient)
+def _note_shapes(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.shapes = [[x.shape if x.requires_grad else None for x in group] for group in inputs[:2]]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> Any:
+    never = _no_gradient(gradient)
+    return *([shape and never.expand(shape) for shape in group] for group in ctx.shapes), None
+
+
+_no_gradient.register_fake(lambda gradient: gradient.new_empty(()))
+moe.register_autograd(_backward, setup_context=_note_shapes)

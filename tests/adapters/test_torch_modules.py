@@ -3,22 +3,26 @@
 import copy
 import gc
 import io
+import json
+import subprocess
+import sys
 import weakref
+from dataclasses import replace
 
 import cases
 import numpy as np
 import pytest
-from support import assert_same_bits, put
+from support import ROOT, assert_same_bits, put
 
 import cumoe
-from cumoe import FP8_BLOCK, MXFP4
+from cumoe import FP8_BLOCK, INT4, MXFP4, packing, qarray
 from cumoe.base.dtypes import BF16, FP32, INT32
 from cumoe.base.values import map_arrays
-from cumoe.packing import nibbles
+from cumoe.experts import matrices
 
 pytest.importorskip("torch")
 
-from cumoe.interop.torch import Experts, MoE, operator
+from cumoe.interop.torch import Experts, MoE, operator, settings
 
 every_storage = pytest.mark.parametrize("storage", [BF16, FP8_BLOCK, MXFP4], ids=str)
 gpu_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -42,10 +46,32 @@ def x(to_torch, rng):
 
 @pytest.fixture
 def builds(monkeypatch):
-    """Grows each time that the operator puts a layer together."""
-    calls, join = [], operator.join
-    monkeypatch.setattr(operator, "join", lambda *args: calls.append(None) or join(*args))
-    return calls
+    """A weak reference to each layer that the operator puts together."""
+    layers, join = [], operator.join
+
+    def counted(*arguments):
+        layers.append(weakref.ref(layer := join(*arguments)))
+        return layer
+
+    monkeypatch.setattr(operator, "join", counted)
+    return layers
+
+
+@pytest.fixture
+def no_collector():
+    """Memory must go with its last reference, which a cycle would prevent."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def pack(device, monkeypatch):
+    """Packs a `QArray` as a GPU does, on either device."""
+    if device == "cuda":
+        return lambda q: q.to(device).packed()
+    monkeypatch.setattr(packing, "aligned", lambda x: x)
+    return qarray.packed
 
 
 @pytest.fixture
@@ -114,6 +140,7 @@ def test_one_graph_of_one_operator_serves_each_layer_and_size(x, device, torch, 
     assert calls == [torch.ops.cumoe.moe.default]
 
 
+@gpu_only
 def test_inductor_builds_no_layer_again(x, device, torch, compiled, builds, rng):
     module = MoE(a_layer(rng, FP8_BLOCK)).to(device)
     builds.clear()
@@ -122,18 +149,64 @@ def test_inductor_builds_no_layer_again(x, device, torch, compiled, builds, rng)
     assert not builds
 
 
-def test_export(x, device, torch, rng):
-    module = MoE(a_layer(rng)).to(device)
-    assert torch.equal(torch.export.export(module, (x,)).module()(x), module(x))
+def test_new_views_of_the_same_memory_find_the_layer(x, device, torch, builds, rng):
+    module = MoE(a_layer(rng, FP8_BLOCK)).to(device)
+    builds.clear()
+    views = {name: part.view_as(part) for name, part in module.named_buffers()}
+    assert torch.equal(torch.func.functional_call(module, views, x), module(x))
+    assert not builds
 
 
-def test_a_gradient_is_refused(x, device, compiled, rng):
+def test_an_exported_program_runs_in_a_new_process(x, device, torch, rng, tmp_path):
+    module = MoE(a_layer(rng, MXFP4)).to(device)
+    torch.export.save(torch.export.export(module, (x,)), tmp_path / "layer.pt2")
+    torch.save((x, module(x)), tmp_path / "case.pt")
+    code = (
+        "import sys, torch, cumoe.interop.torch\n"
+        "x, want = torch.load(sys.argv[1] + '/case.pt')\n"
+        "assert torch.equal(torch.export.load(sys.argv[1] + '/layer.pt2').module()(x), want)"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path], cwd=ROOT, check=True)
+
+
+def test_settings_are_versioned_json(rng):
+    router = cumoe.Router(cases.matrix(rng, (4, 256)), np.int64(2))
+    text = bytes(MoE(cumoe.MoE(router, cases.experts(rng))).state_dict()["_extra_state"].tolist())
+    assert json.loads(text)["version"] == 2
+    assert json.loads(text)["layer"]["router"] == {"class": "Router", "weight": "<array>", "k": 2}
+
+
+def test_settings_of_version_1_with_numpys_numbers():
+    text = "Router(weight, k=np.int64(2), bias, normalize=np.False_, scale=np.float32(0.1))"
+    arrays = {"weight": "<array>", "bias": "<array>"}
+    numbers = {"k": 2, "normalize": False, "scale": float(np.float32(0.1))}
+    assert settings.loads(text) == {"class": "Router", **arrays, **numbers}
+
+
+BAD_SETTINGS = {
+    "Other(weight)": "name the class 'Other'",
+    '{"version": 2, "layer": {"class": "print", "end": "<array>"}}': "name the class 'print'",
+    '{"version": 3, "layer": {}}': "did a newer cumoe write it",
+    "Router(weight, k=int('2'))": "cannot read a module's settings",
+    "Router(weight": "cannot read a module's settings",
+    "Router(weight, k=2, bias)": "name 2 tensors, but 1 came",
+}
+
+
+@pytest.mark.parametrize("text", BAD_SETTINGS)
+def test_settings_build_only_cumoes_own_classes(text, x, torch):
+    with pytest.raises(ValueError, match=BAD_SETTINGS[text]):
+        torch.ops.cumoe.moe([x], [x], text)
+
+
+def test_only_a_gradient_is_refused(x, device, torch, compiled, rng):
     module = MoE(a_layer(rng)).to(device)
-    y = module(x.requires_grad_())
-    with pytest.raises(TypeError, match="no gradient"):
-        y.sum().backward()
-    with pytest.raises(Exception, match="no gradient"):  # The compiler wraps it in its own.
-        compiled(module, backend="aot_eager")(x).sum().backward()
+    want = module(x)
+    for run in (module, compiled(module, backend="aot_eager")):
+        y = run(x.requires_grad_())
+        assert torch.equal(y, want)
+        with pytest.raises(TypeError, match="no gradient"):
+            y.sum().backward()
 
 
 @every_storage
@@ -146,35 +219,117 @@ def test_state_dict(assign, storage, x, device, torch, rng):
     assert torch.equal(target(x), source(x))
 
 
-def test_a_state_of_the_same_shapes_in_another_format_is_refused(rng):
-    source, target = (Experts(cases.experts(rng, f)) for f in (cumoe.FP8_ROW, cumoe.INT8_ROW))
-    before = copy.deepcopy(target.state_dict())
-    with pytest.raises(ValueError, match=r"the state is of .*e4m3.* but this is .*int8"):
-        target.load_state_dict(source.state_dict())
-    assert all(part.equal(before[name]) for name, part in target.state_dict().items())
+WEIGHTS = {
+    **cases.FORMAT_ROWS,
+    "int4_in_blocks": cases.Row(cumoe.Format("int4", (16, 96)), BF16),
+    "int8_by_tensor": cases.Row(cumoe.Format("int8", (None, None)), BF16, "whole"),
+}
 
 
-def test_tiled_buffers_serve_on_either_device(x, device, to_torch, rng):
-    """A module that was packed on a GPU keeps its buffers' order wherever it goes."""
+@pytest.mark.parametrize("into", ["packed", "rows"])
+@pytest.mark.parametrize("row", WEIGHTS)
+def test_a_state_in_the_other_layout_is_repacked_in_place(row, into, device, torch, pack, rng):
+    def module_of(w, is_packed):
+        w = pack(w) if is_packed else w.to(device)
+        return Experts(cumoe.Experts(None, w, put(np.ones((2, 256, 24), BF16), device)))
 
-    def module_of(experts):
-        experts = to_torch(experts)
-        if device == "cuda":
-            weights = (w.packed() for w in (experts.gate, experts.up, experts.down))
-            return Experts(cumoe.Experts(*weights))
-        for w in (experts.gate, experts.up, experts.down):  # NumPy's constructor would undo this.
-            vars(w).update(tiled=w.shape[1:], data=to_torch(nibbles.tile(w.data.numpy())))
-        return Experts(experts)
+    old, new = (cases.weights(rng, (2, 24, 256), WEIGHTS[row]) for _ in range(2))
+    module, twin = (module_of(w, into == "packed") for w in (old, new))
+    addresses = [part.data_ptr() for part in module.buffers()]
+    module.load_state_dict(module_of(new, into != "packed").state_dict())
+    assert [part.data_ptr() for part in module.buffers()] == addresses
+    for got, want in zip(module.buffers(), twin.buffers(), strict=True):
+        assert torch.equal(got, want)
 
-    old, new = (cases.experts(rng, MXFP4, act_format=None) for _ in range(2))
-    tokens = x.cpu(), *(part.cpu() for part in to_torch(cases.routing(rng, 37, 4, 2)))
-    module = module_of(old).cpu()
-    assert module.experts__down__data.shape[-1] == nibbles.TILE_BYTES
-    assert_same_bits(module(*tokens), Experts(old)(*tokens))
-    module.load_state_dict(module_of(new).state_dict())
-    assert_same_bits(module(*tokens), Experts(new)(*tokens))
-    with pytest.raises(ValueError, match=r"the state is of .*tiled="):
-        Experts(old).load_state_dict(module.state_dict())
+
+def changed(experts, **changes):
+    return replace(experts, down=replace(experts.down, **changes))
+
+
+OTHER_STATES = {
+    "INT8_GROUP, .* but this is INT4": lambda e, w: replace(e, down=w(cumoe.INT8_GROUP)),
+    "down__scale the state is of finer values": lambda e, w: replace(
+        e, down=w(cumoe.Format("int4", (1, 64)))
+    ),
+    "of <array>, but this is .*QArray": lambda e, w: replace(e, down=w(BF16)),
+    "with zero points": lambda e, w: changed(e, zero=e.down.scale),
+    "finer values, but this is bfloat16": lambda e, w: changed(e, scale=w(INT4).scale),
+    r"\[2, 128, 256\] codes": lambda e, w: replace(
+        e, gate=e.gate[:2], up=e.up[:2], down=e.down[:2]
+    ),
+    "activation the state is of .*relu2": lambda e, w: replace(e, activation=cumoe.RELU2),
+    "the state is of .*down_bias": lambda e, w: replace(e, down_bias=w(FP32)[..., 0]),
+}
+
+
+@pytest.mark.parametrize("message", OTHER_STATES)
+def test_any_other_state_is_refused_before_anything_is_copied(message, rng):
+    own, other = (cases.experts(rng, INT4, act_format=None) for _ in range(2))
+    own, other = (changed(e, scale=e.down.scale.astype(BF16)) for e in (own, other))
+    other = OTHER_STATES[message](other, lambda storage: cases.matrix(rng, (4, 256, 128), storage))
+    before = copy.deepcopy((module := Experts(own)).state_dict())
+    with pytest.raises(ValueError, match=message):
+        module.load_state_dict(Experts(other).state_dict())
+    assert all(part.equal(before[name]) for name, part in module.state_dict().items())
+
+
+def test_a_scale_that_gate_and_up_share_cannot_take_two(torch, x, device, to_torch, rng):
+    def halves():
+        both = cases.matrix(rng, (4, 256, 256), cumoe.FP8_TENSOR, 0.1).to(device)
+        down = put(cases.matrix(rng, (4, 256, 128), BF16, 0.1), device)
+        return cumoe.Experts(both[:, :128], both[:, 128:], down)
+
+    module, same = Experts(halves()), Experts(halves())
+    other = Experts(replace(halves(), up=halves().up))
+    tokens = x, *to_torch(cases.routing(rng, 37, 4, 2))
+    module.load_state_dict(same.state_dict())
+    with pytest.raises(ValueError, match="experts__up__scale shares its memory"):
+        module.load_state_dict(other.state_dict())
+    assert torch.equal(module(*tokens), same(*tokens))
+    module.load_state_dict(other.state_dict(), assign=True)
+    assert torch.equal(module(*tokens), other(*tokens))
+
+
+def test_a_module_on_the_meta_device_runs_only_once_it_is_loaded(x, device, torch, rng):
+    source, module = MoE(a_layer(rng, MXFP4)).to(device), MoE(a_layer(rng, MXFP4)).to("meta")
+    with pytest.raises(ValueError, match=r"'meta'.*move them to one device"):
+        module(x)
+    module.load_state_dict(source.state_dict(), assign=True)
+    assert torch.equal(module(x), source(x))
+
+
+@pytest.mark.parametrize("arrays", ["own", "torch"])
+def test_reload_of_its_layer_reaches_a_module(arrays, x, device, to_torch, rng):
+    convert = to_torch if arrays == "torch" else lambda layer: layer.to(device)
+    layer, source = (convert(a_layer(rng, MXFP4)) for _ in range(2))
+    (module := MoE(layer))(x)
+    cumoe.reload(layer, source)
+    assert_same_bits(module(x), source(x))
+
+
+def test_a_buffer_that_moves_is_followed_and_a_freed_one_refused(x, device, torch, rng):
+    module, other = (MoE(a_layer(rng, MXFP4)).to(device) for _ in range(2))
+    for part, new in zip(module.buffers(), other.buffers(), strict=True):
+        part.data = new.clone()
+    assert torch.equal(module(x), other(x))
+    storage = module.shared__down.untyped_storage()
+    size = storage.nbytes()
+    storage.resize_(0)
+    with pytest.raises(TypeError, match="cannot be read"):
+        module(x)
+    storage.resize_(size)
+    module.shared__down.copy_(other.shared__down)
+    assert torch.equal(module(x), other(x))
+
+
+@pytest.mark.parametrize("built_in_inference_mode", [False, True])
+def test_the_kept_layer_sees_torchs_record_of_changes(built_in_inference_mode, torch, device):
+    weight = torch.zeros(4, 8, device=device)[1:, ::2]
+    with torch.inference_mode(built_in_inference_mode):
+        alias = operator._borrowed(weight)
+    version = alias._version
+    weight.add_(1)
+    assert alias._version > version and torch.equal(alias, weight)
 
 
 def test_a_copy_is_independent_and_follows_changes_in_place(x, device, torch, rng):
@@ -196,14 +351,45 @@ def test_a_cast_changes_only_unquantized_weights(torch, device, rng):
     assert {part.device.type for part in after.values()} == {device}
 
 
-def test_memory_is_freed_when_the_module_leaves_it(x, to_torch, rng):
-    module = MoE(to_torch(a_layer(rng)))
+@pytest.mark.parametrize("how", ["moved", "dropped", "replaced"])
+def test_memory_is_freed_at_once(how, x, to_torch, builds, no_collector, rng):
+    module = MoE(to_torch(a_layer(rng, MXFP4)))
     module(x)
-    memory = weakref.ref(module.experts__down.untyped_storage())
-    assert memory() is not None
-    module.to("meta")
+    memory = weakref.ref(module.shared__down.untyped_storage())
+    (layer,) = builds
+    assert memory() is not None and layer() is not None
+    if how == "moved":
+        module.to("meta")
+    elif how == "replaced":
+        module.shared__down = module.shared__down.clone()
+    else:
+        del module
+    assert memory() is None and layer() is None
+
+
+def test_a_layer_goes_with_the_last_module_of_it(to_torch, builds, no_collector, rng):
+    """It may hold packed copies of tensors that outlive the modules."""
+    tensors = to_torch(a_layer(rng, MXFP4))
+    modules = [MoE(tensors), MoE(tensors)]
+    (layer,) = builds
+    modules.pop(0)
+    assert layer() is not None
+    modules.pop()
+    assert layer() is None
+
+
+@gpu_only
+def test_a_gpus_memory_is_free_once_the_module_has_left(x, device, torch, no_collector, rng):
+    MoE(a_layer(rng, MXFP4)).to(device)(x)
     gc.collect()
-    assert memory() is None
+    before = torch.cuda.memory_allocated()
+    module = MoE(a_layer(rng, MXFP4)).to(device)
+    module(x)
+    module.to("cpu")
+    assert torch.cuda.memory_allocated() == before
+    module.to(device)(x)
+    del module
+    assert torch.cuda.memory_allocated() == before
 
 
 def test_bad_arguments(x, device, torch, rng):
@@ -214,8 +400,6 @@ def test_bad_arguments(x, device, torch, rng):
         Experts(layer)
     with pytest.raises(ValueError, match=r"x is \[37, 8\], but must be \[\.\.\., H=256\]"):
         MoE(layer).to(device)(x[:, :8])
-    with pytest.raises(ValueError, match="has built no module of Other"):
-        torch.ops.cumoe.moe([x], [x], "Other()")
 
 
 @gpu_only
@@ -231,6 +415,23 @@ def test_a_cuda_graph_follows_new_tokens_and_weights(storage, x, device, torch, 
     module.load_state_dict(other.state_dict())
     graph.replay()
     assert torch.equal(y, other(x))
+
+
+@gpu_only
+@pytest.mark.parametrize("into", ["packed", "rows"])
+def test_a_cuda_graph_follows_a_state_in_the_other_layout(into, x, device, torch, to_torch, rng):
+    def module_of(is_packed):
+        weights = (w.to(device) for w in matrices(cases.experts(rng, MXFP4)))
+        return Experts(cumoe.Experts(*(w.packed() if is_packed else w for w in weights)))
+
+    module, other = module_of(into == "packed"), module_of(into != "packed")
+    tokens = x, *to_torch(cases.routing(rng, 37, 4, 2))
+    module(*tokens)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = module(*tokens)
+    module.load_state_dict(other.state_dict())
+    graph.replay()
+    assert torch.equal(y, other(*tokens))
 
 
 @gpu_only

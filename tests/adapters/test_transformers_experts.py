@@ -1,7 +1,6 @@
 """transformers' models on cumoe, against the same models on transformers' own experts."""
 
 import copy
-import gc
 import inspect
 import weakref
 from importlib import import_module
@@ -16,7 +15,8 @@ from cumoe.base.dtypes import BF16, FP32
 transformers = pytest.importorskip("transformers")
 
 from cumoe.interop.torch import operator  # noqa: E402
-from cumoe.interop.transformers import _OWN_GATES, quantize  # noqa: E402
+from cumoe.interop.transformers import quantize  # noqa: E402
+from cumoe.interop.transformers.experts import _OWN_GATES  # noqa: E402
 
 EXPERTS, HIDDEN, INNER = 4, 256, 128
 SIZES = {
@@ -48,6 +48,9 @@ FAMILIES = {
     "Step3p7Experts": ("step3p7", {"limit_after_act": True}),
 }
 """Each way of storing and activating experts: a class, its folder, and a change to its config."""
+
+cpu_only = pytest.mark.parametrize("device", ["cpu"])
+gpu_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
 GPU_FAMILIES = ["Qwen3MoeExperts", "NemotronHExperts", "GptOssExperts"]
 
@@ -86,13 +89,13 @@ def some_tokens(torch, device):
     return x, ids, weights
 
 
-def a_model(torch, device, family="qwen3_moe", **changes):
+def a_model(torch, device, family="qwen3_moe", implementation="cumoe", **changes):
     """In float32 on the CPU. Every expert is chosen, so that rounding cannot change the routing."""
     torch.manual_seed(0)
     sizes = SIZES | {"num_experts_per_tok": EXPERTS, "initializer_range": HIDDEN**-0.5}
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **sizes | changes),
-        experts_implementation="cumoe",
+        experts_implementation=implementation,
         dtype=torch.float32 if device == "cpu" else torch.bfloat16,
     )
     return model.to(device).eval()
@@ -120,6 +123,14 @@ def prompt(torch, device):
     return torch.arange(3, 40, device=device)[None]
 
 
+@pytest.fixture
+def builds(monkeypatch):
+    """Grows each time that a `cumoe.Experts` is built by the adapter."""
+    calls, build = [], cumoe.Experts
+    monkeypatch.setattr(cumoe, "Experts", lambda *a, **k: calls.append(None) or build(*a, **k))
+    return calls
+
+
 def test_every_gate_that_cumoe_knows_is_tested():
     assert set(_OWN_GATES) <= set(FAMILIES)
 
@@ -142,18 +153,142 @@ def test_slots_of_other_ranks_are_skipped(torch, device):
     assert_rounded(on_cumoe(module, x, ids, weights), want, device)
 
 
-def test_parameters_that_change_are_followed(torch, device):
-    """On a GPU, GPT-OSS's transposed weights are copied."""
-    module, tokens = some_experts(torch, "GptOssExperts", device), some_tokens(torch, device)
-    on_cumoe(module, *tokens)
+@pytest.mark.parametrize("inference", [False, True], ids=["no_grad", "inference_mode"])
+@pytest.mark.parametrize("laid_out", [False, True], ids=["alone", "in_a_model"])
+def test_parameters_that_change_are_followed(laid_out, inference, torch, device):
+    """A module on its own is not laid out, so a GPU copies GPT-OSS's weights for each call."""
+
+    def check():
+        assert_rounded(on_cumoe(module, *tokens), in_float32(module, *tokens), device)
+
+    with torch.inference_mode(inference), torch.no_grad():
+        module, tokens = some_experts(torch, "GptOssExperts", device), some_tokens(torch, device)
+        if laid_out:
+            state, model = module.state_dict(), a_model(torch, device, "gpt_oss").bfloat16()
+            module = model.model.layers[0].mlp.experts
+            module.load_state_dict(state)
+        check()
+        for parameter in module.parameters():
+            parameter.data.copy_(parameter.flip(0))
+        check()
+        module.gate_up_proj.data = module.gate_up_proj.flip(0)
+        check()
+
+
+@pytest.mark.parametrize("how", ["from_config", "from_pretrained", "set", "set_on_inference"])
+def test_transposed_parameters_are_read_in_place(how, prompt, torch, device, builds, tmp_path):
+    with torch.inference_mode(how == "set_on_inference"):
+        model = a_model(torch, device, "gpt_oss", "cumoe" if how == "from_config" else "eager")
+    want = a_model(torch, device, "gpt_oss", "eager").state_dict()
+    if how == "from_pretrained":
+        model.save_pretrained(tmp_path / "first")
+        model = type(model).from_pretrained(tmp_path / "first", experts_implementation="cumoe")
+    elif how != "from_config":
+        model.set_experts_implementation("cumoe")
+    experts = model.to(device).model.layers[1].mlp.experts
+    assert experts.gate_up_proj.mT.is_contiguous() and experts.down_proj.mT.is_contiguous()
     with torch.no_grad():
-        module.down_proj.neg_()
-    assert_rounded(on_cumoe(module, *tokens), in_float32(module, *tokens), device)
-    module.gate_up_proj.data = module.gate_up_proj.flip(0)
-    assert_rounded(on_cumoe(module, *tokens), in_float32(module, *tokens), device)
+        assert torch.equal(model(prompt).logits, model(prompt).logits)
+    assert len(builds) == 2  # Weights that need a copy would be built again for each call.
+
+    model.save_pretrained(tmp_path / "second")
+    saved = type(model).from_pretrained(tmp_path / "second").to(device).state_dict()
+    assert all(torch.equal(saved[name], part) for name, part in want.items())
 
 
-@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_lora_on_the_experts(family, prompt, torch, device):
+    peft = pytest.importorskip("peft")
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    config = peft.LoraConfig(target_modules=[], target_parameters=targets, init_lora_weights=False)
+    model = peft.get_peft_model(base := a_model(torch, device, family), config).eval()
+
+    def logits(implementation):
+        base.set_experts_implementation(implementation)
+        return model(prompt).logits.detach()
+
+    tolerance = 1e-4 if device == "cpu" else 0.05
+    adapted = logits("eager")
+    assert relative_error(logits("cumoe"), adapted) < tolerance
+    with model.disable_adapter():
+        assert relative_error(logits("cumoe"), logits("eager")) < tolerance
+        assert relative_error(logits("cumoe"), adapted) > 0.1
+    with pytest.raises(ValueError, match="has a LoRA or other parametrization; merge it first"):
+        quantize(base, INT4)
+    model = model.merge_and_unload()
+    assert relative_error(logits("cumoe"), adapted) < tolerance
+
+
+def test_a_parametrization_is_computed_for_each_call(torch, device):
+    module, tokens = some_experts(torch, "GptOssExperts", device), some_tokens(torch, device)
+    plain = copy.deepcopy(module)
+    torch.nn.utils.parametrize.register_parametrization(module, "down_proj", torch.nn.ReLU())
+    for _ in range(2):
+        module.parametrizations.down_proj.original.data.neg_()
+        plain.down_proj.data.copy_(module.down_proj)
+        assert_rounded(on_cumoe(module, *tokens), in_float32(plain, *tokens), device)
+
+
+@cpu_only
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_local_views_of_sharded_parameters_are_built_once(family, torch, device, builds, request):
+    """Under expert parallelism transformers swaps in such views for the length of each call."""
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    model, tokens = a_model(torch, device, family, "eager"), some_tokens(torch, device)
+    module = model.model.layers[0].mlp.experts
+    want = in_float32(module, *tokens)
+    torch.distributed.init_process_group("fake", rank=0, world_size=1)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    mesh = init_device_mesh(device, (1,))
+    for name, whole in list(module.named_parameters()):
+        shard = distribute_tensor(whole.data, mesh, [Shard(0)], src_data_rank=None)
+        setattr(module, name, torch.nn.Parameter(shard))
+    model.set_experts_implementation("cumoe")
+    for _ in range(3):
+        local = {name: part.to_local() for name, part in module.named_parameters()}
+        assert_rounded(torch.func.functional_call(module, local, tokens).detach(), want, device)
+    assert len(builds) == 1
+    assert local["down_proj"].stride(1 if module.is_transposed else 2) == 1
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts is offloaded, sharded or"):
+        quantize(model, INT4)
+
+
+def test_memory_is_freed_when_a_model_leaves_it(prompt, torch, device):
+    model = a_model(torch, device, "gpt_oss")
+    with torch.no_grad():
+        model(prompt)
+    memory = weakref.ref(model.model.layers[0].mlp.experts.down_proj.untyped_storage())
+    model.to("cpu", torch.float16)
+    assert memory() is None
+
+
+@cpu_only
+@pytest.mark.parametrize("family", ["llama4_text", "jetmoe"])
+def test_a_model_that_runs_its_own_experts_refuses_cumoe(family, torch, device):
+    small = {"intermediate_size_mlp": INNER} if family == "llama4_text" else {}
+    refusal = pytest.raises(ValueError, match=r"\.experts is a \w+, which runs its own experts")
+    with refusal:
+        a_model(torch, "meta", family, **small)
+    model = a_model(torch, "meta", family, "eager", **small)
+    for asked in ("cumoe", {"": "cumoe"}):
+        with refusal:
+            model.set_experts_implementation(asked)
+    with refusal:
+        quantize(model, INT4)
+
+
+@cpu_only
+def test_experts_that_transformers_has_quantized_refuse_cumoe(torch, device):
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    model = a_model(torch, device)
+    replace_with_fp8_linear(model, quantization_config=transformers.FineGrainedFP8Config())
+    with pytest.raises(ValueError, match="load it dequantized"):
+        model.eval()  # as `from_pretrained` goes on
+
+
+@cpu_only
 def test_experts_that_cumoe_would_get_wrong_are_refused(torch, device):
     tokens = some_tokens(torch, device)
     with pytest.raises(ValueError, match="no activation like GELUTanh"):
@@ -179,7 +314,7 @@ def test_logits_are_as_near_to_float32_as_transformers_own(family, prompt, torch
     assert relative_error(ours, exact) < 1.25 * relative_error(theirs, exact)
 
 
-@pytest.mark.parametrize("device", ["cpu"])
+@cpu_only
 def test_a_saved_model_generates_the_same_text(prompt, torch, device, tmp_path):
     a_model(torch, device, num_experts_per_tok=2).save_pretrained(tmp_path)
     ours, theirs = (
@@ -202,13 +337,34 @@ def test_compiled_whole_with_no_call_before(family, format, prompt, torch, devic
         quantize(model, format)
     block = model.model.layers[0].mlp
     torch.compiler.reset()
+    x = model.get_input_embeddings()(prompt).detach()
+    run = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    got = run(x)
+    monkeypatch.delattr(operator, "join")  # No later call may build the layer again.
+    torch.testing.assert_close(got, block(x), rtol=0, atol=0)
+    torch.testing.assert_close(got, run(x), rtol=0, atol=0)
+    with pytest.raises(TypeError, match="no gradient"):
+        (got[0] if isinstance(got, tuple) else got).sum().backward()
+
+
+@gpu_only
+@pytest.mark.parametrize("laid_out", [False, True], ids=["alone", "in_a_model"])
+def test_the_compilers_cuda_graphs_with_no_call_before(laid_out, torch, device):
+    module = some_experts(
+        torch,
+        "GptOssExperts",
+        device,
+    )
+    if laid_out:
+        module = a_model(torch, device, "gpt_oss").model.layers[0].mlp.experts
+    module.config._experts_implementation = "cumoe"
+    torch.compiler.reset()
+    run = torch.compile(module, mode="reduce-overhead")
     with torch.no_grad():
-        x = model.get_input_embeddings()(prompt)
-        run = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
-        got = run(x)
-        monkeypatch.delattr(operator, "join")  # No later call may build the layer again.
-        torch.testing.assert_close(got, block(x), rtol=0, atol=0)
-        torch.testing.assert_close(got, run(x), rtol=0, atol=0)
+        for _ in range(4):  # It warms up, records, and then replays.
+            module.down_proj.data.neg_()
+            tokens = some_tokens(torch, device)
+            assert_rounded(run(*tokens).clone(), in_float32(module, *tokens), device)
 
 
 @pytest.mark.parametrize(
@@ -250,12 +406,12 @@ def test_quantize_frees_the_parameters(prompt, torch, device):
     memory = weakref.ref(model.model.layers[0].mlp.experts.gate_up_proj.untyped_storage())
     assert memory() is not None
     quantize(model, MXFP4)
-    gc.collect()
     assert memory() is None
+    model.set_experts_implementation("eager")  # which has no parameters left to run on
     assert model.generate(prompt, min_new_tokens=2, max_new_tokens=2).shape == (1, 39)
 
 
-@pytest.mark.parametrize("device", ["cpu"])
+@cpu_only
 def test_quantize_refuses_before_it_changes_anything(torch, device):
     model = a_model(torch, device)
     names = list(model.state_dict())
@@ -269,9 +425,16 @@ def test_quantize_refuses_before_it_changes_anything(torch, device):
     last.act_fn = torch.nn.Tanh()
     with pytest.raises(ValueError, match="no activation like Tanh"):
         quantize(model, INT4)
+    last.act_fn, whole = torch.nn.SiLU(), last.down_proj
+    last.down_proj = torch.nn.Parameter(whole.to("meta"))
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts is offloaded, sharded or"):
+        quantize(model, INT4)
+    last.down_proj = torch.nn.Parameter(whole[..., 1:])  # which only quantizing it finds
+    with pytest.raises(ValueError, match="127"):
+        quantize(model, INT4)
     assert list(model.state_dict()) == names
 
-    last.act_fn = torch.nn.SiLU()
+    last.down_proj = whole
     quantize(model, INT4)
     with pytest.raises(ValueError, match="quantized already"):
         quantize(model, INT4)
@@ -279,8 +442,16 @@ def test_quantize_refuses_before_it_changes_anything(torch, device):
         quantize(a_model(torch, device, "llama"), INT4)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda"])
+@cpu_only
+def test_a_quantized_model_is_not_saved(torch, device, tmp_path):
+    quantize(model := a_model(torch, device), INT4)
+    for part in (model, model.model, copy.deepcopy(model)):
+        with pytest.raises(ValueError, match="save_pretrained: cumoe has quantized"):
+            part.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@gpu_only
 def test_formats_that_the_gpu_refuses_leave_the_model_whole(torch, device):
     model = a_model(torch, device)
     names = list(model.state_dict())
