@@ -1,81 +1,137 @@
 """Weights converted once, though upstream's functions are handed their tensors on every call.
 
 A conversion is found by the memory that it was made from, so a new view of the same weights finds
-it too. It holds no reference to that memory, and is dropped when any of it is freed.
+it too. It holds no reference to that memory, and is dropped when any of it is freed. A change that
+a `Watch` can see renews it in place. On the CPU nothing is kept, so every change is followed.
 """
 
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ...base import checks
-from ...base.values import arrays, common_array, map_arrays
-from ...experts import Experts
+from ... import QArray
+from ...base.values import arrays, map_arrays, on_gpu
 from ..core import dlpack
+from ..core.changes import Watch
 from ..core.dlpack import Array
 from ..core.scopes import scope
-from .arguments import bits
+from ..core.spans import overlap, span
+from . import checks
+from .arguments import any_array, bits, store
+from .calls import named
 
 T = TypeVar("T")
 
 
-@dataclass
 class _Conversion:
-    value: Any
-    repeat: Callable[[], Any]
-    owners: dict[int, weakref.ref[Any]]
+    """A converted value, and all that `refresh` needs to convert it again.
+
+    Attributes:
+        convert: Reads the tensors by their addresses alone, so it is valid until `has_moved`.
+        owners: The `_owner` of each tensor.
+        extents: The `_extent` of each owner, when those addresses were taken.
+        tensors: Those that `watch` was last shown. They may be views that have since gone.
+    """
+
+    def __init__(self, key: Hashable, convert: Callable[[], Any], tensors: list[Array]) -> None:
+        self.convert, self.is_captured = convert, False
+        drop = partial(_conversions.pop, key)  # which takes the dead reference as its default
+        self.owners = [weakref.ref(_owner(x), drop) for x in tensors]
+        self.extents = [_extent(owner()) for owner in self.owners]
+        self.value: Any = None
+
+    def has_moved(self) -> bool:
+        return self.extents != [_extent(owner()) for owner in self.owners]
+
+    def renew(self, stream: Any, tensors: list[Array | None]) -> bool:
+        """Convert, into the same arrays if the result fits. Returns whether graphs stay valid."""
+        if _is_capturing(stream):
+            raise ValueError(
+                "these weights are new or have changed, and a CUDA graph cannot capture their "
+                "conversion; make one call before capturing"
+            )
+        value = _updated(self.value, _packed(self.convert()))
+        stream.synchronize()  # so that any other stream may read it
+        if all(x is not None for x in tensors):
+            self.tensors, self.watch = [*map(weakref.ref, tensors)], Watch(tensors)
+        breaks_graphs = self.is_captured and value is not self.value
+        self.value, self.is_captured = value, self.is_captured and not breaks_graphs
+        return not breaks_graphs
 
 
 _conversions: dict[Hashable, _Conversion] = {}
 
+_BROKEN_GRAPHS = (
+    "the new weights need other parts than the old ones, such as zero points or act-order, so the "
+    "CUDA graphs that read them cannot be replayed; capture those again"
+)
 
-def converted(call: str, convert: Callable[..., T], **arguments: Any) -> T:
-    """`convert(call, **arguments)` on NumPy or CuPy views, computed once for these tensors.
 
-    Each argument is a tensor, a hashable option or a tuple of those.
+def converted(convert: Callable[..., T], **arguments: Any) -> T:
+    """The weights that `convert(**arguments)` makes of views, packed. For a `scoped` function.
+
+    Each argument is one of the caller's own tensors, an option that its `repr` describes, or a
+    tuple of those.
     """
-    values = tuple(arguments.values())
-    key = convert, *(map_arrays(partial(_identity, call, name), x) for name, x in arguments.items())
-    try:
-        found = _conversions.get(key)
-    except TypeError:  # what cannot be hashed is no argument of a converter, which will say so
-        found = None
-    if found is None:
-        if (first := common_array(call, arguments)) is None:
-            return convert(call, **arguments)
-        with scope(first):
-            borrowed = {name: map_arrays(_borrowed, x) for name, x in arguments.items()}
-            repeat = partial(convert, call, **borrowed)
-            value = repeat()
-        drop = partial(_drop, key)
-        owners = {id(owner): weakref.ref(owner, drop) for owner in map(_owner, arrays(values))}
-        found = _conversions[key] = _Conversion(value, repeat, owners)
-    result: T = found.value
-    return result
+    views = {name: map_arrays(partial(checks.view, name), x) for name, x in arguments.items()}
+    tensors = list(arrays(tuple(arguments.values())))
+    if not tensors or (stream := _stream(tensors[0])) is None:
+        return convert(**views)
+
+    key = convert, *(id(_owner(x)) for x in tensors), _identity(tuple(views.values()))
+    if (found := _conversions.get(key)) is None or found.has_moved():
+        for moved in [other for other, x in list(_conversions.items()) if x.has_moved()]:
+            _conversions.pop(moved, None)
+        borrowed = {name: map_arrays(_borrowed, x) for name, x in views.items()}
+        found = _Conversion(key, partial(convert, **borrowed), tensors)
+        found.renew(stream, tensors)
+        _conversions[key] = found
+    elif found.watch.changed(tensors) and not found.renew(stream, tensors):
+        raise ValueError(_BROKEN_GRAPHS)
+    found.is_captured |= _is_capturing(stream)
+    return cast(T, found.value)
 
 
+@named
 def refresh(tensor: Array, *others: Array) -> None:
-    """Take up weights, scales or biases that were changed in place since a call converted them.
+    """Convert again whatever was converted from these tensors. Captured graphs stay valid.
 
-    The new values go where the old ones were, so captured graphs stay valid, unless they need
-    other parts, such as zero points where there were none.
+    Call it before a graph's replay, and after a write that neither torch nor cumoe has seen.
     """
     changed = {}
     for x in (tensor, *others):
-        if not dlpack.is_array(x):
-            checks.array("refresh", "an argument", x)
+        any_array("an argument", x)
         changed[id(_owner(x))] = x
-    for conversion in list(_conversions.values()):
-        if shared := changed.keys() & conversion.owners.keys():
-            alive = [owner() for owner in conversion.owners.values()]
-            if all(owner is not None for owner in alive):
-                with scope(changed[shared.pop()]):
-                    conversion.value = _updated(conversion.value, conversion.repeat())
+    are_valid = []
+    for key, conversion in list(_conversions.items()):
+        owners = [owner() for owner in conversion.owners]  # which stay alive while they are read
+        if conversion.has_moved():  # the next call will find the tensors where they now are
+            _conversions.pop(key, None)
+        elif shared := changed.keys() & map(id, owners):
+            with scope(like := changed[shared.pop()]):
+                tensors = [x() for x in conversion.tensors]
+                are_valid.append(conversion.renew(_stream(like), tensors))
+    if not all(are_valid):
+        raise ValueError(_BROKEN_GRAPHS)
+
+
+def _stream(x: Array) -> Any:
+    """The current stream, if `x` is on a GPU."""
+    return dlpack.import_cupy().cuda.get_current_stream() if on_gpu(x) else None
+
+
+def _is_capturing(stream: Any) -> bool:
+    return bool(stream.ptr and stream.is_capturing())
+
+
+def _packed(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return tuple(map(_packed, x))
+    return x.packed() if isinstance(x, QArray) else x
 
 
 def _updated(old: T, new: T) -> T:
@@ -84,20 +140,13 @@ def _updated(old: T, new: T) -> T:
     if [(x.shape, x.dtype) for x in targets] != [(x.shape, x.dtype) for x in sources]:
         return new
     for target, source in zip(targets, sources, strict=True):
-        if not dlpack.namespace(target).may_share_memory(target, source):
-            target[...] = source
-    for part in old if isinstance(old, tuple) else (old,):
-        if isinstance(part, Experts):
-            part.refresh()
+        if not overlap(span(target), span(source)):  # or else both are the caller's own memory
+            store(target, source)
     return old
 
 
-def _drop(key: Hashable, _: weakref.ref[Any]) -> None:
-    _conversions.pop(key, None)
-
-
 def _owner(tensor: Array) -> object:
-    """What all views of a tensor keep alive, and its memory lives at least as long as."""
+    """What all views of a tensor keep alive."""
     if dlpack.framework(tensor) == "torch":
         return tensor.untyped_storage()
     while isinstance(base := getattr(tensor, "base", None), type(tensor)):
@@ -105,15 +154,19 @@ def _owner(tensor: Array) -> object:
     return tensor
 
 
-def _identity(call: str, name: str, tensor: Array) -> Hashable:
-    x = checks.view(call, name, tensor)
-    address = x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr
-    return id(_owner(tensor)), address, x.shape, x.strides, x.dtype
+def _extent(owner: Any) -> Hashable:
+    """Where a torch storage lies: unlike an array, it can be freed and restored while it lives."""
+    return (owner.data_ptr(), owner.nbytes()) if hasattr(owner, "data_ptr") else owner is None
 
 
-def _borrowed(tensor: Array) -> Array:
-    """A view that does not keep the tensor alive, since the array interface has only an address."""
-    x = dlpack.view(tensor)
+def _identity(x: Any) -> Hashable:
+    if isinstance(x, tuple):
+        return tuple(map(_identity, x))
+    return (span(x).start, x.shape, x.strides, x.dtype) if dlpack.is_array(x) else repr(x)
+
+
+def _borrowed(x: Array) -> Array:
+    """A view that does not keep `x` alive, since the array interface has only an address."""
     protocol = "__array_interface__" if isinstance(x, np.ndarray) else "__cuda_array_interface__"
     interface = getattr(bits(x), protocol) | {"stream": None}
     return dlpack.namespace(x).asarray(SimpleNamespace(**{protocol: interface})).view(x.dtype)

@@ -3,31 +3,28 @@
 import math
 from typing import Any
 
-from ...activations import SWIGLU
-from ...base import checks
+from ... import SWIGLU, Groups, QArray, activate, quantize
 from ...base.dtypes import INDICES, INT32, UINT8
 from ...formats import Format, scale_dtype, scale_shape
-from ...groups import Groups
-from ...qarray import QArray
-from ...verbs import activate, quantize
 from ..core.dlpack import Array, namespace
-from .arguments import filling
+from . import checks
+from .arguments import filling, store
 
 
-def result_shape(call: str, name: str, x: Any, multiple: int, gated: bool) -> tuple[int, ...]:
+def result_shape(name: str, x: Any, multiple: int, gated: bool) -> tuple[int, ...]:
     """Check for floats `[..., K]`, or `[..., 2K]` if gated. Returns `[..., K]`."""
-    step = multiple * (2 if gated else 1)
-    if not checks.array(call, name, x).ndim or x.shape[-1] % step:
+    step = multiple * (1 + gated)
+    if not checks.array(name, x).ndim or x.shape[-1] % step:
         raise ValueError(
-            f"{call}: {name} is {list(x.shape)}, but its last axis must be a multiple of {step}"
+            f"{name} is {list(x.shape)}, but its last axis must be a multiple of {step}"
         )
-    return *x.shape[:-1], x.shape[-1] // (2 if gated else 1)
+    return *x.shape[:-1], x.shape[-1] // (1 + gated)
 
 
-def check_mask(call: str, name: str, mask: Any, input_name: str, x: Array) -> None:
+def check_mask(name: str, mask: Any, input_name: str, x: Array) -> None:
     """Check for the number of live rows in each matrix of `x`."""
-    checks.shape(call, f"with {name}, {input_name}", x, E=None, M=None, K=None)
-    checks.array(call, name, mask, INDICES, E=len(x))
+    checks.shape(f"with {name}, {input_name}", x, E=None, M=None, K=None)
+    checks.array(name, mask, INDICES, E=len(x))
 
 
 def masked_groups(mask: Array, rows: int) -> Groups:
@@ -71,9 +68,9 @@ def quantize_into(
     return scales
 
 
-def store(out: Array, values: Array, mask: Array | None = None) -> None:
-    """Copy `values` to the live rows of `out`, which has as many elements and any strides."""
-    if mask is None:
-        out[...] = values.reshape(out.shape)
-    else:
-        namespace(out).copyto(out, values.reshape(out.shape), where=live_rows(mask, out.shape[-2]))
+def store_scales(out: Array, scales: Array, mask: Array | None) -> None:
+    """Copy `scales` to the live rows of `out`, which has as many elements and any strides."""
+    scales = scales.reshape(out.shape)
+    if mask is not None:
+        scales = namespace(out).where(live_rows(mask, out.shape[-2]), scales, out)
+    store(out, scales)

@@ -1,19 +1,29 @@
 """`dispatch` and `combine`, by row numbers that the caller holds in place of a `Plan`."""
 
-from ...base.dtypes import FP32, INT32, UINT8
-from ...formats import FP8_TENSOR
-from ...groups import Groups, Plan
+from typing import Any
+
+from ... import FP8_TENSOR, Groups, Plan, QArray, combine, dispatch
+from ...base.dtypes import FLOATS, FP32, INDICES, INT32, UINT8
 from ...packing import contiguous
-from ...qarray import QArray
-from ...verbs import combine, dispatch
 from ...verbs.boundary import twins
 from ..core.dlpack import Array, namespace
-from .arguments import bits, filling
+from . import checks
+from .arguments import bits, filling, flat_rows
 
 
 def row_numbers(index: Array, count: int, is_used: Array | bool = True) -> Array:
     """`index` in int32, with -1 where it is unused or names none of `count` rows."""
     return namespace(index).where((index >= 0) & (index < count) & is_used, index, -1).astype(INT32)
+
+
+def slot_rows(index: Any, ids: Any, k: Any, tokens: int, count: int, skip: Any = None) -> Array:
+    """The `row_numbers`, `[tokens, k]`, in an `index` that may be flat.
+
+    A slot is unused if its id is `skip` or, where there is no such id, negative.
+    """
+    index = flat_rows("src2dst", index, INDICES, checks.integer("topk", k, 1), tokens)
+    ids = flat_rows("topk_ids", ids, INDICES, k, tokens)
+    return row_numbers(index, count, ids >= 0 if skip is None else ids != skip)
 
 
 def scatter(x: Array, rows: Array, out: Array) -> None:
@@ -31,8 +41,9 @@ def gather(x: Array, rows: Array, out: Array) -> None:
             twins(x).copy_rows([(_as_bytes(x), _as_bytes(target))], own[:, None], rows)
 
 
-def weighted_sum(y: Array, rows: Array, weights: Array, out: Array) -> None:
+def weighted_sum(y: Array, rows: Array, weights: Any, out: Array) -> None:
     """`out[t]` is the sum of `weights[t, j] * y[rows[t, j]]`, for the `row_numbers` of `y`."""
+    weights = flat_rows("topk_weights", weights, FLOATS, rows.shape[1], len(rows))
     with filling(out) as target:
         combine(y, _plan(rows, len(y)), weights, out=target)
 

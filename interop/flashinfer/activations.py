@@ -3,9 +3,10 @@
 from enum import IntEnum
 from typing import Any
 
-from ...activations import Activation
-from ...base import checks
+from ... import Activation
+from ...base.values import view
 from ..core.dlpack import Array
+from ..dropin import checks
 
 
 class ActivationType(IntEnum):
@@ -21,35 +22,25 @@ class ActivationType(IntEnum):
     Identity = 9
 
 
-_GATED = {
-    ActivationType.Swiglu: "swiglu",
-    ActivationType.SwigluBias: "swiglu",
-    ActivationType.SwigluStep: "swiglu_step",
-    ActivationType.Geglu: "geglu",
-}
-_UNGATED = {
-    ActivationType.Gelu: "geglu",
-    ActivationType.Silu: "swiglu",
-    ActivationType.Relu2: "relu2",
-    ActivationType.Identity: "identity",
-}
+_GATED = {"Swiglu": "swiglu", "SwigluBias": "swiglu", "SwigluStep": "swiglu_step", "Geglu": "geglu"}
+_UNGATED = {"Gelu": "geglu", "Silu": "swiglu", "Relu2": "relu2", "Identity": "identity"}
 _STEP_LIMIT = 7.0
 
 
 def activation_of(
-    call: str, kind: Any, alpha: Array | None, beta: Array | None, limit: Array | None
+    kind: Any, alpha: Array | None, beta: Array | None, limit: Array | None
 ) -> tuple[Activation, bool]:
     """The activation, and whether it has a gate."""
-    if not isinstance(kind, int) or kind not in _GATED | _UNGATED:
-        known = checks.one_of([member.name for member in ActivationType])
-        raise ValueError(f"{call}: activation_type is {kind!r}, but must be ActivationType.{known}")
-    kind = ActivationType(kind)
-    if kind == ActivationType.SwigluStep and limit is None:
+    if not isinstance(kind, int) or kind not in list(ActivationType):
+        known = checks.one_of(ActivationType.__members__)
+        raise ValueError(f"activation_type is {kind!r}, but must be ActivationType.{known}")
+    kind = ActivationType(kind).name
+    if kind == "SwigluStep" and limit is None:
         limit = _STEP_LIMIT
     given = {"alpha": alpha, "beta": beta, "limit": limit}
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: view(value) for name, value in given.items() if value is not None}
     if kind in _GATED:
         return Activation(_GATED[kind], **given), True
     if given:
-        raise ValueError(f"{call}: {kind.name} has no gate, so it takes no swiglu_{min(given)}")
+        raise ValueError(f"{kind} has no gate, so it takes no swiglu_{min(given)}")
     return Activation(_UNGATED[kind]), False

@@ -1,18 +1,15 @@
 """FlashInfer-Bench's `moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e32_h7168_i2048`."""
 
-from ...base import checks
+from ... import FP8_BLOCK, FP8_GROUP, Experts, QArray, moe, route
 from ...base.limits import ceil_div
-from ...experts import Experts
-from ...formats import FP8_GROUP
-from ...qarray import QArray
-from ...verbs import moe, route
 from ..core.dlpack import Array
-from ..dropin.arguments import FP8, verb_within
-from ..dropin.cache import converted
-from .activations import ActivationType
-from .modes import block_fp8, network_of
+from ..dropin import checks
+from ..dropin.arguments import FP8
+from ..dropin.calls import scoped
+from .modes import read_weights
 
 
+@scoped
 def run(
     routing_logits: Array,
     routing_bias: Array,
@@ -29,39 +26,21 @@ def run(
 
     `hidden_states_scale` is `[H / 128, T]`, and the up rows of `gemm1_weights` come first.
     """
-    network = converted(
-        "run",
-        network_of,
-        mode=block_fp8,
-        fc1=gemm1_weights,
-        fc2=gemm2_weights,
-        quant_scales=(gemm1_weights_scale, gemm2_weights_scale),
-        activation_type=ActivationType.Swiglu,
+    scales = gemm1_weights_scale, gemm2_weights_scale
+    matrices, _ = read_weights(FP8_BLOCK, gemm1_weights, gemm2_weights, scales, gated=True)
+    experts, hidden = Experts(*matrices, act_format=FP8_GROUP), matrices[1].shape[2]
+    logits = checks.array("routing_logits", routing_logits, T=None, E=None)
+    codes = checks.array("hidden_states", hidden_states, FP8, T=len(logits), H=hidden)
+    groups = ceil_div(hidden, 128)
+    scale = checks.array("hidden_states_scale", hidden_states_scale, groups=groups, T=len(logits))
+    choice = route(
+        logits,
+        8,
+        score="sigmoid",
+        bias=routing_bias,
+        n_groups=8,
+        top_groups=4,
+        scale=routed_scaling_factor,
     )
-    return _run(
-        routing_logits,
-        routing_bias,
-        hidden_states,
-        hidden_states_scale,
-        network.experts,
-        local_expert_offset,
-        routed_scaling_factor,
-    )
-
-
-@verb_within("run")
-def _run(
-    logits: Array,
-    bias: Array,
-    codes: Array,
-    scale: Array,
-    experts: Experts,
-    offset: int,
-    factor: float,
-) -> Array:
-    hidden = experts.up.shape[2]
-    tokens = len(checks.array("run", "routing_logits", logits, T=None, E=None))
-    checks.array("run", "hidden_states", codes, FP8, T=tokens, H=hidden)
-    checks.array("run", "hidden_states_scale", scale, groups=ceil_div(hidden, 128), T=tokens)
-    choice = route(logits, 8, score="sigmoid", bias=bias, n_groups=8, top_groups=4, scale=factor)
-    return moe(QArray(codes, scale.T, FP8_GROUP), experts, *choice, expert_offset=offset)
+    x = QArray(codes, scale.T, FP8_GROUP)
+    return moe(x, experts, *choice, expert_offset=local_expert_offset)

@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...base import checks
-from ...base.dtypes import FP32, INDICES, UINT8, DType
-from ...formats import FP8_TENSOR, NVFP4, scale_shape
+from ... import FP8_TENSOR, NVFP4, Experts, moe
+from ...base.dtypes import FP32, INDICES, UINT8
+from ...base.limits import ceil_div
 from ...qarray import Operand, QArray
-from ...verbs import moe
-from ..core.dlpack import Array, is_array, namespace
-from ..dropin.arguments import FP8, bits, flat_rows, verb_within
-from ..dropin.cache import converted
-from ..dropin.weights import unswizzled
-from .activations import ActivationType
-from .modes import Network, choose_mode, network_of
+from ..core.dlpack import Array, namespace
+from ..core.spans import overlap, span
+from ..dropin import checks
+from ..dropin.arguments import FP8, any_array, bits, flat_rows
+from ..dropin.calls import scoped
+from ..dropin.weights import from_swizzled
+from .activations import ActivationType, activation_of
+from .modes import ACT_FORMATS, Mode, choose_mode, read_weights
 from .stepwise import moe_by_steps
 
-_CALL = "cutlass_fused_moe"
 
-
+@scoped
 def cutlass_fused_moe(
     input: Array,
     token_selected_experts: Array,
@@ -68,78 +68,59 @@ def cutlass_fused_moe(
         "use_wfp4afp8_humming": use_wfp4afp8_humming,
     }.items():
         if is_set:
-            raise ValueError(f"{_CALL}: cumoe does not support {name}")
+            raise ValueError(f"cumoe does not support {name}")
     for name, rank, size in (("tp", tp_rank, tp_size), ("ep", ep_rank, ep_size)):
-        ranks = checks.integer(_CALL, f"{name}_size", size, 1)
-        checks.integer(_CALL, f"{name}_rank", rank, 0, ranks - 1)
+        ranks = checks.integer(f"{name}_size", size, 1)
+        checks.integer(f"{name}_rank", rank, 0, ranks - 1)
     if not isinstance(quant_scales, list | tuple | None):
-        raise TypeError(f"{_CALL}: quant_scales must be a list of tensors, or None")
+        raise TypeError("quant_scales must be a list of tensors, or None")
     scales = tuple(quant_scales or ())
-    is_block_fp8 = checks.flag(_CALL, "use_deepseek_fp8_block_scale", use_deepseek_fp8_block_scale)
-    is_mxfp4 = checks.flag(_CALL, "use_w4_group_scaling", use_w4_group_scaling)
-    network = converted(
-        _CALL,
-        network_of,
-        mode=choose_mode(_CALL, len(scales), is_block_fp8, is_mxfp4),
-        fc1=fc1_expert_weights,
-        fc2=fc2_expert_weights,
-        quant_scales=scales,
-        activation_type=activation_type,
-        swiglu=(swiglu_alpha, swiglu_beta, swiglu_limit),
-        fc1_bias=fc1_expert_biases,
-        fc2_bias=fc2_expert_biases if tp_rank == 0 else None,
-    )
-    y = _fused_moe(
-        input,
-        token_selected_experts,
-        token_final_scales,
-        tuple(network),
-        input_sf,
-        checks.flag(_CALL, "swizzled_input_sf", swizzled_input_sf),
-        ep_rank * len(network.experts),
-        checks.dtype(_CALL, output_dtype),
-        output,
-    )
-    return [y]
+    is_block_fp8 = checks.flag("use_deepseek_fp8_block_scale", use_deepseek_fp8_block_scale)
+    is_mxfp4 = checks.flag("use_w4_group_scaling", use_w4_group_scaling)
+    is_swizzled = checks.flag("swizzled_input_sf", swizzled_input_sf)
+    mode = choose_mode(len(scales), is_block_fp8, is_mxfp4)
+    activation, gated = activation_of(activation_type, swiglu_alpha, swiglu_beta, swiglu_limit)
+    matrices, static = read_weights(mode, fc1_expert_weights, fc2_expert_weights, scales, gated)
+    count, hidden, inner = matrices[2].shape
+
+    options: dict[str, Any] = {"activation": activation, "act_format": ACT_FORMATS.get(mode)}
+    if fc1_expert_biases is not None:
+        bias = checks.array("fc1_expert_biases", fc1_expert_biases, E=count, N=inner * (1 + gated))
+        options |= {"up_bias": bias[:, :inner], "gate_bias": bias[:, inner:] if gated else None}
+    if fc2_expert_biases is not None and tp_rank == 0:
+        options["down_bias"] = checks.array("fc2_expert_biases", fc2_expert_biases)
+
+    input = any_array("input", input, T=None, H=None)
+    if output is not None and overlap(span(checks.array("output", output)), span(input)):
+        raise ValueError("output overlaps input; give it memory of its own")
+    x = _tokens(input, input_sf, is_swizzled, mode, static)
+    checks.shape("in elements, input", x, T=None, H=hidden)
+    ids = checks.array("token_selected_experts", token_selected_experts, INDICES, T=len(x), k=None)
+    if token_final_scales is None:
+        token_final_scales = namespace(ids).ones(ids.shape, FP32)
+    weights = checks.array("token_final_scales", token_final_scales, T=len(x), k=ids.shape[1])
+
+    offset, dtype = ep_rank * count, checks.dtype(output_dtype)
+    if any(len(scale) > 1 for scale in static):
+        experts = Experts(*matrices, **options)
+        return [moe_by_steps(x, experts, static, ids, weights, offset, dtype, output)]
+    if static:
+        options["input_scale"], options["hidden_scale"] = static
+    experts = Experts(*matrices, **options)
+    return [moe(x, experts, ids, weights, expert_offset=offset, dtype=dtype, out=output)]
 
 
-@verb_within(_CALL)
-def _fused_moe(
-    input: Array,
-    token_selected_experts: Array,
-    token_final_scales: Array | None,
-    expert_weights: tuple[Any, ...],
-    input_sf: Array | None,
-    is_swizzled: bool,
-    offset: int,
-    dtype: DType,
-    out: Array | None,
-) -> Array:
-    network, ids, weights = Network(*expert_weights), token_selected_experts, token_final_scales
-    x, experts = _tokens(input, input_sf, is_swizzled, network), network.experts
-    checks.shape(_CALL, "in elements, input", x, T=None, H=experts.up.shape[2])
-    checks.array(_CALL, "token_selected_experts", ids, INDICES, T=len(x), k=None)
-    weights = namespace(ids).ones(ids.shape, FP32) if weights is None else weights
-    checks.array(_CALL, "token_final_scales", weights, T=len(x), k=ids.shape[1])
-    if network.input_scale is not None and experts.input_scale is None:
-        return moe_by_steps(x, network, ids, weights, offset, dtype, out)
-    return moe(x, experts, ids, weights, expert_offset=offset, dtype=dtype, out=out)
-
-
-def _tokens(input: Any, input_sf: Any, is_swizzled: bool, network: Network) -> Operand:
+def _tokens(x: Array, sf: Any, is_swizzled: bool, mode: Mode, static: tuple[Array, ...]) -> Operand:
     """The input, with its scales if the caller has quantized it."""
-    format, static = network.experts.act_format, network.input_scale
-    if input_sf is None:
-        if static is None or format != FP8_TENSOR or not is_array(input) or input.itemsize > 1:
-            return checks.array(_CALL, "input", input)
-        checks.array(_CALL, "input", input, FP8, T=None, H=None)
-        return QArray(input, static[:, None], format)
-    if static is None or format != NVFP4:
-        raise ValueError(f"{_CALL}: input_sf is for NVFP4, which has 6 quant_scales")
-    tokens, width = checks.array(_CALL, "input", input, (UINT8,), T=None, bytes=None).shape
-    shape = scale_shape(NVFP4, (tokens, 2 * width))
+    if sf is None and mode == FP8_TENSOR and x.dtype in FP8:
+        return QArray(x, static[0][:, None], FP8_TENSOR)
+    if sf is None:
+        return checks.array("input", x)
+    if mode != NVFP4:
+        raise ValueError("input_sf is for NVFP4, which has 6 quant_scales")
+    checks.array("input", x, (UINT8,))
     if is_swizzled:
-        scale = unswizzled(_CALL, "input_sf", input_sf, shape)
+        scale = from_swizzled("input_sf", sf, x)
     else:
-        scale = bits(flat_rows(_CALL, "input_sf", input_sf, FP8, shape[1], tokens))
-    return QArray(input, scale, NVFP4, outer_scale=static[:1, None])
+        scale = bits(flat_rows("input_sf", sf, FP8, ceil_div(x.shape[1], 8), len(x)))
+    return QArray(x, scale, NVFP4, outer_scale=static[0][:1, None])

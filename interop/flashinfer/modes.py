@@ -1,154 +1,106 @@
-"""The weights and `quant_scales` of each mode of `cutlass_fused_moe`, as `Experts`."""
+"""The weights and `quant_scales` of each mode of `cutlass_fused_moe`.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+A mode is named by the `Format` of its weights, which is None for 16-bit floats.
+"""
 
-from ...base import checks
+from collections.abc import Sequence
+from typing import Any
+
 from ...base.dtypes import FLOATS, INT32, INT64, UINT8
-from ...experts import Experts
 from ...formats import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, MXFP4, NVFP4, Format, scale_shape
 from ...layouts.fields import as_bytes
-from ...layouts.integers import check_part
 from ...qarray import Operand, QArray
 from ..core.dlpack import Array
+from ..dropin import checks
 from ..dropin.arguments import FP8, each, numbers
-from ..dropin.weights import experts_of, unswizzled
-from .activations import activation_of
+from ..dropin.cache import converted
+from ..dropin.weights import from_swizzled, halves, scaled
 
+Mode = Format | None
+Matrices = tuple[Operand | None, Operand, Operand]
+"""Gate, if there is one, up and down."""
 
-class Network(NamedTuple):
-    """Experts, and the static scales of the inputs of their two GEMMs: `[1]`, `[E]` or None.
-
-    `experts` has those scales too, unless they differ between experts, which `moe` does not take.
-    """
-
-    experts: Experts
-    input_scale: Array | None
-    hidden_scale: Array | None
-
-
-class Quantized(NamedTuple):
-    """What a mode makes of its tensors."""
-
-    fc1: Operand
-    fc2: Operand
-    act_format: Format | None = None
-    input_scale: Array | None = None
-    hidden_scale: Array | None = None
-
-
-Mode = Callable[..., Quantized]
+ACT_FORMATS: dict[Mode, Format] = {FP8_TENSOR: FP8_TENSOR, NVFP4: NVFP4, FP8_BLOCK: FP8_GROUP}
+_CODES = {None: FLOATS, FP8_TENSOR: FP8, FP8_BLOCK: FP8, NVFP4: (INT64, UINT8), MXFP4: (UINT8,)}
+_MODES = {
+    (0, False, False): None,
+    (4, False, False): FP8_TENSOR,
+    (6, False, False): NVFP4,
+    (2, True, False): FP8_BLOCK,
+    (2, False, True): MXFP4,
+}
 _FC1, _FC2 = "fc1_expert_weights", "fc2_expert_weights"
 
 
-def choose_mode(call: str, scales: int, is_block_fp8: bool, is_mxfp4: bool) -> Mode:
-    """The mode with these flags and this many `quant_scales`."""
-    modes: dict[tuple[int, bool, bool], Mode] = {
-        (0, False, False): unquantized,
-        (4, False, False): fp8,
-        (6, False, False): nvfp4,
-        (2, True, False): block_fp8,
-        (2, False, True): mxfp4,
-    }
-    if (scales, is_block_fp8, is_mxfp4) not in modes:
+def choose_mode(scales: int, is_block_fp8: bool, is_mxfp4: bool) -> Mode:
+    """The mode with this many `quant_scales` and these flags."""
+    if (scales, is_block_fp8, is_mxfp4) not in _MODES:
         raise ValueError(
-            f"{call}: quant_scales has {scales} entries, with use_deepseek_fp8_block_scale="
+            f"quant_scales has {scales} entries, with use_deepseek_fp8_block_scale="
             f"{is_block_fp8} and use_w4_group_scaling={is_mxfp4}. It takes 2 with one of those "
             "flags, and with neither 0 for 16-bit weights, 4 for FP8 or 6 for NVFP4"
         )
-    return modes[scales, is_block_fp8, is_mxfp4]
+    return _MODES[scales, is_block_fp8, is_mxfp4]
 
 
-def network_of(
-    call: str,
-    mode: Mode,
-    fc1: Array,
-    fc2: Array,
-    quant_scales: tuple[Array, ...],
-    activation_type: Any,
-    swiglu: tuple[Array | None, ...] = (None, None, None),
-    fc1_bias: Array | None = None,
-    fc2_bias: Array | None = None,
-) -> Network:
-    """The experts, whose up rows come before their gate rows in `fc1` and in its bias."""
-    activation, gated = activation_of(call, activation_type, *swiglu)
-    w1, w2, act_format, input_scale, hidden_scale = mode(call, fc1, fc2, *quant_scales)
-    count, hidden, inner = w2.shape
-    rows = {"2I": 2 * inner} if gated else {"I": inner}
-    checks.shape(call, f"in elements, {_FC1}", w1, E=count, **rows, H=hidden)
-    options = {"activation": activation, "act_format": act_format, "down_bias": fc2_bias}
-    if fc1_bias is not None:
-        checks.array(call, "fc1_expert_biases", fc1_bias, FLOATS, E=count, **rows)
-        options["up_bias"] = fc1_bias[:, :inner]
-        options["gate_bias"] = fc1_bias[:, inner:] if gated else None
-    if input_scale is not None and hidden_scale is not None:
-        input_scale, hidden_scale = _shared(input_scale), _shared(hidden_scale)
-        if len(input_scale) == len(hidden_scale) == 1:
-            options |= {"input_scale": input_scale, "hidden_scale": hidden_scale}
-    experts = experts_of(w1[:, inner:] if gated else None, w1[:, :inner], w2, **options)
-    return Network(experts, input_scale, hidden_scale)
+def read_weights(
+    mode: Mode, fc1: Array, fc2: Array, scales: Sequence[Array], gated: bool
+) -> tuple[Matrices, tuple[Array, ...]]:
+    """The experts' matrices, and any static scales of the two GEMMs' inputs, each `[1]` or `[E]`.
+
+    Only what the GEMM cannot read in place is `converted`. All else is read on every call.
+    """
+    said = f"in {mode}" if mode else "with no quant_scales"
+    first = checks.array(f"{said}, {_FC1}", fc1, _CODES[mode], E=None, N=None, K=None)
+    second = checks.array(f"{said}, {_FC2}", fc2, _CODES[mode], E=len(first), N=None, K=None)
+
+    def entry(i: int, count: int = len(first)) -> Array:
+        return numbers(f"quant_scales[{i}]", scales[i], first, count)
+
+    def by_expert(x: Array) -> Array:
+        return each("a scale", x, first, len(first))[:, None, None]
+
+    # Upstream gives the scale of each product, from which that of its input must be taken out.
+    if mode == FP8_TENSOR:
+        static = entry(3, 1), 1 / entry(1)
+        own = by_expert(entry(0) / static[0]), by_expert(entry(2) / static[1])
+        return _matrices(mode, gated, (first, second, *own)), static
+    if mode == NVFP4:
+        tensors = fc1, fc2, scales[1], scales[4]
+        gate, up, down = converted(_matrices, mode=mode, gated=gated, tensors=tensors)
+        static = 1 / entry(0), 1 / entry(3)
+        own = by_expert(entry(2) / static[0]), by_expert(entry(5) / static[1])
+        gate = None if gate is None else scaled(gate, own[0])
+        return (gate, scaled(up, own[0]), scaled(down, own[1])), static
+    # Where the up rows end within a block, the scales of the gate rows need another layout.
+    if mode == MXFP4 or (mode == FP8_BLOCK and second.shape[2] % 128):
+        return converted(_matrices, mode=mode, gated=gated, tensors=(fc1, fc2, *scales)), ()
+    return _matrices(mode, gated, (first, second, *scales)), ()
 
 
-def unquantized(call: str, fc1: Array, fc2: Array) -> Quantized:
-    return Quantized(*_stacks(f"{call} with no quant_scales", fc1, fc2, FLOATS))
+def _matrices(mode: Mode, gated: bool, tensors: tuple[Array, ...]) -> Matrices:
+    """From both GEMMs' weights, then any scales. The up rows come before the gate rows."""
+    w1, w2, *scales = tensors
+    if mode is not None:
+        w1, w2 = _quantized(mode, _FC1, w1, scales[0]), _quantized(mode, _FC2, w2, scales[1])
+    if not gated:
+        checks.shape(f"in elements, {_FC1}", w1, E=len(w2), I=w2.shape[2], H=w2.shape[1])
+        return None, w1, w2
+    up, gate = halves(_FC1, w1, w2)
+    return gate, up, w2
 
 
-def fp8(call: str, fc1: Array, fc2: Array, *scales: Array) -> Quantized:
-    """The scales are those of the first product, 1 over the hidden one, the second, the input."""
-    count = len(_stacks(f"{call} in FP8", fc1, fc2, FP8)[0])
-    first, second = (each(call, f"quant_scales[{i}]", scales[i], fc1, count) for i in (0, 2))
-    to_hidden = numbers(call, "quant_scales[1]", scales[1], fc1, count)
-    input_scale = numbers(call, "quant_scales[3]", scales[3], fc1)
-    w1 = QArray(fc1, (first / input_scale)[:, None, None], FP8_TENSOR)
-    w2 = QArray(fc2, (second * to_hidden)[:, None, None], FP8_TENSOR)
-    return Quantized(w1, w2, FP8_TENSOR, input_scale, 1 / to_hidden)
-
-
-def nvfp4(call: str, fc1: Array, fc2: Array, *scales: Array) -> Quantized:
-    """Each GEMM has 1 over its input's outer scale, its block scales, and its product's scale."""
-    weights, outer_scales = [], []
-    for at, words in zip(
-        (0, 3), _stacks(f"{call} in NVFP4", fc1, fc2, (INT64, UINT8)), strict=True
-    ):
-        codes = as_bytes(words)
-        shape = scale_shape(NVFP4, (*codes.shape[:2], 2 * codes.shape[2]))
-        blocks = unswizzled(call, f"quant_scales[{at + 1}]", scales[at + 1], shape)
-        divisor = numbers(call, f"quant_scales[{at}]", scales[at], fc1, len(codes))
-        product = each(call, f"quant_scales[{at + 2}]", scales[at + 2], fc1, len(codes))
-        weights.append(QArray(codes, blocks, NVFP4, outer_scale=(product * divisor)[:, None, None]))
-        outer_scales.append(1 / divisor)
-    return Quantized(weights[0], weights[1], NVFP4, *outer_scales)
-
-
-def mxfp4(call: str, fc1: Array, fc2: Array, *scales: Array) -> Quantized:
-    weights = []
-    for i, codes in enumerate(_stacks(f"{call} in MXFP4", fc1, fc2, (UINT8,))):
-        name = f"quant_scales[{i}]"
-        exponents = as_bytes(checks.array(call, name, scales[i], (INT32, UINT8)))
-        if exponents.shape != (shape := scale_shape(MXFP4, (*codes.shape[:2], 2 * codes.shape[2]))):
-            raise ValueError(
-                f"{call}: in bytes, {name} is {list(exponents.shape)}, but must be {list(shape)}; "
-                "prepare it with cumoe's interleave_moe_scales_for_sm90_mixed_gemm"
-            )
-        weights.append(QArray(codes, exponents, MXFP4))
-    return Quantized(weights[0], weights[1])
-
-
-def block_fp8(call: str, fc1: Array, fc2: Array, *scales: Array) -> Quantized:
-    weights = []
-    for i, codes in enumerate(_stacks(f"{call} in block FP8", fc1, fc2, FP8)):
-        check_part(
-            call, f"the scale of GEMM {i + 1}", scales[i], scale_shape(FP8_BLOCK, codes.shape)
+def _quantized(format: Format, name: str, codes: Array, scale: Any) -> QArray:
+    name, codes = f"the scale of {name}", as_bytes(codes) if codes.dtype == INT64 else codes
+    if format == NVFP4:
+        return QArray(codes, from_swizzled(name, scale, codes), NVFP4)
+    if format != MXFP4:
+        checks.part(name, scale, scale_shape(format, codes.shape))
+        return QArray(codes, checks.view(name, scale), format)
+    exponents = as_bytes(checks.array(name, scale, (INT32, UINT8)))
+    if exponents.shape != (shape := scale_shape(MXFP4, (*codes.shape[:2], 2 * codes.shape[2]))):
+        raise ValueError(
+            f"in bytes, {name} is {list(exponents.shape)}, but must be {list(shape)}; "
+            "prepare it with cumoe's interleave_moe_scales_for_sm90_mixed_gemm"
         )
-        weights.append(QArray(codes, scales[i], FP8_BLOCK))
-    return Quantized(weights[0], weights[1], FP8_GROUP)
-
-
-def _stacks(call: str, fc1: Any, fc2: Any, dtypes: Any) -> tuple[Array, Array]:
-    count = len(checks.array(call, _FC1, fc1, dtypes, E=None, N=None, K=None))
-    return fc1, checks.array(call, _FC2, fc2, dtypes, E=count, N=None, K=None)
-
-
-def _shared(scales: Array) -> Array:
-    """One scale, if all experts have the same. Asking waits for the device."""
-    return scales[:1] if len(scales) == 1 or (scales == scales[:1]).all() else scales
+    return QArray(codes, exponents, MXFP4)

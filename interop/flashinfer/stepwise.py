@@ -1,27 +1,29 @@
-"""`moe` one verb at a time, for static activation scales that differ between experts."""
+"""`moe` one verb at a time, for static activation scales of which each expert has its own."""
 
 from dataclasses import replace
 
+from ... import Experts, activate, combine, dispatch, matmul, plan, quantize
 from ...base.dtypes import FP32, DType
 from ...base.values import map_arrays
 from ...formats import FP8_ROW, NVFP4, Format, static_keyword
 from ...qarray import Operand, QArray
-from ...verbs import activate, combine, dispatch, matmul, plan, quantize
 from ..core.dlpack import Array
-from .modes import Network
 
 
 def moe_by_steps(
     x: Operand,
-    network: Network,
+    experts: Experts,
+    static: tuple[Array, ...],
     ids: Array,
     weights: Array,
     expert_offset: int,
     dtype: DType,
     out: Array | None,
 ) -> Array:
-    """Tokens are quantized after they are dispatched, when each row has one expert."""
-    experts = network.experts
+    """Tokens are quantized after they are dispatched, when each row has one expert.
+
+    `static` has the scales of the inputs of both GEMMs, each `[1]` or `[E]`.
+    """
     order = plan(ids, len(experts), expert_offset=expert_offset)
     groups, owners = order.groups, ids.ravel()[order.slots] - expert_offset
     format = NVFP4 if experts.act_format == NVFP4 else FP8_ROW
@@ -34,14 +36,14 @@ def moe_by_steps(
 
     rows = dispatch(x, order)
     if not isinstance(rows, QArray):
-        rows = _quantize_rows(rows, format, by_row(network.input_scale))
+        rows = _quantize_rows(rows, format, by_row(static[0]))
     elif format == NVFP4:
-        rows = replace(rows, outer_scale=by_row(network.input_scale))
+        rows = replace(rows, outer_scale=by_row(static[0]))
     gate = None if experts.gate is None else linear(rows, experts.gate, experts.gate_bias)
     hidden = activate(
         gate, linear(rows, experts.up, experts.up_bias), experts.activation, groups=groups
     )
-    hidden = _quantize_rows(hidden, format, by_row(network.hidden_scale))
+    hidden = _quantize_rows(hidden, format, by_row(static[1]))
     y = linear(hidden, experts.down, experts.down_bias)
     return combine(y, order, weights, dtype=dtype, out=out)
 

@@ -1,7 +1,6 @@
 """`sgl_kernel.gemm`, on cumoe's verbs. See docs/upstream.md."""
 
 from ..dropin.cache import refresh
-from .awq import awq_dequantize
 from .dense import (
     bmm_fp8,
     dsv3_fused_a_gemm,
@@ -10,10 +9,10 @@ from .dense import (
     fp8_scaled_mm,
     int8_scaled_mm,
 )
-from .fp4_gemm import cutlass_scaled_fp4_mm
-from .gptq import gptq_gemm, gptq_shuffle
+from .gptq import awq_dequantize, gptq_gemm, gptq_shuffle
 from .marlin import gptq_marlin_gemm, scalar_types
 from .nvfp4 import (
+    cutlass_scaled_fp4_mm,
     scaled_fp4_experts_quant,
     scaled_fp4_grouped_quant,
     scaled_fp4_quant,

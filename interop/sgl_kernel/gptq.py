@@ -1,18 +1,21 @@
-"""The GEMM on GPTQ's own layouts."""
+"""GPTQ's and AWQ's own layouts."""
 
-from ... import layouts
-from ...base import checks
+from typing import Any
+
+from ... import Format, dequantize, layouts, matmul
 from ...base.dtypes import HALVES
-from ...layouts.fields import WORDS
-from ...layouts.integers import check_bits, check_matrices, equal_groups
-from ...qarray import Operand
-from ...verbs import dequantize, matmul
+from ...layouts.fields import WORDS, interleaved_fields
+from ...packing import pack_codes
+from ...qarray import Operand, QArray
 from ..core.dlpack import Array
-from ..dropin.arguments import optional, verb_within
+from ..dropin import checks
+from ..dropin.arguments import optional, store
 from ..dropin.cache import converted
+from ..dropin.calls import scoped, stand_in
 from ..dropin.weights import by_column, has_equal_groups
 
 
+@scoped
 def gptq_gemm(
     a: Array,
     b_q_weight: Array,
@@ -26,51 +29,55 @@ def gptq_gemm(
 
     `b_g_idx` is each column's group or, with `use_shuffle`, what `gptq_shuffle` was given.
     """
-    call = "gptq_gemm"
     w = converted(
-        call,
         _weights,
         qweight=b_q_weight,
         qzeros=b_gptq_qzeros,
         scales=b_gptq_scales,
         index=optional(b_g_idx),
-        is_shuffled=checks.flag(call, "use_shuffle", use_shuffle),
-        bits=check_bits(call, bit),
+        is_shuffled=checks.flag("use_shuffle", use_shuffle),
+        bits=checks.bits(bit),
     )
-    checks.array(call, "a", a, HALVES, M=None, K=w.shape[1])
-    return matmul(a, w)
+    return matmul(checks.array("a", a, HALVES, M=None, K=w.shape[1]), w)
 
 
+@stand_in
 def gptq_shuffle(q_weight: Array, q_perm: Array | None, bit: int) -> None:
     """In place, sort the columns of GPTQ weights by `q_perm` and interleave each word's codes.
 
     `q_weight` is `[K * bit / 32, N]`, and `q_perm` is `[K]`.
     """
-    _shuffle(q_weight, optional(q_perm), bit)
+    store(q_weight, layouts.to_shuffled_gptq(q_weight, optional(q_perm), bits=bit))
 
 
-@verb_within("gptq_shuffle")
-def _shuffle(q_weight: Array, q_perm: Array | None, bit: int) -> None:
-    q_weight[...] = layouts.to_shuffled_gptq(q_weight, q_perm, bits=bit)
+@stand_in
+def awq_dequantize(qweight: Array, scales: Array, qzeros: Array) -> Array:
+    """AWQ's weights as `[K, N]`, in the type of `scales`.
+
+    They are read as they are packed, along N, so unlike `layouts.from_awq` this transposes nothing
+    and never waits for the device.
+    """
+    rows, words = checks.array("qweight", qweight, WORDS, K=None, words=None).shape
+    groups = checks.matrices("scales", scales)[0]
+    checks.part("scales", scales, (groups, 8 * words))
+    checks.part("qzeros", qzeros, (groups, words), WORDS)
+    format = Format("int4", (checks.equal_groups("scales", groups, rows), 1))
+    data = pack_codes(interleaved_fields(qweight, 4), 4)
+    q = QArray(data, scales, format, zero=interleaved_fields(qzeros, 4))
+    return dequantize(q, scales.dtype)
 
 
 def _weights(
-    call: str,
-    qweight: Array,
-    qzeros: Array,
-    scales: Array,
-    index: Array | None,
-    is_shuffled: bool,
-    bits: int,
+    qweight: Any, qzeros: Any, scales: Any, index: Any, is_shuffled: bool, bits: int
 ) -> Operand:
     """`[N, K]`. Weights with ragged groups become 16-bit floats."""
-    words = len(checks.array(call, "b_q_weight", qweight, WORDS, words=None, N=None))
-    columns, groups = 32 * words // bits, check_matrices(call, "b_gptq_scales", scales)[-2]
-    if is_shuffled or index is None or has_equal_groups(call, index, (columns,), scales):
+    words = len(checks.array("b_q_weight", qweight, WORDS, words=None, N=None))
+    columns, groups = 32 * words // bits, checks.matrices("b_gptq_scales", scales)[-2]
+    if is_shuffled or index is None or has_equal_groups(index, (columns,), scales):
         read = layouts.from_shuffled_gptq if is_shuffled else layouts.from_gptq
-        size = equal_groups(call, "b_gptq_scales", groups, columns)
-        return read(qweight, qzeros, scales, index, bits=bits, group_size=size).packed()
-    checks.array(call, "b_gptq_qzeros", qzeros, WORDS, groups=groups, words=None)
+        size = checks.equal_groups("b_gptq_scales", groups, columns)
+        return read(qweight, qzeros, scales, index, bits=bits, group_size=size)
+    checks.array("b_gptq_qzeros", qzeros, WORDS, groups=groups, words=None)
     qzeros, scales = by_column(qzeros, index), by_column(scales, index)
     q = layouts.from_gptq(qweight, qzeros, scales, bits=bits, group_size=1)
     return dequantize(q, scales.dtype)

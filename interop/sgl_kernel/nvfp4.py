@@ -1,19 +1,19 @@
-"""The NVFP4 quantizers. Their global scales divide, and their block scales are swizzled."""
+"""The NVFP4 quantizers and GEMM. Global scales divide, and block scales are swizzled."""
 
 import math
+from typing import Any
 
-from ... import layouts
-from ...activations import SWIGLU
-from ...base import checks
-from ...base.dtypes import E4M3, INDICES, INT64, UINT8
+from ... import NVFP4, SWIGLU, QArray, activate, layouts, matmul, quantize
+from ...base.dtypes import E4M3, FP32, INDICES, INT64, UINT8
 from ...base.limits import round_up
-from ...formats import NVFP4
-from ...verbs import activate, quantize
-from ...verbs.boundary import verb
 from ..core.dlpack import Array, namespace
+from ..dropin import checks
 from ..dropin.arguments import each, numbers
+from ..dropin.cache import converted
+from ..dropin.calls import scoped, stand_in
 from ..dropin.quantizing import check_mask, live_rows, masked_groups, result_shape
 from ..dropin.rows import row_numbers, scatter
+from ..dropin.weights import from_swizzled
 from .shuffling import shuffle_rows
 
 _BLOCK = 16
@@ -21,17 +21,16 @@ _MAGNITUDES = 0x7777_7777_7777_7777
 """The codes of a block, without their signs."""
 
 
-@verb
+@stand_in
 def scaled_fp4_quant(input: Array, input_global_scale: Array) -> tuple[Array, Array]:
     """`[..., K]` as codes `[M, K / 2]` and swizzled E4M3 scales, padded with zeros."""
-    call = "scaled_fp4_quant"
-    *leading, width = result_shape(call, "input", input, _BLOCK, gated=False)
-    divisor = numbers(call, "input_global_scale", input_global_scale, input)
+    *leading, width = result_shape("input", input, _BLOCK, gated=False)
+    divisor = numbers("input_global_scale", input_global_scale, input)
     codes, scales = _quantized(input.reshape(1, math.prod(leading), width), divisor)
     return codes[0], layouts.to_swizzled(scales[0]).view(E4M3)
 
 
-@verb
+@stand_in
 def scaled_fp4_grouped_quant(
     input_tensor: Array, input_global_scale: Array, mask: Array
 ) -> tuple[Array, Array]:
@@ -40,19 +39,18 @@ def scaled_fp4_grouped_quant(
     Both results are views with L last: codes `[M, K / 2, L]`, and scales in which block `c` of row
     `r` is at `[r % 32, r // 32 % 4, r // 128, c % 4, c // 4, l]`.
     """
-    return _grouped("scaled_fp4_grouped_quant", input_tensor, input_global_scale, mask, False)
+    return _grouped(input_tensor, input_global_scale, mask, False)
 
 
-@verb
+@stand_in
 def silu_and_mul_scaled_fp4_grouped_quant(
     input_tensor: Array, input_global_scale: Array, mask: Array
 ) -> tuple[Array, Array]:
     """`scaled_fp4_grouped_quant` of `silu(gate) * up`, from `[L, M, 2K]`."""
-    call = "silu_and_mul_scaled_fp4_grouped_quant"
-    return _grouped(call, input_tensor, input_global_scale, mask, True)
+    return _grouped(input_tensor, input_global_scale, mask, True)
 
 
-@verb
+@stand_in
 def scaled_fp4_experts_quant(
     input_tensor: Array,
     input_global_scale: Array,
@@ -68,16 +66,16 @@ def scaled_fp4_experts_quant(
         blockscale_offsets: `[E + 1]`, multiples of 128: where its swizzled scales start.
         expert_map: `[T * topk]`, each row's token, if `input_tensor` is `[T, K]`.
     """
-    call, x = "scaled_fp4_experts_quant", input_tensor
-    checks.array(call, "input_tensor", x, R=None, K=None)
-    count, width = result_shape(call, "input_tensor", x, _BLOCK, gated=False)
-    bounds = len(checks.array(call, "expert_offsets", expert_offsets, INDICES, offsets=None))
-    experts = checks.integer(call, "the number of experts", bounds - 1, 1)
-    checks.array(call, "blockscale_offsets", blockscale_offsets, INDICES, offsets=bounds)
-    divisors = each(call, "input_global_scale", input_global_scale, x, experts)
+    x = input_tensor
+    checks.array("input_tensor", x, R=None, K=None)
+    count, width = result_shape("input_tensor", x, _BLOCK, gated=False)
+    bounds = len(checks.array("expert_offsets", expert_offsets, INDICES, offsets=None))
+    experts = checks.integer("the number of experts", bounds - 1, 1)
+    checks.array("blockscale_offsets", blockscale_offsets, INDICES, offsets=bounds)
+    divisors = each("input_global_scale", input_global_scale, x, experts)
     if expert_map is not None:
-        count *= checks.integer(call, "topk", topk, 1)
-        checks.array(call, "expert_map", expert_map, INDICES, R=count)
+        count *= checks.integer("topk", topk, 1)
+        checks.array("expert_map", expert_map, INDICES, R=count)
         x = shuffle_rows(x, expert_map, (count, width))
 
     xp = namespace(x)
@@ -92,13 +90,30 @@ def scaled_fp4_experts_quant(
     return codes[:, 0], layouts.to_swizzled(padded).view(E4M3)
 
 
-def _grouped(
-    call: str, x: Array, global_scale: Array, mask: Array, gated: bool
-) -> tuple[Array, Array]:
-    shape = result_shape(call, "input_tensor", x, _BLOCK, gated)
-    check_mask(call, "mask", mask, "input_tensor", x)
+@scoped
+def cutlass_scaled_fp4_mm(
+    a: Array, b: Array, block_scale_a: Array, block_scale_b: Array, alpha: Array, out_dtype: Any
+) -> Array:
+    """`alpha * a @ b.T` on NVFP4 codes `[M, K / 2]` and `[N, K / 2]`, with swizzled scales."""
+    w = converted(_operand, name="b", codes=b, swizzled=block_scale_b)
+    a = checks.array("a", a, (UINT8,), M=None, **{"K / 2": w.shape[1] // 2})
+    # A code times its scale is exact in BF16, so `alpha` is left until after the sum.
+    product = matmul(_operand("a", a, block_scale_a), w, dtype=FP32)
+    product *= numbers("alpha", alpha, a)
+    return product.astype(checks.dtype(out_dtype), copy=False)
+
+
+def _operand(name: str, codes: Array, swizzled: Array) -> QArray:
+    checks.array(name, codes, (UINT8,), rows=None, bytes=None)
+    scale = from_swizzled(f"block_scale_{name}", swizzled, codes)
+    return QArray(codes, scale, NVFP4, outer_scale=1.0)
+
+
+def _grouped(x: Array, global_scale: Array, mask: Array, gated: bool) -> tuple[Array, Array]:
+    shape = result_shape("input_tensor", x, _BLOCK, gated)
+    check_mask("mask", mask, "input_tensor", x)
     count, rows, width = shape
-    divisors = each(call, "input_global_scale", global_scale, x, count)
+    divisors = each("input_global_scale", global_scale, x, count)
     if gated:
         both, groups = x.reshape(count * rows, 2 * width), masked_groups(mask, rows)
         x = activate(both[:, :width], both[:, width:], SWIGLU, groups=groups)

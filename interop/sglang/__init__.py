@@ -1,6 +1,7 @@
 """SGLang's MoE kernels and runners, on cumoe's verbs. See docs/upstream.md."""
 
 from ..dropin.cache import refresh
+from . import ep_moe
 from .cutlass import (
     FlashInferCutlassMoeQuantInfo,
     FlashInferCutlassMxfp4MoeQuantInfo,
@@ -8,32 +9,7 @@ from .cutlass import (
     fused_experts_none_to_flashinfer_cutlass,
     fused_experts_none_to_flashinfer_mxfp4,
 )
-from .ep_moe import (
-    compute_masked_m_triton_kernel,
-    compute_problem_sizes_w4a8,
-    compute_seg_indptr_triton_kernel,
-    compute_src2dst_triton_kernel,
-    cutlass_w4_run_moe_ep_preproess,
-    deepep_compute_src2dst_triton_kernel,
-    deepep_ll_get_cutlass_w4a8_moe_mm_data,
-    deepep_permute_triton_kernel,
-    deepep_post_reorder_triton_kernel,
-    deepep_run_moe_deep_preprocess,
-    deepgemm_compute_src2dst_triton_kernel,
-    ep_gather,
-    ep_scatter,
-    fill_gateup_input_triton_kernel,
-    get_tma_aligned_size,
-    moe_ep_deepgemm_preprocess,
-    post_reorder_for_cutlass_moe,
-    post_reorder_triton_kernel,
-    pre_reorder_for_cutlass_moe,
-    silu_and_mul_masked_post_per_tensor_quant_fwd,
-    silu_and_mul_masked_post_quant_fwd,
-    silu_mul_static_tensorwise_quant_for_cutlass_moe,
-    tma_align_input_scale,
-    zero_experts_compute_triton,
-)
+from .ep_moe import *  # noqa: F403
 from .marlin import (
     MarlinMoeQuantInfo,
     MarlinRunnerInput,
@@ -48,34 +24,11 @@ __all__ = [
     "MarlinMoeQuantInfo",
     "MarlinRunnerInput",
     "MarlinRunnerOutput",
-    "compute_masked_m_triton_kernel",
-    "compute_problem_sizes_w4a8",
-    "compute_seg_indptr_triton_kernel",
-    "compute_src2dst_triton_kernel",
-    "cutlass_w4_run_moe_ep_preproess",
-    "deepep_compute_src2dst_triton_kernel",
-    "deepep_ll_get_cutlass_w4a8_moe_mm_data",
-    "deepep_permute_triton_kernel",
-    "deepep_post_reorder_triton_kernel",
-    "deepep_run_moe_deep_preprocess",
-    "deepgemm_compute_src2dst_triton_kernel",
-    "ep_gather",
-    "ep_scatter",
-    "fill_gateup_input_triton_kernel",
     "fused_experts_flashinfer_to_flashinfer_cutlass",
     "fused_experts_none_to_flashinfer_cutlass",
     "fused_experts_none_to_flashinfer_mxfp4",
     "fused_experts_none_to_marlin",
     "fused_marlin_moe",
-    "get_tma_aligned_size",
-    "moe_ep_deepgemm_preprocess",
-    "post_reorder_for_cutlass_moe",
-    "post_reorder_triton_kernel",
-    "pre_reorder_for_cutlass_moe",
     "refresh",
-    "silu_and_mul_masked_post_per_tensor_quant_fwd",
-    "silu_and_mul_masked_post_quant_fwd",
-    "silu_mul_static_tensorwise_quant_for_cutlass_moe",
-    "tma_align_input_scale",
-    "zero_experts_compute_triton",
 ]
+__all__ += ep_moe.__all__

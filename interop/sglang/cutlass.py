@@ -1,23 +1,22 @@
 """The runners over FlashInfer's `cutlass_fused_moe`."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from ...base import checks
+import numpy as np
+
 from ...base.dtypes import BF16
 from ...layouts.fields import pad
 from ...verbs.boundary import verb
-from ..core.dlpack import Array
+from ..core.dlpack import Array, is_array
+from ..core.scopes import scope
+from ..dropin import checks
+from ..dropin.arguments import times_factor
+from ..dropin.cache import converted
+from ..dropin.calls import named
 from ..flashinfer import ActivationType, cutlass_fused_moe
-from .runners import (
-    CombineInput,
-    activation_key,
-    check_config,
-    check_record,
-    ranks_of,
-    routing_of,
-    times_factor,
-)
+from .runners import RANKS, CombineInput, read_config, read_info, read_tokens
 
 _ACTIVATIONS = {
     ("silu", True): ActivationType.Swiglu,
@@ -32,7 +31,7 @@ _SWIGLU_SETTINGS = {
     "gemm1_clamp_limit": "swiglu_limit",
     "swiglu_limit": "swiglu_limit",
 }
-"""What `runner_config` may say of SwiGLU, and the field of the MXFP4 record that says it too."""
+"""What `runner_config` may say of SwiGLU, and the field of `quant_info` that says it too."""
 
 
 @dataclass
@@ -52,6 +51,9 @@ class FlashInferCutlassMoeQuantInfo:
     moe_ep_size: int = 1
     moe_ep_rank: int = 0
     apply_routed_scaling_factor: bool = True
+    swiglu_alpha: Array | None = None
+    swiglu_beta: Array | None = None
+    swiglu_limit: Array | None = None
 
 
 @dataclass
@@ -75,37 +77,62 @@ class FlashInferCutlassMxfp4MoeQuantInfo:
     moe_ep_size: int = 1
     moe_ep_rank: int = 0
     padded_hidden: int | None = None
+    use_swiglu_step: bool = False
 
 
+@named
 def fused_experts_none_to_flashinfer_cutlass(
     dispatch_output: Any, quant_info: FlashInferCutlassMoeQuantInfo, runner_config: Any
 ) -> CombineInput:
-    """`cutlass_fused_moe`, `[T, H]`, from SGLang's records. "fp4" applies no routed factor."""
-    call = "fused_experts_none_to_flashinfer_cutlass"
-    return _run(call, dispatch_output, quant_info, runner_config, None)
+    """`cutlass_fused_moe`, `[T, H]`, from SGLang's records, into any `dispatch_output.moe_output`.
+
+    With "fp4" the routed factor is in the router's weights already, and is not applied again.
+    """
+    info = read_info(quant_info, FlashInferCutlassMoeQuantInfo)
+    config = read_config(runner_config, _ACTIVATIONS, *_SWIGLU_SETTINGS)
+    extras = "hidden_states_scale", "moe_output", "output_dtype"
+    tokens, routing = read_tokens(dispatch_output, *extras)
+    checks.choice("quant_type", info.quant_type, _SCALE_COUNTS)
+    if (count := len(info.quant_scales or ())) != (wanted := _SCALE_COUNTS[info.quant_type]):
+        raise ValueError(f"{info.quant_type!r} takes {wanted} quant_scales, not {count}")
+    x, weights = tokens.hidden_states, routing.topk_weights
+    dtype = _agreed("output_dtype", info, "dispatch_output", tokens)
+    if dtype is None:
+        dtype = BF16 if info.quant_type == "fp4" else checks.array("hidden_states", x).dtype
+    if info.quant_type != "fp4" and info.apply_routed_scaling_factor:
+        weights = _times_factor(weights, config.routed_scaling_factor)
+    [y] = cutlass_fused_moe(
+        x,
+        routing.topk_ids,
+        weights,
+        info.w13_weight,
+        info.w2_weight,
+        dtype,
+        info.quant_scales,
+        input_sf=tokens.hidden_states_scale,
+        output=tokens.moe_output,
+        activation_type=_ACTIVATIONS[config.activation, config.is_gated],
+        **_settings(quant_info, config),
+    )
+    return CombineInput(y)
 
 
-def fused_experts_flashinfer_to_flashinfer_cutlass(
-    dispatch_output: Any, quant_info: FlashInferCutlassMoeQuantInfo, runner_config: Any
-) -> CombineInput:
-    """`fused_experts_none_to_flashinfer_cutlass`, into `dispatch_output.moe_output`, `[T, H]`."""
-    call = "fused_experts_flashinfer_to_flashinfer_cutlass"
-    return _run(call, dispatch_output, quant_info, runner_config, dispatch_output.moe_output)
+fused_experts_flashinfer_to_flashinfer_cutlass = fused_experts_none_to_flashinfer_cutlass
 
 
+@named
 def fused_experts_none_to_flashinfer_mxfp4(
     dispatch_output: Any, quant_info: FlashInferCutlassMxfp4MoeQuantInfo, runner_config: Any
 ) -> CombineInput:
-    """SwiGLU experts on MXFP4 weights: `[T, H]`, in BF16. The routed factor is not applied."""
-    call, info = "fused_experts_none_to_flashinfer_mxfp4", quant_info
-    check_record(call, info, FlashInferCutlassMxfp4MoeQuantInfo)
-    settled = (name for name, field in _SWIGLU_SETTINGS.items() if getattr(info, field) is not None)
-    check_config(call, runner_config, tuple(settled))
-    activation_key(call, runner_config, [("silu", True)])
-    x, routing = dispatch_output.hidden_states, routing_of(dispatch_output)
-    hidden = padded = checks.array(call, "hidden_states", x, T=None, H=None).shape[1]
+    """SwiGLU experts on MXFP4 weights: `[T, H]`, in BF16. The routed factor is as for "fp4"."""
+    info = read_info(quant_info, FlashInferCutlassMxfp4MoeQuantInfo)
+    config = read_config(runner_config, [("silu", True)], *_SWIGLU_SETTINGS)
+    tokens, routing = read_tokens(dispatch_output)
+    x = tokens.hidden_states
+    hidden = padded = checks.array("hidden_states", x, T=None, H=None).shape[1]
     if info.padded_hidden is not None:
-        padded = checks.integer(call, "padded_hidden", info.padded_hidden, hidden)
+        padded = checks.integer("padded_hidden", info.padded_hidden, hidden)
+    is_step = checks.flag("use_swiglu_step", info.use_swiglu_step)
     [y] = cutlass_fused_moe(
         x if padded == hidden else _resized(x, padded),
         routing.topk_ids,
@@ -116,47 +143,44 @@ def fused_experts_none_to_flashinfer_mxfp4(
         [info.w13_weight_scale, info.w2_weight_scale],
         info.w13_bias,
         info.w2_bias,
-        swiglu_alpha=info.swiglu_alpha,
-        swiglu_beta=info.swiglu_beta,
-        swiglu_limit=info.swiglu_limit,
         use_w4_group_scaling=True,
-        **ranks_of(call, info, runner_config),
+        activation_type=ActivationType.SwigluStep if is_step else ActivationType.Swiglu,
+        **_settings(quant_info, config),
     )
     return CombineInput(y if padded == hidden else _resized(y, hidden))
 
 
-def _run(
-    call: str,
-    dispatch_output: Any,
-    info: FlashInferCutlassMoeQuantInfo,
-    runner_config: Any,
-    output: Array | None,
-) -> CombineInput:
-    check_record(call, info, FlashInferCutlassMoeQuantInfo)
-    check_config(call, runner_config)
-    checks.choice(call, "quant_type", info.quant_type, _SCALE_COUNTS)
-    if (count := len(info.quant_scales or ())) != (wanted := _SCALE_COUNTS[info.quant_type]):
-        raise ValueError(f"{call}: {info.quant_type!r} takes {wanted} quant_scales, not {count}")
-    x, routing = dispatch_output.hidden_states, routing_of(dispatch_output)
-    weights, dtype = routing.topk_weights, BF16
-    if info.quant_type != "fp4":
-        dtype = checks.array(call, "hidden_states", x).dtype
-        if info.apply_routed_scaling_factor:
-            weights = times_factor(call, weights, runner_config.routed_scaling_factor)
-    [y] = cutlass_fused_moe(
-        x,
-        routing.topk_ids,
-        weights,
-        info.w13_weight,
-        info.w2_weight,
-        dtype if info.output_dtype is None else info.output_dtype,
-        info.quant_scales,
-        input_sf=getattr(dispatch_output, "hidden_states_scale", None),
-        output=output,
-        activation_type=_ACTIVATIONS[activation_key(call, runner_config, _ACTIVATIONS)],
-        **ranks_of(call, info, runner_config),
-    )
-    return CombineInput(y)
+def _settings(quant_info: Any, config: Any) -> dict[str, Any]:
+    """The keywords of `cutlass_fused_moe` that both records may give: ranks and SwiGLU's."""
+    ranks = {name: _agreed(name, quant_info, "runner_config", config) for name in RANKS}
+    keywords = {name.removeprefix("moe_"): n for name, n in ranks.items() if n is not None}
+    for setting, field in _SWIGLU_SETTINGS.items():
+        keywords[field] = values = getattr(quant_info, field, None)
+        if (number := getattr(config, setting)) is not None:
+            with scope(values) if is_array(values) else nullcontext():
+                converted(_check_equal, setting=setting, number=number, values=values)
+    return keywords
+
+
+def _agreed(field: str, quant_info: Any, name: str, other: Any) -> Any:
+    """A field that `quant_info` has in some releases of SGLang, and another record in others."""
+    own, theirs = getattr(quant_info, field, None), getattr(other, field)
+    if own is not None and theirs is not None and own != theirs:
+        raise ValueError(f"{field} is {own} in quant_info, but {theirs} in {name}")
+    return theirs if own is None else own
+
+
+def _check_equal(setting: str, number: float, values: Array | None) -> None:
+    """To BF16's precision. This waits for the device, so it is `converted`."""
+    tolerance = 2.0**-8 * abs(checks.number(setting, number))
+    if values is None or np.any(abs(values - number) > tolerance):
+        raise ValueError(
+            f"runner_config.{setting} is {number}, but must be None unless "
+            f"quant_info.{_SWIGLU_SETTINGS[setting]} has that value for every expert"
+        )
+
+
+_times_factor = verb(times_factor)
 
 
 @verb

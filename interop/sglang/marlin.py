@@ -3,23 +3,28 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...base import checks
-from ...base.dtypes import HALVES
-from ...experts import Experts
-from ...verbs import moe
-from ...verbs.boundary import verb
+from ... import Experts, moe
+from ...base.dtypes import E8M0, HALVES
+from ...layouts.fields import rearrange
+from ...qarray import Operand
 from ..core.dlpack import Array
-from ..dropin.arguments import optional
+from ..dropin import checks
+from ..dropin.arguments import any_array, optional, store, times_factor
 from ..dropin.cache import converted
-from ..dropin.weights import experts_of, marlin_weights
-from .runners import (
-    CombineInput,
-    activation_key,
-    check_config,
-    check_record,
-    routing_of,
-    times_factor,
-)
+from ..dropin.calls import named, scoped
+from ..dropin.marlin import BITS, check_parts, from_marlin, with_global_scale
+from ..dropin.weights import halves
+from .runners import CombineInput, read_config, read_info, read_tokens
+
+_TYPES = {
+    0x4_0000_0000_0400: "uint4",
+    0x4_0000_0010_0400: "uint4b8",
+    0x4_0000_0000_0800: "uint8",
+    0x4_0000_0100_0800: "uint8b128",
+    0x2_0000_0001_0102: "float4_e2m1f",
+    0xA_0000_0001_0304: "float8_e4m3fn",
+}
+"""The types of codes, by the `id` of sgl-kernel's `ScalarType`."""
 
 
 @dataclass
@@ -39,6 +44,12 @@ class MarlinMoeQuantInfo:
     w13_qzeros: Array | None = None
     w2_qzeros: Array | None = None
     expert_map: Array | None = None
+    global_num_experts: int = -1
+    w13_global_scale: Array | None = None
+    w2_global_scale: Array | None = None
+    w13_bias: Array | None = None
+    w2_bias: Array | None = None
+    quant_type_id: int | None = None
 
 
 @dataclass
@@ -58,6 +69,7 @@ class MarlinRunnerOutput:
     hidden_states: Array
 
 
+@scoped
 def fused_marlin_moe(
     hidden_states: Array,
     w1: Array,
@@ -80,77 +92,112 @@ def fused_marlin_moe(
     is_k_full: bool = True,
     inplace: bool = False,
     routed_scaling_factor: float | None = None,
+    *,
+    w1_global_scale: Array | None = None,
+    w2_global_scale: Array | None = None,
+    w1_bias: Array | None = None,
+    w2_bias: Array | None = None,
+    quant_type_id: int | None = None,
 ) -> Array:
     """SwiGLU experts on Marlin's weights, whose gate rows come first: `[T, H]`.
 
-    Ids are local already, so `expert_map` is not read, and -1 is always skipped.
+    Ids are local already, so `expert_map` is not read, and -1 is always skipped. `g_idx` tells
+    whether `is_k_full`. The biases, `[E, 2I]` and `[E, H]`, are in Marlin's order. Global scales,
+    `[E]`, make the codes NVFP4's.
     """
-    call = "fused_marlin_moe"
-    experts = converted(
-        call,
-        _experts,
-        first=(w1, w1_scale, *map(optional, (w1_zeros, g_idx1, sort_indices1))),
-        second=(w2, w2_scale, *map(optional, (w2_zeros, g_idx2, sort_indices2))),
-        num_bits=num_bits,
-        is_k_full=checks.flag(call, "is_k_full", is_k_full),
+    for name, scale in (("w1_scale", w1_scale), ("w2_scale", w2_scale)):
+        if any_array(name, scale).dtype == E8M0:
+            raise ValueError(f"{name} is E8M0, but cumoe does not read Marlin's MXFP4 or MXFP8")
+    w1_zeros, w2_zeros = optional(w1_zeros), optional(w2_zeros)
+    kind = _code_type(quant_type_id, num_bits, w1_zeros, w1_global_scale)
+    said = "the type of the codes" if quant_type_id is None else "quant_type_id"
+    check_parts(said, kind, w1_zeros=w1_zeros, w1_global_scale=w1_global_scale)
+    check_parts(said, kind, w2_zeros=w2_zeros, w2_global_scale=w2_global_scale)
+    gate, up, down = converted(
+        _matrices,
+        kind=kind,
+        w1=(w1, w1_scale, w1_zeros, optional(g_idx1), optional(sort_indices1)),
+        w2=(w2, w2_scale, w2_zeros, optional(g_idx2), optional(sort_indices2)),
     )
-    x = checks.array(call, "hidden_states", hidden_states, HALVES, T=None, H=experts.up.shape[2])
+    count, hidden, inner = down.shape
+    bias = _bias("w1_bias", w1_bias, count, 2 * inner)
+    experts = Experts(
+        with_global_scale(gate, "w1_global_scale", w1_global_scale),
+        with_global_scale(up, "w1_global_scale", w1_global_scale),
+        with_global_scale(down, "w2_global_scale", w2_global_scale),
+        gate_bias=None if bias is None else bias[:, :inner],
+        up_bias=None if bias is None else bias[:, inner:],
+        down_bias=_bias("w2_bias", w2_bias, count, hidden),
+    )
+    x = checks.array("hidden_states", hidden_states, HALVES, T=None, H=hidden)
     if gating_output is not None:
-        checks.array(call, "gating_output", gating_output, T=len(x), E=None)
-    inplace = checks.flag(call, "inplace", inplace)
-    weights = times_factor(call, topk_weights, routed_scaling_factor)
-    y = moe(hidden_states, experts, topk_ids, weights)
-    if not inplace:
+        checks.array("gating_output", gating_output, T=len(x), E=None)
+    y = moe(x, experts, topk_ids, times_factor(topk_weights, routed_scaling_factor))
+    if not checks.flag("inplace", inplace):
         return y
-    _overwrite(hidden_states, y)
+    store(x, y)
     return hidden_states
 
 
+@named
 def fused_experts_none_to_marlin(
     dispatch_output: Any, quant_info: MarlinMoeQuantInfo, runner_config: Any
 ) -> CombineInput:
-    """`fused_marlin_moe`, from SGLang's records: `[T, H]` to `[T, H]`."""
-    call = "fused_experts_none_to_marlin"
-    check_record(call, quant_info, MarlinMoeQuantInfo)
-    check_config(call, runner_config)
-    activation_key(call, runner_config, [("silu", True)])
-    routing = routing_of(dispatch_output)
+    """`fused_marlin_moe`, from SGLang's records: `[T, H]` to a new `[T, H]`."""
+    info = read_info(quant_info, MarlinMoeQuantInfo)
+    config = read_config(runner_config, [("silu", True)])
+    tokens, routing = read_tokens(dispatch_output)
     output = fused_marlin_moe(
-        dispatch_output.hidden_states,
-        quant_info.w13_qweight,
-        quant_info.w2_qweight,
-        quant_info.w13_scales,
-        quant_info.w2_scales,
+        tokens.hidden_states,
+        info.w13_qweight,
+        info.w2_qweight,
+        info.w13_scales,
+        info.w2_scales,
         routing.router_logits,
         routing.topk_weights,
         routing.topk_ids,
-        g_idx1=quant_info.w13_g_idx,
-        g_idx2=quant_info.w2_g_idx,
-        sort_indices1=quant_info.w13_g_idx_sort_indices,
-        sort_indices2=quant_info.w2_g_idx_sort_indices,
-        w1_zeros=quant_info.w13_qzeros,
-        w2_zeros=quant_info.w2_qzeros,
-        num_bits=quant_info.weight_bits,
-        is_k_full=quant_info.is_k_full,
-        inplace=runner_config.inplace,
-        routed_scaling_factor=runner_config.routed_scaling_factor,
+        g_idx1=info.w13_g_idx,
+        g_idx2=info.w2_g_idx,
+        sort_indices1=info.w13_g_idx_sort_indices,
+        sort_indices2=info.w2_g_idx_sort_indices,
+        w1_zeros=info.w13_qzeros,
+        w2_zeros=info.w2_qzeros,
+        num_bits=info.weight_bits,
+        routed_scaling_factor=config.routed_scaling_factor,
+        w1_global_scale=info.w13_global_scale,
+        w2_global_scale=info.w2_global_scale,
+        w1_bias=info.w13_bias,
+        w2_bias=info.w2_bias,
+        quant_type_id=info.quant_type_id,
     )
     return CombineInput(output)
 
 
-def _experts(
-    call: str, first: tuple[Any, ...], second: tuple[Any, ...], num_bits: int, is_k_full: bool
-) -> Experts:
-    w1, w2 = (
-        marlin_weights(call, qweight, scales, zeros, g_idx, perm, num_bits, is_k_full)
-        for qweight, scales, zeros, g_idx, perm in (first, second)
-    )
-    checks.shape(call, "unpacked, w2", w2, E=None, H=None, I=None)
-    count, hidden, inner = w2.shape
-    checks.shape(call, "unpacked, w1", w1, E=count, **{"2I": 2 * inner}, H=hidden)
-    return experts_of(w1[:, :inner], w1[:, inner:], w2)
+def _code_type(type_id: Any, num_bits: Any, zeros: Array | None, global_scale: Array | None) -> str:
+    """The type that `type_id` names, or else the one that has these parts."""
+    bits = checks.bits(num_bits, (4, 8))
+    if type_id is None and global_scale is not None and bits == 4:
+        return "float4_e2m1f"
+    if type_id is None:
+        return f"uint{bits}b{2 ** (bits - 1)}" if zeros is None else f"uint{bits}"
+    known = {id: kind for id, kind in _TYPES.items() if BITS[kind] == bits}
+    if checks.integer("quant_type_id", type_id, 0, 2**63) not in known:
+        raise ValueError(
+            f"quant_type_id is {type_id}, but with {bits} bits must be that of "
+            f"{checks.one_of(known.values())}"
+        )
+    return known[type_id]
 
 
-@verb
-def _overwrite(target: Array, source: Array) -> None:
-    target[...] = source
+def _matrices(kind: str, w1: Any, w2: Any) -> tuple[Operand, ...]:
+    first, down = from_marlin(kind, *w1), from_marlin(kind, *w2)
+    checks.shape("unpacked, w2", down, E=None, H=None, I=None)
+    return *halves("w1", first, down), down
+
+
+def _bias(name: str, stored: Array | None, count: int, width: int) -> Array | None:
+    """`[E, N]`, from the order that Marlin also gives a row of scales."""
+    if stored is None:
+        return None
+    stored = checks.array(name, stored, E=count, N=width)
+    return rearrange(stored, "e, n32 n2 n8 n1", "e, n32 n8 n2 n1", n8=4, n2=4, n1=2)

@@ -65,7 +65,7 @@ def marlin(rng, rows, columns, bits=4, zeros=False, act_order=False, shards=1, d
 
     perm = np.argsort(g_idx).astype(INT32)
     qweight = marlin_words(np.take_along_axis(codes, perm[:, None], -1), bits)
-    evens_first = marlin_scales(zero).reshape(2, groups, -1, 4, 2).mT.reshape(2, groups, rows)
+    evens_first = marlin_scales(zero).reshape(-1, 16 // bits, 2).mT.reshape(2, groups, rows)
     qzeros = words_of(evens_first, bits) if zeros else None
     order = (np.sort(g_idx).astype(INT32), perm) if act_order else (None, None)
     return (qweight, marlin_scales(scale), qzeros, *order), values

@@ -12,6 +12,7 @@ from cumoe import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, MXFP4, NVFP4
 from cumoe.base.dtypes import BF16, E4M3, FP32, INT32, INT64
 
 T, E, H, INNER = 24, 3, 256, 128
+FLAGS = {"mxfp4": {"use_w4_group_scaling": True}, "block": {"use_deepseek_fp8_block_scale": True}}
 
 
 def stacks(rng, storage, gated=True):

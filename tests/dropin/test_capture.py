@@ -1,5 +1,7 @@
 """No stand-in waits for the host once its weights are converted, so a CUDA graph replays it."""
 
+from functools import partial
+
 import cases
 import numpy as np
 import pytest
@@ -62,3 +64,19 @@ def test_a_replay_reads_refreshed_weights(hidden_scale, gpu, device, rng):
     flashinfer.refresh(*tensors)
     replay()
     assert_layer(y, expected(new), device, "e2m1")
+
+
+def test_a_replay_reads_biases_and_scales_in_place(gpu, device, rng):
+    old, new = layer(rng, "fp8"), layer(rng, "fp8", 5.1, 3.3)
+    bias = cases.matrix(rng, (E, H), BF16)
+    tokens = gpu.place((new.x, new.ids, new.weights))
+    given = gpu.place((*(w.view(UINT8) for w in old.tensors), *old.scales, np.zeros_like(bias)))
+    run = partial(
+        flashinfer.cutlass_fused_moe, *tokens, *given[:2], BF16, given[2:6], None, given[6]
+    )
+    [y], replay = gpu.capture(run)
+    sources = gpu.place((*(w.view(UINT8) for w in new.tensors), *new.scales, bias))
+    for target, source in zip(given, sources, strict=True):
+        target[...] = source
+    replay()
+    assert_layer(y, expected(new, down_bias=bias), device, "e4m3")

@@ -7,7 +7,7 @@ import formulas
 import numpy as np
 import pytest
 from exchange import as_experts, assert_layer, blank, fetch, swizzle
-from routed import INNER, E, H, T, expected, layer, stacks
+from routed import FLAGS, INNER, E, H, T, expected, layer, stacks
 from support import assert_same_bits
 
 import cumoe
@@ -16,7 +16,6 @@ from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, UINT8
 from cumoe.interop import flashinfer
 from cumoe.interop.flashinfer import ActivationType, cutlass_fused_moe
 
-FLAGS = {"mxfp4": {"use_w4_group_scaling": True}, "block": {"use_deepseek_fp8_block_scale": True}}
 SWIGLU_PARAMETERS = dict(
     zip(
         ("alpha", "beta", "limit"),
@@ -120,6 +119,14 @@ def test_nvfp4_tokens(layout, by_expert, to, device, rng):
         case.ids = np.where(ids == e, e, -1)
         want += expected(case, replace(q, outer_scale=float(outer[e])))
     assert_layer(got, want, device, "e2m1")
+
+
+@pytest.mark.parametrize("mode", ["fp8", "fp4"])
+def test_an_expert_that_was_never_calibrated_spoils_no_other(mode, to, device, rng):
+    inputs = 7.1 if mode == "fp8" else [7.1, 3e38, 7.1]
+    case = layer(rng, mode, inputs, [9.3, 3e38, 9.3])
+    case.ids[case.ids == 1] = -1
+    assert_layer(run(to, case), expected(case), device, case.element)
 
 
 def test_the_interleaves_copy_the_checkpoints_layout(to, rng):

@@ -151,6 +151,18 @@ def test_gptq_shuffle_of_every_width(bits, to, device, rng):
     assert_product(got, values(a) @ w.T, FP16, device)
 
 
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_gptq_adds_one_to_each_zero_point_with_no_carry(is_shuffled, to, device, rng):
+    """As upstream's kernel does, so a field of 15 is 16 and leaves its neighbour alone."""
+    codes, stored = rng.integers(0, 16, (64, 128)), rng.choice([0, 7, 15], (2, 64))
+    a, scales = cases.matrix(rng, (M, 128), FP16), rng.uniform(0.5, 2, (2, 64)).astype(FP16)
+    given = to((a, packers.words_of(codes, 4).T, packers.words_of(stored, 4), scales))
+    if is_shuffled:
+        sgl_kernel.gptq_shuffle(given[1], None, 4)
+    w = (codes.T - (stored + 1).repeat(64, 0)) * values(scales).repeat(64, 0)
+    assert_product(sgl_kernel.gptq_gemm(*given, None, is_shuffled, 4), values(a) @ w, FP16, device)
+
+
 def test_gptq_on_a_k_shard_of_act_order_weights(to, rng):
     v, _ = vector("gptq_int4_actorder_asym")
     a = cases.matrix(rng, (M, 128), FP16)

@@ -194,6 +194,7 @@ def test_shuffle_rows_copies_every_byte(dtype, to, rng):
     got = fetch(sgl_kernel.shuffle_rows(*to((x, picks)), (6, 21)))
     assert got.dtype == dtype
     assert_same_bits(got[[0, 1, 2, 4]], x[[4, 0, 0, 3]])
+    assert not got[[3, 5]].view(UINT8).any()
 
 
 def test_no_tokens(to):

@@ -1,16 +1,16 @@
 """`silu(gate) * up`, quantized to FP8 straight from float32."""
 
-from ....base import checks
+from .... import FP8_ROW, FP8_TENSOR, Format
 from ....base.dtypes import FLOATS, FP32, INDICES
-from ....formats import FP8_ROW, FP8_TENSOR, Format
-from ....layouts.integers import check_part
-from ....verbs.boundary import verb
+from ....base.values import view
 from ...core.dlpack import Array, namespace
-from ...dropin.arguments import FP8, each, flat_rows, numbers, returns, writable
-from ...dropin.quantizing import check_mask, quantize_into, result_shape, store
+from ...dropin import checks
+from ...dropin.arguments import FP8, each, flat_rows, numbers, rows_to_fill
+from ...dropin.calls import scoped, stand_in
+from ...dropin.quantizing import check_mask, quantize_into, result_shape, store_scales
 
 
-@verb
+@stand_in
 def silu_and_mul_masked_post_quant_fwd(
     input: Array,
     output: Array,
@@ -23,35 +23,35 @@ def silu_and_mul_masked_post_quant_fwd(
 
     With `scale_ue8m0` the scales are powers of two.
     """
-    call = "silu_and_mul_masked_post_quant_fwd"
-    group = checks.integer(call, "quant_group_size", quant_group_size, 1)
-    *rows, width = shape = result_shape(call, "input", input, group, gated=True)
-    check_mask(call, "masked_m", masked_m, "input", input)
-    check_part(call, "output", output, shape, FP8)
-    check_part(call, "output_scale", output_scale, (*rows, width // group), (FP32,))
-    is_e8m0 = checks.flag(call, "scale_ue8m0", scale_ue8m0)
+    group = checks.integer("quant_group_size", quant_group_size, 1)
+    *rows, width = shape = result_shape("input", input, group, gated=True)
+    check_mask("masked_m", masked_m, "input", input)
+    checks.part("output", output, shape, FP8)
+    checks.part("output_scale", output_scale, (*rows, width // group), (FP32,))
+    is_e8m0 = checks.flag("scale_ue8m0", scale_ue8m0)
 
     format = Format("e4m3", (1, group), "e8m0" if is_e8m0 else "float32")
     scale = quantize_into(output, input, format, gated=True, mask=masked_m)
-    store(output_scale, (scale.astype("uint32") << 23).view(FP32) if is_e8m0 else scale, masked_m)
+    scale = (scale.astype("uint32") << 23).view(FP32) if is_e8m0 else scale
+    store_scales(output_scale, scale, masked_m)
 
 
-@returns("output")
-@verb
+@scoped
 def silu_and_mul_masked_post_per_tensor_quant_fwd(
     input: Array, output: Array, masked_m: Array, scale: Array
-) -> None:
+) -> Array:
     """The first `masked_m[e]` rows of `[E, M, 2I]`, by one static scale or one for each expert."""
-    call = "silu_and_mul_masked_post_per_tensor_quant_fwd"
-    shape = result_shape(call, "input", input, 1, gated=True)
-    check_mask(call, "masked_m", masked_m, "input", input)
-    check_part(call, "output", output, shape, FP8)
-    by_expert = each(call, "scale", scale, input, len(input))
-    by_row = namespace(input).broadcast_to(by_expert[:, None], shape[:2]).ravel()[:, None]
-    quantize_into(output, input, FP8_ROW, gated=True, mask=masked_m, scale=by_row)
+    shape = result_shape("input", input, 1, gated=True)
+    check_mask("masked_m", masked_m, "input", input)
+    checks.part("output", output, shape, FP8)
+    x, codes, mask = view((input, output, masked_m))
+    by_expert = each("scale", scale, x, len(x))
+    by_row = namespace(x).broadcast_to(by_expert[:, None], shape[:2]).ravel()[:, None]
+    quantize_into(codes, x, FP8_ROW, gated=True, mask=mask, scale=by_row)
+    return output
 
 
-@verb
+@stand_in
 def silu_mul_static_tensorwise_quant_for_cutlass_moe(
     input: Array,
     output: Array,
@@ -61,10 +61,9 @@ def silu_mul_static_tensorwise_quant_for_cutlass_moe(
     intermediate_size: int,
 ) -> None:
     """The first `num_tokens_tensor[0]` rows of `[R, 2I]`, by one static scale."""
-    call = "silu_mul_static_tensorwise_quant_for_cutlass_moe"
-    inner = checks.integer(call, "intermediate_size", intermediate_size, 1)
-    x = flat_rows(call, "input", input, FLOATS, 2 * inner)
-    codes = flat_rows(call, "output", writable(call, "output", output), FP8, inner, len(x))
-    count = flat_rows(call, "num_tokens_tensor", num_tokens_tensor, INDICES, 1, 1)[0]
-    scale = numbers(call, "scale", scale, x)
+    inner = checks.integer("intermediate_size", intermediate_size, 1)
+    x = flat_rows("input", input, FLOATS, 2 * inner)
+    codes = rows_to_fill("output", output, FP8, inner, len(x))
+    count = flat_rows("num_tokens_tensor", num_tokens_tensor, INDICES, 1, 1)[0]
+    scale = numbers("scale", scale, x)
     quantize_into(codes, x, FP8_TENSOR, gated=True, mask=count, scale=scale)

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from ....base import checks
-from ....base.dtypes import FLOATS, FP32, INDICES
-from ....verbs.boundary import verb
+from ....base.dtypes import FLOATS, INDICES
 from ...core.dlpack import Array, namespace
-from ...dropin.arguments import bits, flat_rows, writable
-from ...dropin.rows import row_numbers, weighted_sum
+from ...dropin import checks
+from ...dropin.arguments import bits, flat_rows, rows_to_fill, times_factor
+from ...dropin.calls import stand_in
+from ...dropin.rows import row_numbers, slot_rows, weighted_sum
 from .launch import Kernel
-from .scattering import slot_table
 
 
 @Kernel
@@ -29,10 +28,9 @@ def deepep_post_reorder_triton_kernel(
 
     From rows `[R, H]` into `[T, H]`. `src2dst`, the ids and the weights are `[T, k]`.
     """
-    call = "deepep_post_reorder_triton_kernel"
-    y, out = _ends(call, down_output_ptr, output_ptr, hidden_size, programs)
-    index, weights = _slots(call, src2dst_ptr, topk_weights_ptr, topk, len(out))
-    weighted_sum(y, row_numbers(index, len(y)), weights, out)
+    y, out = _ends(down_output_ptr, output_ptr, hidden_size, programs)
+    rows = slot_rows(src2dst_ptr, src2dst_ptr, topk, len(out), len(y))
+    weighted_sum(y, rows, topk_weights_ptr, out)
 
 
 @Kernel
@@ -52,14 +50,12 @@ def post_reorder_triton_kernel(
 
     From rows `[R, H]` into `[T, H]`. `src2dst`, the ids and the weights are `[T, k]`.
     """
-    call = "post_reorder_triton_kernel"
-    y, out = _ends(call, down_output_ptr, output_ptr, hidden_size, programs)
-    index, weights = _slots(call, src2dst_ptr, topk_weights_ptr, topk, len(out))
-    is_used = slot_table(call, "topk_ids", topk_ids_ptr, topk, len(out)) >= 0
-    weighted_sum(y, row_numbers(index, len(y), is_used), weights, out)
+    y, out = _ends(down_output_ptr, output_ptr, hidden_size, programs)
+    rows = slot_rows(src2dst_ptr, topk_ids_ptr, topk, len(out), len(y))
+    weighted_sum(y, rows, topk_weights_ptr, out)
 
 
-@verb
+@stand_in
 def post_reorder_for_cutlass_moe(
     down_output: Array,
     output: Array,
@@ -76,18 +72,14 @@ def post_reorder_for_cutlass_moe(
 
     From rows `[R, H]` into `[T, H]`. `src2dst`, the ids and the weights are `[T, k]`.
     """
-    call = "post_reorder_for_cutlass_moe"
-    skip = checks.integer(call, "num_local_experts", num_local_experts, 1)
-    tokens = checks.integer(call, "num_tokens", num_tokens, 0)
-    factor = checks.number(call, "routed_scaling_factor", routed_scaling_factor)
-    y, out = _ends(call, down_output, output, hidden_size, tokens)
-    index, weights = _slots(call, src2dst, topk_weights, topk, tokens)
-    is_used = slot_table(call, "topk_ids", topk_ids, topk, tokens) != skip
-    weights = weights.astype(FP32, copy=False) * factor
-    weighted_sum(y, row_numbers(index, len(y), is_used), weights, out)
+    skip = checks.integer("num_local_experts", num_local_experts, 1)
+    tokens = checks.integer("num_tokens", num_tokens, 0)
+    y, out = _ends(down_output, output, hidden_size, tokens)
+    rows = slot_rows(src2dst, topk_ids, topk, tokens, len(y), skip)
+    weighted_sum(y, rows, times_factor(topk_weights, routed_scaling_factor), out)
 
 
-@verb
+@stand_in
 def ep_gather(
     input_tensor: Array,
     recv_topk_ids: Array,
@@ -99,17 +91,14 @@ def ep_gather(
 
     From rows `[R, H]` into `[T, H]`. The ids, the weights and `input_index` are `[T, k]`.
     """
-    call = "ep_gather"
-    count, hidden = checks.array(call, "input_tensor", input_tensor, R=None, H=None).shape
-    tokens = len(checks.array(call, "output_tensor", output_tensor, T=None, H=hidden))
-    k = checks.array(call, "recv_topk_ids", recv_topk_ids, INDICES, T=None, k=None).shape[1]
-    is_used = slot_table(call, "recv_topk_ids", recv_topk_ids, k, tokens) >= 0
-    index = slot_table(call, "input_index", input_index, k, tokens)
-    weights = slot_table(call, "recv_topk_weight", recv_topk_weight, k, tokens, FLOATS)
-    weighted_sum(input_tensor, row_numbers(index, count, is_used), weights, output_tensor)
+    count, hidden = checks.array("input_tensor", input_tensor, R=None, H=None).shape
+    tokens = len(checks.array("output_tensor", output_tensor, T=None, H=hidden))
+    k = checks.array("recv_topk_ids", recv_topk_ids, INDICES, T=None, k=None).shape[1]
+    rows = slot_rows(input_index, recv_topk_ids, k, tokens, count)
+    weighted_sum(input_tensor, rows, recv_topk_weight, output_tensor)
 
 
-@verb
+@stand_in
 def zero_experts_compute_triton(
     expert_indices: Array,
     expert_scales: Array,
@@ -121,12 +110,12 @@ def zero_experts_compute_triton(
 
     In place, those ids become -1 and their weights 0.
     """
-    call, x = "zero_experts_compute_triton", hidden_states
-    checks.choice(call, "zero_expert_type", zero_expert_type, ("identity",))
-    tokens = len(checks.array(call, "hidden_states", x, T=None, H=None))
-    k = checks.array(call, "expert_indices", expert_indices, INDICES, T=tokens, k=None).shape[1]
-    checks.array(call, "expert_scales", expert_scales, T=tokens, k=k)
-    is_identity = expert_indices >= checks.integer(call, "num_experts", num_experts, 0)
+    x = hidden_states
+    checks.choice("zero_expert_type", zero_expert_type, ("identity",))
+    tokens = len(checks.array("hidden_states", x, T=None, H=None))
+    k = checks.array("expert_indices", expert_indices, INDICES, T=tokens, k=None).shape[1]
+    checks.array("expert_scales", expert_scales, T=tokens, k=k)
+    is_identity = expert_indices >= checks.integer("num_experts", num_experts, 0)
 
     xp = namespace(x)
     out = xp.empty(x.shape, x.dtype)
@@ -138,15 +127,9 @@ def zero_experts_compute_triton(
 
 
 def _ends(
-    call: str, down_output: Any, output: Any, hidden_size: Any, tokens: int | None
+    down_output: Any, output: Any, hidden_size: Any, tokens: int | None
 ) -> tuple[Array, Array]:
     """The experts' rows, and those of the tokens."""
-    hidden = checks.integer(call, "hidden_size", hidden_size, 1)
-    y = flat_rows(call, "down_output", down_output, FLOATS, hidden)
-    return y, flat_rows(call, "output", writable(call, "output", output), FLOATS, hidden, tokens)
-
-
-def _slots(call: str, src2dst: Any, weights: Any, topk: Any, tokens: int) -> tuple[Array, Array]:
-    """Each slot's row, and its weight."""
-    index = slot_table(call, "src2dst", src2dst, topk, tokens)
-    return index, slot_table(call, "topk_weights", weights, topk, tokens, FLOATS)
+    hidden = checks.integer("hidden_size", hidden_size, 1)
+    y = flat_rows("down_output", down_output, FLOATS, hidden)
+    return y, rows_to_fill("output", output, FLOATS, hidden, tokens)

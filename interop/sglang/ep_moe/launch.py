@@ -6,7 +6,7 @@ from functools import partial, update_wrapper
 from typing import Any
 
 from ....base import checks
-from ....verbs.boundary import verb
+from ...dropin.calls import stand_in
 
 _TUNING = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
@@ -20,7 +20,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         update_wrapper(self, function)
-        self._name, self._verb = function.__name__, verb(function)
+        self._name, self._verb = function.__name__, stand_in(function)
         self._parameters = list(inspect.signature(function).parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:

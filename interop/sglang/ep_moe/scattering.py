@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ....base import checks
+from .... import FP8_TENSOR, Format, dispatch, plan, quantize
 from ....base.dtypes import E4M3, FLOATS, FP32, INDICES, INT32
 from ....base.limits import ceil_div
-from ....formats import FP8_TENSOR, Format
-from ....verbs import dispatch, plan, quantize
-from ....verbs.boundary import verb
 from ...core.dlpack import Array, namespace
-from ...dropin.arguments import FP8, any_array, flat_rows, numbers, writable
+from ...dropin import checks
+from ...dropin.arguments import FP8, any_array, flat_rows, numbers, rows_to_fill
+from ...dropin.calls import stand_in
 from ...dropin.quantizing import result_shape
-from ...dropin.rows import row_numbers, scatter
+from ...dropin.rows import row_numbers, scatter, slot_rows
 from .launch import Kernel
 
 _TOKENS = (*FLOATS, *FP8)
@@ -36,13 +35,11 @@ def deepep_permute_triton_kernel(
 
     From `[T, H]` into `[R, H]`. `src2dst` and the ids are `[T, k]`.
     """
-    call = "deepep_permute_triton_kernel"
-    x, out = _ends(call, "input", input_ptr, gateup_input_ptr, _TOKENS, hidden_size, programs)
-    rows = row_numbers(slot_table(call, "src2dst", src2dst_ptr, topk, len(x)), len(out))
-    scatter(_cast(call, x, out), rows, out)
+    x, out = _ends("input", input_ptr, gateup_input_ptr, _TOKENS, hidden_size, programs)
+    scatter(_cast(x, out), slot_rows(src2dst_ptr, src2dst_ptr, topk, len(x), len(out)), out)
 
 
-@verb
+@stand_in
 def pre_reorder_for_cutlass_moe(
     input: Array,
     gateup_input: Array,
@@ -58,14 +55,12 @@ def pre_reorder_for_cutlass_moe(
 
     From `[T, H]` into `[R, H]`. `src2dst` and the ids are `[T, k]`.
     """
-    call = "pre_reorder_for_cutlass_moe"
-    skip = checks.integer(call, "num_local_experts", num_local_experts, 1)
-    tokens = checks.integer(call, "num_tokens", num_tokens, 0)
-    x, out = _ends(call, "input", input, gateup_input, _TOKENS, hidden_size, tokens)
-    is_used = slot_table(call, "topk_ids", topk_ids, topk, tokens) != skip
-    rows = row_numbers(slot_table(call, "src2dst", src2dst, topk, tokens), len(out), is_used)
-    scale = None if a1_scales is None else numbers(call, "a1_scales", a1_scales, x)
-    scatter(_cast(call, x, out, scale), rows, out)
+    skip = checks.integer("num_local_experts", num_local_experts, 1)
+    tokens = checks.integer("num_tokens", num_tokens, 0)
+    x, out = _ends("input", input, gateup_input, _TOKENS, hidden_size, tokens)
+    rows = slot_rows(src2dst, topk_ids, topk, tokens, len(out), skip)
+    scale = None if a1_scales is None else numbers("a1_scales", a1_scales, x)
+    scatter(_cast(x, out, scale), rows, out)
 
 
 @Kernel
@@ -87,19 +82,17 @@ def fill_gateup_input_triton_kernel(
 
     From `[T, H]` and `[T, C]` into `[R, H]` and `[R, C]`. `src2dst` and the ids are `[T, k]`.
     """
-    call = "fill_gateup_input_triton_kernel"
-    x, out = _ends(call, "input", input_ptr, gateup_input_ptr, _TOKENS, hidden_size, programs)
+    x, out = _ends("input", input_ptr, gateup_input_ptr, _TOKENS, hidden_size, programs)
     scale, out_scale = _ends(
-        call, "scale", scale_ptr, gateup_input_scale_ptr, _SCALES, scale_size, len(x)
+        "scale", scale_ptr, gateup_input_scale_ptr, _SCALES, scale_size, len(x)
     )
-    checks.array(call, "gateup_input_scale", out_scale, (scale.dtype,), R=len(out), C=None)
-    is_used = slot_table(call, "topk_ids", topk_ids_ptr, topk, len(x)) >= 0
-    rows = row_numbers(slot_table(call, "src2dst", src2dst_ptr, topk, len(x)), len(out), is_used)
-    scatter(_cast(call, x, out), rows, out)
+    checks.array("gateup_input_scale", out_scale, (scale.dtype,), R=len(out), C=None)
+    rows = slot_rows(src2dst_ptr, topk_ids_ptr, topk, len(x), len(out))
+    scatter(_cast(x, out), rows, out)
     scatter(scale, rows, out_scale)
 
 
-@verb
+@stand_in
 def moe_ep_deepgemm_preprocess(
     topk_ids: Array,
     num_local_experts: int,
@@ -112,16 +105,15 @@ def moe_ep_deepgemm_preprocess(
 
     Returns each expert's rows, their mean rounded up, each slot's row, the codes and the scales.
     """
-    call = "moe_ep_deepgemm_preprocess"
-    experts = checks.integer(call, "num_local_experts", num_local_experts, 1)
-    checks.dtype(call, output_dtype, (E4M3,))
+    experts = checks.integer("num_local_experts", num_local_experts, 1)
+    checks.dtype(output_dtype, (E4M3,))
     block = (128, 128) if block_shape is None else block_shape
     if not isinstance(block, Sequence) or len(block) != 2:
-        raise ValueError(f"{call}: block_shape is {block!r}, but must be two sizes or None")
-    group = checks.integer(call, "block_shape[1]", block[1], 1)
-    checks.array(call, "hidden_states", hidden_states, T=None, H=None)
-    tokens, hidden = result_shape(call, "hidden_states", hidden_states, group, gated=False)
-    checks.array(call, "topk_ids", topk_ids, INDICES, T=tokens, k=top_k)
+        raise ValueError(f"block_shape is {block!r}, but must be two sizes or None")
+    group = checks.integer("block_shape[1]", block[1], 1)
+    checks.array("hidden_states", hidden_states, T=None, H=None)
+    tokens, hidden = result_shape("hidden_states", hidden_states, group, gated=False)
+    checks.array("topk_ids", topk_ids, INDICES, T=tokens, k=top_k)
 
     m_max = (tokens // 256 + 1) * 256
     order = plan(topk_ids, experts, capacity=m_max)
@@ -135,7 +127,7 @@ def moe_ep_deepgemm_preprocess(
     )
 
 
-@verb
+@stand_in
 def ep_scatter(
     recv_x: Array,
     recv_x_scale: Array,
@@ -154,19 +146,19 @@ def ep_scatter(
     expert; `output_index`, `[T, k]`, each slot's row; and `expert_start_loc`, `[E]`, the end of
     each expert's real rows.
     """
-    call, sizes = "ep_scatter", num_recv_tokens_per_expert
-    tokens, hidden = any_array(call, "recv_x", recv_x, T=None, H=None).shape
-    width = ceil_div(hidden // 128, 4 if checks.flag(call, "scale_ue8m0", scale_ue8m0) else 1)
-    checks.array(call, "recv_x_scale", recv_x_scale, _SCALES, T=tokens, C=width)
-    k = checks.array(call, "recv_topk", recv_topk, INDICES, T=tokens, k=None).shape[1]
-    experts = len(checks.array(call, "num_recv_tokens_per_expert", sizes, INDICES, E=None))
-    checks.array(call, "expert_start_loc", expert_start_loc, INDICES, E=experts)
-    count = len(checks.array(call, "m_indices", m_indices, INDICES, R=None))
+    sizes = num_recv_tokens_per_expert
+    tokens, hidden = any_array("recv_x", recv_x, T=None, H=None).shape
+    width = ceil_div(hidden // 128, 4 if checks.flag("scale_ue8m0", scale_ue8m0) else 1)
+    checks.array("recv_x_scale", recv_x_scale, _SCALES, T=tokens, C=width)
+    k = checks.array("recv_topk", recv_topk, INDICES, T=tokens, k=None).shape[1]
+    experts = len(checks.array("num_recv_tokens_per_expert", sizes, INDICES, E=None))
+    checks.array("expert_start_loc", expert_start_loc, INDICES, E=experts)
+    count = len(checks.array("m_indices", m_indices, INDICES, R=None))
     types = FP8 if recv_x.dtype in FP8 else (recv_x.dtype,)
-    checks.array(call, "output_tensor", output_tensor, types, R=count, H=hidden)
+    checks.array("output_tensor", output_tensor, types, R=count, H=hidden)
     types = (recv_x_scale.dtype,)
-    checks.array(call, "output_tensor_scale", output_tensor_scale, types, R=count, C=width)
-    checks.array(call, "output_index", output_index, INDICES, T=tokens, k=k)
+    checks.array("output_tensor_scale", output_tensor_scale, types, R=count, C=width)
+    checks.array("output_index", output_index, INDICES, T=tokens, k=k)
 
     xp, compact = namespace(recv_x), plan(recv_topk, experts)
     ends = xp.cumsum(sizes)
@@ -180,26 +172,20 @@ def ep_scatter(
     expert_start_loc[...] = ends - sizes + compact.groups.counts
 
 
-def slot_table(call: str, name: str, x: Any, topk: Any, tokens: int, dtypes: Any = INDICES) -> Any:
-    """An entry for each slot, flat or not, as `[tokens, topk]`."""
-    return flat_rows(call, name, x, dtypes, checks.integer(call, "topk", topk, 1), tokens)
-
-
 def _ends(
-    call: str, name: str, x: Any, out: Any, dtypes: Any, width: Any, tokens: int | None
+    name: str, x: Any, out: Any, dtypes: Any, width: Any, tokens: int | None
 ) -> tuple[Array, Array]:
     """The rows to copy from, and those to copy to."""
-    width = checks.integer(call, f"the width of {name}", width, 1)
-    target = f"the buffer for {name}"
-    rows = flat_rows(call, name, x, dtypes, width, tokens)
-    return rows, flat_rows(call, target, writable(call, target, out), dtypes, width)
+    width = checks.integer(f"the width of {name}", width, 1)
+    rows = flat_rows(name, x, dtypes, width, tokens)
+    return rows, rows_to_fill(f"the buffer for {name}", out, dtypes, width)
 
 
-def _cast(call: str, x: Array, like: Array, scale: Array | None = None) -> Array:
+def _cast(x: Array, like: Array, scale: Array | None = None) -> Array:
     """`x / scale` in the type of `like`. FP8 saturates."""
     if scale is None and (x.dtype == like.dtype or (x.dtype in FP8 and like.dtype in FP8)):
         return x
-    checks.array(call, "to be cast or scaled, input", x)
+    checks.array("to be cast or scaled, input", x)
     if like.dtype in FP8:
         return quantize(x, FP8_TENSOR, scale=1.0 if scale is None else scale).data
     wide = x.astype(FP32)
