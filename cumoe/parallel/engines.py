@@ -4,7 +4,6 @@ import ctypes
 import os
 import pickle
 import socket
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -26,7 +25,7 @@ Messages = Sequence[tuple[int, Array]]
 """Pairs of a peer's rank and a C-contiguous array."""
 
 
-class Engine(ABC):
+class Engine:
     """The link between the ranks of a job, from `connect`. Every rank must make the same calls.
 
     Attributes:
@@ -54,30 +53,21 @@ class Engine(ABC):
         return list(map(pickle.loads, values))
 
     def _exchange(self, sends: Messages, receives: Messages) -> None:
-        """Within a step, send and fill arrays. Between two ranks, they are paired in order."""
-        self._move(_as_bytes(sends), _as_bytes(receives))
+        """Within a step, send and fill arrays. Between two ranks, they are paired in order.
 
-    @abstractmethod
-    def _move(self, sends: Messages, receives: Messages) -> None:
-        """`_exchange`, of vectors of one byte or more."""
-
-
-class _Mpi(Engine):
-    """GPU arrays are staged through the host, so MPI need not know of CUDA."""
-
-    def _move(self, sends: Messages, receives: Messages) -> None:
-        outgoing = [(peer, to_host(x)) for peer, x in sends]
-        incoming = [
-            (peer, x if isinstance(x, np.ndarray) else np.empty(x.shape, UINT8))
-            for peer, x in receives
-        ]
-        requests = [self._comm.Irecv(x, peer) for peer, x in incoming]
-        requests += [self._comm.Isend(x, peer) for peer, x in outgoing]
+        GPU arrays are staged through the host, so MPI need not know of CUDA.
+        """
+        requests, staged = [], []
+        for peer, x in _as_bytes(receives):
+            buffer = x if isinstance(x, np.ndarray) else np.empty(x.shape, UINT8)
+            if buffer is not x:
+                staged.append((x, buffer))
+            requests.append(self._comm.Irecv(buffer, peer))
+        requests += [self._comm.Isend(to_host(x), peer) for peer, x in _as_bytes(sends)]
         for request in requests:
             request.Wait()
-        for (_, x), (_, staged) in zip(receives, incoming, strict=True):
-            if x is not staged:
-                x.set(staged)
+        for x, buffer in staged:
+            x.set(buffer)
 
 
 _communicators: dict[tuple[Any, ...], Any] = {}
@@ -108,17 +98,17 @@ class _Nccl(Engine):
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_communicators[ranks]))
         self._nccl = _communicators[ranks]
 
-    def _move(self, sends: Messages, receives: Messages) -> None:
+    def _exchange(self, sends: Messages, receives: Messages) -> None:
         stream, byte = self._cuda.get_current_stream().ptr, self._api.NCCL_UINT8
         self._api.groupStart()
-        for peer, x in sends:
+        for peer, x in _as_bytes(sends):
             self._nccl.send(x.data.ptr, x.size, byte, peer, stream)
-        for peer, x in receives:
+        for peer, x in _as_bytes(receives):
             self._nccl.recv(x.data.ptr, x.size, byte, peer, stream)
         self._api.groupEnd()
 
 
-_ENGINES = {"mpi": _Mpi, "nccl": _Nccl}
+_ENGINES = {"mpi": Engine, "nccl": _Nccl}
 
 
 @contextmanager
@@ -137,12 +127,14 @@ def connect(engine: str, comm: Any = None, *, timeout: float | None = 600) -> It
     checks.choice("connect", "engine", engine, _ENGINES)
     if timeout is not None:
         checks.positive("connect", "timeout", timeout)
-    mpi = _import_mpi()
-    if not isinstance(comm, mpi.Intracomm | None):
-        raise TypeError(f"connect: comm is {comm!r}, but must be a communicator of mpi4py")
-    from .lockstep import Lockstep
-
-    with Lockstep(mpi.COMM_WORLD if comm is None else comm, timeout) as lockstep:
+    try:
+        from .lockstep import Lockstep
+    except (ImportError, RuntimeError) as error:  # the second, if mpi4py finds no MPI library
+        raise OSError(
+            "connect: several ranks need mpi4py and an MPI library: install cumoe with its "
+            "parallel extra, and `pip install mpich` if the machine has no MPI"
+        ) from error
+    with Lockstep(comm, timeout) as lockstep:
         link = _ENGINES[engine](lockstep)
         yield link
         if link._gpu is not None:  # A replay may have failed its check, or be waiting for a rank.
@@ -162,14 +154,5 @@ def to_host(x: Array) -> Array:
 
 
 def _as_bytes(messages: Messages) -> Messages:
+    """As vectors of bytes. Empty ones are not sent."""
     return [(peer, x.reshape(-1).view(UINT8)) for peer, x in messages if x.size]
-
-
-def _import_mpi() -> Any:
-    try:
-        return import_module("mpi4py.MPI")
-    except (ImportError, RuntimeError) as error:  # the second, if it finds no MPI library
-        raise OSError(
-            "connect: several ranks need mpi4py and an MPI library: install cumoe with its "
-            "parallel extra, and `pip install mpich` if the machine has no MPI"
-        ) from error

@@ -33,6 +33,9 @@ class Lockstep:
     """
 
     def __init__(self, comm: Any, timeout: float | None) -> None:
+        comm = MPI.COMM_WORLD if comm is None else comm
+        if not isinstance(comm, MPI.Intracomm):
+            raise TypeError(f"connect: comm is {comm!r}, but must be a communicator of mpi4py")
         self._timeout, self._lock = timeout, threading.Lock()
         self._refusal = ""  # why there can be no more steps
         with _or_abort(comm):
