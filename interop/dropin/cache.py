@@ -1,8 +1,9 @@
 """Weights converted once, though upstream's functions are handed their tensors on every call.
 
 A conversion is found by the memory that it was made from, so a new view of the same weights finds
-it too. It holds no reference to that memory, and is dropped when any of it is freed. A change that
-a `Watch` can see renews it in place. On the CPU nothing is kept, so every change is followed.
+it too. It reads in place what needs no copy, yet holds no reference to that memory, and is dropped
+when any of it is freed. A change that a `Watch` can see renews it in place. On the CPU nothing is
+kept, so every change is followed.
 """
 
 import weakref
@@ -13,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ... import QArray
+from ... import Experts, QArray
 from ...base.values import arrays, map_arrays, on_gpu
 from ..core import dlpack
 from ..core.changes import Watch
@@ -54,7 +55,8 @@ class _Conversion:
                 "these weights are new or have changed, and a CUDA graph cannot capture their "
                 "conversion; make one call before capturing"
             )
-        value = _updated(self.value, _packed(self.convert()))
+        new = self.convert()
+        value = _updated(self.value, new.packed() if isinstance(new, QArray) else new)
         stream.synchronize()  # so that any other stream may read it
         if all(x is not None for x in tensors):
             self.tensors, self.watch = [*map(weakref.ref, tensors)], Watch(tensors)
@@ -128,12 +130,6 @@ def _is_capturing(stream: Any) -> bool:
     return bool(stream.ptr and stream.is_capturing())
 
 
-def _packed(x: Any) -> Any:
-    if isinstance(x, tuple):
-        return tuple(map(_packed, x))
-    return x.packed() if isinstance(x, QArray) else x
-
-
 def _updated(old: T, new: T) -> T:
     """`old` with the contents of `new`, or else `new`, if its arrays do not fit."""
     targets, sources = list(arrays(old)), list(arrays(new))
@@ -142,6 +138,8 @@ def _updated(old: T, new: T) -> T:
     for target, source in zip(targets, sources, strict=True):
         if not overlap(span(target), span(source)):  # or else both are the caller's own memory
             store(target, source)
+    if isinstance(old, Experts):
+        old.refresh()
     return old
 
 

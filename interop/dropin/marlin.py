@@ -9,7 +9,7 @@ from ...layouts.fields import WORDS
 from ...qarray import Operand
 from ..core.dlpack import Array, namespace
 from . import checks
-from .arguments import each
+from .arguments import numbers
 from .weights import by_column, has_equal_groups, scaled
 
 BITS = {"uint4": 4, "uint4b8": 4, "float4_e2m1f": 4, "uint8": 8, "uint8b128": 8, "float8_e4m3fn": 8}
@@ -53,4 +53,4 @@ def with_global_scale(w: Operand, name: str, stored: Array | None) -> Operand:
         return w
     stored = checks.array(name, stored, HALVES)
     factors = stored.astype(FP32) * (1 / _GLOBAL_UNIT[stored.dtype])
-    return scaled(w, each(name, factors, factors, math.prod(w.shape[:-2])))
+    return scaled(w, numbers(name, factors, factors, math.prod(w.shape[:-2])))

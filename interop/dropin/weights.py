@@ -4,30 +4,32 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ... import layouts
+from ... import Experts, layouts
 from ...base.dtypes import INDICES, INT32
 from ...base.limits import round_up
+from ...base.values import on_gpu
 from ...formats import NVFP4, scale_shape
 from ...layouts.fields import as_bytes, transposed
 from ...packing import take_columns
 from ...packing.scales import LEAST_GROUP
-from ...qarray import Operand, QArray
+from ...qarray import Operand, QArray, packed
 from ..core.dlpack import Array, namespace
 from . import checks
 from .arguments import FP8, bits
 
 
+def experts_of(*matrices: Operand | None, **options: Any) -> Experts:
+    """`Experts` that hold their gate, up and down weights only as the GEMM reads them."""
+    gate, up, down = (packed(w) if w is not None and on_gpu(w) else w for w in matrices)
+    return Experts(gate, up, down, **options)
+
+
 def scaled(w: QArray, factors: Array) -> QArray:
-    """Each matrix of `w` times its factor. No weight is copied."""
-    factors = factors.reshape(*w.shape[:-2], 1, 1)
+    """The matrices of `w` times one factor, or each times its own. No code is copied."""
+    factors = factors.reshape(-1, 1, 1) if w.ndim == 3 else factors.reshape(1, 1)
+    if w.format.scale == "float32":
+        return replace(w, scale=w.scale * factors)
     return replace(w, outer_scale=factors if w.outer_scale is None else w.outer_scale * factors)
-
-
-def halves(name: str, w13: Operand, w2: Operand) -> tuple[Operand, Operand]:
-    """The first and the last `I` rows of each expert's first matrix, once it fits the second."""
-    count, hidden, inner = w2.shape
-    checks.shape(f"in elements, {name}", w13, E=count, **{"2I": 2 * inner}, H=hidden)
-    return w13[:, :inner], w13[:, inner:]
 
 
 def has_equal_groups(g_idx: Any, shape: tuple[int, ...], scales: Any) -> bool:

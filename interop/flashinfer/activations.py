@@ -4,7 +4,6 @@ from enum import IntEnum
 from typing import Any
 
 from ... import Activation
-from ...base.values import view
 from ..core.dlpack import Array
 from ..dropin import checks
 
@@ -28,7 +27,7 @@ _STEP_LIMIT = 7.0
 
 
 def activation_of(
-    kind: Any, alpha: Array | None, beta: Array | None, limit: Array | None
+    kind: Any, alpha: Array | None = None, beta: Array | None = None, limit: Array | None = None
 ) -> tuple[Activation, bool]:
     """The activation, and whether it has a gate."""
     if not isinstance(kind, int) or kind not in list(ActivationType):
@@ -38,7 +37,7 @@ def activation_of(
     if kind == "SwigluStep" and limit is None:
         limit = _STEP_LIMIT
     given = {"alpha": alpha, "beta": beta, "limit": limit}
-    given = {name: view(value) for name, value in given.items() if value is not None}
+    given = {name: value for name, value in given.items() if value is not None}
     if kind in _GATED:
         return Activation(_GATED[kind], **given), True
     if given:

@@ -1,12 +1,12 @@
 """FlashInfer-Bench's `moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e32_h7168_i2048`."""
 
-from ... import FP8_BLOCK, FP8_GROUP, Experts, QArray, moe, route
+from ... import FP8_BLOCK, FP8_GROUP, QArray, moe, route
 from ...base.limits import ceil_div
 from ..core.dlpack import Array
 from ..dropin import checks
 from ..dropin.arguments import FP8
 from ..dropin.calls import scoped
-from .modes import read_weights
+from .modes import read_experts
 
 
 @scoped
@@ -27,8 +27,8 @@ def run(
     `hidden_states_scale` is `[H / 128, T]`, and the up rows of `gemm1_weights` come first.
     """
     scales = gemm1_weights_scale, gemm2_weights_scale
-    matrices, _ = read_weights(FP8_BLOCK, gemm1_weights, gemm2_weights, scales, gated=True)
-    experts, hidden = Experts(*matrices, act_format=FP8_GROUP), matrices[1].shape[2]
+    experts, _ = read_experts(FP8_BLOCK, (gemm1_weights, gemm2_weights), scales)
+    hidden = experts.up.shape[2]
     logits = checks.array("routing_logits", routing_logits, T=None, E=None)
     codes = checks.array("hidden_states", hidden_states, FP8, T=len(logits), H=hidden)
     groups = ceil_div(hidden, 128)

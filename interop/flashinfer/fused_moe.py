@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ... import FP8_TENSOR, NVFP4, Experts, moe
+from ... import FP8_TENSOR, NVFP4, moe
 from ...base.dtypes import FP32, INDICES, UINT8
 from ...base.limits import ceil_div
 from ...qarray import Operand, QArray
@@ -13,8 +13,8 @@ from ..dropin import checks
 from ..dropin.arguments import FP8, any_array, bits, flat_rows
 from ..dropin.calls import scoped
 from ..dropin.weights import from_swizzled
-from .activations import ActivationType, activation_of
-from .modes import ACT_FORMATS, Mode, choose_mode, read_weights
+from .activations import ActivationType
+from .modes import Mode, choose_mode, read_experts
 from .stepwise import moe_by_steps
 
 
@@ -79,34 +79,26 @@ def cutlass_fused_moe(
     is_mxfp4 = checks.flag("use_w4_group_scaling", use_w4_group_scaling)
     is_swizzled = checks.flag("swizzled_input_sf", swizzled_input_sf)
     mode = choose_mode(len(scales), is_block_fp8, is_mxfp4)
-    activation, gated = activation_of(activation_type, swiglu_alpha, swiglu_beta, swiglu_limit)
-    matrices, static = read_weights(mode, fc1_expert_weights, fc2_expert_weights, scales, gated)
-    count, hidden, inner = matrices[2].shape
-
-    options: dict[str, Any] = {"activation": activation, "act_format": ACT_FORMATS.get(mode)}
-    if fc1_expert_biases is not None:
-        bias = checks.array("fc1_expert_biases", fc1_expert_biases, E=count, N=inner * (1 + gated))
-        options |= {"up_bias": bias[:, :inner], "gate_bias": bias[:, inner:] if gated else None}
-    if fc2_expert_biases is not None and tp_rank == 0:
-        options["down_bias"] = checks.array("fc2_expert_biases", fc2_expert_biases)
-
+    experts, static = read_experts(
+        mode,
+        (fc1_expert_weights, fc2_expert_weights),
+        scales,
+        (activation_type, swiglu_alpha, swiglu_beta, swiglu_limit),
+        (fc1_expert_biases, fc2_expert_biases if tp_rank == 0 else None),
+    )
     input = any_array("input", input, T=None, H=None)
     if output is not None and overlap(span(checks.array("output", output)), span(input)):
         raise ValueError("output overlaps input; give it memory of its own")
     x = _tokens(input, input_sf, is_swizzled, mode, static)
-    checks.shape("in elements, input", x, T=None, H=hidden)
+    checks.shape("in elements, input", x, T=None, H=experts.up.shape[2])
     ids = checks.array("token_selected_experts", token_selected_experts, INDICES, T=len(x), k=None)
     if token_final_scales is None:
         token_final_scales = namespace(ids).ones(ids.shape, FP32)
     weights = checks.array("token_final_scales", token_final_scales, T=len(x), k=ids.shape[1])
 
-    offset, dtype = ep_rank * count, checks.dtype(output_dtype)
-    if any(len(scale) > 1 for scale in static):
-        experts = Experts(*matrices, **options)
+    offset, dtype = ep_rank * len(experts), checks.dtype(output_dtype)
+    if static and experts.input_scale is None:
         return [moe_by_steps(x, experts, static, ids, weights, offset, dtype, output)]
-    if static:
-        options["input_scale"], options["hidden_scale"] = static
-    experts = Experts(*matrices, **options)
     return [moe(x, experts, ids, weights, expert_offset=offset, dtype=dtype, out=output)]
 
 

@@ -4,24 +4,30 @@ A mode is named by the `Format` of its weights, which is None for 16-bit floats.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from operator import truediv
 from typing import Any
 
-from ...base.dtypes import FLOATS, INT32, INT64, UINT8
+from ... import Experts
+from ...base.dtypes import FLOATS, FP32, INT32, INT64, UINT8
 from ...formats import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, MXFP4, NVFP4, Format, scale_shape
 from ...layouts.fields import as_bytes
 from ...qarray import Operand, QArray
-from ..core.dlpack import Array
+from ..core.dlpack import Array, namespace
 from ..dropin import checks
-from ..dropin.arguments import FP8, each, numbers
+from ..dropin.arguments import FP8, numbers
 from ..dropin.cache import converted
-from ..dropin.weights import from_swizzled, halves, scaled
+from ..dropin.weights import experts_of, from_swizzled, scaled
+from .activations import ActivationType, activation_of
 
 Mode = Format | None
-Matrices = tuple[Operand | None, Operand, Operand]
-"""Gate, if there is one, up and down."""
 
-ACT_FORMATS: dict[Mode, Format] = {FP8_TENSOR: FP8_TENSOR, NVFP4: NVFP4, FP8_BLOCK: FP8_GROUP}
+_ACT_FORMATS: dict[Mode, Format] = {FP8_TENSOR: FP8_TENSOR, NVFP4: NVFP4, FP8_BLOCK: FP8_GROUP}
 _CODES = {None: FLOATS, FP8_TENSOR: FP8, FP8_BLOCK: FP8, NVFP4: (INT64, UINT8), MXFP4: (UINT8,)}
+_BLOCK_SCALES: dict[Mode, tuple[int, int]] = {NVFP4: (1, 4), MXFP4: (0, 1), FP8_BLOCK: (0, 1)}
+"""Where `quant_scales` has the block scales of the two GEMMs."""
+
 _MODES = {
     (0, False, False): None,
     (4, False, False): FP8_TENSOR,
@@ -43,60 +49,70 @@ def choose_mode(scales: int, is_block_fp8: bool, is_mxfp4: bool) -> Mode:
     return _MODES[scales, is_block_fp8, is_mxfp4]
 
 
-def read_weights(
-    mode: Mode, fc1: Array, fc2: Array, scales: Sequence[Array], gated: bool
-) -> tuple[Matrices, tuple[Array, ...]]:
-    """The experts' matrices, and any static scales of the two GEMMs' inputs, each `[1]` or `[E]`.
+def read_experts(
+    mode: Mode,
+    weights: tuple[Array, Array],
+    quant_scales: Sequence[Array],
+    activation: tuple[Any, ...] = (ActivationType.Swiglu,),
+    biases: tuple[Array | None, Array | None] = (None, None),
+) -> tuple[Experts, tuple[Array, ...]]:
+    """The experts, and any static scales of the two GEMMs' inputs, each `[1]` or `[E]`.
 
-    Only what the GEMM cannot read in place is `converted`. All else is read on every call.
+    Args:
+        activation: The arguments of `activation_of`.
     """
-    said = f"in {mode}" if mode else "with no quant_scales"
-    first = checks.array(f"{said}, {_FC1}", fc1, _CODES[mode], E=None, N=None, K=None)
-    second = checks.array(f"{said}, {_FC2}", fc2, _CODES[mode], E=len(first), N=None, K=None)
+    blocks = tuple(quant_scales[i] for i in _BLOCK_SCALES.get(mode, ()))
+    experts = converted(
+        _experts, mode=mode, weights=weights, scales=blocks, activation=activation, biases=biases
+    )
+    if mode not in (FP8_TENSOR, NVFP4):
+        return experts, ()
 
-    def entry(i: int, count: int = len(first)) -> Array:
-        return numbers(f"quant_scales[{i}]", scales[i], first, count)
+    def entry(i: int, count: int = len(experts)) -> Array:
+        return numbers(f"quant_scales[{i}]", quant_scales[i], experts.up.data, count)
 
-    def by_expert(x: Array) -> Array:
-        return each("a scale", x, first, len(first))[:, None, None]
-
-    # Upstream gives the scale of each product, from which that of its input must be taken out.
+    # Upstream gives the scale of each product, so that of its input is taken out, on every call.
     if mode == FP8_TENSOR:
-        static = entry(3, 1), 1 / entry(1)
-        own = by_expert(entry(0) / static[0]), by_expert(entry(2) / static[1])
-        return _matrices(mode, gated, (first, second, *own)), static
+        static, products = (entry(3, 1), 1 / entry(1)), (entry(0), entry(2))
+    else:
+        static, products = (1 / entry(0), 1 / entry(3)), (entry(2), entry(5))
+    first, second = map(truediv, products, static)
+    parts: dict[str, Any] = {"up": scaled(experts.up, first), "down": scaled(experts.down, second)}
+    if experts.gate is not None:
+        parts["gate"] = scaled(experts.gate, first)
+    if len(static[0]) == len(static[1]) == 1:  # or else `moe` cannot take them
+        parts["input_scale"], parts["hidden_scale"] = static
+    return replace(experts, **parts), static
+
+
+def _experts(mode: Mode, weights: Any, scales: Any, activation: Any, biases: Any) -> Experts:
+    """Up rows come before gate rows, in the first weights and in their bias."""
+    function, gated = activation_of(*activation)
+    w1, w2 = map(partial(_operand, mode), (_FC1, _FC2), weights, scales or (None, None))
+    count, hidden, inner = w2.shape
+    rows = {"2I": 2 * inner} if gated else {"I": inner}
+    checks.shape(f"in elements, {_FC1}", w1, E=count, **rows, H=hidden)
+    options = {"activation": function, "act_format": _ACT_FORMATS.get(mode), "down_bias": biases[1]}
+    if biases[0] is not None:
+        bias = checks.array("fc1_expert_biases", biases[0], FLOATS, E=count, **rows)
+        options |= {"up_bias": bias[:, :inner], "gate_bias": bias[:, inner:] if gated else None}
+    return experts_of(w1[:, inner:] if gated else None, w1[:, :inner], w2, **options)
+
+
+def _operand(mode: Mode, name: str, codes: Any, scale: Any) -> Operand:
+    """One GEMM's weights, but for any scale of a whole matrix."""
+    said = f"in {mode}" if mode else "with no quant_scales"
+    checks.array(f"{said}, {name}", codes, _CODES[mode], E=None, N=None, K=None)
+    name = f"the scale of {name}"
+    if mode is None:
+        return codes
+    if mode == FP8_TENSOR:
+        return QArray(codes, namespace(codes).ones((len(codes), 1, 1), FP32), mode)
     if mode == NVFP4:
-        tensors = fc1, fc2, scales[1], scales[4]
-        gate, up, down = converted(_matrices, mode=mode, gated=gated, tensors=tensors)
-        static = 1 / entry(0), 1 / entry(3)
-        own = by_expert(entry(2) / static[0]), by_expert(entry(5) / static[1])
-        gate = None if gate is None else scaled(gate, own[0])
-        return (gate, scaled(up, own[0]), scaled(down, own[1])), static
-    # Where the up rows end within a block, the scales of the gate rows need another layout.
-    if mode == MXFP4 or (mode == FP8_BLOCK and second.shape[2] % 128):
-        return converted(_matrices, mode=mode, gated=gated, tensors=(fc1, fc2, *scales)), ()
-    return _matrices(mode, gated, (first, second, *scales)), ()
-
-
-def _matrices(mode: Mode, gated: bool, tensors: tuple[Array, ...]) -> Matrices:
-    """From both GEMMs' weights, then any scales. The up rows come before the gate rows."""
-    w1, w2, *scales = tensors
-    if mode is not None:
-        w1, w2 = _quantized(mode, _FC1, w1, scales[0]), _quantized(mode, _FC2, w2, scales[1])
-    if not gated:
-        checks.shape(f"in elements, {_FC1}", w1, E=len(w2), I=w2.shape[2], H=w2.shape[1])
-        return None, w1, w2
-    up, gate = halves(_FC1, w1, w2)
-    return gate, up, w2
-
-
-def _quantized(format: Format, name: str, codes: Array, scale: Any) -> QArray:
-    name, codes = f"the scale of {name}", as_bytes(codes) if codes.dtype == INT64 else codes
-    if format == NVFP4:
-        return QArray(codes, from_swizzled(name, scale, codes), NVFP4)
-    if format != MXFP4:
-        checks.part(name, scale, scale_shape(format, codes.shape))
-        return QArray(codes, checks.view(name, scale), format)
+        return QArray(as_bytes(codes), from_swizzled(name, scale, as_bytes(codes)), mode)
+    if mode == FP8_BLOCK:
+        checks.part(name, scale, scale_shape(mode, codes.shape))
+        return QArray(codes, scale, mode)
     exponents = as_bytes(checks.array(name, scale, (INT32, UINT8)))
     if exponents.shape != (shape := scale_shape(MXFP4, (*codes.shape[:2], 2 * codes.shape[2]))):
         raise ValueError(

@@ -1,19 +1,18 @@
 """`fused_marlin_moe`, and its runner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import Experts, moe
 from ...base.dtypes import E8M0, HALVES
 from ...layouts.fields import rearrange
-from ...qarray import Operand
 from ..core.dlpack import Array
 from ..dropin import checks
 from ..dropin.arguments import any_array, optional, store, times_factor
 from ..dropin.cache import converted
 from ..dropin.calls import named, scoped
 from ..dropin.marlin import BITS, check_parts, from_marlin, with_global_scale
-from ..dropin.weights import halves
+from ..dropin.weights import experts_of
 from .runners import CombineInput, read_config, read_info, read_tokens
 
 _TYPES = {
@@ -113,22 +112,24 @@ def fused_marlin_moe(
     said = "the type of the codes" if quant_type_id is None else "quant_type_id"
     check_parts(said, kind, w1_zeros=w1_zeros, w1_global_scale=w1_global_scale)
     check_parts(said, kind, w2_zeros=w2_zeros, w2_global_scale=w2_global_scale)
-    gate, up, down = converted(
-        _matrices,
+    experts = converted(
+        _experts,
         kind=kind,
         w1=(w1, w1_scale, w1_zeros, optional(g_idx1), optional(sort_indices1)),
         w2=(w2, w2_scale, w2_zeros, optional(g_idx2), optional(sort_indices2)),
     )
-    count, hidden, inner = down.shape
-    bias = _bias("w1_bias", w1_bias, count, 2 * inner)
-    experts = Experts(
-        with_global_scale(gate, "w1_global_scale", w1_global_scale),
-        with_global_scale(up, "w1_global_scale", w1_global_scale),
-        with_global_scale(down, "w2_global_scale", w2_global_scale),
-        gate_bias=None if bias is None else bias[:, :inner],
-        up_bias=None if bias is None else bias[:, inner:],
-        down_bias=_bias("w2_bias", w2_bias, count, hidden),
-    )
+    count, hidden, inner = experts.down.shape
+    parts: dict[str, Any] = {}  # which are read on every call
+    if w1_global_scale is not None:
+        parts["gate"] = with_global_scale(experts.gate, "w1_global_scale", w1_global_scale)
+        parts["up"] = with_global_scale(experts.up, "w1_global_scale", w1_global_scale)
+        parts["down"] = with_global_scale(experts.down, "w2_global_scale", w2_global_scale)
+    if w1_bias is not None:
+        bias = _bias("w1_bias", w1_bias, count, 2 * inner)
+        parts["gate_bias"], parts["up_bias"] = bias[:, :inner], bias[:, inner:]
+    if w2_bias is not None:
+        parts["down_bias"] = _bias("w2_bias", w2_bias, count, hidden)
+    experts = replace(experts, **parts) if parts else experts
     x = checks.array("hidden_states", hidden_states, HALVES, T=None, H=hidden)
     if gating_output is not None:
         checks.array("gating_output", gating_output, T=len(x), E=None)
@@ -189,15 +190,15 @@ def _code_type(type_id: Any, num_bits: Any, zeros: Array | None, global_scale: A
     return known[type_id]
 
 
-def _matrices(kind: str, w1: Any, w2: Any) -> tuple[Operand, ...]:
-    first, down = from_marlin(kind, *w1), from_marlin(kind, *w2)
+def _experts(kind: str, w1: Any, w2: Any) -> Experts:
+    w13, down = from_marlin(kind, *w1), from_marlin(kind, *w2)
     checks.shape("unpacked, w2", down, E=None, H=None, I=None)
-    return *halves("w1", first, down), down
+    count, hidden, inner = down.shape
+    checks.shape("unpacked, w1", w13, E=count, **{"2I": 2 * inner}, H=hidden)
+    return experts_of(w13[:, :inner], w13[:, inner:], down)
 
 
-def _bias(name: str, stored: Array | None, count: int, width: int) -> Array | None:
+def _bias(name: str, stored: Array, count: int, width: int) -> Array:
     """`[E, N]`, from the order that Marlin also gives a row of scales."""
-    if stored is None:
-        return None
     stored = checks.array(name, stored, E=count, N=width)
     return rearrange(stored, "e, n32 n2 n8 n1", "e, n32 n8 n2 n1", n8=4, n2=4, n1=2)
