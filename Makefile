@@ -5,6 +5,10 @@
 
 PYTHON ?= python3
 CUDA ?= cu12
+ifneq ($(filter notebooks,$(MAKECMDGOALS)),)
+# The notebooks need torch, which PyPI has for CUDA 13 only.
+override CUDA := cu13
+endif
 VENV ?= .venv-$(CUDA)
 
 BIN := $(VENV)/bin
@@ -19,8 +23,9 @@ run: $(VENV)/has-$(if $(HAS_DRIVER),gpu,core)
 	$(BIN)/python -m cumoe run $(ARGS)
 
 # The kernels are compiled with no GPU too, so the tests always need the CUDA packages.
+# Each core has a worker, so a pool of threads in BLAS or torch would only spin.
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
 # The results go to build/notebooks. ARGS="--into notebooks" replaces the committed outputs.
 notebooks: $(VENV)/has-notebooks $(if $(HAS_DRIVER),$(VENV)/has-gpu)
