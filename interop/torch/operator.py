@@ -65,18 +65,19 @@ def _borrowed(x: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("cumoe::moe", mutates_args=())
-def moe(inputs: list[Tensor], parts: list[Tensor], settings: str) -> Tensor:
-    if (layer := _layers.get(_key(parts, settings))) is None:
-        layer, storages = _build(parts, settings), [x.untyped_storage() for x in parts]
+def moe(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
+    """`skeleton` is the layer's settings. Exported programs store these arguments by name."""
+    if (layer := _layers.get(_key(parts, skeleton))) is None:
+        layer, storages = _build(parts, skeleton), [x.untyped_storage() for x in parts]
         # The owner has no address in it, so that the layer of a storage that moved is replaced.
-        owner = settings, *map(id, storages), *(x.storage_offset() for x in parts)
+        owner = skeleton, *map(id, storages), *(x.storage_offset() for x in parts)
         _keep(owner, layer, storages)
     # A GPU's result is a view of bytes, and autograd lets no one change an operator's view.
     return layer(*inputs).detach()
 
 
 @moe.register_fake
-def _result_like(inputs: list[Tensor], parts: list[Tensor], settings: str) -> Tensor:
+def _result_like(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
     """torch also calls this if any tensor is on the meta device, and would return its garbage."""
     if len(devices := {str(x.device) for x in inputs + parts}) > 1:
         raise ValueError(f"cumoe::moe: tensors are on {sorted(devices)}; move them to one device")

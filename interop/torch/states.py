@@ -9,11 +9,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ...base.values import device_name
 from ...formats import PRESETS, SCALES, block_shape
 from ...packing import nibbles, take_columns
 from ...qarray import Packed, QArray, sorted_by_group
-from ..core.dlpack import Array, device_of, export, view
+from ..core.dlpack import Array, export, view
 from .settings import ARRAY, Tree, field_path, join
 
 Arrays = dict[str, Array]
@@ -76,9 +75,9 @@ def _repacked(path: str, q: QArray, like: QArray) -> Arrays:
     are_presets = {q.format, like.format} <= set(PRESETS.values())
     if _outline(q) != _outline(like) or (are_presets and q.format != like.format):
         _refuse(path, f"{q.format}, {_outline(q)}", f"{like.format}, {_outline(like)}")
-    if isinstance(like, Packed):  # On a GPU this chooses the outer scales.
-        q = q.to(device_name(device_of(like.data))).packed()
     q = q.to("cpu")
+    if isinstance(like, Packed):  # On a GPU this chooses the outer scales.
+        q = q.to(str(like.data.device)).packed().to("cpu")
     columns = math.gcd(*(block_shape(x.format, x.shape)[1] for x in (q, like)))
     scales = _spread(q.scale.view(_number_type(q, "scale")), q, columns)
     outer = 1 if q.outer_scale is None else q.outer_scale.astype(np.float64)

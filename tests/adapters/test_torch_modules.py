@@ -169,6 +169,11 @@ def test_an_exported_program_runs_in_a_new_process(x, device, torch, rng, tmp_pa
     subprocess.run([sys.executable, "-c", code, tmp_path], cwd=ROOT, check=True)
 
 
+def test_the_operator_has_the_schema_that_exported_programs_store(torch):
+    schema = "cumoe::moe(Tensor[] inputs, Tensor[] parts, str skeleton) -> Tensor"
+    assert str(torch.ops.cumoe.moe.default._schema) == schema
+
+
 def test_settings_are_versioned_json(rng):
     router = cumoe.Router(cases.matrix(rng, (4, 256)), np.int64(2))
     text = bytes(MoE(cumoe.MoE(router, cases.experts(rng))).state_dict()["_extra_state"].tolist())
