@@ -4,6 +4,7 @@ Messages are paired only by their order. Unchecked, a rank that had missed a cal
 layer's rows for another's, or leave the others waiting for ever.
 """
 
+import atexit
 import os
 import sys
 import threading
@@ -65,7 +66,7 @@ class Lockstep:
             with self.step("leaves the `with` block"):
                 self.comm.Free()
         elif MPI.COMM_WORLD.size > 1:
-            set_abort_status(error)  # or else MPI would wait for the others as this process exits
+            _abort_at_exit(error)
             if not self._refusal:
                 _unfinished.append(self._announce(f"failed with {error!r}"))
         self._refusal = "connect: the `with` block has ended, and its engine and layers with it"
@@ -83,7 +84,7 @@ class Lockstep:
         actions = [text.decode(errors="replace") for text in said.tolist()]
         for rank, other in enumerate(actions):
             if other != action:
-                set_abort_status(1)
+                _abort_at_exit(1)
                 return (
                     f"connect: the ranks are out of step: rank {self.comm.rank} {action}, but rank "
                     f"{rank} {other}. All must make the same calls, in the same order"
@@ -101,6 +102,20 @@ class Lockstep:
             os.sched_yield()
 
 
+def _abort_at_exit(status: BaseException | int) -> None:
+    """Or else MPI would wait for the other ranks as this process exits."""
+    set_abort_status(status)
+    atexit.unregister(_let_output_through)
+    atexit.register(_let_output_through)
+
+
+def _let_output_through() -> None:
+    """When a rank aborts, `mpiexec` drops the output that it has not passed on yet."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(0.5)
+
+
 @contextmanager
 def _or_abort(comm: Any) -> Iterator[None]:
     try:
@@ -108,7 +123,9 @@ def _or_abort(comm: Any) -> Iterator[None]:
     except BaseException:
         if comm.size > 1:
             ending = f"cumoe: rank {comm.rank} has left the others waiting, so it ends the job\n"
-            sys.stdout.flush()
-            print(traceback.format_exc() + ending, end="", file=sys.stderr, flush=True)
-            MPI.COMM_WORLD.Abort(1)
+            try:
+                sys.stderr.write(traceback.format_exc() + ending)
+                _let_output_through()
+            finally:  # even if a pipe is closed
+                MPI.COMM_WORLD.Abort(1)
         raise

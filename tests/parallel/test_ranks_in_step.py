@@ -107,7 +107,7 @@ def tell_stories(_):
     outcomes = {}
     for mode, story in CASES:
         statuses, error = [], None
-        lockstep.set_abort_status = statuses.append
+        lockstep._abort_at_exit = statuses.append
         try:
             with suppress(SystemExit), connect("mpi") as engine:
                 ALL_STORIES[story][engine.rank == 1](Rank(engine, MODES[mode]))
