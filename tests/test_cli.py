@@ -66,7 +66,16 @@ def test_run_every_scheme(name, device, capsys):
     folder = VECTORS / "checkpoints" / name
     status, report, errors = cumoe(capsys, "run", folder, "--layer", 1, "--device", device)
     assert (status, errors) == (0, [])
-    assert ("static scales" in report["Layer"]) == ("static" in name or "nvfp4" in name)
+    assert "static scales" not in report["Layer"]  # Where there are any, each expert has its own.
+
+
+def test_run_with_static_scales(device, monkeypatch, capsys):
+    scale = np.array([0.02], np.float32)
+    monkeypatch.setattr("cumoe.checkpoints.block.common_scale", lambda projections: scale)
+    folder = VECTORS / "checkpoints/mixtral_fp8_static"
+    status, report, errors = cumoe(capsys, "run", folder, "--layer", 1, "--device", device)
+    assert (status, errors) == (0, [])
+    assert "static scales" in report["Layer"]
 
 
 @pytest.mark.parametrize("name", PRESETS)

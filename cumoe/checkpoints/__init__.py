@@ -10,10 +10,8 @@ Each module builds only on those below it:
     parts      the bytes that a rank needs, if it holds only some experts
     stacking   experts that are converted one at a time, gathered into one `QArray`
     linear     a projection's tensors, stacked over the experts
-    tensors    the safetensors index and headers
     config     checked access to config.json
-    hub        bytes from Hugging Face
-    files      bytes from a folder
+    storage    tensors, from safetensors files in a folder or on Hugging Face
 """
 
 from .loader import load, moe_layers

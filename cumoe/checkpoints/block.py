@@ -10,8 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.dtypes import FP32
-from ..base.values import check_device, first_array, move
+from ..base.values import check_device, first_array, map_arrays, move
 from ..experts import Experts
 from ..formats import Format, has_outer_scale
 from ..interop.core.dlpack import Array
@@ -21,13 +20,14 @@ from ..qarray import Operand, QArray, packed
 from ..router import Router
 from ..shares import WHOLE, Share, columns_of, ids_of, placement_of
 from ..verbs import dequantize, quantize
-from .families import ROUTER, STACKS, Architecture
-from .linear import Linear, StackedLinear, rounded_out
+from .families import Architecture
+from .families.known import ROUTER, STACKS
+from .linear import Linear, StackedLinear
 from .parts import needed_parts
 from .schemes import Method, Scheme
 from .slicing import slice_experts
 from .stacking import stack_experts
-from .tensors import FLOATS, Tensors
+from .storage.tensors import FLOATS, Tensors
 
 
 class Projection(NamedTuple):
@@ -107,33 +107,35 @@ class Block:
         return self.projection(Linear(self.tensors, [module], (rows, self.model.hidden)))
 
     def projection(self, linear: Linear, *, fused: bool = False) -> Projection:
-        if self.method is None or linear.is_unquantized:
-            return Projection(linear, None, fused)
-        first, *others = (self.tensors.prefix + module for module in linear.modules)
-        scheme = self.method(first)
-        for module in others:
-            if self.method(module) != scheme:
+        """All the experts are compared, so that every rank refuses what one would."""
+        first, *others = linear.modules
+        scheme, prefix = self.scheme(linear, first), self.tensors.prefix
+        for other in others:
+            if self.scheme(linear, other) != scheme:
                 raise ValueError(
-                    f"{self.tensors.source}: {module} is not quantized as {first} is, "
-                    "but all the experts of a layer must be alike"
+                    f"{self.tensors.source}: {prefix}{other} is not quantized as {prefix}{first} "
+                    "is, but all the experts of a layer must be alike"
                 )
+        if scheme is None and self.format is None:
+            for name in linear.names("weight"):
+                self.tensors.type_of(name, [linear.type_of("weight", FLOATS)])
         return Projection(linear, scheme, fused)
+
+    def scheme(self, linear: Linear, module: str) -> Scheme | None:
+        if self.method is None or replace(linear, modules=[module]).is_unquantized:
+            return None
+        return self.method(self.tensors.prefix + module)
 
     # The router.
 
     def router(self) -> Router:
-        family, count = self.model.family, self.model.num_experts
+        model, family, count = self.model, self.model.family, self.model.num_experts
         scorer = self.scorer(ROUTER if f"{ROUTER}.weight" in self.tensors else family.router, count)
-        weight, linear_bias, bias = self.scores(scorer), self.bias(scorer.linear), None
+        weight, bias = self.scores(scorer), None
+        linear_bias = map_arrays(itemgetter(0), self.bias(scorer.linear))
         if family.correction_bias:
             bias = scorer.linear.read_floats("e_score_correction_bias", (count,))[0]
-        return Router(
-            weight,
-            self.model.k,
-            linear_bias=None if linear_bias is None else linear_bias[0],
-            bias=bias,
-            **self.model.routing,
-        )
+        return Router(weight, model.k, linear_bias=linear_bias, bias=bias, **model.routing)
 
     def scores(self, scorer: Projection) -> Array:
         """The `[rows, H]` weight of a scorer. It is small, so a quantized one is decoded."""
@@ -151,15 +153,10 @@ class Block:
         weights: Iterable[Any] = (part for p in own for part in self.weights(p))
         biases: Iterable[Any] = (part for p in own for part in self.unfuse(p, self.bias(p.linear)))
         if share.tensor_parallel > 1:
-            weights, biases = slice_experts(len(ids), self.each_expert(own, share), biases, share)
+            weights, biases = slice_experts(len(ids), self.each_expert(own), biases, share)
         gate, up, down = map(self.place, weights)
         gate_bias, up_bias, down_bias = (move(part, self.device) for part in biases)
-        act_format = self.activations(projections)
-        input_scale = hidden_scale = None
-        if self.act_format == "checkpoint" and act_format is not None:
-            # Llama 4's was calibrated on weighted tokens, and we quantize before the weighting.
-            input_scale = None if weight_on_input else static_scale(projections[:-1])
-            hidden_scale = static_scale(projections[-1:])
+        act_format, input_scale, hidden_scale = self.activations(projections, weight_on_input)
         return Experts(
             gate,
             up,
@@ -174,35 +171,12 @@ class Block:
             weight_on_input=weight_on_input,
         )
 
-    def each_expert(
-        self, projections: Sequence[Projection], share: Share
-    ) -> Iterator[Iterator[Operand]]:
-        """Down, gate and up, `[N, K]`, of each expert. They are right only in the share's slice."""
-        for linear, scheme, _ in projections:
-            if scheme is None and self.format is None:
-                linear.check_alike("weight", FLOATS)
-        units = range(self.model.width)[columns_of(share, self.model.width)]
+    def each_expert(self, projections: Sequence[Projection]) -> Iterator[Iterator[Operand]]:
+        """Down, gate and up, `[N, K]`, of each expert. Each is read only when it is asked for."""
         for expert in range(len(projections[0].linear)):
             *firsts, down = (p.select([expert]) for p in projections)
-            # Under act-order, the slice is spread over nearly all the words of all three.
-            if not (down.scheme and down.scheme.is_reordered(down.linear)):
-                firsts = [self.windowed(p, units, axis=0) for p in firsts]
-                down = self.windowed(down, units, axis=1)
+            # Unlike a generator, `map` keeps no hold on a matrix once it has handed it over.
             yield map(itemgetter(0), chain.from_iterable(map(self.weights, [down, *firsts])))
-
-    def windowed(self, projection: Projection, units: range, axis: int) -> Projection:
-        """A projection that reads only what these hidden units, on its `axis`, depend on."""
-        width, hidden = self.model.width, range(self.model.hidden)
-        if self.format is not None:  # All the weights that share a scale decide it.
-            side = None if has_outer_scale(self.format) else self.format.block[axis]
-            units = rounded_out(units, side or width, width)
-        runs = [units]
-        if projection.fused and self.model.family.interleaved:
-            runs = [range(2 * units.start, 2 * units.stop)]
-        elif projection.fused:
-            runs.append(range(width + units.start, width + units.stop))
-        window = [(hidden, run) if axis else (run, hidden) for run in runs]
-        return projection._replace(linear=replace(projection.linear, window=window))
 
     def weights(self, projection: Projection) -> Sequence[Operand]:
         linear, format = projection.linear, self.format
@@ -213,7 +187,7 @@ class Block:
 
         def quantized(expert: Linear) -> list[QArray]:
             """Gate and up are parted first, so that they share no scale."""
-            parts = self.unfuse(projection, expert.read_to_quantize())
+            parts = self.unfuse(projection, expert.read_unquantized())
             return [quantize(move(part[0], self.device), format).to("cpu") for part in parts]
 
         return stack_experts(len(linear), map(quantized, linear))
@@ -243,25 +217,39 @@ class Block:
         width = rows.shape[1] // 2
         return [rows[:, :width], rows[:, width:]]
 
-    def activations(self, projections: Sequence[Projection]) -> Format | None:
-        """One format serves both GEMMs, so if the checkpoint has two, neither input is rounded."""
+    def activations(
+        self, projections: Sequence[Projection], weight_on_input: bool
+    ) -> tuple[Format | None, Array | None, Array | None]:
+        """The format of both GEMMs' inputs, and the static scale of each."""
         schemes = [p.scheme for p in projections]
         if self.method is not None and None in schemes:
-            return None
+            return None, None, None
         if not isinstance(self.act_format, str):
-            return self.act_format
-        formats = {scheme.act_format if scheme else None for scheme in schemes}
-        return formats.pop() if len(formats) == 1 else None
+            return self.act_format, None, None
+        format, *others = {scheme.act_format if scheme else None for scheme in schemes}
+        if format is None or others:  # One format must serve both GEMMs.
+            return None, None, None
+        if format.block[0] == 1 and not has_outer_scale(format):
+            return format, None, None
+
+        # The format has a scale for the whole tensor, which the checkpoint means for one expert's
+        # tokens. `Experts` has one for all experts, so it will do only if theirs are equal. Llama
+        # 4's was calibrated on weighted tokens, and we quantize before the weighting.
+        scales = common_scale(projections[:-1]), common_scale(projections[-1:])
+        if weight_on_input or any(scale is None for scale in scales):
+            return Format(format.element, (1, format.block[1])), None, None
+        return format, *scales
 
 
-def static_scale(projections: Sequence[Projection]) -> NDArray[Any] | None:
-    """The one scale of a GEMM's input: the largest of all experts', so that none of them clips.
+def common_scale(projections: Sequence[Projection]) -> Array | None:
+    """The static scale of these projections' input, if every expert has the same one.
 
     It is an array, since a graph would capture a number and `reload` could not change it.
     """
-    largest = []
+    scales = []
     for linear, scheme, _ in projections:
         if scheme is None or scheme.input_scales is None:
             return None
-        largest.append(scheme.input_scales(linear).max())
-    return np.array([max(largest)], FP32)
+        scales.append(scheme.input_scales(linear))
+    distinct = np.unique(scales)
+    return distinct if len(distinct) == 1 and distinct[0] > 0 else None

@@ -1,6 +1,8 @@
 """`load`: from a checkpoint's name to a `MoE`."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -12,15 +14,30 @@ from ..shares import WHOLE, Share
 from .block import Block
 from .config import Config
 from .families import Architecture
-from .files import Files, Folder, parse_object, snapshot_of
 from .schemes import Method, method_of
-from .tensors import Tensors
+from .storage.documents import read_object
+from .storage.folder import Folder, snapshot_of
+from .storage.tensors import Tensors
 
 Source = str | os.PathLike[str]
 
 MODELOPT_CONFIG = "hf_quant_config.json"
+MAX_MESSAGE = 1000
 
 
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """Cuts the middle out of a message that quotes a huge name or value from a file."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if len(text := str(error)) <= MAX_MESSAGE:
+            raise
+        kind, half = ValueError if isinstance(error, ValueError) else OSError, MAX_MESSAGE // 2
+        raise kind(f"{text[: half - 5]} ... {text[-half:]}") from None
+
+
+@short_errors()
 def load(
     source: Source,
     layer: int,
@@ -39,8 +56,9 @@ def load(
         device: "cpu", "cuda" or "cuda:N". On a GPU, float32 weights are rounded to BF16.
         format: What to quantize the experts of an unquantized checkpoint to, as they are read.
         act_format: What the experts' inputs are quantized to: a `Format`, with dynamic scales;
-            None for nothing; or "checkpoint" for what the model was published with, static scales
-            included. Experts that a quantized checkpoint left unquantized take unquantized inputs.
+            None for nothing; or "checkpoint" for what the model was published with. Its static
+            scales are kept if all experts have the same, and otherwise each token gets its own.
+            Experts that a quantized checkpoint left unquantized take unquantized inputs.
         revision: A branch, tag or commit on Hugging Face.
         share: Read only one rank's experts, and only its slice of them: see `cumoe.parallel`.
     """
@@ -75,12 +93,13 @@ def load(
     return Block(model, tensors, method, format, act_format, device).moe(share or WHOLE)
 
 
+@short_errors()
 def moe_layers(source: Source, *, revision: str | None = None) -> list[int]:
     """The layers of a checkpoint that `load` accepts. Only `config.json` is downloaded and read."""
     return Architecture(read_config(open_files(source, revision), "config.json")).moe_layers
 
 
-def find_method(files: Files, config: Config, tensors: Tensors) -> Method | None:
+def find_method(files: Folder, config: Config, tensors: Tensors) -> Method | None:
     """How a checkpoint is quantized, or None if it is not."""
     for holder in (config, config.section("text_config", {})):
         if "quantization_config" in holder:
@@ -91,7 +110,7 @@ def find_method(files: Files, config: Config, tensors: Tensors) -> Method | None
     return None
 
 
-def open_files(source: Source, revision: str | None) -> Files:
+def open_files(source: Source, revision: str | None) -> Folder:
     """The folder that `source` names if there is one, and otherwise the model on Hugging Face."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"load: source is {source!r}, but must be a folder or a model's name")
@@ -107,14 +126,13 @@ def open_files(source: Source, revision: str | None) -> Files:
     if not isinstance(source, str):
         raise FileNotFoundError(f"{source}: no such folder")
 
-    from .hub import Hub  # Slow to import.
+    from .storage.hub import Hub  # Slow to import.
 
     return Hub(source, revision)
 
 
-def read_config(files: Files, file: str) -> Config:
-    where = f"{files.source}/{file}"
-    return Config(parse_object(files.read(file), where), where)
+def read_config(files: Folder, file: str) -> Config:
+    return Config(read_object(files, file), f"{files.source}/{file}")
 
 
 def as_ranges(numbers: list[int]) -> str:

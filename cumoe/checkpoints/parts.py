@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Sequence
 
-from .files import Span
 from .linear import Linear, StackedLinear
-from .tensors import STATIC_INPUT_SUFFIXES, Tensors
+from .storage.folder import Span
+from .storage.tensors import STATIC_INPUT_SUFFIXES, Tensors
 
 
 def needed_parts(
@@ -14,12 +14,11 @@ def needed_parts(
 ) -> dict[str, list[Span]]:
     """For each tensor that has other experts than `ids`, the spans that are needed even so.
 
-    The static input scales of all experts are needed, since all experts share the largest.
+    The static input scales of all experts are needed, so that every rank chooses the same
+    format for the activations.
     """
     count = len(routed[0])
     others = set(range(count)) - set(ids)
-    if not others:
-        return {}
     stacks = tuple(
         linear.modules[0].removesuffix("weight")
         for linear in routed

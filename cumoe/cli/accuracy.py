@@ -20,7 +20,8 @@ def bound(format: Format | None) -> float:
     if format is None:
         return 0.015  # Rounding the activations to BF16 errs by about 0.005.
     # NVFP4's scales fit a block more closely than MXFP4's powers of two.
-    return 0.22 if format == NVFP4 else BOUNDS[format.element]
+    is_like_nvfp4 = (format.element, format.block) == (NVFP4.element, NVFP4.block)
+    return 0.22 if is_like_nvfp4 else BOUNDS[format.element]
 
 
 def check(label: str, got: Array, want: Array, most: float, against: str) -> None:

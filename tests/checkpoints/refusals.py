@@ -15,6 +15,7 @@ def assert_refused(source, kind, *phrases, layer=LAYER, **keywords):
         cumoe.load(source, layer, **keywords)
     message = str(caught.value)
     assert "\n" not in message
+    assert len(message) <= 1000
     assert [phrase for phrase in phrases if phrase not in message] == [], message
 
 

@@ -1,66 +1,126 @@
-"""Loading by name, through the real client, from a Hub that lives in the test."""
+"""Loading by name, through the real client, from a Hub that the test serves on loopback."""
 
 import hashlib
 import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 import huggingface_hub as hf
 import numpy as np
 import pytest
-from huggingface_hub.utils import httpx
-from huggingface_hub.utils._http import default_client_factory, hf_request_event_hook
 from support import assert_same_bits, relative_error
 from synthetic import LAYER, Model
 from writers import COMPRESSED_FP8, FP8, MODELOPT_NVFP4
 
 import cumoe
 from cumoe.base.values import arrays
-from cumoe.checkpoints import hub as hub_module
 from cumoe.checkpoints import moe_layers
+from cumoe.checkpoints.storage import hub as hub_module
 
 NAME = "acme/tiny-moe"
 PIECE_BYTES = 50_000  # So that pieces end inside tensors.
 
 
-class FakeHub:
-    """Serves each of `folders` as a branch of the model `NAME`."""
+class Request(NamedTuple):
+    method: str
+    path: str
+    range: range | None
+
+
+@dataclass
+class Reply:
+    status: int
+    body: bytes = b""
+    headers: dict = field(default_factory=dict)
+    cut_at: int | None = None  # The connection drops after so many bytes of the body.
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        asked = self.headers["Range"] and list(map(int, self.headers["Range"][6:].split("-")))
+        path = self.path.partition("?")[0]
+        reply = self.server(Request(self.command, path, asked and range(asked[0], asked[1] + 1)))
+        if reply is not None:
+            self.send_response(reply.status)
+            for name, value in ({"Content-Length": len(reply.body)} | reply.headers).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(reply.body[: 0 if self.command == "HEAD" else reply.cut_at])
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+class FakeHub(ThreadingHTTPServer):
+    """Serves each of `folders` as a branch of the model `NAME`.
+
+    `alter` may change a reply, or give None to drop the connection without one.
+    """
+
+    request_queue_size = 64
 
     def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
         self.folders = {}
         self.ranges = []  # The length of each range of a safetensors file that was asked for.
-        self.requests = 0
-        self.alter = lambda request, response: response
+        self.requests = []
+        self.alter = lambda request, reply: reply
 
     def __call__(self, request):
-        self.requests += 1
+        self.requests.append(request)
         return self.alter(request, self.respond(request))
 
     def respond(self, request):
-        path = request.url.path.removeprefix("/api/models")
+        path = request.path.removeprefix("/api/models")
         if not path.startswith(f"/{NAME}/"):
-            return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+            return Reply(404, headers={"X-Error-Code": "RepoNotFound"})
         verb, revision, *name = path.removeprefix(f"/{NAME}/").split("/")
         commits = {sha1(bytes(folder)): folder for folder in self.folders.values()}
         folder = (self.folders | commits).get(revision)
         if folder is None:
-            return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+            return Reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         if verb == "tree":
             files = [{"path": f.name, "size": f.stat().st_size} for f in folder.iterdir()]
-            return httpx.Response(200, json=[f | {"type": "file", "oid": "0"} for f in files])
+            return Reply(
+                200, json.dumps([f | {"type": "file", "oid": "0"} for f in files]).encode()
+            )
 
         content = folder.joinpath(*name).read_bytes()
-        headers = {"X-Repo-Commit": sha1(bytes(folder)), "ETag": sha1(content)}
-        if "Range" not in request.headers:
-            return httpx.Response(200, headers=headers, content=content)
-        first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
-        self.ranges.append(last + 1 - first)
-        return httpx.Response(206, headers=headers, content=content[first : last + 1])
+        if request.range is None:
+            return Reply(
+                200, content, {"X-Repo-Commit": sha1(bytes(folder)), "ETag": sha1(content)}
+            )
+        start, stop = request.range.start, request.range.stop
+        if path.endswith(".safetensors"):
+            self.ranges.append(stop - start)
+        sent = {"Content-Range": f"bytes {start}-{stop - 1}/{len(content)}"}
+        return Reply(206, content[start:stop], sent)
+
+    def spoil(self, is_target, change, times):
+        """Changes so many of the replies to the requests that `is_target` picks."""
+        left = iter(range(times))
+        self.alter = lambda request, reply: (
+            change(reply) if is_target(request) and next(left, None) is not None else reply
+        )
 
 
 def sha1(content):
     return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_proxy():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "127.0.0.1")
+        hf.close_session()  # A new one reads the environment.
+        yield
+    hf.close_session()
 
 
 @pytest.fixture
@@ -68,33 +128,37 @@ def model():
     return Model("deepseek_v3", quantization=FP8)
 
 
-@pytest.fixture(params=[1, 3], ids=["one file", "sharded"])
+@pytest.fixture
 def hub(request, model, tmp_path, monkeypatch):
     for layer in (0, 2, 10):
-        model.tensors[f"model.layers.{layer}.mlp.gate.weight"] = np.zeros(10**6, np.uint8)
-    server = FakeHub()
-    server.folders["main"] = model.save(tmp_path / "main", shards=request.param)
+        model.tensors[f"model.layers.{layer}.mlp.gate.weight"] = np.zeros(10**5, np.uint8)
+    with FakeHub() as server:
+        server.folders["main"] = model.save(tmp_path / "main", getattr(request, "param", 3))
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = hf.constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(hf.constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(hf.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(hf.constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", endpoint)
+        monkeypatch.setattr(hf.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(hf.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hf.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(
+            "huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "assets"
+        )
+        monkeypatch.setattr("time.sleep", lambda seconds: threading.Event().wait(0.001))
+        monkeypatch.setattr(hub_module, "PIECE_BYTES", PIECE_BYTES)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
 
-    monkeypatch.setattr(hf.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(hf.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "assets")
-    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
-    monkeypatch.setattr(hub_module, "PIECE_BYTES", PIECE_BYTES)
-    hooks = {"request": [hf_request_event_hook]}
-    hf.set_client_factory(
-        lambda: httpx.Client(transport=httpx.MockTransport(server), event_hooks=hooks)
-    )
-    yield server
-    hf.set_client_factory(default_client_factory)
+
+sharded_or_not = pytest.mark.parametrize("hub", [1, 3], ids=["one file", "sharded"], indirect=True)
 
 
 @pytest.fixture(params=["no network", "offline mode"])
 def disconnect(request, hub, monkeypatch):
-    def refuse(request, response):
-        raise httpx.ConnectError("Connection refused")
-
     if request.param == "no network":
-        return lambda: monkeypatch.setattr(hub, "alter", refuse)
+        return lambda: (hub.shutdown(), hub.server_close())
     return lambda: monkeypatch.setattr(hf.constants, "HF_HUB_OFFLINE", True)
 
 
@@ -111,10 +175,19 @@ def assert_refused(kind, match, name=NAME, **keywords):
 
 def is_weights(request):
     """Whether this asks for a whole piece, which no header is as long as."""
-    first, _, last = request.headers.get("Range", "0-0").removeprefix("bytes=").partition("-")
-    return int(last) + 1 - int(first) == PIECE_BYTES
+    return len(request.range or ()) == PIECE_BYTES
 
 
+TARGETS = {
+    "config": lambda request: request.method == "GET" and request.path.endswith("/config.json"),
+    "listing": lambda request: "/tree/" in request.path,
+    "index": lambda request: request.path.endswith(".index.json"),
+    "header": lambda request: request.range is not None and request.range.start == 8,
+    "weights": is_weights,
+}
+
+
+@sharded_or_not
 def test_only_a_share_is_downloaded(hub, model):
     """This one has 2 of 8 experts, and all ranks have the two shared ones."""
     share = cumoe.parallel.Share(1, 4)
@@ -150,6 +223,7 @@ def test_ranks_that_share_a_cache_download_each_piece_once(hub, tmp_path):
             assert_same_bits(own, other)
 
 
+@sharded_or_not
 def test_only_the_layer_is_downloaded(hub, model, capsys):
     assert_loads(model)
     size = sum(t.nbytes for name, t in model.tensors.items() if name.startswith(model.prefix))
@@ -162,18 +236,20 @@ def test_only_the_layer_is_downloaded(hub, model, capsys):
 
 def test_second_load_downloads_nothing(hub, model, capsys):
     assert_loads(model)
-    hub.ranges, hub.requests, _ = [], 0, capsys.readouterr()
+    hub.ranges, hub.requests, _ = [], [], capsys.readouterr()
     assert_loads(model)
-    assert (hub.ranges, hub.requests) == ([], 1)  # It asks which commit the branch is at.
+    assert (hub.ranges, len(hub.requests)) == ([], 1)  # It asks which commit the branch is at.
     assert "Downloading" not in capsys.readouterr().err
 
 
+@sharded_or_not
 def test_second_load_works_offline(hub, model, disconnect):
     assert_loads(model)
     disconnect()
     assert_loads(model)
 
 
+@sharded_or_not
 def test_whole_files_in_the_hub_cache_are_used(hub, model, disconnect):
     for file in hub.folders["main"].iterdir():
         hf.hf_hub_download(NAME, file.name)
@@ -203,36 +279,108 @@ def test_revisions_do_not_mix(hub, model, tmp_path):
 
 def test_the_cache_is_disposable(hub, model, tmp_path):
     assert_loads(model)
-    for piece in (tmp_path / "assets").rglob("*.safetensors.*"):
-        piece.write_bytes(piece.read_bytes()[:-1])
-    assert_loads(model)
     shutil.rmtree(tmp_path / "assets")
     assert_loads(model)
 
 
-def test_an_interrupted_download_keeps_only_whole_pieces(hub, model, tmp_path, monkeypatch):
-    def cut_off(request, response):
-        def body():
-            yield response.content[:100]
-            raise httpx.ReadError("Connection reset")
+@pytest.mark.parametrize(
+    "damage",
+    [lambda old: old[:-1], lambda old: old[:-1] + bytes([old[-1] ^ 1]), lambda old: b"{}"],
+    ids=["shorter", "one bit", "no entries"],
+)
+def test_all_that_is_damaged_in_the_cache_is_fetched_again(hub, model, damage, tmp_path):
+    assert_loads(model)
+    whole, hub.ranges = hub.ranges, []
+    for checksum in (tmp_path / "assets").rglob("*.sha256"):
+        path = checksum.with_suffix("")
+        path.write_bytes(damage(path.read_bytes()))
+    assert_loads(model)
+    assert sorted(hub.ranges) == sorted(whole)
 
-        return httpx.Response(206, content=body()) if is_weights(request) else response
 
-    with monkeypatch.context() as patch:
-        patch.setattr(hub, "alter", cut_off)
-        assert_refused(ConnectionError, r"safetensors is not cached.*Connection reset")
-    assert [f for f in (tmp_path / "assets").rglob("*") if f.stat().st_size == 100] == []
+def test_only_a_piece_without_its_checksum_is_fetched_again(hub, model, tmp_path):
+    assert_loads(model)
+    hub.ranges = []
+    piece = next(f for f in (tmp_path / "assets").rglob("*") if f.stat().st_size == PIECE_BYTES)
+    piece.with_name(f"{piece.name}.sha256").unlink()
+    assert_loads(model)
+    assert hub.ranges == [PIECE_BYTES]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "drop", [lambda reply: None, lambda reply: replace(reply, cut_at=20)], ids=["at once", "midway"]
+)
+def test_a_connection_that_drops_is_made_again(hub, model, target, drop):
+    hub.spoil(TARGETS[target], drop, 2)
     assert_loads(model)
 
 
+def test_a_download_resumes_for_as_long_as_it_advances(hub, model):
+    """Each whole piece takes ten connections, which is more than the retries."""
+    hub.alter = lambda request, reply: replace(reply, cut_at=PIECE_BYTES // 10)
+    assert_loads(model)
+    assert PIECE_BYTES // 10 in hub.ranges
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_busy_server_is_asked_again(hub, model, status):
+    hub.spoil(is_weights, lambda reply: Reply(status), 2)
+    assert_loads(model)
+
+
+def test_a_load_that_failed_leaves_only_whole_pieces(hub, model, tmp_path):
+    hub.spoil(is_weights, lambda reply: replace(reply, cut_at=0), 1000)
+    assert_refused(ConnectionError, "safetensors is not cached, and Hugging Face cannot be reached")
+    assert list((tmp_path / "assets").rglob("*.incomplete")) == []
+    hub.alter, hub.requests = lambda request, reply: reply, []
+    assert_loads(model)
+    assert not any(map(TARGETS["header"], hub.requests))
+
+
+def with_range(text):
+    return lambda reply: Reply(206, bytes(len(reply.body)), {"Content-Range": text} if text else {})
+
+
+def of_another_file(reply):
+    return with_range(reply.headers["Content-Range"] + "0")(reply)
+
+
 @pytest.mark.parametrize(
-    ("status", "cause"),
-    [(200, "does not send byte ranges"), (206, "got 5"), (503, "503 Service Unavailable")],
+    ("target", "change", "cause"),
+    [
+        ("weights", with_range(f"bytes 1-{PIECE_BYTES}/*"), "and got bytes 1-50000"),
+        ("weights", with_range(None), "and got no range"),
+        ("weights", of_another_file, "and got bytes"),
+        ("weights", lambda reply: replace(reply, status=200), "does not send byte ranges"),
+        ("weights", lambda reply: replace(reply, body=b"wrong"), "got 5"),
+        ("weights", lambda reply: replace(reply, body=2 * reply.body), "asked for 50000 bytes"),
+        ("weights", lambda reply: Reply(503), "503 Service Unavailable"),
+        ("header", with_range("bytes 0-99/100"), "and got bytes 0-99"),
+        ("index", lambda reply: Reply(200, b"<title>Sign in</title>"), "got 22"),
+        ("listing", lambda reply: Reply(200, b"[]"), "list of files lacks"),
+        ("listing", lambda reply: Reply(200, b"<title>Sign in</title>"), "list of files lacks"),
+    ],
 )
-def test_a_wrong_answer_is_refused(hub, status, cause):
-    wrong = httpx.Response(status, content=b"wrong")
-    hub.alter = lambda request, response: wrong if is_weights(request) else response
+def test_a_wrong_reply_is_refused_and_not_kept(hub, model, target, change, cause):
+    hub.spoil(TARGETS[target], change, 1000)
     assert_refused(OSError, cause)
+    hub.alter = lambda request, reply: reply
+    assert_loads(model)
+
+
+def test_a_small_file_may_come_whole(hub, model):
+    hub.spoil(TARGETS["index"], lambda reply: Reply(200, reply.body), 1)
+    assert_loads(model)
+
+
+@pytest.mark.parametrize("target", ["config", "index"])
+def test_a_huge_json_file_is_not_downloaded(hub, target, monkeypatch):
+    size = (hub.folders["main"] / "config.json").stat().st_size
+    limit = size - 1 if target == "config" else size
+    monkeypatch.setattr("cumoe.checkpoints.storage.documents.MAX_BYTES", limit)
+    assert_refused(ValueError, "over the limit")
+    assert not any(map(TARGETS[target], hub.requests))
 
 
 def test_first_load_offline(hub, disconnect):
@@ -246,7 +394,7 @@ def test_unknown_name_or_revision(hub):
 
 
 def test_gated_model(hub):
-    hub.alter = lambda *_: httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
+    hub.alter = lambda *_: Reply(403, headers={"X-Error-Code": "GatedRepo"})
     assert_refused(PermissionError, "is gated")
 
 

@@ -10,14 +10,14 @@ import pytest
 import writers as w
 from refusals import assert_refused, count_refusals, mutated
 from support import assert_same_bits, get, put, relative_error
-from synthetic import EXPERTS, LAYER, MODEL_TYPES, Model
+from synthetic import EXPERTS, LAYER, MODEL_TYPES, PROJECTIONS, Model
 from writers import BF16, Writer, arguments, compressed, gptq_writer, packed_writer
 
 import cumoe
 from cumoe import FP8_GROUP, FP8_ROW, FP8_TENSOR, INT8_ROW, MXFP8, NVFP4, Format
 from cumoe.base.values import arrays
-from cumoe.checkpoints.linear import largest_magnitudes
-from cumoe.checkpoints.tensors import DTYPES
+from cumoe.checkpoints.linear import are_finite
+from cumoe.checkpoints.storage.tensors import DTYPES
 from cumoe.formats import PRESETS
 
 LIMITS = {None: 0.015, "int8": 0.03, "e4m3": 0.06, "e2m1": 0.22}
@@ -29,7 +29,7 @@ INT8 = {"dtype": np.int8}
 # Each writer, and the activations that it asks for.
 SCHEMES = {
     "fp8 block ue8m0": (w.FP8.but(scale_fmt="ue8m0"), Format("e4m3", (1, 128), "e8m0")),
-    "fp8 tensor dynamic": (w.FP8_DYNAMIC, FP8_TENSOR),
+    "fp8 tensor dynamic": (w.FP8_DYNAMIC, FP8_ROW),
     "fp8 tensor static": (w.FP8_STATIC, FP8_TENSOR),
     **{
         f"gptq v{1 + v2} {bits} bits": (gptq_writer(bits, 64, sym=False, v2=v2), None)
@@ -117,10 +117,19 @@ SCHEMES = {
         compressed(
             "mxfp8-quantized",
             arguments("float", 8, "group", group_size=32),
-            arguments("float", 8, "group", group_size=32, dynamic=True),
+            arguments("float", 8, "group", group_size=32, dynamic=True, scale_dtype="torch.uint8"),
             w.mxfp8,
         ),
         MXFP8,
+    ),
+    "ct mxfp4 by fp8": (
+        compressed(
+            "mxfp4-pack-quantized",
+            arguments("float", 4, "group", group_size=32, scale_dtype="torch.uint8"),
+            arguments("float", 8, "group", group_size=128, dynamic=True),
+            w.mxfp4,
+        ),
+        FP8_GROUP,
     ),
 }
 
@@ -216,8 +225,59 @@ def test_gptq_dynamic_overrides(device, tmp_path):
 
 def test_only_some_experts_have_zero_points_or_act_order(device, tmp_path):
     draws = {".2.": partial(w.gptq, sym=False), ".5.": partial(w.gptq, desc_act=True)}
-    model = quantized(Writer(w.GPTQ.config, by_module(w.gptq, **draws)))
+    model = quantized(Writer(w.GPTQ.but(sym=False).config, by_module(w.gptq, **draws)))
     assert_loads(model, model.save(tmp_path), device)
+
+
+@pytest.mark.parametrize("sym", [False, True])
+@pytest.mark.parametrize("version", ["5.6.12", "6.0.3", "7.0.0"])
+def test_3_bit_zero_points_as_each_gptqmodel_stores_them(version, sym, tmp_path):
+    def until_7(zero, bits):
+        stored = w.words(zero, bits, 1).view(np.uint32)
+        for word, digits in enumerate(["001", "100", "010"]):
+            stored[:, word::3] -= int((11 * digits)[:32], 2)
+        return stored.view(np.int32)
+
+    writer = gptq_writer(3, sym=sym).but(meta={"quantizer": ["optimum:2", f"gptqmodel:{version}"]})
+    draw = partial(writer.draw, store=w.less_one if version == "7.0.0" else until_7)
+    model = quantized(Writer(writer.config, draw))
+    assert_loads(model, model.save(tmp_path), "cpu")
+
+
+def mixed_precision(table):
+    layers = {name: {"quant_algo": algorithm} for name, algorithm in table.items()}
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+@pytest.mark.parametrize("root", ["model", "model.language_model", "language_model.model"])
+@pytest.mark.parametrize("each", [False, True], ids=["all experts", "each projection"])
+@pytest.mark.parametrize(
+    ("routed", "routed_writer", "shared", "shared_writer"),
+    [
+        ("NVFP4", w.MODELOPT_NVFP4, "FP8", w.MODELOPT_FP8),
+        ("W4A8_AWQ", w.W4AFP8, "FP8_BLOCK_SCALES", w.FP8),
+    ],
+    ids=["nvfp4", "w4afp8"],
+)
+def test_modelopt_table_of_layers(
+    routed, routed_writer, shared, shared_writer, each, root, tmp_path
+):
+    experts = [f"experts.{e}.{name}" for e in range(EXPERTS) for name in PROJECTIONS]
+    table = dict.fromkeys(experts if each else ["experts"], routed)
+    table |= dict.fromkeys(["shared_experts.gate_up_proj", "shared_experts.down_proj"], shared)
+    table = {f"{root}.layers.1.mlp.{name}": algorithm for name, algorithm in table.items()}
+    table |= {f"{root}.layers.10.mlp.experts": "FP8", f"{root}.layers.1.self_attn": "unheard of"}
+    draw = by_module(routed_writer.draw, shared=shared_writer.draw)
+    model = Model("glm4_moe", quantization=Writer(mixed_precision(table), draw))
+    assert_loads(model, model.save(tmp_path), "cpu")
+
+
+@pytest.mark.parametrize("share", [None, cumoe.parallel.Share(1, 4)])
+@pytest.mark.parametrize("expert", [0, 5])
+def test_one_unquantized_expert_is_refused_by_every_rank(expert, share, tmp_path):
+    model = quantized(w.GPTQ, unquantized=rf"gate$|\.{expert}\.")
+    phrases = f"experts.{expert}.gate_proj", "not quantized as"
+    assert_refused(model.save(tmp_path), ValueError, *phrases, share=share)
 
 
 def test_symmetric_weights_in_order_carry_nothing_extra(tmp_path):
@@ -280,37 +340,6 @@ def test_biases_of_zero_are_dropped(tmp_path):
     experts = cumoe.load(model.save(tmp_path), LAYER).experts
     assert experts.up_bias is None
     assert experts.gate_bias.shape == (EXPERTS, model.width)
-
-
-# Static activation scales.
-
-
-@pytest.mark.parametrize("name", ["fp8 tensor static", "modelopt nvfp4", "ct nvfp4", "w4afp8"])
-def test_static_scales_are_the_largest_of_each_gemm(name, tmp_path):
-    model = quantized(SCHEMES[name][0])
-    first, second = [], []
-    for key, tensor in model.tensors.items():
-        if ".input_" in key:
-            scale = 1 / tensor.item() if "global" in key else tensor.item()
-            (second if ".down_proj." in key or ".w2." in key else first).append(scale)
-    assert (len(first), len(second)) == (2 * EXPERTS, EXPERTS)
-    experts = cumoe.load(model.save(tmp_path), LAYER).experts
-    scales = experts.input_scale.item(), experts.hidden_scale.item()
-    assert scales == pytest.approx((max(first), max(second)))
-
-
-def test_a_given_act_format_is_dynamic_and_needs_no_static_scales(tmp_path):
-    model = quantized(w.FP8_STATIC)
-    del model.tensors[f"{UP}.input_scale"]
-    assert_refused(model.save(tmp_path), ValueError, f"has no tensor {UP}.input_scale")
-    experts = cumoe.load(tmp_path, LAYER, act_format=FP8_TENSOR).experts
-    assert (experts.input_scale, experts.hidden_scale) == (None, None)
-
-
-def test_a_scale_calibrated_on_weighted_tokens_is_not_used(tmp_path):
-    layer = cumoe.load(quantized(w.FP8_STATIC, "llama4_text").save(tmp_path), LAYER)
-    assert layer.experts.input_scale is None
-    assert None not in (layer.experts.hidden_scale, layer.shared.input_scale)
 
 
 # Quantizing while loading.
@@ -406,6 +435,28 @@ def with_group(writer, **keys):
         (w.GPTQ.but(group_size=0), ["group_size is 0"]),
         (w.GPTQ.but(dynamic={"+:(": {}}), ["dynamic", "not a regular expression"]),
         (w.GPTQ.but(dynamic={r".*\.3\.up": {"bits": 8}}), [UP, "must be alike"]),
+        (gptq_writer(v2=True).but(checkpoint_format="gptq"), ["qzeros", "contradict", "sym"]),
+        (w.GPTQ.but(checkpoint_format="gptq_v2"), ["qzeros", "contradict", "checkpoint_format"]),
+        (gptq_writer(sym=False).but(sym=True), ["gate_proj.qzeros", "contradict", "sym"]),
+        (
+            Writer(mixed_precision({"model.layers.2.mlp": "FP8"}), w.MODELOPT_FP8.draw),
+            ["quantized_layers does not list model.layers.1.mlp.experts.0.gate_proj"],
+        ),
+        (
+            Writer(mixed_precision({"model.layers.1.mlp": "FP8"}), w.MODELOPT_NVFP4.draw),
+            ["gate_proj.weight is U8, but should be F8_E4M3"],
+        ),
+        (
+            Writer(mixed_precision({"model.layers.1.mlp": "NVFP4_AWQ"}), w.MODELOPT_NVFP4.draw),
+            ["model.layers.1.mlp", '"NVFP4_AWQ"', "FP8_BLOCK_SCALES"],
+        ),
+        (
+            with_group(
+                SCHEMES["ct int4 in bytes"][0],
+                weights=arguments("int", 3, "group", group_size=128, symmetric=False),
+            ),
+            ["gate_proj.weight", "more than 3 bits"],
+        ),
         (w.AWQ.but(version="gemv"), ['"gemv"', "gemm"]),
         (w.FP8.but(scale_fmt="e5m3"), ['"e5m3"', "ue8m0"]),
         (w.MODELOPT_FP8.but(quant_algo="W4A16_AWQ"), ['"W4A16_AWQ"', "FP8", "NVFP4"]),
@@ -435,21 +486,21 @@ def test_unknown_or_wrong_scheme(writer, phrases, tmp_path):
         ("modelopt nvfp4", "weight_scale_2", None, "has no tensor"),
         ("modelopt nvfp4", "weight_scale", np.nan, "NaN"),
         ("ct nvfp4", "weight_global_scale", 0, "a scale of 0"),
-        ("ct nvfp4", "input_global_scale", np.inf, "infinity"),
+        ("ct nvfp4", "input_global_scale", 0, "infinite"),
+        ("modelopt nvfp4", "input_scale", np.inf, "infinite"),
+        ("modelopt nvfp4", "input_scale", np.nan, "NaN"),
         ("fp8 tensor static", "weight_scale", 0, "a scale of 0"),
-        ("fp8 tensor static", "input_scale", -1, "a scale of 0 or less"),
+        ("fp8 tensor static", "input_scale", -1, "negative"),
         ("ct mxfp4", "weight_scale", 255, "NaN"),
         ("ct int4 in bytes", "weight", -9, "more than 4 bits"),
+        ("ct int4 in bytes", "weight_zero_point", -9, "more than 4 bits"),
         ("awq", "scales", np.inf, "infinity"),
         ("ct fp8 block", "weight", np.nan, "a NaN"),
         ("ct mxfp8", "weight", -np.nan, "a NaN"),
-        ("ct fp8 block", "weight_scale", -(2.0**42), "2^42 or more"),
-        ("fp8 tensor static", "weight_scale", 2.0**42, "2^42 or more"),
-        ("ct mxfp8", "weight_scale", 127 + 42, "2^42 or more"),
-        ("ct mxfp4", "weight_scale", 254, "2^42 or more"),
-        ("awq", "scales", 2.0**42, "2^42 or more"),
-        ("ct packed 4 bits", "weight_scale", 2.0**42, "2^42 or more"),
-        ("w4afp8", "weight_scale_inv", 2.0**42, "2^42 or more"),
+        ("ct fp8 block", "weight_scale", -np.inf, "infinity"),
+        ("fp8 tensor static", "weight_scale", np.inf, "infinity"),
+        ("ct packed 4 bits", "weight_scale", np.nan, "NaN"),
+        ("w4afp8", "weight_scale_inv", np.inf, "infinity"),
         ("gptq act-order", "g_idx", 8, "a group outside 0 to 7"),
         ("gptq act-order", "g_idx", None, "has no tensor"),
         ("ct packed act-order", "weight_g_idx", -1, "a group outside"),
@@ -475,30 +526,29 @@ def test_gptq_columns_must_fill_their_words(bits, tmp_path):
 def test_the_largest_codes_and_scales_load(tmp_path):
     model = quantized(SCHEMES["ct mxfp8"][0])
     model.tensors[f"{UP}.weight"][0, :2] = 448, -448
-    model.tensors[f"{UP}.weight_scale"][0, 0] = 127 + 41
+    model.tensors[f"{UP}.weight_scale"][0, 0] = 127 + 118
     up = cumoe.dequantize(cumoe.load(model.save(tmp_path), LAYER).experts.up)
-    assert up[3, 0, :2].tolist() == [448 * 2.0**41, -448 * 2.0**41]
+    assert up[3, 0, :2].tolist() == [448 * 2.0**118, -448 * 2.0**118]
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32])
-@pytest.mark.parametrize(
-    ("value", "cause"),
-    [(np.nan, "a NaN"), (-np.nan, "a NaN"), (-np.inf, "infinity"), (2.0**42, "2^42 or more")],
-)
-def test_weights_that_cannot_be_quantized_name_their_expert(value, cause, dtype, tmp_path):
+@pytest.mark.parametrize("format", [None, cumoe.INT4], ids=str)
+@pytest.mark.parametrize("value", [np.nan, -np.nan, -np.inf])
+def test_weights_that_are_not_finite_name_their_expert(value, format, dtype, tmp_path):
     model = Model("qwen3_moe", dtype=dtype)
     model.tensors[f"{UP}.weight"][5, 7] = value
-    assert_refused(model.save(tmp_path), ValueError, f"{UP}.weight", cause, format=cumoe.INT4)
+    phrases = f"{UP}.weight", "a NaN or an infinity"
+    assert_refused(model.save(tmp_path), ValueError, *phrases, format=format)
 
 
-@pytest.mark.parametrize("name", ["F8_E4M3", "F8_E8M0", "BF16", "F16"])
-def test_largest_magnitudes_of_every_float(name, rng):
+@pytest.mark.parametrize("name", ["F8_E4M3", "BF16", "F16"])
+def test_every_float_is_seen_to_be_finite_or_not(name, rng):
     dtype = DTYPES[name]
     every = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
     stack = np.stack([rng.permutation(every) for _ in range(3)], 1)
     with np.errstate(invalid="ignore"):
-        want = abs(stack.astype(np.float32)).max(1)
-    np.testing.assert_array_equal(largest_magnitudes(stack), want)
+        want = np.isfinite(stack.astype(np.float32)).all(1)
+    np.testing.assert_array_equal(are_finite(stack), want)
 
 
 def test_a_nan_among_stacked_fp8_weights_names_its_expert(tmp_path):
@@ -516,7 +566,8 @@ def test_a_broken_stack_names_its_expert(tmp_path):
 @pytest.mark.parametrize(
     "name", ["gptq act-order", "awq", "modelopt nvfp4", "ct nvfp4", "ct packed w4a8", "ct mxfp8"]
 )
-def test_mutated_schemes_load_or_raise_errors_of_our_own(name, tmp_path):
+def test_mutated_schemes_load_or_raise_errors_of_our_own(name, monkeypatch, tmp_path):
+    monkeypatch.setattr("synthetic.EXPERTS", 2)
     model, rng = Model("qwen3_moe", quantization=SCHEMES[name][0]), random.Random(0)
     changes = ({"quantization_config": mutated(model.quantization.config, rng)} for _ in range(100))
     texts = (json.dumps(model.config | change).encode() for change in changes)

@@ -13,21 +13,23 @@ from cumoe.qarray import storage
 LIMITS = {None: 0.015, "int8": 0.03, "e4m3": 0.06, "e2m1": 0.22}
 """By the element of the activations."""
 
-# Each folder's weights, its activations, and whether their scales are static.
+BY_TOKEN = cumoe.Format("e2m1", (1, 16))
+
+# Each folder's weights and activations. Where scales are static, each expert has its own.
 FOLDERS = {
-    "deepseek_v3_fp8_block": (cumoe.FP8_BLOCK, cumoe.FP8_GROUP, False),
-    "gpt_oss_mxfp4": (cumoe.MXFP4, None, False),
-    "granite_moe_bf16": (BF16, None, False),
-    "llama4_bf16": (BF16, None, False),
-    "mixtral_awq": (cumoe.INT4, None, False),
-    "mixtral_fp8_static": (cumoe.FP8_TENSOR, cumoe.FP8_TENSOR, True),
-    "mixtral_gptq_int8_actorder": (cumoe.Format("int8", (1, 64)), None, False),
-    "qwen2_moe_gptq_int4": (cumoe.INT4, None, False),
-    "qwen3_moe_bf16": (BF16, None, False),
-    "qwen3_moe_nvfp4_ct": (cumoe.NVFP4, cumoe.NVFP4, True),
-    "qwen3_moe_nvfp4_modelopt": (cumoe.NVFP4, cumoe.NVFP4, True),
-    "qwen3_moe_w4a16_ct": (cumoe.INT4, None, False),
-    "qwen3_moe_w8a8_int8_ct": (cumoe.INT8_ROW, cumoe.INT8_ROW, False),
+    "deepseek_v3_fp8_block": (cumoe.FP8_BLOCK, cumoe.FP8_GROUP),
+    "gpt_oss_mxfp4": (cumoe.MXFP4, None),
+    "granite_moe_bf16": (BF16, None),
+    "llama4_bf16": (BF16, None),
+    "mixtral_awq": (cumoe.INT4, None),
+    "mixtral_fp8_static": (cumoe.FP8_TENSOR, cumoe.FP8_ROW),
+    "mixtral_gptq_int8_actorder": (cumoe.Format("int8", (1, 64)), None),
+    "qwen2_moe_gptq_int4": (cumoe.INT4, None),
+    "qwen3_moe_bf16": (BF16, None),
+    "qwen3_moe_nvfp4_ct": (cumoe.NVFP4, BY_TOKEN),
+    "qwen3_moe_nvfp4_modelopt": (cumoe.NVFP4, BY_TOKEN),
+    "qwen3_moe_w4a16_ct": (cumoe.INT4, None),
+    "qwen3_moe_w8a8_int8_ct": (cumoe.INT8_ROW, cumoe.INT8_ROW),
 }
 
 
@@ -59,14 +61,14 @@ def test_unquantized_activations(name, device):
 
 @pytest.mark.parametrize("name", FOLDERS)
 def test_the_checkpoints_own_activations(name, device):
-    folder, (_, act_format, static) = VECTORS / "checkpoints" / name, FOLDERS[name]
+    folder, (_, act_format) = VECTORS / "checkpoints" / name, FOLDERS[name]
     layer, expected = (
         cumoe.load(folder, 1, device=device),
         load_file(folder / "expected.safetensors"),
     )
     for experts in [layer.experts] if layer.shared is None else [layer.experts, layer.shared]:
         assert experts.act_format == act_format
-        assert (experts.input_scale is not None) == (experts.hidden_scale is not None) == static
+        assert experts.input_scale is experts.hidden_scale is None
     error = error_of(layer, expected, device)
     assert error < LIMITS[act_format and act_format.element]
     if act_format is not None:

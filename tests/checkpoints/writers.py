@@ -28,11 +28,11 @@ class Writer:
 
 def words(items, bits, axis):
     """Unsigned items as one stream of bits along `axis`, in int32 words."""
-    items = np.moveaxis(items, axis, -1).astype(np.int64)
-    stream = (items[..., None] >> np.arange(bits) & 1).reshape(len(items), -1)
+    items = np.moveaxis(items, axis, -1).astype(np.uint8)
+    stream = np.unpackbits(items[..., None], -1, bits, "little").reshape(len(items), -1)
     stream = np.pad(stream, ((0, 0), (0, -stream.shape[1] % 32)))
-    packed = (stream.reshape(len(items), -1, 32) << np.arange(32)).sum(-1).astype(np.uint32)
-    return np.ascontiguousarray(np.moveaxis(packed.view(np.int32), -1, axis))
+    packed = np.ascontiguousarray(np.packbits(stream, -1, "little")).view(np.int32)
+    return np.ascontiguousarray(np.moveaxis(packed, -1, axis))
 
 
 def nibbles(codes):
@@ -60,10 +60,10 @@ def exponents(rng, shape, code_size):
     return drawn, spread(2.0 ** (drawn - 127.0), shape, (1, 32))
 
 
-def calibrated(rng, module, largest_code):
-    """An input scale that differs between experts and projections, and clips nothing."""
-    amax = 30 if module.endswith(("down_proj", "w2", "output_linear")) else 5
-    return np.array(amax * rng.uniform(1, 1.2) / largest_code, np.float32)
+def calibrated(module, largest_code):
+    """An input scale that clips nothing. Every expert has the same one."""
+    amax = 33 if module.endswith(("down_proj", "w2", "output_linear")) else 5.5
+    return np.array(amax / largest_code, np.float32)
 
 
 # The layouts.
@@ -79,7 +79,7 @@ def eight_bits(rng, module, shape, *, block, dtype=E4M3, suffix="weight_scale", 
         tensors["weight_zero_point"] = rng.integers(-3, 4, scale.shape, np.int8)
         values -= spread(tensors["weight_zero_point"], shape, block)
     if extras.get("static"):
-        tensors["input_scale"] = calibrated(rng, module, largest)
+        tensors["input_scale"] = calibrated(module, largest)
     if extras.get("input_zero"):
         tensors["input_zero_point"] = np.array([3], np.int8)
     return tensors, values * spread(scale, shape, block)
@@ -103,7 +103,7 @@ def mxfp4(rng, module, shape, *, gpt_oss=False):
 def nvfp4(rng, module, shape, *, modelopt):
     codes = rng.integers(0, 16, shape)
     scale = rng.uniform(100, 300, blocks(shape, (1, 16))).astype(E4M3)
-    outer, inputs = scales(rng, shape, (None, None), 600), calibrated(rng, module, 2688)
+    outer, inputs = scales(rng, shape, (None, None), 600), calibrated(module, 2688)
     if modelopt:
         tensors = {"weight": nibbles(codes), "weight_scale_2": outer.reshape(())}
         tensors["input_scale"] = inputs
@@ -114,25 +114,36 @@ def nvfp4(rng, module, shape, *, modelopt):
     return tensors | {"weight_scale": scale}, values
 
 
-def integers(rng, shape, bits, group, symmetric, act_order, least_zero=0):
+def integers(rng, shape, bits, group, symmetric, act_order):
     """Unsigned codes [N, K], zero points and scales [N, groups], each column's group, and W."""
     middle, block = 2 ** (bits - 1), (1, group if group > 0 else None)
     codes = rng.integers(0, 2 * middle, shape)
     scale = scales(rng, shape, block, middle * (0.6 if symmetric else 0.8))
     zero = np.full(scale.shape, middle)
     if not symmetric:
-        zero = rng.integers(least_zero, 2 * middle, scale.shape)
+        zero = rng.integers(0, 2 * middle, scale.shape)
     index = np.arange(shape[1], dtype=np.int32) // (block[1] or shape[1])
     if act_order:
         index = rng.permutation(index)
     return codes, zero, scale, index, (codes - zero[:, index]) * scale[:, index].astype(np.float64)
 
 
-def gptq(rng, module, shape, *, bits=4, group=128, sym=True, desc_act=False, offset=1):
-    codes, zero, scale, index, values = integers(rng, shape, bits, group, sym, desc_act, offset)
+def less_one(zero, bits):
+    """Version 1's zero points, as GPTQModel 7 stores them: a 0 borrows from the next field."""
+    if bits == 3:
+        return words((zero - 1) % 8, bits, 1)
+    return words(zero, bits, 1) - words(np.ones((1, 32 // bits)), bits, 1)
+
+
+def as_they_are(zero, bits):
+    return words(zero, bits, 1)
+
+
+def gptq(rng, module, shape, *, bits=4, group=128, sym=True, desc_act=False, store=less_one):
+    codes, zero, scale, index, values = integers(rng, shape, bits, group, sym, desc_act)
     return {
         "qweight": words(codes.T, bits, 0),
-        "qzeros": words(zero.T - offset, bits, 1),
+        "qzeros": store(zero.T, bits),
         "scales": scale.T.astype(np.float16, order="C"),
         "g_idx": index,
     }, values
@@ -170,7 +181,7 @@ def w4afp8(rng, module, shape):
     return {
         "weight": nibbles(codes).view(np.int8),
         "weight_scale_inv": scale,
-        f"../{alias}.input_scale": calibrated(rng, module, 448).reshape(1),
+        f"../{alias}.input_scale": calibrated(module, 448).reshape(1),
     }, codes * spread(scale, shape, (1, 128))
 
 
@@ -181,7 +192,7 @@ def gptq_writer(bits=4, group=128, sym=True, desc_act=False, v2=False):
     config = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": sym}
     config |= {"desc_act": desc_act} | ({"checkpoint_format": "gptq_v2"} if v2 else {})
     keywords = {"bits": bits, "group": group, "sym": sym, "desc_act": desc_act}
-    return Writer(config, partial(gptq, **keywords, offset=0 if v2 else 1))
+    return Writer(config, partial(gptq, **keywords, store=as_they_are if v2 else less_one))
 
 
 def arguments(kind, bits, strategy, **keys):

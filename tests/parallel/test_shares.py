@@ -12,7 +12,7 @@ from support import VECTORS, assert_rows_close, assert_same_bits
 import cumoe
 from cumoe.base.dtypes import FP32
 from cumoe.base.values import arrays
-from cumoe.checkpoints.files import Folder
+from cumoe.checkpoints.storage.folder import Folder
 from cumoe.parallel import Share, cut
 from cumoe.qarray import sorted_by_group
 from cumoe.shares import columns_of, ids_of
@@ -45,7 +45,7 @@ def test_loaded_shares_add_up_to_the_layer(folder):
 @every_folder
 @pytest.mark.parametrize("tensor_parallel", [1, 2])
 def test_load_gives_what_cut_gives(folder, tensor_parallel):
-    """Static scales too, which are the largest of all experts, not of the share's."""
+    """The activations' format too, which depends on the static scales of all experts."""
     whole = cumoe.load(folder, 1)
     places = np.full(len(whole.experts), -1)
     places[[3, 0]] = 0, 1

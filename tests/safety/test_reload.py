@@ -48,11 +48,12 @@ def test_a_layer_with_a_float32_router(row, device, rng):
 
 
 def test_a_checkpoint_with_other_static_scales(device, rng):
-    old, new = (
-        cumoe.load(VECTORS / "checkpoints/mixtral_fp8_static", 1, device=device) for _ in range(2)
-    )
-    new.experts.input_scale[...] /= 8
-    new.experts.hidden_scale[...] /= 8
+    def with_scale(scale):
+        layer = cumoe.load(VECTORS / "checkpoints/mixtral_fp8_static", 1, act_format=FP8_TENSOR)
+        scales = {name: np.full(1, scale, FP32) for name in ("input_scale", "hidden_scale")}
+        return put(replace(layer, experts=replace(layer.experts, **scales)), device)
+
+    old, new = with_scale(0.04), with_scale(0.005)
     x = put(cases.tokens(rng, 20, old.router.weight.shape[1]), device)
     assert_reloads(old, new, lambda each: each(x), device)
 

@@ -1,9 +1,11 @@
 """Quantization methods: each turns a checkpoint's config into the `Scheme` of each module.
 
 scheme       what a method provides
-floats       FP8, ModelOpt and MXFP4
+floats       FP8 and MXFP4
 integers     GPTQ, AWQ and W4AFP8
 compressed   compressed-tensors
+modelopt     ModelOpt
+patterns     the regular expressions by which configs pick modules
 readers      the tensors of one projection, as a `QArray`
 """
 
@@ -11,23 +13,12 @@ from collections.abc import Callable
 
 from ..config import Config
 from .compressed import compressed_tensors
-from .floats import fp8, modelopt_fp8, modelopt_nvfp4, mxfp4
+from .floats import fp8, mxfp4
 from .integers import awq, gptq, w4afp8
+from .modelopt import modelopt
 from .scheme import Method, Scheme
 
 __all__ = ["Method", "Scheme", "method_of"]
-
-# By `quant_algo`. SGLang reads a mixed precision as W4AFP8, and the tensors are checked to agree.
-MODELOPT: dict[str, Callable[[Config], Method]] = {
-    "FP8": modelopt_fp8,
-    "MIXED_PRECISION": w4afp8,
-    "NVFP4": modelopt_nvfp4,
-}
-
-
-def modelopt(config: Config) -> Method:
-    return MODELOPT[config.choice("quant_algo", MODELOPT)](config)
-
 
 # By `quant_method`.
 METHODS: dict[str, Callable[[Config], Method]] = {

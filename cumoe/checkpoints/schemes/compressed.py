@@ -8,7 +8,8 @@ from ...qarray import QArray
 from ..config import Config
 from ..linear import Linear
 from .integers import BITS
-from .readers import Narrowed, Number, PackQuantized, Plain
+from .patterns import Patterns
+from .readers import InputScale, Narrowed, Number, PackQuantized, Plain
 from .scheme import Method, Scheme
 
 # By `type` and `num_bits`.
@@ -28,11 +29,8 @@ def compressed_tensors(config: Config) -> Method:
         if "weights" in (group := groups.section(name))
         for target in group.texts("targets", ["Linear"])
     }
-    rules = [
-        (groups.pattern(target.removeprefix("re:")), name)
-        for target, name in sorted(targets.items())
-        if target.startswith("re:")
-    ]
+    rules = {text[3:]: name for text, name in sorted(targets.items()) if text.startswith("re:")}
+    patterns = Patterns(rules, groups.where)
     names = set(targets.values())
     fallback = names.pop() if len(names) == 1 else targets.get("Linear")
 
@@ -40,11 +38,10 @@ def compressed_tensors(config: Config) -> Method:
     def scheme(name: str) -> Scheme:
         group = groups.section(name)
         layout = (group if "format" in group else config).choice("format", LAYOUTS)
-        return with_activations(LAYOUTS[layout](group.section("weights")), group, layout)
+        return with_activations(LAYOUTS[layout](group.section("weights")), group)
 
     def method(module: str) -> Scheme:
-        matches = (name for rule, name in rules if rule.match(module))
-        if (name := targets.get(module, next(matches, fallback))) is None:
+        if (name := targets.get(module) or patterns.first(module) or fallback) is None:
             raise ValueError(f"{groups.where}: no group targets {module}, which is quantized")
         return scheme(name)
 
@@ -66,17 +63,17 @@ def refuse_rotations(config: Config) -> None:
 def unpacked(weights: Config) -> Plain | Narrowed:
     """A byte for each code, however few bits it has."""
     kind = weights.choice("type", ELEMENTS)
-    bits = weights.one_of("num_bits", [8] if kind == "float" else BITS, 8)
+    bits = weights.choice("num_bits", [8] if kind == "float" else BITS, 8)
     format = Format(ELEMENTS[kind][8], block_of(weights, "tensor", "channel", "group", "block"))
     has_zero = kind == "int" and not weights.flag("symmetric", True)
     stored = Plain(format, zero="weight_zero_point" if has_zero else None)
-    return stored if bits == 8 else Narrowed(stored)
+    return stored if bits == 8 else Narrowed(stored, bits)
 
 
 def pack_quantized(weights: Config) -> PackQuantized:
     weights.choice("type", ["int"], "int")
     return PackQuantized(
-        weights.one_of("num_bits", BITS),
+        weights.choice("num_bits", BITS),
         block_of(weights, "channel", "group")[1],
         act_order=weights.values.get("actorder") in (True, "group", "dynamic"),
         symmetric=weights.flag("symmetric", True),
@@ -123,18 +120,19 @@ def block_of(config: Config, *strategies: str) -> tuple[int | None, int | None]:
 # The activations.
 
 
-def with_activations(read: Callable[[Linear], QArray], group: Config, layout: str) -> Scheme:
+def with_activations(read: Callable[[Linear], QArray], group: Config) -> Scheme:
     if "input_activations" not in group:
         return Scheme(read)
     inputs = group.section("input_activations")
     elements = ELEMENTS[inputs.choice("type", ELEMENTS)]
-    element = elements[inputs.one_of("num_bits", elements)]
+    element = elements[inputs.choice("num_bits", elements)]
     if element == "int8" and not inputs.flag("symmetric", True):
         return Scheme(read, INT8_ROW)  # cumoe's activations have no zero point.
     block = block_of(inputs, "tensor", "token", "group", "tensor_group")
     if inputs.text("strategy") == "tensor_group":
-        outer_scales = Number("input_global_scale", divides=True)
+        outer_scales = InputScale("input_global_scale", divides=True)
         return Scheme(read, Format(element, block, "e4m3"), outer_scales)
-    format = Format(element, block, "e8m0" if layout.startswith("mx") else "float32")
+    is_e8m0 = inputs.text("scale_dtype", "") == "torch.uint8"
+    format = Format(element, block, "e8m0" if is_e8m0 else "float32")
     static = block == (None, None) and not inputs.flag("dynamic", False)
-    return Scheme(read, format, Number("input_scale") if static else None)
+    return Scheme(read, format, InputScale("input_scale") if static else None)

@@ -1,13 +1,13 @@
-"""The methods whose codes are floats: FP8, ModelOpt's FP8 and NVFP4, and GPT-OSS's MXFP4."""
+"""The methods whose codes are floats: FP8, and GPT-OSS's MXFP4."""
 
 from dataclasses import replace
 
-from ...formats import FP8_TENSOR, NVFP4, Format
+from ...formats import FP8_TENSOR, Format
 from ..config import Config
-from .readers import Number, Plain, read_mxfp4_blocks
+from .readers import InputScale, Plain, read_mxfp4_blocks
 from .scheme import Method, Scheme
 
-STATIC_FP8 = Scheme(Plain(FP8_TENSOR), FP8_TENSOR, Number("input_scale"))
+STATIC_FP8 = Scheme(Plain(FP8_TENSOR), FP8_TENSOR, InputScale("input_scale"))
 
 
 def block_fp8(block: tuple[int, int], act_scale: str = "float32") -> Scheme:
@@ -25,16 +25,6 @@ def fp8(config: Config) -> Method:
     else:
         scheme = replace(STATIC_FP8, input_scales=None)
     return lambda module: scheme
-
-
-def modelopt_fp8(config: Config) -> Method:
-    return lambda module: STATIC_FP8
-
-
-def modelopt_nvfp4(config: Config) -> Method:
-    format = replace(NVFP4, block=(1, config.integer("group_size", 16)))
-    weights = Plain(format, outer_scale=Number("weight_scale_2"))
-    return lambda module: Scheme(weights, format, Number("input_scale"))
 
 
 def mxfp4(config: Config) -> Method:

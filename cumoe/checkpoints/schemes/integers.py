@@ -1,6 +1,8 @@
 """The methods whose codes are integers: GPTQ, AWQ and SGLang's W4AFP8."""
 
+import re
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from numpy.typing import NDArray
@@ -9,11 +11,11 @@ from ...formats import FP8_TENSOR
 from ..config import Config
 from ..linear import Linear
 from .floats import block_fp8
-from .readers import Awq, Gptq, Number, W4afp8
+from .patterns import Patterns
+from .readers import Awq, Gptq, InputScale, W4afp8
 from .scheme import Method, Scheme
 
 BITS = (2, 3, 4, 8)
-GPTQ_VERSIONS = {"gptq": 1, "gptq_v2": 2}
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
@@ -22,25 +24,42 @@ def gptq(config: Config) -> Method:
 
     Those that start with "-:" exclude modules, which the tensors show anyway.
     """
-    default = gptq_scheme(config)
     dynamic = config.section("dynamic", {})
-    rules = [
-        (dynamic.pattern(key.removeprefix("+:")), gptq_scheme(dynamic.section(key).over(config)))
-        for key in dynamic.values
-        if not key.startswith("-:")
-    ]
-    return lambda module: next((scheme for rule, scheme in rules if rule.match(module)), default)
+    keys = {key.removeprefix("+:"): key for key in dynamic.values if not key.startswith("-:")}
+    patterns = Patterns(keys, dynamic.where)
+
+    @cache
+    def scheme(key: str | None) -> Scheme:
+        return gptq_scheme(config if key is None else dynamic.section(key).over(config))
+
+    return lambda module: scheme(patterns.first(module))
 
 
 def gptq_scheme(config: Config) -> Scheme:
-    layout = config.choice(config.either("checkpoint_format", "format"), GPTQ_VERSIONS, "gptq")
-    bits, act_order = config.one_of("bits", BITS), config.flag("desc_act", False)
-    return Scheme(Gptq(bits, group_size(config, "group_size"), act_order, GPTQ_VERSIONS[layout]))
+    bits, group = config.choice("bits", BITS), group_size(config, "group_size")
+    act_order, symmetric = config.flag("desc_act", False), config.flag("sym", False)
+    return Scheme(Gptq(bits, group, act_order, symmetric, subtracted_from_zeros(config, bits)))
+
+
+def subtracted_from_zeros(config: Config, bits: int) -> tuple[int, ...] | None:
+    """For v1, GPTQModel takes a one in every field from each whole word: 0x11111111 for 4 bits.
+
+    Fields of 3 bits straddle words, and it takes one from each field. Until version 7 it took three
+    words in turn, whose order is the reverse of what would put a one in every field.
+    """
+    key = config.either("checkpoint_format", "format")
+    if config.choice(key, ["gptq", "gptq_v2"], "gptq") == "gptq_v2":
+        return (0,)
+    if bits != 3:
+        return (0xFFFFFFFF // (2**bits - 1),)
+    writers = repr(config.section("meta", {}).values.get("quantizer"))
+    is_old = re.search(r"gptqmodel:([0-5]\.|6\.0)", writers)
+    return (0x24924924, 0x92492492, 0x49249249) if is_old else None
 
 
 def awq(config: Config) -> Method:
     config.choice("version", ["gemm", "GEMM"], "gemm")
-    bits = config.one_of(config.either("bits", "w_bit"), [4])
+    bits = config.choice(config.either("bits", "w_bit"), [4])
     scheme = Scheme(Awq(bits, group_size(config, config.either("group_size", "q_group_size"))))
     return lambda module: scheme
 
@@ -49,16 +68,18 @@ def group_size(config: Config, key: str) -> int | None:
     return None if config.values.get(key) == -1 else config.integer(key)
 
 
-def w4afp8(config: Config) -> Method:
-    """Only the routed experts have 4 bits."""
-    routed = Scheme(W4afp8(), FP8_TENSOR, w4afp8_input_scales)
-    return lambda module: routed if ".experts." in module else block_fp8((128, 128))
-
-
 def w4afp8_input_scales(linear: Linear) -> NDArray[Any]:
     """They are under Mixtral's names for the projections, whatever the weights are under."""
     if not linear.has("input_scale"):
         parts = (module.rpartition(".") for module in linear.modules)
         modules = [f"{expert}.{MIXTRAL_NAMES.get(name, name)}" for expert, _, name in parts]
         linear = replace(linear, modules=modules)
-    return Number("input_scale")(linear)
+    return InputScale("input_scale")(linear)
+
+
+W4AFP8 = Scheme(W4afp8(), FP8_TENSOR, w4afp8_input_scales)
+
+
+def w4afp8(config: Config) -> Method:
+    """Only the routed experts have 4 bits."""
+    return lambda module: W4AFP8 if ".experts." in module else block_fp8((128, 128))

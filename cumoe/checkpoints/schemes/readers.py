@@ -8,19 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import layouts
-from ...base.dtypes import UINT8
+from ...base.dtypes import FP32, UINT8
 from ...base.limits import ceil_div
-from ...formats import MXFP4, SCALES, ZEROS, Format, data_shape, scale_shape
+from ...formats import INT4, MXFP4, SCALES, ZEROS, Format, data_shape, scale_shape
+from ...layouts.fields import fields
+from ...layouts.integers import data_of_stream, integer_array, words_for
 from ...packing import pack_codes
 from ...qarray import QArray
-from ..linear import Linear, Shape, largest_magnitudes
+from ..linear import Linear, Shape
 from ..stacking import stack_experts
-from ..tensors import ALL_FLOATS
+from ..storage.tensors import ALL_FLOATS
 
 CODE_TYPES = {"e4m3": ["F8_E4M3"], "int8": ["I8"], "e2m1": ["U8"]}
 SCALE_BYTES = {"e8m0": ["U8", "F8_E8M0"], "e4m3": ["U8", "F8_E4M3"]}
-WORD_BITS = 32
-W4AFP8_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,21 @@ class Number:
         return 1 / numbers if self.divides else numbers
 
 
+class InputScale(Number):
+    """A static scale of activations. It is 0 for an expert that calibration sent no token to."""
+
+    @np.errstate(divide="ignore", over="ignore")
+    def __call__(self, linear: Linear) -> NDArray[Any]:
+        if linear.has(zero := "input_zero_point"):
+            points = linear.read(zero, (), ["I8", *ALL_FLOATS], FP32)
+            linear.refuse(zero, points != 0, "a zero point, but config.json says symmetric")
+        stored = linear.read(self.suffix, (), ALL_FLOATS, FP32)
+        scales = 1 / stored if self.divides else stored
+        usable = np.isfinite(scales) & (scales >= 0)
+        linear.refuse(self.suffix, ~usable, "what gives a negative, infinite or NaN scale")
+        return scales
+
+
 @dataclass(frozen=True)
 class Plain:
     """Codes that are laid out as a `QArray`'s, and so are read straight into one."""
@@ -49,9 +64,9 @@ class Plain:
     def __call__(self, linear: Linear) -> QArray:
         format = self.format
         types, blocks = CODE_TYPES[format.element], scale_shape(format, linear.shape)
-        codes = linear.read_weights(self.codes, lambda n, k: data_shape(format, (n, k)), types)
-        if format.element == "e4m3":  # A GPU would read a NaN as a number.
-            linear.refuse(self.codes, np.isnan(largest_magnitudes(codes)), "a NaN")
+        codes = linear.read(self.codes, data_shape(format, linear.shape), types)
+        if format.element == "e4m3":
+            linear.finite(self.codes, codes)
         return QArray(
             codes.view(UINT8),
             read_scales(linear, self.scale, format),
@@ -67,9 +82,8 @@ def read_scales(linear: Linear, suffix: str, format: Format) -> NDArray[Any]:
     if format.scale in SCALE_BYTES:
         return np.concatenate([read_narrow_scales(e, suffix, blocks, format.scale) for e in linear])
     if format.block == (None, None):
-        linear.check_scales(suffix, numbers := Number(suffix)(linear))
-        return numbers[:, None, None]
-    return linear.read_scales(suffix, blocks)
+        return Number(suffix)(linear)[:, None, None]
+    return linear.read_floats(suffix, blocks)
 
 
 def read_narrow_scales(expert: Linear, suffix: str, blocks: Shape, kind: str) -> NDArray[Any]:
@@ -81,18 +95,16 @@ def read_narrow_scales(expert: Linear, suffix: str, blocks: Shape, kind: str) ->
         wide = expert.read_floats(suffix, blocks)
         scales = wide.astype(SCALES[kind])
         expert.refuse(suffix, scales.astype(wide.dtype) != wide, f"a scale that is no {kind} value")
-    expert.check_scales(suffix, scales)
     return scales.view(UINT8)
 
 
 def read_mxfp4_blocks(linear: Linear) -> QArray:
     """GPT-OSS's layout, which gives the bytes of each block an axis."""
-    blocks = linear.read_weights("blocks", lambda n, k: (*scale_shape(MXFP4, (n, k)), 16), ["U8"])
+    blocks = linear.read("blocks", (*scale_shape(MXFP4, linear.shape), 16), ["U8"])
     data = blocks.reshape(len(linear), linear.shape[0], -1)
     return QArray(data, read_scales(linear, "scales", MXFP4), MXFP4)
 
 
-@dataclass(frozen=True)
 class Converted(ABC):
     """The base of the layouts that `cumoe.layouts` converts, which it does an expert at a time."""
 
@@ -110,16 +122,21 @@ class Narrowed(Converted):
     """Signed codes of up to 4 bits that are stored in a byte each, as INT4."""
 
     stored: Plain
+    bits: int
 
     def convert(self, expert: Linear) -> QArray:
-        wide, middle = self.stored(expert), ZEROS["int4"]
-        codes = wide.data + middle  # Bytes wrap, so this is right for negative codes too.
-        expert.refuse(self.stored.codes, codes >= 2 * middle, "a code of more than 4 bits")
+        def unsigned(suffix: str, signed: Any) -> Any:
+            values, half = signed.view(np.int8), 2 ** (self.bits - 1)
+            outside = (values < -half) | (values >= half)
+            expert.refuse(suffix, outside, f"a value of more than {self.bits} bits")
+            return (values[0] + ZEROS["int4"]).view(UINT8)
+
+        wide, zero = self.stored(expert), self.stored.zero
         return QArray(
-            pack_codes(codes[0], 4),
+            pack_codes(unsigned(self.stored.codes, wide.data), 4),
             wide.scale[0],
             replace(wide.format, element="int4"),
-            zero=None if wide.zero is None else wide.zero[0].view(UINT8) + middle,
+            zero=unsigned(zero, wide.zero) if zero else None,
         )
 
 
@@ -136,7 +153,7 @@ class Grouped(Converted):
         return ceil_div(columns, self.group_size or columns)
 
     def words(self, count: int) -> int:
-        return ceil_div(count * self.bits, WORD_BITS)
+        return words_for(count, self.bits)
 
     def group_index(self, expert: Linear) -> NDArray[Any] | None:
         """Required under act-order. Other checkpoints may have it too, in order."""
@@ -149,38 +166,53 @@ class Grouped(Converted):
         expert.refuse(suffix, outside, f"a group outside 0 to {self.groups(columns) - 1}")
         return index.reshape(columns).astype(np.int32)
 
-    def is_reordered(self, expert: Linear) -> bool:
-        """Whether any column is in another group than its place gives it."""
-        index, columns = self.group_index(expert), expert.shape[1]
-        in_order = np.arange(columns) // (self.group_size or columns)
-        return index is not None and not np.array_equal(index, in_order)
-
 
 @dataclass(frozen=True)
 class Gptq(Grouped):
-    version: int = 1
+    """Version 2 stores zero points as they are, and version 1 less one.
+
+    Attributes:
+        symmetric: Whether the config says that every zero point is the middle code.
+        subtracted: What the writer took from the words of `qzeros`, in turn. None if it took one
+            from each field.
+    """
+
+    symmetric: bool = False
+    subtracted: tuple[int, ...] | None = (0,)
     index_suffix = "g_idx"
 
     def convert(self, expert: Linear) -> QArray:
         rows, columns = expert.shape
-        groups = self.groups(columns)
-        if columns * self.bits % WORD_BITS:
+        if columns * self.bits % 32:
             raise ValueError(
                 f"{expert.where('qweight')} is for {columns} columns, whose {self.bits}-bit codes "
                 "do not fill whole words, as they must in GPTQ"
             )
-        return layouts.from_gptq(
-            expert.read_weights("qweight", lambda n, k: (self.words(k), n), ["I32"])[0],
-            expert.read("qzeros", (groups, self.words(rows)), ["I32"])[0],
-            expert.read_scales("scales", (groups, rows), widen=False)[0],
-            self.group_index(expert),
-            bits=self.bits,
-            group_size=self.group_size,
-            version=self.version,
+        qweight = expert.read("qweight", (self.words(columns), rows), ["I32"])[0]
+        return integer_array(
+            data_of_stream(qweight.T, self.bits, columns),
+            expert.read_floats("scales", (self.groups(columns), rows), widen=False)[0].T,
+            self.zero_points(expert).T,
+            self.bits,
+            self.group_size or columns,
+            group_index=self.group_index(expert),
         )
 
+    def zero_points(self, expert: Linear) -> NDArray[Any]:
+        """`[groups, N]`. Adding to whole words also returns what a zero point of 0 borrowed."""
+        rows, columns = expert.shape
+        words = expert.read("qzeros", (self.groups(columns), self.words(rows)), ["I32"])
+        if self.subtracted is None:
+            zero: NDArray[Any] = (fields(words, self.bits, rows) + 1) % 2**self.bits
+        else:
+            subtracted = np.resize(np.array(self.subtracted, np.uint32), self.words(rows))
+            zero = fields(words.view(np.uint32) + subtracted, self.bits, rows)
+        if self.symmetric:
+            cause = "zero points that contradict config.json's sym or its checkpoint_format"
+            expert.refuse("qzeros", zero != 2 ** (self.bits - 1), cause)
+        return zero.reshape(-1, rows)
 
-@dataclass(frozen=True)
+
 class Awq(Grouped):
     def convert(self, expert: Linear) -> QArray:
         rows, columns = expert.shape
@@ -191,9 +223,9 @@ class Awq(Grouped):
                 f"group_size of {self.group_size} does not divide, as it must in AWQ"
             )
         return layouts.from_awq(
-            expert.read_weights("qweight", lambda n, k: (k, self.words(n)), ["I32"])[0],
+            expert.read("qweight", (columns, self.words(rows)), ["I32"])[0],
             expert.read("qzeros", (groups, self.words(rows)), ["I32"])[0],
-            expert.read_scales("scales", (groups, rows), widen=False)[0],
+            expert.read_floats("scales", (groups, rows), widen=False)[0],
         )
 
 
@@ -212,8 +244,8 @@ class PackQuantized(Grouped):
         if not self.symmetric:
             zero_point = expert.read("weight_zero_point", (self.words(rows), groups), ["I32"])[0]
         return layouts.from_compressed_tensors(
-            expert.read_weights("weight_packed", lambda n, k: (n, self.words(k)), ["I32"])[0],
-            expert.read_scales("weight_scale", (rows, groups), widen=False)[0],
+            expert.read("weight_packed", (rows, self.words(columns)), ["I32"])[0],
+            expert.read_floats("weight_scale", (rows, groups), widen=False)[0],
             zero_point,
             self.group_index(expert),
             bits=self.bits,
@@ -226,8 +258,7 @@ class PackQuantized(Grouped):
 class W4afp8(Converted):
     def convert(self, expert: Linear) -> QArray:
         rows, columns = expert.shape
-        groups = ceil_div(columns, W4AFP8_GROUP)
         return layouts.from_w4afp8(
-            expert.read_weights("weight", lambda n, k: (n, ceil_div(k, 2)), ["I8"])[0],
-            expert.read_scales("weight_scale_inv", (rows, groups), widen=False)[0],
+            expert.read("weight", (rows, ceil_div(columns, 2)), ["I8"])[0],
+            expert.read_floats("weight_scale_inv", scale_shape(INT4, expert.shape), widen=False)[0],
         )

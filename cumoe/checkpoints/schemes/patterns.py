@@ -1,0 +1,49 @@
+"""The regular expressions by which configs pick modules, under limits on their size and time.
+
+They are run by `regex`, since `re` cannot be stopped once it starts to backtrack.
+"""
+
+import math
+import time
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import regex  # type: ignore[import-untyped]
+
+MAX_LENGTH = 1 << 16
+MAX_SECONDS = 5.0  # Of the thread's own time, which a busy machine does not stretch.
+
+
+class Patterns:
+    """Regular expressions, each with the name of what it picks, to be tried in order."""
+
+    def __init__(self, names: Mapping[str, str], where: str) -> None:
+        self._names, self._where, self._seconds = names, where, MAX_SECONDS
+        self._compiled = cache(self._compile)
+
+    def first(self, module: str) -> str | None:
+        """The name of the first pattern that matches the start of `module`."""
+        deadline = time.thread_time() + self._seconds
+        for text, name in self._names.items():
+            try:
+                match = self._compiled(text).match(module, timeout=self._seconds)
+                self._seconds = deadline - time.thread_time()
+            except (TimeoutError, MemoryError):
+                self._seconds = 0
+            except (regex.error, RecursionError) as error:
+                raise ValueError(
+                    f"{self._where}: {text!r} is not a regular expression: {error}"
+                ) from error
+            if self._seconds <= 0:
+                raise ValueError(f"{self._where}: matching takes over {MAX_SECONDS} s, at {text!r}")
+            if match:
+                return name
+        return None
+
+    def _compile(self, text: str) -> Any:
+        # Compiling writes out each counted repeat, such as {100}, and they may be nested.
+        repeats = (int(count) or 1 for count in regex.findall(r"\{\s*(\d{1,9})", text[:MAX_LENGTH]))
+        if len(text) * math.prod(repeats) > MAX_LENGTH:
+            raise ValueError(f"{self._where}: {text!r} expands to over {MAX_LENGTH} characters")
+        return regex.compile(text, cache_pattern=False)
