@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks import chart, docs, machine, report, run, summary, tables
+from benchmarks import docs, machine, report, run, summary, tables
 from benchmarks.report import Results
 from benchmarks.suites import SUITES, family, select
 
@@ -40,21 +40,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def publish(shown: Mapping[str, Results], saved: Mapping[str, Results], write_docs: bool) -> None:
-    """Print the results of `shown`, and write its families' tables from all that is `saved`."""
+    """Print the results of `shown`, and write the docs' tables from all that is `saved`."""
     parts = [
         "Times are microseconds: burst / sustained.",
+        tables.conditions(shown),
         *tables.render(shown).values(),
         summary.failures(shown),
         summary.render(shown),
     ]
     print("", *filter(None, parts), sep="\n\n", flush=True)
-    if write_docs:
-        families = set(map(family, shown))
-        changed = {name: results for name, results in saved.items() if family(name) in families}
-        docs.rewrite(docs.PAGE, tables.render(changed))
-        if docs.CHARTED in changed:
-            svg = chart.render(docs.CHARTED, changed[docs.CHARTED])
-            docs.PAGE.with_suffix(".svg").write_text(svg, encoding="utf-8")
+    if write_docs and (missing := docs.rewrite(saved)):
+        print(f"\nThe docs are left as they are, since the saved run lacks {', '.join(missing)}.")
 
 
 def benchmark(args: argparse.Namespace) -> int:

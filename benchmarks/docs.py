@@ -1,13 +1,19 @@
-"""Writes tables into the docs, each between `<!-- NAME -->` and `<!-- /NAME -->`."""
+"""Writes into the docs the tables that they have a place for: `<!-- NAME -->`, `<!-- /NAME -->`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+
+from benchmarks import chart, tables
+from benchmarks.report import Results
+from benchmarks.suites import family
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHARTED = "deepseek-v3-fp8"  # the suite whose chart lies beside the page, under the same name
+CONDITIONS = "conditions"  # the place that says what all the tables were measured on
 
 
 def fill(text: str, name: str, table: str) -> str:
@@ -20,13 +26,24 @@ def fill(text: str, name: str, table: str) -> str:
     return f"{before}{opening}\n\n{table}\n\n{closing}{after}"
 
 
-def rewrite(page: Path, tables: Mapping[str, str]) -> None:
-    """Fill in every table, or none if a marker is missing.
+def rewrite(report: Mapping[str, Results]) -> list[str]:
+    """Make the page and its chart show this run, or else return the families that it lacks.
 
-    Other tables stay as they are, and a place that has never had one says so.
+    The page says once what its tables were measured on, so it takes all of them or none.
     """
-    text = page.read_text(encoding="utf-8")
-    empty = re.findall(r"<!-- (\S+) -->\s*<!-- /\1 -->", text)
-    for name, table in {**dict.fromkeys(empty, "Not run."), **tables}.items():
-        text = fill(text, name, table)
-    page.write_text(text, encoding="utf-8")
+    text = PAGE.read_text(encoding="utf-8")
+    places = dict.fromkeys(re.findall(r"<!-- /?(\S+) -->", text))
+    shown = {name: _whole_jobs(report[name]) for name in report if family(name) in places}
+    parts = tables.render(shown) | {CONDITIONS: tables.conditions(shown)}
+    if missing := [place for place in places if place not in parts]:
+        return missing
+    for place in places:
+        text = fill(text, place, parts[place])
+    PAGE.write_text(text, encoding="utf-8")
+    if CHARTED in shown:
+        PAGE.with_suffix(".svg").write_text(chart.render(CHARTED, shown[CHARTED]), encoding="utf-8")
+    return []
+
+
+def _whole_jobs(results: Results) -> Results:
+    return replace(results, rows=[row for row in results.rows if row["compared"]])

@@ -10,6 +10,7 @@ from benchmarks.report import INVARIANT, Record, Results, RowEntry
 from benchmarks.suites import SUITES, family
 
 SUSTAINED_SHOWN_ABOVE = 0.02  # a smaller difference from the burst time is noise
+RATES = "bf16", "fp8"
 
 Line = list[str]
 
@@ -21,6 +22,17 @@ def render(report: Mapping[str, Results]) -> dict[str, str]:
     for name in sorted(report, key=lambda name: place.get(name, len(place))):
         families.setdefault(family(name), {})[name] = report[name]
     return {name: _family(name, suites) for name, suites in families.items()}
+
+
+def conditions(report: Mapping[str, Results]) -> str:
+    """The card, the versions and the rates behind the floors, once for all these suites."""
+    rates = {"GB/s": "read_gb_s", **{f"TFLOP/s in {r.upper()}": f"{r}_burst_tflops" for r in RATES}}
+    used = []
+    for unit, key in rates.items():
+        if values := [each.ceilings[key] for each in report.values() if key in each.ceilings]:
+            used.append(f"{' to '.join(_ends(values, '.0f'))} {unit}")
+    floors = [f"The floors use {', '.join(used)}."] if used else []
+    return _wrapped(" ".join([*_notes(report, _machine), *floors]))
 
 
 def microseconds(value: float | None) -> str:
@@ -57,8 +69,17 @@ def _family(name: str, suites: Mapping[str, Results]) -> str:
         tables = [_overview(name, suites)]
     else:
         tables = [_table(*suite) for suite in suites.items()]
-    notes = (textwrap.fill(note, 100, break_on_hyphens=False) for note in _notes(suites))
-    return "\n\n".join([*map(_markdown, tables), *notes])
+    notes = *_notes(suites, not_run), *_notes(suites, _burst_only)
+    return "\n\n".join([*map(_markdown, tables), *map(_wrapped, notes)])
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 100, break_on_hyphens=False)
+
+
+def _ends(values: list[float], style: str) -> list[str]:
+    """The least and the most, or one of them if they read the same."""
+    return list(dict.fromkeys(format(end(values), style) for end in (min, max) if values))
 
 
 def _markdown(lines: list[Line]) -> str:
@@ -137,8 +158,7 @@ def _mean_cells(results: Results) -> dict[str, str]:
 def _row_line(results: Results, row: RowEntry) -> Line:
     records = [results.at(size).get(row["name"]) for size in results.sizes]
     errors = [record["error"] for record in records if record and "error" in record]
-    ends = dict.fromkeys(f"{end(errors):.4f}" for end in (min, max) if errors)
-    return [row["name"], *map(time_cell, records), "-".join(ends)]
+    return [row["name"], *map(time_cell, records), "-".join(_ends(errors, ".4f"))]
 
 
 def _problem_cells(results: Results, size: int) -> dict[str, str]:
@@ -181,27 +201,19 @@ def _lines(results: Results, cells: Callable[[Results, int], dict[str, str]]) ->
     return [[label, *figures, ""] for label, figures in by_label.items() if any(figures)]
 
 
-def _notes(suites: Mapping[str, Results]) -> Iterator[str]:
+def _notes(suites: Mapping[str, Results], describe: Callable[[Results], str]) -> Iterator[str]:
     """Each note once. One that does not hold for every suite names those that it holds for."""
-    for describe in (not_run, _machine, _floor, _burst_only):
-        holds_for: dict[str, list[str]] = {}
-        for name, results in suites.items():
-            holds_for.setdefault(describe(results), []).append(name.rpartition("/")[2])
-        for note, names in holds_for.items():
-            if note:
-                yield note if len(names) == len(suites) else f"For {', '.join(names)}: {note}"
+    holds_for: dict[str, list[str]] = {}
+    for name, results in suites.items():
+        holds_for.setdefault(describe(results), []).append(name)
+    for note, names in holds_for.items():
+        if note:
+            yield note if len(names) == len(suites) else f"For {', '.join(names)}: {note}"
 
 
 def _machine(results: Results) -> str:
     versions = (f"{name} {version}" for name, version in results.versions.items())
     return ", ".join([results.card, *versions]) + "."
-
-
-def _floor(results: Results) -> str:
-    ceilings = {"GB/s": results.gb_s, "TFLOP/s": results.tflops}
-    used = " and ".join(f"{value:.0f} {unit}" for unit, value in ceilings.items() if value)
-    shown = results.figure != "invariance" and any(map(results.floor_us, results.sizes))
-    return f"The floor uses {used}." if used and shown else ""
 
 
 def _burst_only(results: Results) -> str:

@@ -55,6 +55,10 @@ def filled(names, sizes=(), card="NVIDIA H100"):
     return report
 
 
+def places(*names):
+    return "\n".join(f"<!-- {name} --><!-- /{name} -->" for name in names)
+
+
 @pytest.fixture
 def no_humming(monkeypatch):
     monkeypatch.setattr(machine, "missing", lambda names: sorted({"humming-kernels"} & set(names)))
@@ -135,7 +139,15 @@ def test_brief_suites_share_a_table_and_say_whose_machine_is_whose(all_peers):
     assert list(lines) == ["quantize", "---", "INT8_ROW", "NVFP4"]
     assert lines["NVFP4"] == ["8192", "100", "125", "1.25", "80%", "0.0100", "", "", ""]
     assert lines["INT8_ROW"][-3:] == ["Humming: 250", "**2.000** / 2.000", "1.00"]
-    assert "For NVFP4: card B" in tables.render(report)["quantize"]
+    assert "For quantize/NVFP4: card B" in tables.conditions(report)
+
+
+def test_the_conditions_give_the_range_of_the_rates(all_peers):
+    report = filled(["dense-w4a16", SUITE])
+    report[SUITE].ceilings = CEILINGS | {"read_gb_s": 2100.0}
+    floors = "The floors use 2000 to 2100 GB/s, 500 TFLOP/s in BF16, 1000 TFLOP/s in FP8."
+    assert " ".join(tables.conditions(report).split()).endswith(floors)
+    assert tables.conditions(report).count("H100") == 1
 
 
 def test_a_table_says_if_it_has_no_sustained_times(report):
@@ -212,10 +224,12 @@ def test_the_docs_show_the_saved_run_and_nothing_else(page):
     assert drawn == saved
 
 
-def test_a_place_with_no_table_says_not_run(page):
-    page.write_text("<!-- a --><!-- /a --> <!-- b -->kept<!-- /b --> <!-- c --><!-- /c -->")
-    docs.rewrite(page, {"c": "new"})
-    assert re.sub("<.*?>", " ", page.read_text()).split() == ["Not", "run.", "kept", "new"]
+def test_a_run_that_lacks_a_table_of_the_page_changes_none(report, page, tmp_path, capsys):
+    before = page.read_text()
+    save(report, tmp_path / "run.json")
+    assert cli.main(["--from-json", str(tmp_path / "run.json")]) == 0
+    assert "the saved run lacks qwen3-30b-bf16, " in capsys.readouterr().out
+    assert page.read_text() == before
 
 
 def test_summary_has_a_line_a_size_and_groups_failures(report):
@@ -282,7 +296,6 @@ def test_suite_is_well_formed(suite):
     if peers := [row for row in suite.rows if not row.ours]:
         assert all(any(size in row.sizes for row in peers) for size in suite.sizes)
     assert all(row.checked for row in suite.rows if row.compared)
-    assert "TABLE" in docs.fill(docs.PAGE.read_text(encoding="utf-8"), family(suite.name), "TABLE")
     paths = [path for row in suite.rows for path in (row.function, row.variants)]
     for *module, function in (path.split(".") for path in paths if isinstance(path, str)):
         source = ROOT.joinpath("benchmarks", *module).with_suffix(".py").read_text()
@@ -401,22 +414,23 @@ def test_fill_replaces_one_table_and_keeps_the_rest():
     assert docs.fill(filled, "a", "new") == filled
 
 
-@pytest.mark.parametrize("slot", ["", "<!-- b -->", "<!-- /b -->", "<!-- /b --><!-- b -->"])
-def test_broken_markers_leave_the_page_untouched(page, slot):
+@pytest.mark.parametrize("slot", ["<!-- b -->", "<!-- /b -->", "<!-- /b --><!-- b -->"])
+def test_broken_markers_leave_the_page_untouched(report, page, slot):
     text = f"<!-- a --><!-- /a -->{slot}"
     page.write_text(text)
     with pytest.raises(ValueError, match="no place for b"):
-        docs.rewrite(page, {"a": "new", "b": "new"})
+        docs.rewrite(dict.fromkeys("ab", report[SUITE]))
     assert page.read_text() == text
 
 
-def test_from_json_rewrites_the_docs_unless_told_not_to(report, page, tmp_path):
-    saved, before = tmp_path / "run.json", page.read_text()
+def test_from_json_rewrites_the_docs_unless_told_not_to(page, tmp_path):
+    report, saved = filled(["tenfold", "host-time"]), tmp_path / "run.json"
+    page.write_text(before := places("tenfold"))
     save(report, saved)
     assert cli.main(["--from-json", str(saved), "--no-docs"]) == 0
     assert page.read_text() == before
     assert cli.main(["--from-json", str(saved)]) == 0
-    assert page.read_text() == docs.fill(before, SUITE, tables.render(report)[SUITE])
+    assert page.read_text() == docs.fill(before, "tenfold", tables.render(report)["tenfold"])
 
 
 def test_from_json_needs_no_torch(report, tmp_path):
@@ -468,6 +482,7 @@ def result(suite, row, *times):
     ],
 )
 def test_exit_status_depends_on_cumoe_alone(fake_run, page, capsys, ours, status):
+    page.write_text(places("dense-w4a16"))
     lost = Lost(("dense-w4a16", "Marlin", 1), "Traceback\nOSError: no nvcc")
     assert fake_run([*ours, lost], "--suite", "dense-w4a16") == status
     saved, output = load(page.parent / "h100.json"), capsys.readouterr().out
@@ -480,6 +495,7 @@ def test_exit_status_depends_on_cumoe_alone(fake_run, page, capsys, ours, status
 def test_a_run_replaces_only_the_suites_that_it_got_to(fake_run, page):
     old, path = filled(["mixtral-int4", "dense-w4a16"], [1], "old card"), page.parent / "h100.json"
     save(old, path)
+    page.write_text(places("conditions", "mixtral-int4"))
     events = [Result("read", {"read_gb_s": 7.0}), result("mixtral-int4/w4a8", "cumoe", 33)]
     assert fake_run([*events, KeyboardInterrupt()], "--suite", "mixtral-int4") == 1
     saved = load(path)
@@ -488,7 +504,7 @@ def test_a_run_replaces_only_the_suites_that_it_got_to(fake_run, page):
     assert saved == {name: old[name] for name in ("mixtral-int4/w4a16", "dense-w4a16")}
 
     assert fake_run(events, "--suite", "mixtral-int4/w4a8") == 0
-    assert "For w4a16: old card" in page.read_text()
+    assert "For mixtral-int4/w4a16: old card" in page.read_text()
 
 
 def test_a_file_that_is_no_saved_run_is_not_overwritten(fake_run, page):
