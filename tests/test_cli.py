@@ -217,8 +217,8 @@ def test_info_lists_the_architectures_that_the_kernels_are_compiled_for(capsys):
 @pytest.mark.parametrize(
     ("packages", "commands"),
     [
-        ([], ['pip install "cupy-cuda12x', 'pip install "numba-cuda[cu12]']),
-        (["cupy-cuda13x"], ['pip install "numba-cuda[cu13]']),
+        ([], ['CuPy is not installed: pip install ".[cu12]"']),
+        (["cupy-cuda13x"], ['numba-cuda is not installed: pip install ".[cu13]"']),
         (["cupy-cuda12x", "cupy-cuda13x"], ["pip uninstall cupy-cuda12x cupy-cuda13x"]),
     ],
 )

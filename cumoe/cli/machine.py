@@ -7,6 +7,7 @@ from ..base.values import check_device
 from ..interop.core import dlpack
 
 CUPY = ("cupy-cuda12x", "cupy-cuda13x", "cupy")
+NO_DRIVER = "no NVIDIA driver was found; the kernels need one, and an Ampere GPU or a later one"
 
 
 def version(package: str) -> str | None:
@@ -29,27 +30,22 @@ def driver_version() -> str | None:
 
 
 def missing_packages() -> list[str]:
-    """What the GPU needs installed and lacks, each with the command that installs it."""
+    """What is wrong with the packages that the GPU needs, and the command that mends it."""
     found = [name for name in CUPY if version(name)]
-    problems = []
-    if not found:
-        problems.append('CuPy is not installed: pip install "cupy-cuda12x>=14.2"')
-    elif len(found) > 1:
-        problems.append(f"two CuPys clash: pip uninstall {' '.join(found)}, then install one")
-    if not (version("numba-cuda") and version("cuda-bindings")):
-        numba = f"numba-cuda[cu{13 if 'cupy-cuda13x' in found else 12}]>=0.30.4,<0.31"
-        problems.append(f'numba-cuda is not installed: pip install "{numba}"')
-    return problems
+    if len(found) > 1:
+        return [f"two CuPys clash: pip uninstall {' '.join(found)}, then install one"]
+    if found and version("numba-cuda"):
+        return []
+    missing = "numba-cuda" if found else "CuPy"
+    extra = "cu13" if "cupy-cuda13x" in found else "cu12"
+    return [f'{missing} is not installed: pip install ".[{extra}]" in a clone of cumoe']
 
 
 def gpu_problems() -> list[str]:
     """Why the kernels cannot run on the current GPU, each with the way out. Empty if they can."""
     problems = missing_packages()
     if driver_version() is None:
-        return [
-            "no NVIDIA driver was found; the kernels need one, and an Ampere GPU or a later one",
-            *problems,
-        ]
+        problems.insert(0, NO_DRIVER)
     if problems:
         return problems
     try:

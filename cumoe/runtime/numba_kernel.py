@@ -94,8 +94,8 @@ def _compile(module: str, settings: Any, capability: tuple[int, int]) -> str:
 def _source(module: str) -> str:
     """The text that a kernel is compiled from, found without importing it."""
     spec: Any = find_spec(module)
-    paths = Path(spec.origin), Path(__file__), Path(__file__).with_name("intrinsics.py")
-    return "".join(path.read_text("utf-8") for path in paths)
+    paths = spec.origin, __file__, toolchain.__file__, Path(__file__).with_name("intrinsics.py")
+    return "".join(Path(path).read_text("utf-8") for path in paths)
 
 
 def _read_entry(path: Path) -> bytes | None:

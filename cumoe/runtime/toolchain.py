@@ -46,25 +46,15 @@ def target_options(architecture: int) -> tuple[str, ...]:
 
 def link(ptx: str, architecture: int = 90) -> tuple[bytes, str]:
     """A cubin, and a log of its registers and spills. A driver rejects PTX newer than itself."""
+    from cuda.core import Linker, LinkerOptions, ObjectCode  # slow to import, and seldom needed
+
     (release,) = re.findall(r"compilation tools, release (\d+)\.(\d+)", ptx)
     if linker_version() < tuple(map(int, release)):
         # NVVM states the newest PTX version that it knows, but uses no more than CUDA 12.3's here.
         ptx = re.sub(r"(?m)^\.version .*", ".version 8.3", ptx)
+    options = LinkerOptions(arch=f"sm_{architecture}", ptxas_options="-v")
     try:
-        return _link(ptx.encode(), [f"-arch=sm_{architecture}", "-Xptxas=-v"])
+        linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
+        return linker.link("cubin").code, linker.get_info_log()
     except nvjitlink.nvJitLinkError as error:
-        raise OSError(f"nvJitLink cannot build for sm_{architecture}, {error}: {ADVICE}") from error
-
-
-def _link(ptx: bytes, options: list[str]) -> tuple[bytes, str]:
-    linker = nvjitlink.create(len(options), options)
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel.ptx")
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        log = bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_info_log(linker, log)
-    finally:
-        nvjitlink.destroy(linker)
-    return bytes(cubin), log.decode()
+        raise OSError(f"nvJitLink cannot build for sm_{architecture}: {ADVICE}") from error
