@@ -111,15 +111,15 @@ def combine_kernel(
     return cuda_kernel(
         "permute/combine.cu",
         "combine",
-        Y=y,
-        Out=out,
-        Addend=y if addend is None else addend,
-        X=x,
-        Id=ids,
-        HAS_ADDEND=addend is not None,
-        HAS_IDENTITY=identity is not None,
-        WIDE=_wide_vectors(y),
-        ALIGNED=aligned,
+        y=y,
+        out=out,
+        addend=y if addend is None else addend,
+        x=x,
+        id=ids,
+        has_addend=addend is not None,
+        has_identity=identity is not None,
+        wide_vectors=_wide_vectors(y),
+        aligned=aligned,
     )
 
 

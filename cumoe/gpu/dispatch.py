@@ -55,7 +55,7 @@ def copy_rows(
 
 
 def dispatch_kernel() -> CudaKernel:
-    return cuda_kernel("permute/dispatch.cu", "dispatch", LANE_WORDS=_LANE_WORDS)
+    return cuda_kernel("permute/dispatch.cu", "dispatch", lane_words=_LANE_WORDS)
 
 
 def _rows_for(x: Array, plan: Plan, out: Array | None) -> Array:

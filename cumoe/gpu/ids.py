@@ -44,4 +44,4 @@ class Ids(NamedTuple):
 
 def id_constants(ids: DType, expert_map: DType | None) -> dict[str, DType | int]:
     entry = INT32 if expert_map is None else expert_map
-    return {"Id": ids, "MAPPED": expert_map is not None, "Entry": entry}
+    return {"id": ids, "mapped": expert_map is not None, "map_entry": entry}

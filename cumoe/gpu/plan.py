@@ -68,17 +68,15 @@ def plan_kernel(
         "permute/plan.cu",
         "plan",
         **id_constants(ids, expert_map),
-        LAYER=layer,
-        QUANTIZE=quantized is not None,
-        In=BF16 if quantized is None else quantized,
-        ALIGNED=aligned,
+        layer=layer,
+        quantizes=quantized is not None,
+        input=BF16 if quantized is None else quantized,
+        aligned=aligned,
     )
 
 
 def few_kernel(ids: DType, expert_map: DType | None) -> Kernel:
-    return cuda_kernel(
-        "permute/plan_few.cu", "plan_few", **id_constants(ids, expert_map), LAYER=False
-    )
+    return cuda_kernel("permute/plan_few.cu", "plan_few", **id_constants(ids, expert_map))
 
 
 def plan(

@@ -54,14 +54,14 @@ def dequantize_kernel(
         "rowwise/dequantize.cu",
         "dequantize",
         **codec_constants(format),
-        Scale=scale,
-        Zero=FP32 if zero is None else zero,
-        Outer=outer,
-        Out=out,
-        HAS_ZEROS=zero is not None,
-        ACT_ORDER=int(act_order),
-        WIDTH=segments.block_width(format),
-        ALIGNED=aligned,
+        held_scale=scale,
+        zero=FP32 if zero is None else zero,
+        outer=outer,
+        out=out,
+        has_zeros=zero is not None,
+        act_order=int(act_order),
+        width=segments.block_width(format),
+        aligned=aligned,
     )
 
 

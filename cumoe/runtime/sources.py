@@ -1,4 +1,4 @@
-"""The CUDA sources, and their parameter structs as ctypes."""
+"""The CUDA sources, and the structs in them that the host fills: parameters and settings."""
 
 import ctypes
 import hashlib
@@ -7,25 +7,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..base import dtypes
 from ..base.dtypes import DType
 
 FOLDER = Path(__file__).parent.parent / "kernels_cu"
 
-_TYPES = {
-    dtypes.BF16: "bf16",
-    dtypes.FP16: "f16",
-    dtypes.FP32: "float",
-    dtypes.E4M3: "e4m3",
-    dtypes.E5M2: "e5m2",
-    dtypes.E8M0: "e8m0",
-    dtypes.E2M1: "e2m1",
-    dtypes.UINT4: "u4",
-    dtypes.UINT8: "u8",
-    dtypes.INT8: "i8",
-    dtypes.INT32: "int",
-    dtypes.INT64: "i64",
-}
+_ELEMENTS = {value: name for name, value in vars(dtypes).items() if isinstance(value, np.dtype)}
+"""kernels_cu/common/types.cuh has the same names."""
 
 _SCALARS = {"int": ctypes.c_int32, "i64": ctypes.c_int64, "float": ctypes.c_float}
 
@@ -44,36 +34,55 @@ def digest(file: str) -> str:
 
 
 @cache
+def _declaration(name: str) -> list[tuple[str, str, str]]:
+    """The type, name and array length of each member with no initializer, after any base."""
+    pattern = rf"^struct {name}(?: : (.*))? {{$((?s:.*?))^}};"
+    ((base, body),) = re.findall(pattern, _text(), re.MULTILINE)
+    body = re.sub(r"//.*|\bconst ", "", body)
+    return [(base, "", "")] * bool(base) + [
+        (kind, *member)
+        for kind, members in re.findall(r"^  (\S+) ([][\w, ]+);", body, re.MULTILINE)
+        for member in re.findall(r"(\w+)(?:\[(\d+)\])?", members)
+    ]
+
+
+@cache
 def struct(name: str) -> Any:
     """The ctypes twin of a struct in the sources, so that its layout is written only once.
 
     Its members are pointers, `int`, `i64`, `float`, other such structs, or arrays of these.
     """
-    (body,) = re.findall(rf"^struct {name} {{(.*?)^}};", _text(), re.DOTALL | re.MULTILINE)
     fields = []
-    for base, pointer, members in re.findall(r"(\w+)(\*?) ([][\w, ]+);", _uncommented(body)):
-        kind: Any = ctypes.c_void_p if pointer else _SCALARS.get(base) or struct(base)
-        for member, length in re.findall(r"(\w+)(?:\[(\d+)\])?", members):
-            fields.append((member, kind * int(length) if length else kind))
+    for base, member, length in _declaration(name):
+        kind: Any = ctypes.c_void_p if base.endswith("*") else _SCALARS.get(base) or struct(base)
+        fields.append((member, kind * int(length) if length else kind))
     return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
 
 
-def _uncommented(body: str) -> str:
-    return re.sub(r"//.*|\bconst ", "", body)
-
-
 def program_text(file: str, constants: dict[str, DType | int]) -> str:
-    """What is compiled: a kernel's file, with the types and constants that it expects."""
-    lines = [_include("common/types.cuh")]
-    for name, value in constants.items():
-        keyword = "constexpr auto" if isinstance(value, int) else "using"
-        lines.append(f"{keyword} {name} = {literal(value)};")
-    return "\n".join((*lines, _include(file), ""))
+    """What is compiled: a kernel's file, after the SETTINGS that fill its config struct, if any.
+
+    `constants` has a value for each field of that struct, and no other.
+    """
+    config = re.search(r"constexpr (\w+) \w+ = SETTINGS;", (FOLDER / file).read_text("utf-8"))
+    unused = dict(constants)
+    settings = _initializer(config[1], "", unused) if config else ""
+    if unused:
+        raise TypeError(f"{file} has no setting called {' or '.join(unused)}")
+    return f"{_include('prelude.cuh')}#define SETTINGS {settings}\n{_include(file)}"
+
+
+def _initializer(kind: str, name: str, constants: dict[str, DType | int]) -> str:
+    """Of a field, or of all those in a config struct. It takes their values out of `constants`."""
+    if not kind.endswith("Config"):
+        return f"{kind}({literal(constants.pop(name))})"
+    fields = (_initializer(kind, name, constants) for kind, name, _ in _declaration(kind))
+    return f"{{{', '.join(fields)}}}"
 
 
 def _include(file: str) -> str:
-    return f'#include "{file}"  // {digest(file)}'
+    return f'#include "{file}"  // {digest(file)}\n'
 
 
 def literal(value: DType | int) -> str:
-    return str(value).lower() if isinstance(value, int) else _TYPES[value]
+    return str(value).lower() if isinstance(value, int) else _ELEMENTS[value]

@@ -1,6 +1,6 @@
-// The activation functions. Reference: cumoe.reference.activate.
+// The activation functions, for the GEMMs' epilogues and for activate_quantize.cu.
+// Reference: cumoe.reference.activate.
 #pragma once
-#include "ptx/math.cuh"
 
 enum class Kind { identity, relu2, geglu, swiglu, swiglu_step };  // as cumoe.activations.KINDS
 

@@ -1,30 +1,21 @@
-// Between float32 and each type of code or scale. A new element or scale type adds a struct here.
+// Conversions between float32 and each type of code or scale, for the quantizers.
 // Reference: cumoe.reference.quantize and dequantize, which these match bit for bit.
 #pragma once
-#include "ptx/exact.cuh"
-#include "ptx/math.cuh"
-#include "common/vector.cuh"
 
-enum class CodeType { e4m3, e5m2, int8, int4, e2m1 };  // as cumoe.formats.ELEMENTS
-enum class ScaleType { float32, e8m0, e4m3 };          // as cumoe.formats.SCALES
-
-// `Codes` holds eight. `encode` rounds to nearest even and saturates, and gives zero for NaN where
-// there is no code for it. `decode` is exact, and leaves the caller to subtract `ZERO`.
-template <CodeType> struct CodeCodec;
-
-template <class T> struct Fp8Codec {
-  using Codes = Eight<T>;
-  static constexpr float ZERO = 0;
-  static DEVICE Codes encode(const Eight<float>& v) { return narrow<T>(v); }
+// `Codes` holds eight codes. `encode` rounds to nearest even and saturates, and gives zero for NaN
+// where there is no code for it. `decode` is exact, and leaves the caller to subtract the zero.
+// This is the codec of the floats that CUDA converts itself.
+template <Element E> struct CodeCodec {
+  using Codes = Eight<Type<E>>;
+  static DEVICE Codes encode(const Eight<float>& v) { return narrow<Type<E>>(v); }
   static DEVICE Eight<float> decode(const Codes& codes) { return widen(codes); }
 };
 
-// Two's complement, or offset by half the range.
-template <int BITS, bool SIGNED> struct IntegerCodec {
+// Integers are in two's complement if signed, and otherwise offset by the middle of their range.
+template <Element E> requires(E.is_integer) struct CodeCodec<E> {
+  static constexpr int BITS = E.bits, MIDDLE = 1 << (BITS - 1), PER_WORD = 32 / BITS;
+  static constexpr u32 TOP_BITS = ~0u / (2 * MIDDLE - 1) * MIDDLE;
   using Codes = Vector<u8, BITS>;
-  static constexpr int HALF = 1 << (BITS - 1), PER_WORD = 32 / BITS;
-  static constexpr u32 TOP_BITS = ~0u / (2 * HALF - 1) * HALF;
-  static constexpr float ZERO = SIGNED ? 0 : HALF;
 
   static DEVICE Codes encode(const Eight<float>& v) {
     Codes codes;
@@ -32,9 +23,9 @@ template <int BITS, bool SIGNED> struct IntegerCodec {
       u32 word = TOP_BITS;  // offsets each code, so that none borrows from the next
       UNROLL for (int i = 0; i < PER_WORD; ++i) {
         const int code = __float2int_rn(v.at[w * PER_WORD + i]);
-        word += u32(max(min(code, HALF - 1), -HALF)) << BITS * i;
+        word += u32(max(min(code, MIDDLE - 1), -MIDDLE)) << BITS * i;
       }
-      codes.words[w] = SIGNED ? word ^ TOP_BITS : word;
+      codes.words[w] = E.is_signed ? word ^ TOP_BITS : word;
     }
     return codes;
   }
@@ -43,21 +34,16 @@ template <int BITS, bool SIGNED> struct IntegerCodec {
     Eight<float> v;
     UNROLL for (int i = 0; i < 8; ++i) {
       const u32 top = codes.words[i / PER_WORD] << (32 - BITS - i % PER_WORD * BITS);
-      v.at[i] = SIGNED ? int(top) >> (32 - BITS) : int(top >> (32 - BITS));
+      v.at[i] = E.is_signed ? int(top) >> (32 - BITS) : int(top >> (32 - BITS));
     }
     return v;
   }
 };
 
-template <> struct CodeCodec<CodeType::e4m3> : Fp8Codec<__nv_fp8_e4m3> {};
-template <> struct CodeCodec<CodeType::e5m2> : Fp8Codec<__nv_fp8_e5m2> {};
-template <> struct CodeCodec<CodeType::int8> : IntegerCodec<8, true> {};
-template <> struct CodeCodec<CodeType::int4> : IntegerCodec<4, false> {};
-
-// An E2M1 magnitude, scaled down to the least exponents of a wider float, has its code as its bits.
-template <> struct CodeCodec<CodeType::e2m1> {
+// These GPUs have no conversion for E2M1. But once its magnitude is scaled down to the least
+// exponents of a wider float, that float's bits are the code.
+template <> struct CodeCodec<E2M1> {
   using Codes = Vector<u8, 4>;
-  static constexpr float ZERO = 0;
 
   static DEVICE Codes encode(const Eight<float>& v) {
     u32 magnitudes = 0, signs = 0;
@@ -81,28 +67,22 @@ template <> struct CodeCodec<CodeType::e2m1> {
   }
 
  private:
-  // The nearest magnitude. Beside 2^22 times itself, a float keeps one bit of its mantissa; the
-  // floor of 1.5 keeps the steps from getting finer than 0.5.
+  // The nearest magnitude that E2M1 has. Added to 2^22 times itself, a float keeps one bit of its
+  // mantissa. The floor of 1.5 keeps the spacing from getting finer than 0.5.
   static DEVICE float rounded(float x) {
     const float magnitude = ptx::min_nan(ptx::abs(x), 6.f), size = fmaxf(magnitude, 1.5f);
     return fmaf(size, 0x1p22f, -fmaf(size, 0x1p22f, -magnitude));
   }
 };
 
-// `encode` never falls as a positive scale grows, and neither do the bits that it gives.
-template <ScaleType> struct ScaleCodec;
-
-template <> struct ScaleCodec<ScaleType::float32> {
-  using Stored = float;
-  static constexpr bool NEEDS_OUTER = false;
+// `encode` gives a scale as it is stored: a float32 as itself, and any other as a byte. Neither its
+// value nor its bits ever fall as a positive scale grows, so stored scales can be compared.
+template <Element> struct ScaleCodec {
   static DEVICE float encode(float scale) { return scale; }
-  template <class T> static DEVICE float decode(T stored) { return float(stored); }
+  static DEVICE float decode(auto stored) { return float(stored); }
 };
 
-template <> struct ScaleCodec<ScaleType::e8m0> {
-  using Stored = u8;
-  static constexpr bool NEEDS_OUTER = false;
-
+template <> struct ScaleCodec<E8M0> {
   static DEVICE u8 encode(float scale) {  // any bit of the mantissa carries into the exponent
     return min(max(((__float_as_uint(scale) & 0x7fffffff) + 0x7fffff) >> 23, 1u), 254u);
   }
@@ -112,11 +92,7 @@ template <> struct ScaleCodec<ScaleType::e8m0> {
   }
 };
 
-template <> struct ScaleCodec<ScaleType::e4m3> {
-  using Stored = u8;
-  static constexpr bool NEEDS_OUTER = true;
-  static DEVICE u8 encode(float scale) { return __nv_fp8_e4m3(fmaxf(scale, 0x1p-9f)).__x; }
-  static DEVICE float decode(u8 stored) {
-    return float(reinterpret_cast<const __nv_fp8_e4m3&>(stored));
-  }
+template <> struct ScaleCodec<E4M3> {
+  static DEVICE u8 encode(float scale) { return Type<E4M3>(fmaxf(scale, 0x1p-9f)).__x; }
+  static DEVICE float decode(u8 stored) { return float(reinterpret_cast<Type<E4M3>&>(stored)); }
 };

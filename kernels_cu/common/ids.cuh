@@ -1,7 +1,12 @@
-// The router's ids, and how they become local experts.
-//
-// Constants: Id; Entry, the type of the expert map, if MAPPED.
+// The router's ids, and how they become local experts. A slot is one of a token's k choices, and
+// slots are numbered token by token.
 #pragma once
+
+struct IdConfig {
+  Element id;         // of the ids
+  bool mapped;        // an expert map gives each id's local expert. If not, an offset is subtracted
+  Element map_entry;  // of that map
+};
 
 // `data` is [T, k]. Strides are in elements.
 struct Ids {
@@ -19,8 +24,9 @@ DEVICE int or_limit(int n, int limit) { return min(u32(n), u32(limit)); }
 DEVICE int or_limit(i64 n, int limit) { return min(u64(n), u64(limit)); }
 
 // An id's local expert, or `ids.experts` if it has none.
-DEVICE int expert_of(const Ids& ids, Id id) {
-  if constexpr (MAPPED) {
+template <IdConfig C, class Id> DEVICE int expert_of(const Ids& ids, Id id) {
+  if constexpr (C.mapped) {
+    using Entry = Type<C.map_entry>;
     const Entry* map = static_cast<const Entry*>(ids.map);
     return or_limit(u64(id) < ids.map_length ? map[id * ids.map_stride] : Entry(-1), ids.experts);
   } else {
@@ -28,8 +34,9 @@ DEVICE int expert_of(const Ids& ids, Id id) {
   }
 }
 
-DEVICE int expert_at(const Ids& ids, u32 slot) {
+// The same for the id in a slot.
+template <IdConfig C> DEVICE int expert_at(const Ids& ids, u32 slot) {
   const i64 at =
       ids.packed ? slot : slot / ids.k * ids.token_stride + slot % ids.k * ids.choice_stride;
-  return expert_of(ids, static_cast<const Id*>(ids.data)[at]);
+  return expert_of<C>(ids, static_cast<const Type<C.id>*>(ids.data)[at]);
 }

@@ -1,7 +1,8 @@
 // A stack of matrices, with any strides.
 #pragma once
 
-// Divides numbers below 2^31 in three instructions. Made by cumoe.gpu.segments.divisor.
+// Divides numbers below 2^31 by a multiplication and a shift, since a GPU has no instruction for
+// integer division. The host works those out, in `divisor` of cumoe/gpu/rowwise/strips.py.
 struct Divisor {
   int value, multiplier, shift;
 };
@@ -28,7 +29,8 @@ template <class T> DEVICE T& element(const Matrices& x, u32 matrix, u32 row, u32
                                column * x.column_stride);
 }
 
-// One `T` for each block of a quantized stack of matrices, such as its scale.
+// One entry for each block of a quantized stack of matrices, such as its scale or its zero point.
+// A block has so many `rows`.
 struct Blocks {
   Matrices entries;
   Divisor rows;

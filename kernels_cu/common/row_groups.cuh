@@ -1,4 +1,4 @@
-// Which expert owns a row. Reference: cumoe.Groups.
+// Which expert owns a row. A row that none owns is dead. Reference: cumoe.Groups.
 #pragma once
 #include "common/scan.cuh"
 
@@ -16,7 +16,7 @@ DEVICE int2 range_of(const RowGroups& groups, int expert, int rows) {
   return {int(begin), int(max(end - begin, 0ll))};
 }
 
-// The row's expert, or -1 if the row is dead.
+// The row's expert, by binary search, or -1 if the row is dead.
 DEVICE int owner_of(const RowGroups& groups, int row) {
   if (!groups.experts) return 0;
   int low = 0, high = groups.experts;

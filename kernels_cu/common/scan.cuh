@@ -1,4 +1,4 @@
-// Prefix sums over a warp or a block.
+// Prefix sums over a warp or a CTA.
 #pragma once
 
 // The sum of this lane's value and those of the lanes before it.
@@ -10,11 +10,11 @@ DEVICE int warp_scan(int sum) {
   return sum;
 }
 
-// Running totals across rounds in which every thread of the block offers one value.
-struct BlockScan {
+// Running totals across rounds in which every thread of the CTA offers one value.
+struct CtaScan {
   int total = 0;
 
-  // The sum of all values offered before this thread's. Every thread of the block calls it.
+  // The sum of all values offered before this thread's. Every thread of the CTA calls it.
   DEVICE int exclusive(int value) {
     __shared__ int warp_totals[32];
     const int warp = threadIdx.x / 32, warps = blockDim.x / 32;

@@ -1,8 +1,9 @@
-// Eight neighbours in a row, moved in one access where the address and the row's end allow it.
+// A vector is eight neighbouring elements of a row. It moves in one access where its address and
+// the row's end allow that, and otherwise one element at a time.
 #pragma once
 
-// `words` comes first so that copies move whole registers. Copied as narrow elements, a load would
-// be unpacked, and so awaited, before the next is issued.
+// `words` comes first so that copies move whole registers. If they moved narrow elements, each load
+// would be unpacked at once, and so be waited for before the next is issued.
 template <class T, int N> union alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
   u32 words[N * sizeof(T) / 4];
   T at[N];
@@ -15,7 +16,7 @@ template <int N, class T> DEVICE bool is_whole(const T* p, int valid) {
 }
 
 // `valid` counts the elements from `p` to the row's end, and may be negative. The rest read as 0.
-// Eight 4-bit codes are four bytes.
+// N is 4 for bytes that hold eight 4-bit codes.
 template <class T, int N = 8> DEVICE Vector<T, N> load8(const T* p, int valid) {
   if (is_whole<N>(p, valid)) return *reinterpret_cast<const Vector<T, N>*>(p);
   Vector<T, N> v = {};
@@ -44,15 +45,16 @@ template <class T> DEVICE Eight<float> widen(const Eight<T>& v) {
   return wide;
 }
 
-// Two values rounded to a 16-bit type, the first in the low half.
-template <class T> DEVICE u32 pack(float low, float high) {
-  if constexpr (is_same<T, bf16>) {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return reinterpret_cast<const u32&>(pair);
-  } else {
-    const __half2 pair = __floats2half2_rn(low, high);
-    return reinterpret_cast<const u32&>(pair);
-  }
+// Two values rounded to a 16-bit type.
+template <class T> DEVICE auto pair_of(float first, float second) {
+  if constexpr (is_same<T, bf16>) return __floats2bfloat162_rn(first, second);
+  else return __floats2half2_rn(first, second);
+}
+
+// The same as a word, with the first in its low bits.
+template <class T> DEVICE u32 pack(float first, float second) {
+  const auto pair = pair_of<T>(first, second);
+  return reinterpret_cast<const u32&>(pair);
 }
 
 // Rounds to nearest even. FP8 saturates.

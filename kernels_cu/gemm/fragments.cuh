@@ -1,100 +1,89 @@
-// From a stage's weights to a thread's fragments. A run is the part of K that takes two fragments:
-// 64 bytes of a row of tokens.
+// From the weights in a stage to a thread's fragments of operand A, for swap-AB.
+//
+// A WeightReader reads one subtile. Its `read` gives one k-slice, decoded and, where that is exact
+// or cheap, scaled. For 8-bit tokens, `start` must come first in each k-block. It sets `remaining`,
+// the part of the upper and the lower row's scale that the main loop still has to apply.
 #pragma once
+#include "gemm/accumulators.cuh"
 #include "gemm/decoders.cuh"
-#include "gemm/sums.cuh"
-#include "ptx/mma.cuh"
 
-constexpr int RUNS = 2 * SLABS, RUN_COLUMNS = 64 * 8 / TOKEN_BITS;
+// A thread's share of a k-slice of its warp's 16 rows of weights.
+using Slice = Fragment[2];
 
-using Run = Fragment[2];
-
-// The scale of one of a thread's rows, in a group of the step.
-template <class T = float>
-DEVICE T weight_scale(const Shared& s, const Cursor& at, int half, int lower, int group = 0) {
-  if constexpr (!TABLE && !BLOCK_SCALES) return T(1);
-  return T(TABLE ? s.scales[at.stage].at[group][half][weight_row(lower)]
-                 : s.scales[at.slot].at[0][half][0]);
+// The scale of the thread's upper or lower row, in one group of the k-block.
+template <class T = float, GemmConfig C>
+DEVICE T weight_scale(const Shared<C>& s, const PipelineState<C>& pipe, int subtile, int lower,
+                      int group = 0) {
+  if constexpr (C.scaling == Scaling::none) return T(1);
+  return T(C.table_scales ? s.scales[pipe.stage].at[group][subtile][weight_row(lower)]
+                          : s.scales[pipe.scale_stage].at[0][subtile][0]);
 }
 
-// Two chunks of the warp's 16 rows. A thread gets a word of each for its upper and its lower row.
-DEVICE void read_chunks(Fragment& to, Stage& stage, int half, int first) {
+// Loads two chunks of the warp's 16 rows. A thread gets one word of each chunk for its upper row,
+// and one for its lower row.
+template <GemmConfig C>
+DEVICE void read_chunks(Fragment& to, Stage<C>& stage, int subtile, int first) {
   const int row = threadIdx.x / 32 * 16 + lane_id() % 16;
-  ptx::ldmatrix(to, &stage.weight_chunk(half, row, first + lane_id() / 16));
+  ptx::ldmatrix(to, &stage.weight_chunk(subtile, row, first + lane_id() / 16));
 }
 
-// Reads one half of a step, run by run. What it leaves of each row's scale is `remaining`.
-template <bool = DECODED, int = TOKEN_BITS> struct WeightReader;
+// Weights that are as wide as the tokens are multiplied as they are. By FP8 tokens, 4-bit weights
+// are decoded to E4M3, which is exact. The scales of packed MXFP4 are powers of two up to 1, and go
+// into those codes. All other scales remain.
+template <GemmConfig C> struct WeightReader {
+  static constexpr bool MX = C.weight == E2M1;
+  float remaining[2] = {};
 
-// Weights as wide as the tokens are multiplied as they are.
-template <int BITS> struct WeightReader<false, BITS> {
-  float remaining[2];
-
-  DEVICE void start(const Shared& s, const Cursor& at, int half) {
+  DEVICE void start(const Shared<C>& s, const PipelineState<C>& pipe, int subtile) {
     UNROLL for (int lower = 0; lower < 2; ++lower)
-      remaining[lower] = weight_scale(s, at, half, lower);
+      remaining[lower] = byte_unit<C>(MX ? 1.f : weight_scale(s, pipe, subtile, lower));
   }
 
-  DEVICE void read(Run& to, Shared& s, const Cursor& at, int half, int run) {
-    UNROLL for (int i = 0; i < 2; ++i) read_chunks(to[i], s.ring[at.stage], half, 4 * run + 2 * i);
+  DEVICE void read(Slice& to, Shared<C>& s, const PipelineState<C>& pipe, int subtile, int slice) {
+    UNROLL for (int i = 0; i < 2; ++i)
+      if constexpr (!C.decoded) read_chunks(to[i], s.ring[pipe.stage], subtile, 4 * slice + 2 * i);
+      else
+        UNROLL for (int lower = 0; lower < 2; ++lower) {
+          const int row = weight_row(lower), k = 2 * slice + i;
+          const uint4& chunk = s.ring[pipe.stage].weight_chunk(subtile, row, k);
+          const u32 codes = codes_for_bytes(chunk, lane_id());
+          const auto& scales = s.scales[pipe.stage].at[MX ? k : 0][subtile];
+          const uint2 decoded = ByteDecoder<C.weight>(scales[MX ? row : 0])(codes);
+          to[i][lower] = decoded.x, to[i][2 + lower] = decoded.y;
+        }
   }
 };
 
-// Narrower weights become 16-bit ones, scaled. A thread takes every fourth pair of a row.
-template <bool D> struct WeightReader<D, D ? 16 : 0> {
-  static constexpr int GROUPS = GROUP < RUN_COLUMNS ? RUN_COLUMNS / GROUP : 1;
-  using Given = Choice<is_same<Scale, e8m0> && !ZEROS, e8m0, float>;
-  float remaining[2] = {1.f, 1.f};
-  Decoder<Token, Weight, ZEROS> decoders[2][GROUPS];
-  Fragment tiled;  // the codes of two runs
+// By 16-bit tokens, narrower weights are decoded to the tokens' type and fully scaled. The four
+// threads that share a row each take every fourth pair of its columns.
+template <GemmConfig C> requires(C.decoded && C.token.bits == 16) struct WeightReader<C> {
+  static constexpr int GROUPS = C.group < C.slice_k ? C.slice_k / C.group : 1;  // in a k-slice
+  using Scale = Type<C.scale == E8M0 && !C.has_zeros ? E8M0 : FP32>;
+  Decoder<C.token, C.weight, C.has_zeros> decoders[2][GROUPS];
+  Fragment interleaved;  // 4-bit codes: one ldmatrix brings two k-slices
 
-  DEVICE void read(Run& to, Shared& s, const Cursor& at, int half, int run) {
+  DEVICE void read(Slice& to, Shared<C>& s, const PipelineState<C>& pipe, int subtile, int slice) {
     const int t = lane_id() % 4;
-    if (TILED && run % 2 == 0) read_chunks(tiled, s.ring[at.stage], half, run);
+    Stage<C>& stage = s.ring[pipe.stage];
+    if (C.interleaved && slice % 2 == 0) read_chunks(interleaved, stage, subtile, slice);
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const int row = weight_row(lower);
-      if (run * RUN_COLUMNS % GROUP == 0)
+      if (slice * C.slice_k % C.group == 0)  // A group begins, or the k-block does.
         UNROLL for (int i = 0; i < GROUPS; ++i) {
-          const int group = run * RUN_COLUMNS / GROUP + i;
-          const auto scale = weight_scale<Given>(s, at, half, lower, group);
-          const Zero& zero = s.zeros[at.stage].at[ZEROS ? group : 0][half][ZEROS ? row : 0];
-          if constexpr (ZEROS) decoders[lower][i] = {scale, float(zero)};
-          else decoders[lower][i] = {scale};
+          const int group = slice * C.slice_k / C.group + i;
+          const Scale scale = weight_scale<Scale>(s, pipe, subtile, lower, group);
+          if constexpr (!C.has_zeros) decoders[lower][i] = {scale};
+          else decoders[lower][i] = {scale, float(s.zeros[pipe.stage].at[group][subtile][row])};
         }
       u32 words[2];
-      if constexpr (TILED) {
-        words[0] = tiled[run % 2 * 2 + lower];
-      } else {
+      if constexpr (C.interleaved)
+        words[0] = interleaved[slice % 2 * 2 + lower];
+      else
         UNROLL for (int i = 0; i < 2; ++i)
-          words[i] = codes_for_pairs(s.ring[at.stage].weight_chunk(half, row, 2 * run + i), t);
-      }
-      constexpr int PAIRS = 16 / WEIGHT_BITS;
+          words[i] = codes_for_pairs(stage.weight_chunk(subtile, row, 2 * slice + i), t);
+      constexpr int PAIRS = 16 / C.weight.bits;  // in a word
       UNROLL for (int j = 0; j < 4; ++j)
         to[j / 2][j % 2 * 2 + lower] = decoders[lower][j / 2 % GROUPS](words[j / PAIRS], j % PAIRS);
     }
-  }
-};
-
-// 4-bit weights become E4M3, which is exact. The scales of packed MXFP4 are at most 1, and go into
-// the codes.
-template <bool D> struct WeightReader<D, D ? 8 : -1> {
-  using Code = Choice<D, Weight, u4>;
-  static constexpr bool MX = is_same<Weight, e2m1>;
-  float remaining[2] = {};
-
-  DEVICE void start(const Shared& s, const Cursor& at, int half) {
-    UNROLL for (int lower = 0; lower < 2; ++lower)
-      remaining[lower] = byte_unit<Code>(MX ? 1.f : weight_scale(s, at, half, lower));
-  }
-
-  DEVICE void read(Run& to, Shared& s, const Cursor& at, int half, int run) {
-    UNROLL for (int i = 0; i < 2; ++i)
-      UNROLL for (int lower = 0; lower < 2; ++lower) {
-        const uint4& chunk = s.ring[at.stage].weight_chunk(half, weight_row(lower), 2 * run + i);
-        const u32 codes = codes_for_bytes(chunk, lane_id());
-        const auto& scales = s.scales[at.stage].at[MX ? 2 * run + i : 0][half];
-        const uint2 decoded = ByteDecoder<Code>(scales[MX ? weight_row(lower) : 0])(codes);
-        to[i][lower] = decoded.x, to[i][2 + lower] = decoded.y;
-      }
   }
 };

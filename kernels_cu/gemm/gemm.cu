@@ -1,16 +1,28 @@
-// out[r] = activation(a[r] @ w[e].T + bias[e]) for each row r of each expert e.
+// out[r] = activation(tokens[r] @ weights[e].T + bias[e]), for each row r of each expert e.
+// Reference: cumoe.reference.matmul.
 //
-// Dense, batched and grouped products, and both GEMMs of the fused layer, are this one persistent
-// kernel with different tile lists. Weights are read where they lie, as [experts, features, K].
-// A tile is two halves of 128 weight rows (gate and up, if GATED) by up to ROWS rows. The width of
-// the multiplication is fitted to each tile's real rows, so one kernel serves any routing.
+// Tokens are [rows, K], in 16 or 8 bits, and may be gathered through a plan's slots. Weights are
+// [experts, features, K], in 16, 8 or 4 bits, and are decoded in registers. Sums are float32, and
+// are added in an order that does not depend on timing. Dense, batched and grouped products, and
+// both GEMMs of a fused layer, are this one kernel with different tile lists.
 //
-//   warps 0-7      consumers    mainloop.cuh, split_k.cuh or team.cuh, epilogue.cuh
-//   warp 8         scheduler    scheduler.cuh
-//   warp 9         loader       load_weights.cuh
-//   warps 10, 11   loaders      load_tokens.cuh
+// It is persistent and warp-specialized. Each SM has one CTA, which works through tiles of up to
+// C.rows token rows by 256 weight rows. Loader warps stream each tile's K, one k-block at a time,
+// through a ring of stages in shared memory, and two warpgroups of consumers multiply them.
 //
-// Constants: see params.cuh and tile.cuh. Reference: cumoe.reference.matmul.
+//   warps 0-7      consumers        mainloop.cuh, then split_k.cuh, then epilogue.cuh
+//   warp 8         scheduler        scheduler.cuh
+//   warp 9         weight loader    load_weights.cuh
+//   warps 10, 11   token loaders    load_tokens.cuh
+//
+// The weights are the M side of each MMA and the tokens the N side (swap-AB). N is fitted to each
+// tile's real rows, so no expert is padded to a whole tile, and one kernel serves any routing.
+//
+// From Hopper on, a kernel may start while the one before it still runs (programmatic dependent
+// launch). Each warp calls griddep_wait before it touches anything that the earlier kernel does.
+//
+// Read params.cuh and config.cuh for the settings, pipeline.cuh for shared memory and its barriers,
+// and then any role. docs/architecture.md has a picture and a glossary.
 #include "gemm/epilogue.cuh"
 #include "gemm/load_tokens.cuh"
 #include "gemm/load_weights.cuh"
@@ -18,73 +30,94 @@
 #include "gemm/scheduler.cuh"
 #include "gemm/split_k.cuh"
 
-// Hopper moves registers from the producers to the consumers.
-constexpr int CONSUMER_REGISTERS = PROMOTED || ROWS > 128 ? 224 : 216;
-constexpr int PRODUCER_REGISTERS = 504 - 2 * CONSUMER_REGISTERS;
-
+// For TMA. Off Hopper none is filled in, and for gathered tokens theirs is not.
 struct TensorMaps {
-  ptx::TensorMap halves[2], tokens;
+  ptx::TensorMap weights[2], tokens;
 };
 
-template <Side M>
-DEVICE void compute_tile(Shared& s, Cursor& at, const GemmParams& p, const Tile& tile, int rows) {
-  Sums<M> sums;
+// What the consumers do with one tile, which has so many `rows`.
+template <GemmConfig C, bool SWAP_AB>
+DEVICE void compute_tile(Shared<C>& s, PipelineState<C>& pipe, const GemmParams& p,
+                         const Tile<C>& tile, int rows) {
+  // Multiply along K.
+  Accumulators<C, SWAP_AB> acc;
   fetch_factors(s, p, tile);
-  const int steps = uniform(tile.steps);
-  const bool halved = HALVING && uniform(tile.halved);
-  if (!halved) multiply<(M == Side::tokens ? HALF_ROWS : 8), 2>(s, at, steps, rows, sums);
-  else if constexpr (HALVING) multiply<HALVED_ROWS, 1>(s, at, steps, rows, sums);
-  Tile finished = tile;
-  finished.rows = rows;
-  sums.forget_places();
-  share_factors<M>();
+  const int k_blocks = uniform(tile.k_blocks);
+  const bool split_n = C.may_split_n && uniform(tile.split_n);
+  if (!split_n) Mainloop<C, SWAP_AB>{s, acc}.run(pipe, k_blocks, rows);
+  else if constexpr (C.may_split_n) Mainloop<C, true, 1>{s, acc}.run(pipe, k_blocks, rows);
+
+  // If several CTAs shared the tile, join their parts. That leaves this CTA some rows, or none.
+  Tile<C> own = tile;
+  own.rows = rows;
+  acc.forget_indices();
+  sync_factors<C, SWAP_AB>();
+  SplitTile<C, SWAP_AB> split = {s, p.schedule, own, acc};
   bool has_rows;
-  if (TEAM > 1 && CLUSTER == 1) ptx::cluster_wait();
-  if constexpr (TEAM > 1) has_rows = join_team(s, finished, sums);
-  else if (halved) has_rows = join_halves(s, p.schedule, finished, sums);
-  else has_rows = join_splits(s, p.schedule, finished, sums);
-  if (has_rows) store_tile(s, p, finished, sums);
-  share_factors<M>();
-  __syncwarp();  // or ptxas takes the loop over tiles for divergent, and uses no uniform registers
+  if constexpr (C.cluster_k > 1) has_rows = join_cluster(s, own, acc);
+  else has_rows = split_n ? split.join_n() : split.join_k();
+
+  // Activate and store those rows. The factors are then free for the next tile.
+  if (has_rows) Epilogue<C, SWAP_AB>{s, p, own, acc}.run();
+  sync_factors<C, SWAP_AB>();
+  __syncwarp();  // Or ptxas takes the loop over tiles for divergent, and uses no uniform registers.
 }
 
-template <Side FULL = TOKENS_AS_M ? Side::tokens : Side::weights>
-DEVICE void consume(Shared& s, const GemmParams& p) {
+template <GemmConfig C> DEVICE void consume(Shared<C>& s, const GemmParams& p) {
   ptx::griddep_wait();
-  Cursor at;
-  for (TileReader reader; reader.next(s);) {
-    const Tile& tile = *reader.tile;
+  PipelineState<C> pipe;
+  for (TileReader<C> reader; reader.next(s);) {
+    const Tile<C>& tile = *reader.tile;
     const int rows = uniform(tile.rows);
-    if (TOKENS_AS_M && rows > WIDEST_N) compute_tile<FULL>(s, at, p, tile, rows);
-    else compute_tile<Side::weights>(s, at, p, tile, rows);
+    if (C.unswapped && rows > C.swapped_rows) compute_tile<C, !C.unswapped>(s, pipe, p, tile, rows);
+    else compute_tile<C, true>(s, pipe, p, tile, rows);
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 1)
-void gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmParams p) {
-  extern __shared__ __align__(1024) u8 memory[];
-  Shared& s = *reinterpret_cast<Shared*>(memory);
-  const int warp = uniform(threadIdx.x / 32);
-  // A team knows its tile, so the memory can be at work during the microsecond of setting up.
-  // Unlike a load, a prefetch need not wait for the last kernel.
-  if constexpr (TEAM > 1)
-    if (warp == 9 && ptx::elect()) {
-      const Tile tile = team_tile(p);
-      prefetch_weight_boxes(maps.halves, tile, tile.first_step);
-    }
-  if (warp == 0 && ptx::elect()) s.init_barriers();
-  CLUSTER == 1 ? __syncthreads() : ptx::cluster_sync();
-  if (TEAM > 1 && CLUSTER == 1) ptx::cluster_arrive();  // its barriers are ready
+template <GemmConfig C> DEVICE void run_gemm(const TensorMaps& maps, const GemmParams& p) {
+  static_assert(C.rows % 16 == 0 && C.rows >= 32 && C.rows <= 160 && C.rows % C.box_rows == 0);
+  static_assert(C.weight.bits <= C.token.bits, "only the weights are decoded");
+  static_assert(!C.promoted || C.token_scales, "only 8-bit tokens are promoted");
+  static_assert(!C.unswapped || C.rows == 128 && !C.in_registers && !C.table_scales);
+  static_assert(C.multicast * C.cluster_k == 1 || C.hopper, "clusters need Hopper");
+  static_assert(C.multicast == 1 || C.multicast == 2 && C.cluster_k == 1);
+  static_assert(C.stages >= 2 && C.stages + 2 <= QUEUE && C.stages + SCALE_BATCH <= SCALE_STAGES);
+  static_assert(sizeof(Shared<C>) <= C.shared_bytes, "see pipeline in cumoe/gpu/gemm/config.py");
 
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared<C>& s = *reinterpret_cast<Shared<C>*>(memory);
+  const int warp = uniform(threadIdx.x / 32);
+
+  // With cluster split-K a CTA knows its tile from the start, so the memory can be at work during
+  // the microsecond of setting up. Unlike a load, a prefetch need not wait for the previous kernel.
+  if constexpr (C.cluster_k > 1)
+    if (warp == 9 && ptx::elect()) WeightLoader<C>{maps.weights, only_tile<C>(p)}.prefetch();
+
+  // No CTA may signal another's barriers before they are set up. With multicast that begins at
+  // once. With cluster split-K it begins after the main loop, so the wait is left to join_cluster.
+  if (warp == 0 && ptx::elect()) s.init_barriers();
+  C.multicast == 1 ? __syncthreads() : ptx::cluster_sync();
+  if (C.cluster_k > 1) ptx::cluster_arrive();
+
+  // Each thread starts with 168 registers. On Hopper the warpgroup of the scheduler and the loaders
+  // gives most of its own to the two warpgroups of consumers.
+  constexpr int CONSUMER_REGISTERS = C.promoted || C.rows > 128 ? 224 : 216;
   if (warp < CONSUMERS / 32) {
-    if constexpr (HOPPER) ptx::setmaxnreg_inc<CONSUMER_REGISTERS>();
+    if constexpr (C.hopper) ptx::setmaxnreg_inc<CONSUMER_REGISTERS>();
     consume(s, p);
   } else {
-    if constexpr (HOPPER) ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
+    if constexpr (C.hopper) ptx::setmaxnreg_dec<3 * 168 - 2 * CONSUMER_REGISTERS>();
     if (warp == 8) schedule(s, p);
-    else if (warp == 9) load_weights(s, maps.halves, p);
+    else if (warp == 9) load_weights(s, maps.weights, p);
     else load_tokens(s, maps.tokens, p);
     __syncwarp();
   }
-  if (CLUSTER > 1) ptx::cluster_sync();  // the other block may still arrive at this one's barriers
+  if (C.multicast > 1) ptx::cluster_sync();  // The other CTA may still signal this one's barriers.
+}
+
+constexpr GemmConfig CONFIG = SETTINGS;
+
+extern "C" __global__ __launch_bounds__(THREADS, 1)
+void gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmParams p) {
+  run_gemm<CONFIG>(maps, p);
 }

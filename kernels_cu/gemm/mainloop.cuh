@@ -1,264 +1,261 @@
-// The consumers' loops along K. Operands.promoted in cumoe/gpu/gemm/config.py says which sums are PROMOTED.
+// The consumers' loops along K. A kernel has those of one kind:
 //
-//   add_from_shared      16-bit and INT8 pairs on Hopper
-//   add_from_registers   decoded weights; 16-bit pairs elsewhere
-//   add_promoted         8-bit tokens whose products are scaled, or widened, after every step
-//   add_promoted_at_once the same in a team, for weights that need no decoding
+//   add_from_shared      16-bit pairs, and INT8 with one scale a row, on Hopper
+//   add_from_registers   weights that are decoded; 16-bit pairs off Hopper
+//   add_promoted         8-bit tokens, if C.promoted; and add_promoted_unswapped for full FP8 tiles
 //
-// N is the width of a product, and HALVES is 1 in a block that has half a tile. An INVARIANT
-// gemv.cu must give the same bits, so it repeats these loops' arithmetic.
+// Promotion means that each k-block's MMAs start from zero, and that the CUDA cores then scale the
+// products and add them to the accumulators in float32. It applies scales that change along K. It
+// also keeps FP8 accurate, since the tensor core adds FP8 products with only about 14 bits.
+// Operands.promoted in cumoe/gpu/gemm/config.py says which pairs need it.
+//
+// A batch-invariant gemv.cu must give the same bits as these loops, so a change to their arithmetic
+// needs the same change there.
 #pragma once
-#include "gemm/products.cuh"
+#include "gemm/mma.cuh"
 
-// Both operands in shared memory. One step stays in flight while the next is issued. With tokens as
-// M, both halves are one product, which reads the tokens once.
-template <int N, int HALVES, Side M>
-DEVICE void add_from_shared(Shared& s, Cursor& at, int steps, Sums<M>& sums) {
-  constexpr int PARTS = M == Side::tokens ? 1 : HALVES, WIDTH = HALVES * N / PARTS;
-  const int warpgroup = uniform(threadIdx.x / 128);
-  Product totals[PARTS][WIDTH / 2] = {};
-  int previous = 0;
-  pin<WIDTH>(totals);
-  NO_UNROLL for (int i = 0; i < steps; ++i, at.advance()) {
-    wait_for_stage(s, at);
-    begin_products();
-    const Sides sides = sides_of<M>(s.ring[at.stage], warpgroup);
-    UNROLL for (int part = 0; part < PARTS; ++part)
-      multiply_half<WIDTH, M>(totals[part], sides, part, true);
-    commit_products();
-    await_products<1>();
-    release(s, previous, i > 0);
-    previous = at.stage;
+// SUBTILES is 2, or 1 in a CTA that has a tile split along N. N is the width of an MMA.
+template <GemmConfig C, bool SWAP_AB, int SUBTILES = 2, int N = SWAP_AB ? 8 : SUBTILE_ROWS>
+struct Mainloop {
+  using Operands = SharedOperands<C, SWAP_AB>;
+  using Pipe = PipelineState<C>;
+  Shared<C>& s;
+  Accumulators<C, SWAP_AB>& acc;
+
+  // Adds so many k-blocks to the accumulators. N is a compile-time constant of the MMA, so there is
+  // a copy of the loop for 8 rows and for each multiple of 16. This runs the narrowest, from N on,
+  // that covers the tile's rows.
+  DEVICE void run(Pipe& pipe, int k_blocks, int rows) {
+    constexpr int WIDER = N < 16 ? 16 : N + 16;
+    if constexpr (SWAP_AB && SUBTILES == 2 && N < C.swapped_rows)
+      if (rows > N) return Mainloop<C, true, 2, WIDER>{s, acc}.run(pipe, k_blocks, rows);
+    if (!C.hopper) __builtin_assume(k_blocks > 0);
+    if constexpr (C.promoted && !SWAP_AB) add_promoted_unswapped(pipe, k_blocks);
+    else if constexpr (C.promoted) add_promoted(pipe, k_blocks);
+    else if constexpr (C.in_registers) add_from_registers(pipe, k_blocks);
+    else add_from_shared(pipe, k_blocks);
+    if (C.token_scales && !C.token_groups) scale_by_tokens(pipe);
   }
-  await_products<0>();
-  pin<WIDTH>(totals);
-  release(s, previous);
-  UNROLL for (int i = 0; i < HALVES * N / 2; ++i)
-    sums.at[2 * i / N][i % (N / 2)] = totals[2 * i / WIDTH][i % (WIDTH / 2)];
-}
 
-template <int N> DEVICE void scale_half(float* sums, const float (&by_row)[2]) {
-  UNROLL for (int i = 0; i < N / 2; ++i) sums[i] *= by_row[i / 2 % 2];
-}
+  // Gathered tokens are written by cp.async, and wgmma may only read such writes after a fence.
+  DEVICE void wait_for_stage(const Pipe& pipe) {
+    ptx::mbarrier_wait(s.full[pipe.stage], pipe.phase);
+    if (C.hopper && C.gather) ptx::fence_proxy_async();
+  }
 
-// The sums of 8-bit tokens are in units of what their reader leaves of each row's scale.
-template <int N, class Reader>
-DEVICE void follow_scales(float* sums, Reader& reader, const Shared& s, const Cursor& at,
-                          int half) {
-  if constexpr (TOKEN_BITS == 8) {
+  // The plain Hopper loop, with both operands in shared memory. One k-block stays in flight while
+  // the next is issued, so each stage is released one iteration late. Unswapped, the two subtiles
+  // are one MMA of twice the width, which reads the tokens only once.
+  DEVICE void add_from_shared(Pipe& pipe, int k_blocks) {
+    constexpr int PARTS = SWAP_AB ? SUBTILES : 1, WIDTH = SUBTILES * N / PARTS;
+    const int warpgroup = uniform(threadIdx.x / 128);
+    Type<C.product> totals[PARTS][WIDTH / 2] = {};
+    int previous = 0;
+    pin<WIDTH>(totals);
+    NO_UNROLL for (int i = 0; i < k_blocks; ++i, pipe.advance()) {
+      wait_for_stage(pipe);
+      ptx::wgmma_fence();
+      const Operands operands(s.ring[pipe.stage], warpgroup);
+      UNROLL for (int part = 0; part < PARTS; ++part)
+        mma_from_shared<WIDTH>(totals[part], operands, part, true);
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<1>();
+      s.release(previous, i > 0);
+      previous = pipe.stage;
+    }
+    ptx::wgmma_wait<0>();
+    pin<WIDTH>(totals);
+    s.release(previous);
+    UNROLL for (int i = 0; i < SUBTILES * N / 2; ++i)
+      acc.at[2 * i / N][i % (N / 2)] = totals[2 * i / WIDTH][i % (WIDTH / 2)];
+  }
+
+  // Weights go through two buffers of registers. A k-block takes several rounds, each of which
+  // multiplies one buffer while it decodes the next k-slice into the other. No MMA outlasts its
+  // k-block, or ptxas would run out of registers.
+  DEVICE void add_from_registers(Pipe& pipe, int k_blocks) {
+    // The subtiles in a round. With two, each load of tokens serves both, but the buffers are twice
+    // as large, which the widest Hopper loops have no room for.
+    constexpr int EACH = C.hopper && N > 64 ? 1 : SUBTILES, ROUNDS = SUBTILES * C.k_slices / EACH;
+    // Decoding runs ahead into the next k-block, and in vain after the last. It cannot where the
+    // accumulators are rescaled first, since MMAs are still adding to them.
+    constexpr bool AHEAD = C.hopper && !(C.token_scales && UNIT_CHANGES<C>);
+    // In wide mma.sync loops, ptxas would load the tokens of two rounds at once, and spill.
+    constexpr bool KEEP_ROUNDS_APART = !C.hopper && N > (C.decoded ? 32 : 64);
+    WeightReader<C> readers[2];
+    Slice weights[2][EACH];
+    const auto enter_k_block = [&] {
+      wait_for_stage(pipe);
+      if constexpr (C.token_scales)
+        UNROLL for (int i = 0; i < SUBTILES; ++i) change_unit(pipe, readers[i], i);
+    };
+    const auto decode = [&](int round) {
+      UNROLL for (int i = 0, subtile = round * EACH % SUBTILES; i < EACH; ++i, ++subtile)
+        readers[subtile].read(weights[round % 2][i], s, pipe, subtile, round * EACH / SUBTILES);
+    };
+
+    if (AHEAD) enter_k_block(), decode(0);
+    NO_UNROLL for (int left = k_blocks; left > 0; --left) {
+      const int stage = pipe.stage;
+      if (!AHEAD) enter_k_block(), decode(0);
+      pin<N>(acc.at);
+      UNROLL for (int round = 0; round < ROUNDS; ++round) {
+        const int first = round * EACH % SUBTILES, slice = round * EACH / SUBTILES;
+        mma_from_registers<N, EACH>(acc.at + first, weights[round % 2], s.ring[stage], slice, true);
+        if (C.hopper) ptx::wgmma_commit();
+        const bool last = round == ROUNDS - 1;
+        if (KEEP_ROUNDS_APART && !last) __syncwarp();
+        if (last) pipe.advance();
+        if (last && AHEAD && left > 1) enter_k_block();
+        if (C.hopper && round > 0) ptx::wgmma_wait<1>();  // for the buffer that is filled next
+        if (!last || AHEAD) decode((round + 1) % ROUNDS);
+      }
+      if (C.hopper) ptx::wgmma_wait<0>();
+      pin<N>(acc.at);
+      s.release(stage);
+    }
+    if constexpr (C.token_scales)
+      UNROLL for (int i = 0; i < SUBTILES; ++i) scale_by_weights(i, readers[i].remaining);
+  }
+
+  // 4-bit weights by FP8 have no registers to spare for promotion. So their accumulators stay in
+  // the tensor core, in units of the current k-block's scale, and are converted when that changes.
+  DEVICE void change_unit(Pipe& pipe, WeightReader<C>& reader, int subtile) {
     const float upper = reader.remaining[0], lower = reader.remaining[1];
-    reader.start(s, at, half);
-    if (RESCALED<Token>)
-      scale_half<N>(sums, {__fdividef(upper, reader.remaining[0]),
-                           __fdividef(lower, reader.remaining[1])});
+    reader.start(s, pipe, subtile);
+    if (UNIT_CHANGES<C>)
+      scale_by_weights(subtile, {__fdividef(upper, reader.remaining[0]),
+                                 __fdividef(lower, reader.remaining[1])});
   }
-}
 
-// Weights through registers. Each turn's are decoded while the last turn's are multiplied, but no
-// product outlasts its step, or ptxas would run out of registers. The sums of 16-bit tokens stay as
-// the decoder shrank them.
-template <int N, int HALVES>
-DEVICE void add_from_registers(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
-  constexpr int EACH = HOPPER && N > 64 ? 1 : HALVES;  // in a turn: two share each load of tokens
-  constexpr int TURNS = HALVES * RUNS / EACH;
-  // Decoding may run ahead into the next step, in vain after the last.
-  constexpr bool AHEAD = HOPPER && !RESCALED<Token>;
-  constexpr bool CROWDED = !HOPPER && N > (DECODED ? 32 : 64);
-  WeightReader<> readers[2];
-  Run weights[2][EACH];
-  const auto enter_step = [&] {
-    wait_for_stage(s, at);
-    UNROLL for (int half = 0; half < HALVES; ++half)
-      follow_scales<N>(sums.at[half], readers[half], s, at, half);
-  };
-  const auto read = [&](int turn) {
-    UNROLL for (int i = 0, half = turn * EACH % HALVES; i < EACH; ++i, ++half)
-      readers[half].read(weights[turn % 2][i], s, at, half, turn * EACH / HALVES);
-  };
+  // Promotion with swap-AB. A thread's products span N / 4 tokens and two rows of weights. While
+  // one warpgroup adds its products, the other has the tensor core.
+  DEVICE void add_promoted(Pipe& pipe, int k_blocks) {
+    // Each subtile is decoded while the other is multiplied, and in vain after the last k-block.
+    constexpr bool AHEAD = C.hopper && C.decoded && SUBTILES == 2;
+    const int warpgroup = uniform(threadIdx.x / 128);
+    WeightReader<C> readers[2];
+    Slice weights[2][C.k_slices];
+    const auto start = [&](int subtile) {
+      readers[subtile].start(s, pipe, subtile);
+      if (AHEAD)
+        UNROLL for (int slice = 0; slice < C.k_slices; ++slice)
+          readers[subtile].read(weights[subtile][slice], s, pipe, subtile, slice);
+    };
 
-  if (AHEAD) enter_step(), read(0);
-  NO_UNROLL for (int left = steps; left > 0; --left) {
-    const int stage = at.stage;
-    if (!AHEAD) enter_step(), read(0);
-    pin<N>(sums.at);
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-      const int half = turn * EACH % HALVES, run = turn * EACH / HALVES;
-      multiply_run<N, EACH>(sums.at + half, weights[turn % 2], s.ring[stage], run, true);
-      commit_products();
-      const bool last = turn == TURNS - 1;
-      if (CROWDED && !last) __syncwarp();  // or ptxas loads two turns' tokens at once, and spills
-      if (last) at.advance();
-      if (last && AHEAD && left > 1) enter_step();
-      if (turn > 0) await_products<1>();
-      if (!last || AHEAD) read((turn + 1) % TURNS);
-    }
-    await_products<0>();
-    pin<N>(sums.at);
-    release(s, stage);
-  }
-  if (TOKEN_BITS == 8)
-    UNROLL for (int half = 0; half < HALVES; ++half)
-      scale_half<N>(sums.at[half], readers[half].remaining);
-}
-
-// Full FP8 tiles are bound by the tensor core, which idles if both warpgroups are between products.
-// So all but the additions happens while a product is in flight, the wait for the next step too.
-template <int N, int>
-DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::tokens>& sums) {
-  const int warpgroup = uniform(threadIdx.x / 128);
-  float products[1][N / 2];
-  float by_row[2], by_half[2], factors[2][2];  // a thread has an upper and a lower row
-  const auto enter_step = [&] {
-    wait_for_stage(s, at);
-    UNROLL for (int i = 0; i < 2; ++i) {
-      by_row[i] = TOKEN_GROUPS ? s.token_scales[at.slot][sums.row(2 * i)] : 1.f;
-      by_half[i] = weight_scale(s, at, i, 0);
-    }
-  };
-  const auto start = [&](const Sides& sides, int half) {
-    begin_products();
-    multiply_half<N, Side::tokens>(products[0], sides, half, false);
-    commit_products();
-  };
-  // A row at a time, so that one addition can reuse the factor that the last has read.
-  const auto add = [&](int half) {
-    await_products<0>(), pin<N>(products);
-    UNROLL for (int lower = 0; lower < 2; ++lower)
-      UNROLL for (int i = 0; i < N / 2; ++i)
-        if (i / 2 % 2 == lower) sums.at[half][i] += factors[half][lower] * products[0][i];
-  };
-
-  enter_step();
-  Sides next = sides_of<Side::tokens>(s.ring[at.stage], warpgroup);
-  int previous = 0;
-  NO_UNROLL for (int left = steps; left > 0; --left) {
-    const Sides sides = next;
-    start(sides, 0);
-    release(s, previous, left < steps);
-    previous = at.stage;
-    at.advance();
-    next = sides_of<Side::tokens>(s.ring[at.stage], warpgroup);
-    // Or these are worked out after the wait, which leaves the least time for them.
-    ptx::pin(at.stage), ptx::pin(at.phase), ptx::pin(at.slot);
-    ptx::pin(next.tokens), ptx::pin(next.weights[0]), ptx::pin(next.weights[1]);
-    UNROLL for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = by_row[i % 2] * by_half[i / 2];
-    add(0);
-    start(sides, 1);
-    if (left > 1) enter_step();
-    add(1);
-  }
-  release(s, previous);
-}
-
-// With weights as M, a thread's products span N / 4 tokens and two rows of weights.
-template <int N>
-DEVICE void read_token_scales(float (&to)[1][N / 4], const float* scales, float factor) {
-  UNROLL for (int j = 0; j < N / 8; ++j) {
-    const float2 pair = reinterpret_cast<const float2&>(scales[8 * j + 2 * (lane_id() % 4)]);
-    to[0][2 * j] = factor * pair.x, to[0][2 * j + 1] = factor * pair.y;
-  }
-}
-
-// One warpgroup multiplies while the other adds. On Hopper, each half is decoded while the last is
-// multiplied, in vain after the last step.
-template <int N, int HALVES>
-DEVICE void add_promoted(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
-  constexpr bool AHEAD = HOPPER && DECODED && HALVES == 2;
-  const int warpgroup = uniform(threadIdx.x / 128);
-  WeightReader<> readers[2];
-  Run weights[2][RUNS];
-  const auto start = [&](int half) {
-    readers[half].start(s, at, half);
-    if (AHEAD)
-      UNROLL for (int run = 0; run < RUNS; ++run)
-        readers[half].read(weights[half][run], s, at, half, run);
-  };
-
-  if (AHEAD) wait_for_stage(s, at), start(0);
-  NO_UNROLL for (int left = steps; left > 0; --left) {
-    const Cursor now = at;
-    Stage& stage = s.ring[now.stage];
-    UNROLL for (int half = 0; half < HALVES; ++half) {
-      // Waiting again keeps ptxas from merging the halves' mma.sync, and running out of registers.
-      if (!AHEAD && (half == 0 || !HOPPER)) wait_for_stage(s, at);
-      if (!AHEAD) start(half);
-      Product products[1][N / 2];
-      if constexpr (IN_REGISTERS) {
-        UNROLL for (int run = 0; run < RUNS; ++run) {
-          if (!AHEAD) readers[half].read(weights[half][run], s, now, half, run);
-          multiply_run<N, 1>(products, &weights[half][run], stage, run, run > 0);
+    if (AHEAD) wait_for_stage(pipe), start(0);
+    NO_UNROLL for (int left = k_blocks; left > 0; --left) {
+      const Pipe now = pipe;
+      Stage<C>& stage = s.ring[now.stage];
+      UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile) {
+        // Off Hopper the second wait passes at once. It keeps ptxas from interleaving the two
+        // subtiles' mma.sync, whose products would not fit the registers together.
+        if (!AHEAD && (subtile == 0 || !C.hopper)) wait_for_stage(pipe);
+        if (!AHEAD) start(subtile);
+        Type<C.product> products[1][N / 2];
+        if constexpr (C.in_registers) {
+          UNROLL for (int slice = 0; slice < C.k_slices; ++slice) {
+            if (!AHEAD) readers[subtile].read(weights[subtile][slice], s, now, subtile, slice);
+            mma_from_registers<N, 1>(products, &weights[subtile][slice], stage, slice, slice > 0);
+          }
+        } else {
+          ptx::wgmma_fence();
+          const Operands operands(stage, warpgroup);
+          mma_from_shared<N>(products[0], operands, subtile, false);
         }
-      } else {
-        begin_products();
-        const Sides sides = sides_of<Side::weights>(stage, warpgroup);
-        multiply_half<N, Side::weights>(products[0], sides, half, false);
-      }
-      commit_products();
-      if (half == HALVES - 1) at.advance();
-      if (AHEAD && half == 1 && left > 1) wait_for_stage(s, at);
-      if (AHEAD) start(1 - half);
-      const float(&by_row)[2] = readers[half].remaining;
-      float by_token[1][N / 4];
-      if (TOKEN_GROUPS) {
-        read_token_scales<N>(by_token, s.token_scales[now.slot], TABLE ? 1.f : by_row[0]);
-        pin<N / 2>(by_token);
-      }
-      await_products<0>();
-      pin<N>(products);
-      if (half == HALVES - 1) release(s, now.stage);
-      UNROLL for (int i = 0; i < N / 2; ++i) {
-        float factor = TABLE || !TOKEN_GROUPS ? by_row[i / 2 % 2] : 1.f;
-        if (TOKEN_GROUPS) factor *= by_token[0][i / 4 * 2 + i % 2];
-        sums.at[half][i] += factor * products[0][i];
+        if (C.hopper) ptx::wgmma_commit();
+
+        // While those MMAs run: decode the next subtile, and read the scales of this one.
+        if (subtile == SUBTILES - 1) pipe.advance();
+        if (AHEAD && subtile == 1 && left > 1) wait_for_stage(pipe);
+        if (AHEAD) start(1 - subtile);
+        const float(&by_weight)[2] = readers[subtile].remaining;
+        float by_token[1][N / 4];
+        if (C.token_groups) {  // A block scale is the same for both rows, so it is merged in here.
+          read_token_scales(by_token[0], now, C.table_scales ? 1.f : by_weight[0]);
+          pin<N / 2>(by_token);
+        }
+
+        if (C.hopper) ptx::wgmma_wait<0>();
+        pin<N>(products);
+        if (subtile == SUBTILES - 1) s.release(now.stage);
+        UNROLL for (int i = 0; i < N / 2; ++i) {
+          float factor = C.table_scales || !C.token_groups ? by_weight[i / 2 % 2] : 1.f;
+          if (C.token_groups) factor *= by_token[0][i / 4 * 2 + i % 2];
+          acc.at[subtile][i] += factor * products[0][i];
+        }
       }
     }
   }
-}
 
-// A team's blocks have little time between stages, and registers for the products of both halves.
-template <int N>
-DEVICE void add_promoted_at_once(Shared& s, Cursor& at, int steps, Sums<Side::weights>& sums) {
-  const int warpgroup = uniform(threadIdx.x / 128);
-  WeightReader<> readers[2];
-  NO_UNROLL for (int left = steps; left > 0; --left, at.advance()) {
-    wait_for_stage(s, at);
-    float by_token[1][N / 4];
-    if (TOKEN_GROUPS) read_token_scales<N>(by_token, s.token_scales[at.slot], 1.f);
-    UNROLL for (int half = 0; half < 2; ++half) readers[half].start(s, at, half);
-    Product products[2][1][N / 2];
-    begin_products();
-    const Sides sides = sides_of<Side::weights>(s.ring[at.stage], warpgroup);
-    UNROLL for (int half = 0; half < 2; ++half)
-      multiply_half<N, Side::weights>(products[half][0], sides, half, false), commit_products();
-    UNROLL for (int half = 0; half < 2; ++half) {
-      half == 0 ? await_products<1>() : await_products<0>();
-      pin<N>(products[half]);
-      if (half == 1) release(s, at.stage);
-      UNROLL for (int i = 0; i < N / 2; ++i) {
-        float factor = readers[half].remaining[TABLE ? i / 2 % 2 : 0];
-        if (TOKEN_GROUPS) factor *= by_token[0][i / 4 * 2 + i % 2];
-        sums.at[half][i] += factor * products[half][0][i];
-      }
+  // The scales of the thread's N / 4 tokens in a k-block, times `factor`.
+  DEVICE void read_token_scales(float* to, const Pipe& now, float factor) const {
+    const float* scales = s.token_scales[now.scale_stage];
+    UNROLL for (int j = 0; j < N / 8; ++j) {
+      const float2 pair = reinterpret_cast<const float2&>(scales[8 * j + 2 * (lane_id() % 4)]);
+      to[2 * j] = factor * pair.x, to[2 * j + 1] = factor * pair.y;
     }
   }
-}
 
-// A scale for a whole row is applied once. The last step's slot outlasts its stage.
-template <int N, Side M> DEVICE void scale_rows(Shared& s, const Cursor& at, Sums<M>& sums) {
-  const float* scales = s.token_scales[(at.slot - 1) & (SCALE_SLOTS - 1)];
-  UNROLL for (auto& half : sums.at)
-    UNROLL for (int i = 0; i < N / 2; ++i) half[i] *= scales[sums.row(i)];
-}
+  // Promotion for full FP8 tiles. These are bound by the tensor core, which idles whenever both
+  // warpgroups are between MMAs. So everything but the additions themselves is done while an MMA is
+  // in flight: releasing the last stage, finding the next, waiting for it, and reading its scales.
+  DEVICE void add_promoted_unswapped(Pipe& pipe, int k_blocks) {
+    const int warpgroup = uniform(threadIdx.x / 128);
+    float products[1][N / 2];
+    float by_token[2], by_block[2], factors[2][2];  // a thread has an upper and a lower token
+    const auto enter_k_block = [&] {
+      wait_for_stage(pipe);
+      UNROLL for (int i = 0; i < 2; ++i) {
+        by_token[i] = C.token_groups ? s.token_scales[pipe.scale_stage][acc.row(2 * i)] : 1.f;
+        by_block[i] = weight_scale(s, pipe, i, 0);
+      }
+    };
+    const auto start = [&](const Operands& operands, int subtile) {
+      ptx::wgmma_fence();
+      mma_from_shared<N>(products[0], operands, subtile, false);
+      ptx::wgmma_commit();
+    };
+    // One token at a time, so that each FFMA finds the factor in the operand reuse cache.
+    const auto add = [&](int subtile) {
+      ptx::wgmma_wait<0>(), pin<N>(products);
+      UNROLL for (int lower = 0; lower < 2; ++lower)
+        UNROLL for (int i = 0; i < N / 2; ++i)
+          if (i / 2 % 2 == lower) acc.at[subtile][i] += factors[subtile][lower] * products[0][i];
+    };
 
-// Runs the narrowest loop, from N on, that covers the tile's rows.
-template <int N, int HALVES, Side M>
-DEVICE void multiply(Shared& s, Cursor& at, int steps, int rows, Sums<M>& sums) {
-  if constexpr (M == Side::weights && HALVES == 2 && N < WIDEST_N)
-    if (rows > N) return multiply<(N < 16 ? 16 : N + 16), 2>(s, at, steps, rows, sums);
-  if (!HOPPER) __builtin_assume(steps > 0);
-  if constexpr (PROMOTED && TEAM > 1 && !IN_REGISTERS) add_promoted_at_once<N>(s, at, steps, sums);
-  else if constexpr (PROMOTED) add_promoted<N, HALVES>(s, at, steps, sums);
-  else if constexpr (IN_REGISTERS) add_from_registers<N, HALVES>(s, at, steps, sums);
-  else add_from_shared<N, HALVES>(s, at, steps, sums);
-  if (TOKEN_SCALES && !TOKEN_GROUPS) scale_rows<N>(s, at, sums);
-}
+    enter_k_block();
+    Operands next(s.ring[pipe.stage], warpgroup);
+    int previous = 0;
+    NO_UNROLL for (int left = k_blocks; left > 0; --left) {
+      const Operands operands = next;
+      start(operands, 0);
+      s.release(previous, left < k_blocks);
+      previous = pipe.stage;
+      pipe.advance();
+      next = Operands(s.ring[pipe.stage], warpgroup);
+      // Unpinned, these would be worked out after the wait, when the tensor core is idle.
+      ptx::pin(pipe.stage), ptx::pin(pipe.phase), ptx::pin(pipe.scale_stage);
+      ptx::pin(next.tokens), ptx::pin(next.weights[0]), ptx::pin(next.weights[1]);
+      UNROLL for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = by_token[i % 2] * by_block[i / 2];
+      add(0);
+      start(operands, 1);
+      if (left > 1) enter_k_block();
+      add(1);
+    }
+    s.release(previous);
+  }
+
+  // With swap-AB: multiplies a subtile's accumulators by a factor for the upper and the lower row.
+  DEVICE void scale_by_weights(int subtile, const float (&factors)[2]) {
+    UNROLL for (int i = 0; i < N / 2; ++i) acc.at[subtile][i] *= factors[i / 2 % 2];
+  }
+
+  // A scale for a whole token is applied once, at the end. It was loaded with the last k-block.
+  // That stage is released by now, but the ring of scales is longer, so the scale is still there.
+  DEVICE void scale_by_tokens(const Pipe& pipe) {
+    const float* scales = s.token_scales[(pipe.scale_stage - 1) & (SCALE_STAGES - 1)];
+    UNROLL for (auto& subtile : acc.at)
+      UNROLL for (int i = 0; i < N / 2; ++i) subtile[i] *= scales[acc.row(i)];
+  }
+};

@@ -1,61 +1,67 @@
-// What the host tells a GEMM. Strides count bytes for codes, and elements for scales and for the
-// output. An axis that one scale spans has stride 0.
+// What the host tells gemm.cu and gemv.cu: at compile time a MatmulConfig, and at launch the
+// GemmParams.
 //
-// Constants of the operands (cumoe/gpu/gemm/config.py):
-//   Token, Weight    the types of their codes
-//   TOKEN_GROUPS     8-bit tokens have a scale for each 128 columns, instead of each row
-//   SCALING          how the weights are scaled along K
-//   Scale, GROUP     the type of those scales, and the columns that share one
-//   Zero, ZEROS      the type of the zero points, if there are any
-//   FACTORS          each row of weights also has a float32 factor
-//   PROMOTED         products leave the tensor core after each step, to be scaled and added
-//   HOPPER           without it no instruction is newer than sm_80, or than sm_89 for FP8
-// and of the output (cumoe/gpu/gemm/launch.py):
-//   Result           its type. An e4m3 Result is scaled by 1x128
-//   GATED            the two halves of the weights are gate and up
-//   ACTIVATION       a Kind
-//   GATHER           rows are found through their slots
-//   ROUTED           a row is its own slot: see gemv/pieces.cuh
-//   WEIGHTED         rows are multiplied by their slots' weights
-//   BIASED           a half has a bias
+// Tokens are [rows, K] and weights are [experts, features, K], so K is contiguous in both. Both
+// kernels take the weights as two subtiles at a time. If `gated`, these are the same features of
+// the gate and of the up matrix. Otherwise they are neighbouring features of the only matrix.
 #pragma once
 #include "common/activation.cuh"
 #include "gemm/tile_list.cuh"
 
-// A `block` scale spans 128 rows or a multiple. In a `table` each row has its own, and those of
-// neighbouring rows lie together, aligned to 16 bytes.
-enum class Scaling { none, block, table };  // as cumoe.scaling.Scaling
+// How the scales of the weights change along K, as cumoe.packing.scales.Scaling describes.
+//   none    They do not change. A row's one scale, if it has any, is its factor.
+//   block   One float32 scale covers 128 rows by 128 columns, or a multiple of that.
+//   table   Each row has its own. Those of neighbouring rows lie together, aligned to 16 bytes.
+enum class Scaling { none, block, table };
 
-constexpr bool BLOCK_SCALES = Scaling(SCALING) == Scaling::block;
-constexpr bool TABLE = Scaling(SCALING) == Scaling::table;
+// What is computed, whichever kernel and tile compute it.
+struct MatmulConfig {
+  Element token;      // of the tokens in memory
+  Element weight;     // of the weights in memory
+  Element result;     // of the output. An E4M3 output gets a scale for each 128 features of a row
+  bool token_groups;  // 8-bit tokens have a scale for each 128 columns, not one for the whole row
+  Scaling scaling;    // how the weights' scales change along K
+  Element scale;      // of those scales
+  int group;          // the columns that share one of them
+  bool has_zeros;     // the weights have a zero point beside each scale
+  Element zero;       // of those zero points
+  bool has_factors;   // each row of weights also has a float32 factor, which the epilogue applies
+  bool promoted;      // products leave the tensor core after each k-block: see mainloop.cuh
+  bool hopper;        // if not, no instruction is newer than sm_80, or than sm_89 for FP8
+  Kind activation;    // what the epilogue applies last
+  bool gated;         // the two subtiles are gate and up, and the activation joins them
+  bool gather;        // a row's token is found through the row's slot
+  bool planless;      // there is no plan, and each row is its own slot: see gemv/row_blocks.cuh
+  bool weighted;      // each row is multiplied by its slot's routing weight
+  bool biased;        // at least one of the matrices has a bias
 
-template <class T> constexpr int BITS_OF = 8 * sizeof(T);
-template <> constexpr int BITS_OF<u4> = 4;
-template <> constexpr int BITS_OF<e2m1> = 4;
+  bool block_scales = scaling == Scaling::block, table_scales = scaling == Scaling::table;
 
-constexpr int TOKEN_BITS = BITS_OF<Token>, WEIGHT_BITS = BITS_OF<Weight>;
+  // The result has so few bits that an approximate sigmoid will do.
+  bool coarse = result.mantissa <= BF16.mantissa;
 
-// Whether the result has so few bits that a rough activation will do.
-constexpr bool COARSE = is_same<Result, bf16> || is_same<Result, e4m3>;
+  // A chunk is 16 bytes of a row. 4-bit weights are interleaved, as cumoe/packing/nibbles.py
+  // describes: the same chunk of eight rows lies together, so that ldmatrix reads 128 contiguous
+  // bytes. Weights::stride then leads from one set of eight rows to the next.
+  bool interleaved = weight.bits == 4;
+  int chunk_stride = interleaved ? 128 : 16;
+};
 
-// A chunk is 16 bytes of a row. 4-bit weights are tiled, as cumoe/packing/nibbles.py describes: the same
-// chunk of eight rows lies together, and `stride` leads from one such slab of rows to the next.
-constexpr bool TILED = WEIGHT_BITS == 4;
-constexpr int CHUNK_STRIDE = TILED ? 128 : 16;
-
+// Strides count bytes for tokens and weights, and elements for scales and for the output. An axis
+// that one scale spans has a stride of 0.
 struct Scales {
   const void* data;
   i64 expert_stride;
   int row_stride, group_stride;
-  int block_rows;
+  int block_rows;  // the rows that share a block scale
 };
 
 struct Tokens {
   const u8* data;
   int stride;
   Scales scales;
-  const int* slots;           // GATHER: row r is token slots[r] / slots_per_token
-  const float* slot_weights;  // WEIGHTED: row r is multiplied by slot_weights[slots[r]]
+  const int* slots;           // if `gather`, row r is token slots[r] / slots_per_token
+  const float* slot_weights;  // if `weighted`, row r is multiplied by slot_weights[slots[r]]
   int slots_per_token;
 };
 
@@ -69,49 +75,53 @@ struct Weights {
 
 struct Output {
   void* data;
-  float* scales;  // for FP8: one for each 128 features of a row
+  float* scales;  // of an E4M3 output
   int stride, scale_stride;
 };
 
+// Where the work comes from: a TileList, or the shape of a batch.
 struct Schedule {
-  const Band* bands;
-  const int* pieces;
-  int* counters;   // zero at the start: tickets drawn, then arrivals at each split tile
-  void* partials;  // room for one tile for each block
-  int max_splits;
-  int early;          // the list and the weights are older than the previous kernel
-  int capacity;       // of `bands`
-  int experts, rows;  // a batch needs no list: so many experts have so many rows each
+  const L2Group* l2_groups;  // the list's entry for each row block
+  const int* row_blocks;     // how many entries it has
+  int* counters;             // zero at launch: the tickets drawn, then arrivals at each split tile
+  void* partials;            // for split-K: room for one tile's accumulators from each CTA
+  int max_splits;            // the most CTAs that may share a tile's K
+  int early;                 // the list and the weights may be read before the previous kernel ends
+  int capacity;              // of `l2_groups`
+  int experts, rows;         // a batch needs no list: so many experts have so many rows each
 };
 
 struct GemmParams {
   Tokens tokens;
-  Weights halves[2];
+  Weights weights[2];  // for each subtile: gate and up, or the only matrix twice
   int features, columns;
   ActivationParams activation;
   Output out;
   Schedule schedule;
 };
 
-DEVICE i64 chunk_offset(const Weights& w, u32 row, u32 chunk) {
-  return i64(TILED ? row / 8 : row) * w.stride + chunk * CHUNK_STRIDE + (TILED ? row % 8 * 16 : 0);
+// The bytes from the start of an expert's weights to a chunk of one of its rows.
+template <MatmulConfig C> DEVICE i64 chunk_offset(const Weights& w, u32 row, u32 chunk) {
+  return i64(C.interleaved ? row / 8 : row) * w.stride + chunk * C.chunk_stride +
+         (C.interleaved ? row % 8 * 16 : 0);
 }
 
-DEVICE int piece_count(const Schedule& schedule, int piece_rows) {
-  if (schedule.experts) return schedule.experts * ceil_div(schedule.rows, piece_rows);
-  return __ldcg(schedule.pieces);
+DEVICE int row_block_count(const Schedule& schedule, int tile_rows) {
+  if (schedule.experts) return schedule.experts * ceil_div(schedule.rows, tile_rows);
+  return __ldcg(schedule.row_blocks);
 }
 
-// Past the last piece the result means nothing, but may be asked for.
-DEVICE Band band_of(const Schedule& schedule, int piece, int piece_rows) {
+// The L2 group that a row block is part of. It is safe to ask for one past the end of the list,
+// though the result then means nothing.
+DEVICE L2Group l2_group_of(const Schedule& schedule, int row_block, int tile_rows) {
   if (schedule.experts) {
-    const u32 each = ceil_div(schedule.rows, piece_rows), expert = piece / each;
+    const u32 each = ceil_div(schedule.rows, tile_rows), expert = row_block / each;
     const int2 rows = {int(expert * schedule.rows), schedule.rows};
-    return band_around(expert, rows, expert * each, piece % each, piece_rows);
+    return l2_group_around(expert, rows, expert * each, row_block % each, tile_rows);
   }
-  const Band* entry = schedule.bands + min(piece, schedule.capacity - 1);
-  const int4 band = __ldcg(reinterpret_cast<const int4*>(entry));
-  return {band.x, band.y, band.z, band.w};
+  const L2Group* entry = schedule.l2_groups + min(row_block, schedule.capacity - 1);
+  const int4 words = __ldcg(reinterpret_cast<const int4*>(entry));
+  return {words.x, words.y, words.z, words.w};
 }
 
 // The first of a row's scales.
@@ -120,28 +130,36 @@ template <class T> DEVICE const T* row_of(const Scales& scales, int expert, int 
          i64(row) * scales.row_stride;
 }
 
-DEVICE u32 slot_of(const Tokens& tokens, int row) {
-  return ROUTED ? row : __ldcg(tokens.slots + row);
+template <MatmulConfig C> DEVICE u32 slot_of(const Tokens& tokens, int row) {
+  return C.planless ? row : __ldcg(tokens.slots + row);
 }
 
 // The token that a row of the GEMM stands for.
-DEVICE u32 token_of(const Tokens& tokens, int row) {
-  return GATHER ? slot_of(tokens, row) / u32(tokens.slots_per_token) : row;
+template <MatmulConfig C> DEVICE u32 token_of(const Tokens& tokens, int row) {
+  return C.gather ? slot_of<C>(tokens, row) / u32(tokens.slots_per_token) : row;
 }
 
-DEVICE const float* factor_of(const GemmParams& p, int expert, int half, int feature) {
-  return row_of<float>(p.halves[half].factors, expert, feature);
+DEVICE const float* factor_of(const GemmParams& p, int expert, int subtile, int feature) {
+  return row_of<float>(p.weights[subtile].factors, expert, feature);
 }
 
-// Or null.
-DEVICE const float* bias_of(const GemmParams& p, int expert, int half, int feature) {
-  const float* bias = p.halves[half].bias;
+// Returns null if that matrix has no bias.
+DEVICE const float* bias_of(const GemmParams& p, int expert, int subtile, int feature) {
+  const float* bias = p.weights[subtile].bias;
   return bias ? bias + i64(expert) * p.features + feature : nullptr;
 }
 
-// From a sum along K to the activation's input.
-DEVICE float finish_sum(const GemmParams& p, int row, float sum, float factor, float bias) {
-  if (FACTORS) sum *= factor;
-  if (WEIGHTED) sum *= p.tokens.slot_weights[slot_of(p.tokens, row)];
-  return BIASED ? sum + bias : sum;
+// Turns a complete sum along K into the activation's input.
+template <MatmulConfig C>
+DEVICE float scale_and_bias(const GemmParams& p, int row, float sum, float factor, float bias) {
+  if (C.has_factors) sum *= factor;
+  if (C.weighted) sum *= p.tokens.slot_weights[slot_of<C>(p.tokens, row)];
+  return C.biased ? sum + bias : sum;
 }
+
+// The scales, or the zero points, of one stage of a ring in shared memory. A table has one for each
+// of the k-block's GROUPS, each subtile and each of its ROWS. A block scale is one for each
+// subtile.
+template <Element E, bool TABLE, int GROUPS, int ROWS> struct alignas(16) StageScales {
+  Type<E> at[TABLE ? GROUPS : 1][2][TABLE ? ROWS : 1];
+};

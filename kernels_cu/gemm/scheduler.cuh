@@ -1,131 +1,143 @@
-// Turns tickets into tiles. One warp of each cluster draws tickets until there are none left.
+// The scheduler warp. One in each cluster draws tickets from a counter in global memory, turns them
+// into tiles, and queues those for the other warps, until no ticket is left.
 //
-// A job is one tile for each block of a cluster. Jobs run expert by expert, with a band's rows
-// innermost, so that the clusters that need the same weights ask for them at the same time.
-// The jobs of the last, partial wave are split along K, if it is long, until they fill the GPU. If
-// the bits may not depend on the batch, they are at most halved, so each sum stays in one block.
+// A job is one tile for each CTA of a cluster. Jobs run L2 group by L2 group, with the row blocks
+// innermost, so that the clusters which need the same weights ask L2 for them at the same time.
+//
+// A ticket is a job, except in the last wave, which would leave SMs idle. Its jobs are split along
+// K, if K is long, into as many tickets as fill the GPU: see split_k.cuh. Under batch invariance
+// they are split along N instead, if at all, so that each sum stays in one CTA.
 #pragma once
-#include "gemm/team.cuh"
+#include "gemm/cluster_split_k.cuh"
 
-// A split costs a round trip of the tile's sums through L2, which takes longer for more rows.
-constexpr int LEAST_SPLIT_STEPS = ROWS <= 32 ? 9 : 12, LEAST_HALVED_STEPS = 12;
+template <GemmConfig C> struct Scheduler {
+  // Joining a split tile costs a round trip of its accumulators through L2. That takes about as
+  // long as so many k-blocks, and longer with more rows, so no part may be shorter.
+  static constexpr int LEAST_SPLIT_K = C.rows <= 32 ? 9 : 12, LEAST_SPLIT_N = 12;
 
-// How many of a band's pieces share weights with a neighbour, and so run in lockstep with it.
-// In FP8, a tile of over SHORT_ROWS takes as long as a full one. So the last pair is parted, if its
-// rows fit a full tile and a short one. An only pair is not, since its weights may be `streamed`.
-DEVICE int paired_pieces(const Band& band, int pieces) {
-  constexpr int SHORT_ROWS = 80;
-  const bool parted = PROMOTED && TOKENS_AS_M && CLUSTER == 2 && pieces > 2 && pieces % 2 == 0 &&
-                      band.rows <= (pieces - 1) * ROWS + SHORT_ROWS;
-  return (pieces / CLUSTER - parted) * CLUSTER;
-}
-
-// Cuts `piece` out of a band, in units of 16 rows. Those in lockstep get equal shares. Where full
-// tiles have a faster loop, only a last pair shares; otherwise all do.
-DEVICE void cut_piece(Tile& tile, const Band& band, int piece, int pieces, int paired) {
-  const int full = TOKENS_AS_M ? pieces - (paired == pieces ? CLUSTER : 1) : 0;
-  if (piece < full) {
-    tile.row = band.row + piece * ROWS;
-    tile.rows = ROWS;
-    return;
-  }
-  const int units = ceil_div(band.rows - full * ROWS, 16);
-  const int each = units / (pieces - full), extra = units % (pieces - full);
-  const int place = piece - full, begin = full * ROWS + 16 * (place * each + min(place, extra));
-  tile.row = band.row + begin;
-  tile.rows = min(16 * (each + (place < extra)), band.rows - begin);
-}
-
-struct Scheduler {
   const Schedule& schedule;
-  int clusters, features, steps, jobs_per_piece, whole_jobs, splits, tickets;
-  bool halving;
+  // `block_jobs` are those of one row block. `whole_jobs` come before the last wave, and each of
+  // the others is so many `splits`.
+  int clusters, features, k_blocks, block_jobs, whole_jobs, splits, tickets;
+  bool splits_n;
 
-  DEVICE Scheduler(const GemmParams& p) : schedule(p.schedule), clusters(gridDim.x / CLUSTER) {
-    features = p.features, steps = ceil_div(p.columns, STEP_COLUMNS);
-    jobs_per_piece = ceil_div(p.features, CLUSTER * TILE_FEATURES);
-    const int jobs = piece_count(schedule, ROWS) * jobs_per_piece, last_wave = jobs % clusters;
-    halving = HALVING && schedule.max_splits == 1 && steps >= LEAST_HALVED_STEPS;
-    const int useful = halving ? 2 : min(steps / LEAST_SPLIT_STEPS, schedule.max_splits);
+  DEVICE Scheduler(const GemmParams& p) : schedule(p.schedule), clusters(gridDim.x / C.multicast) {
+    features = p.features, k_blocks = ceil_div(p.columns, C.block_k);
+    block_jobs = ceil_div(p.features, C.multicast * C.tile_features);
+    const int jobs = row_block_count(schedule, C.rows) * block_jobs, last_wave = jobs % clusters;
+    splits_n = C.may_split_n && schedule.max_splits == 1 && k_blocks >= LEAST_SPLIT_N;
+    const int useful = splits_n ? 2 : min(k_blocks / LEAST_SPLIT_K, schedule.max_splits);
     splits = max(min(clusters / max(last_wave, 1), useful), 1);
     whole_jobs = jobs - last_wave;
     tickets = whole_jobs + last_wave * splits;
   }
 
-  DEVICE Tile tile(int ticket, int rank) const {
-    Tile tile = {.steps = steps, .splits = 1};
+  // How many of an L2 group's row blocks run in pairs, which share their weights by multicast and
+  // so run in lockstep. In FP8, a tile of over SHORT_ROWS takes as long as a full one. So the last
+  // pair is broken up if its rows fit one full tile and one short one. An only pair is kept, since
+  // its weights are then read just once.
+  static DEVICE int paired_blocks(const L2Group& group, int blocks) {
+    constexpr int SHORT_ROWS = 80;
+    const bool broken = C.promoted && C.unswapped && C.multicast == 2 && blocks > 2 &&
+                        blocks % 2 == 0 && group.rows <= (blocks - 1) * C.rows + SHORT_ROWS;
+    return (blocks / C.multicast - broken) * C.multicast;
+  }
+
+  // Gives `tile` the rows of one row block of an L2 group. The blocks share the rows equally, in
+  // units of 16, so that neither CTA of a pair waits for the other. But where full tiles have a
+  // faster loop, all blocks are full except the last, or the last pair.
+  static DEVICE void cut(Tile<C>& tile, const L2Group& group, int block, int blocks, int paired) {
+    const int full = C.unswapped ? blocks - (paired == blocks ? C.multicast : 1) : 0;
+    if (block < full) {
+      tile.row = group.row + block * C.rows;
+      tile.rows = C.rows;
+      return;
+    }
+    const int units = ceil_div(group.rows - full * C.rows, 16);
+    const int each = units / (blocks - full), extra = units % (blocks - full);
+    const int place = block - full, begin = full * C.rows + 16 * (place * each + min(place, extra));
+    tile.row = group.row + begin;
+    tile.rows = min(16 * (each + (place < extra)), group.rows - begin);
+  }
+
+  // The tile of a ticket, for CTA `rank` of the cluster. Its features may lie past the last.
+  DEVICE Tile<C> tile(int ticket, int rank) const {
+    Tile<C> tile = {.k_blocks = k_blocks, .splits = 1};
     int job = ticket;
     if (const int late = ticket - whole_jobs; late >= 0) {
       job = whole_jobs + late / splits;
       tile.split = late % splits;
       tile.splits = splits;
-      tile.partial = (late - tile.split) * CLUSTER + rank * splits;
-      if (!halving) {
-        tile.first_step = steps * tile.split / splits;
-        tile.steps = steps * (tile.split + 1) / splits - tile.first_step;
+      tile.partial = (late - tile.split) * C.multicast + rank * splits;
+      if (!splits_n) {
+        tile.first_k_block = k_blocks * tile.split / splits;
+        tile.k_blocks = k_blocks * (tile.split + 1) / splits - tile.first_k_block;
       }
     }
 
-    const Band band = band_of(schedule, job / jobs_per_piece, ROWS);
-    const int pieces = ceil_div(band.rows, ROWS), local = job - band.first_piece * jobs_per_piece;
+    const L2Group group = l2_group_of(schedule, job / block_jobs, C.rows);
+    const int blocks = ceil_div(group.rows, C.rows), local = job - group.first_block * block_jobs;
 
-    // Each run of `pieces` jobs covers CLUSTER weight tiles. The blocks of a cluster take adjacent
-    // pieces and share the weights; a lone piece is taken by both, each with weights of its own.
-    const int turn = local % pieces, paired = paired_pieces(band, pieces), pairs = paired / CLUSTER;
-    const bool in_pair = turn < paired;
-    const int weight_tile = local / pieces * CLUSTER + (in_pair ? turn / pairs : rank);
-    cut_piece(tile, band, in_pair ? turn % pairs * CLUSTER + rank : turn, pieces, paired);
-    tile.expert = band.expert;
-    tile.feature = weight_tile * TILE_FEATURES;
-    tile.halved = halving && tile.splits > 1 && tile.rows <= HALVED_ROWS;
-    if (halving && !tile.halved) {  // the first block takes all of it
-      if (tile.split > 0) tile.feature = features;  // past the end, so it is never sent
+    // Each `blocks` consecutive jobs cover all rows of the L2 group by C.multicast weight tiles.
+    // The two CTAs of a cluster take a pair of row blocks and share one weight tile. A row block
+    // that has no partner is taken by both CTAs, each with a weight tile of its own.
+    const int index = local % blocks, paired = paired_blocks(group, blocks);
+    const int pairs = paired / C.multicast;
+    const bool in_pair = index < paired;
+    const int weight_tile = local / blocks * C.multicast + (in_pair ? index / pairs : rank);
+    cut(tile, group, in_pair ? index % pairs * C.multicast + rank : index, blocks, paired);
+    tile.expert = group.expert;
+    tile.feature = weight_tile * C.tile_features;
+    tile.split_n = splits_n && tile.splits > 1 && tile.rows <= 8;
+    if (splits_n && !tile.split_n) {  // It has too many rows, so the first CTA takes all of it.
+      if (tile.split > 0) tile.feature = features;
       tile.splits = 1;
     }
-    tile.multicast = CLUSTER > 1 && in_pair;
+    tile.multicast = C.multicast > 1 && in_pair;
     // Weights that are read once should not push a layer's tokens out of L2. But what L2 fetches
-    // ahead may then go before its use, which costs more with narrow loads or in a lone product.
-    tile.streamed = pieces <= CLUSTER && (TILED || !DECODED && !schedule.experts);
+    // ahead may then be evicted before its use. That costs more than it saves where a load takes
+    // only 64 bytes of each row, and in a dense or batched product.
+    tile.evict_first = blocks <= C.multicast && (C.interleaved || !C.decoded && !schedule.experts);
     return tile;
   }
 };
 
-// Lane r works for block r. A ticket is drawn only when `wanted`, so idle clusters get them first.
-DEVICE void schedule(Shared& s, const GemmParams& p) {
-  constexpr int SERVED = TEAM > 1 ? 1 : CLUSTER;  // each block of a team knows its own tile
-  constexpr u32 LANES = (1 << SERVED) - 1;
+// Lane r of the cluster's first CTA works for CTA r. A cluster's first ticket is its own number. It
+// draws another only when its weight loader wants one, so work goes to the clusters that are free.
+template <GemmConfig C> DEVICE void schedule(Shared<C>& s, const GemmParams& p) {
+  constexpr u32 LANES = (1 << C.multicast) - 1;
   const int rank = lane_id();
-  if (blockIdx.x % SERVED != 0 || rank >= SERVED) return;
+  if (blockIdx.x % C.multicast != 0 || rank >= C.multicast) return;
   u32 sent = 0;
-  const auto send = [&](const Tile& tile) {
+  const auto send = [&](const Tile<C>& tile) {
     const u32 at = sent++ % QUEUE;
-    if constexpr (SERVED > 1) {
-      ptx::mbarrier_arrive_expect_in(s.queued[at], rank, sizeof(Tile));
+    if constexpr (C.multicast > 1) {
+      ptx::mbarrier_arrive_expect_in(s.queued[at], rank, sizeof(tile));
       ptx::send(s.queue[at], tile, s.queued[at], rank);
     } else {
       s.queue[at] = tile;
       ptx::mbarrier_arrive(s.queued[at]);
     }
   };
-  if constexpr (TEAM > 1) {
-    const Tile tile = team_tile(p);
+  if constexpr (C.cluster_k > 1) {
+    const Tile<C> tile = only_tile<C>(p);
     ptx::griddep_wait();
     return send(tile), send({.rows = -1});
   }
   if (!p.schedule.early) ptx::griddep_wait();
 
-  const Scheduler scheduler(p);
-  for (int ticket = blockIdx.x / CLUSTER; ticket < scheduler.tickets;) {
-    const Tile tile = scheduler.tile(ticket, rank);
+  const Scheduler<C> scheduler(p);
+  for (int ticket = blockIdx.x / C.multicast; ticket < scheduler.tickets;) {
+    const Tile<C> tile = scheduler.tile(ticket, rank);
     if (__any_sync(LANES, tile.feature < p.features)) {
       send(tile);
       ptx::mbarrier_wait(s.wanted, (sent - 1) % 2);
     }
     if (scheduler.tickets <= scheduler.clusters || tile.splits > 1) break;
-    ptx::griddep_wait();  // the last kernel may be the one that clears the counters
+    ptx::griddep_wait();  // The previous kernel may be the one that clears the counters.
     if (rank == 0) ticket = scheduler.clusters + atomicAdd(p.schedule.counters, 1);
     ticket = __shfl_sync(LANES, ticket, 0);
   }
   send({.rows = -1});
-  ptx::griddep_launch_dependents();  // the next GEMM can set up while this one's last steps load
+  ptx::griddep_launch_dependents();  // The next GEMM can set up while the last k-blocks load.
 }

@@ -1,8 +1,10 @@
-// The tile list of a lone matmul, in one block. The fused layer gets its list from plan.cu.
-// With no experts it only clears the counters, and the GEMM may read its weights meanwhile.
-#include "gemm/tile_list.cuh"
-#include "ptx/grid.cuh"
+// Builds the tile list of a lone matmul, in one CTA. A fused layer gets its list from plan.cu.
+//
+// A batch passes no experts, since it needs no list, and only has its counters cleared. Its GEMM
+// reads weights without waiting for this kernel, so it must not start until the kernel before this
+// one, which may have written them, is complete.
 #include "common/row_groups.cuh"
+#include "gemm/tile_list.cuh"
 
 struct ListParams {
   TileList list;

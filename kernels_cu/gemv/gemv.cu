@@ -1,157 +1,203 @@
-// The GEMM of gemm.cu for a handful of rows, where time goes to latency and to reading weights.
+// The product of gemm.cu, for up to 16 rows of each expert. Reference: cumoe.reference.matmul.
 //
-// A job is some units of one piece's weights, so even one expert fills the GPU. A block's warps
-// share out its steps evenly. Each streams its own through a ring, decodes them to 16 bits for
-// mma.sync, and leaves a sum for each unit that it meets. Where units are few, a cluster of TEAM
-// blocks has just one, and each a part of its K. K is a multiple of 32.
+// It takes the same GemmParams and the same layouts. K must be a multiple of 32. With so few rows,
+// the time goes to latency and to reading each weight once. So the work is cut much finer than
+// gemm.cu's tiles, and even one expert fills the GPU. The warps have no roles: each loads, decodes
+// and multiplies weights of its own, and never waits for another until its job ends.
 //
-// An INVARIANT kernel gives the bits of a gemm.cu that has the same TEAM and no other split of K.
-// So a unit stays with one warp, which adds its products in order.
+// A panel is 16 rows of weights, the M of one mma.sync. A job is a row block of tokens by some
+// panels. Each SM has one CTA, which does this for each of its jobs (see job.cuh):
 //
-// Constants: see gemm/params.cuh, ids.cuh and gemv/. Reference: cumoe.reference.matmul.
-#include "gemv/bytes.cuh"
-#include "gemv/relay.cuh"
+//   1. Stage the row block's tokens in shared memory                       load_tokens.cuh
+//   2. In each warp, stream a share of the k-blocks through a ring,        load_weights.cuh
+//      multiply them, and leave a partial sum for each panel that it met   mma.cuh
+//   3. Add the partial sums in a fixed order, activate and store           below
+//
+// Where there are too few panels to fill the GPU, each goes to a cluster of C.cluster_k CTAs, which
+// share its K. An invariant kernel gives the bits of a gemm.cu that has the same C.cluster_k and no
+// other split of K.
+//
+// Read gemm/params.cuh and config.cuh for the settings. docs/architecture.md has a glossary.
+#include "gemv/mma_8bit.cuh"
+#include "gemv/prefetch_gate.cuh"
 
-using Staged = Choice<INVARIANT && SCALED, Rounded, Half>;
-
-struct Shared {
-  Rings rings;
-  // Both halves of a unit, as one warp found them. Gang g leaves a shared unit u at u + g.
-  float2 sums[MOST_UNITS + GANGS][GANG][ROWS][8];
-  float amaxes[ROWS][WARPS];
-  float2 inbox[TEAM][8 * ROWS];
-  alignas(16) ptx::Barrier delivered;
+// The fixed part of shared memory. The tokens follow it, since their size depends on K.
+template <GemvConfig C> struct Shared {
+  Rings<C> rings;
+  // Each warp's partial sums, for each token and each of 8 features, with one subtile in x and the
+  // other in y. Set g leaves those of panel i at i + g, so that two sets which share a panel do not
+  // collide.
+  float2 sums[C.max_panels + C.warp_sets][C.warps_k][C.rows][8];
+  float amaxes[C.rows][C.warps];          // scratch, for quantizing tokens by row
+  float2 inbox[C.cluster_k][8 * C.rows];  // for cluster split-K: the sums of each CTA
+  alignas(16) ptx::Barrier delivered;     // they have all arrived
 };
 
-static_assert(sizeof(Shared) == FIXED_BYTES, "see thin_pipeline in cumoe/gpu/gemm/config.py");
+// What a CTA does with one job.
+template <GemvConfig C> struct JobRunner {
+  Shared<C>& s;
+  const GemmParams& p;
+  const Job<C>& job;
 
-DEVICE void prefetch_factors(const GemmParams& p, const Job& job) {
-  const int half = threadIdx.x % 2, feature = first_feature(job.first_unit + threadIdx.x / 2, half);
-  if (threadIdx.x / 2 >= job.units || feature >= p.features) return;
-  if (FACTORS) ptx::prefetch(factor_of(p, job.piece.expert, half, feature));
-  if (const float* bias = bias_of(p, job.piece.expert, half, feature)) ptx::prefetch(bias);
-}
+  // Phases 1 and 2.
+  DEVICE void multiply(PrefetchGate<C>& gate) const {
+    const u32 warp = uniform(threadIdx.x / 32), set = warp / C.warps_k, ring = warp * C.stages;
+    const StagedTokens<C> tokens(&s + 1, job);
+    PanelMma<C> mma(tokens);
+    Cursor<C> at(job, warp);
+    WeightStream<C> stream(p, job, at);
 
-DEVICE void multiply(Shared& s, const GemmParams& p, const Job& job, Relay& relay) {
-  const u32 warp = uniform(threadIdx.x / 32), gang = warp / GANG, ring = warp * DEPTH;
-  const StagedTokens<Staged> staged(&s + 1, job);
-  Products<Staged> products(staged);
-  Cursor at(job, warp);
-  Stream stream(p, job, at);
+    // Ask for the tokens first, since they are needed first. But in a layer's second GEMM, which is
+    // `early`, the previous kernel may still be writing them, and only the weights can be asked
+    // for.
+    if (!p.schedule.early) tokens.start(p, job);
+    gate.wait();
+    NO_UNROLL for (int stage = 0; stage < C.stages; ++stage)
+      stream.copy(s.rings, ring + stage), stream.turn_over();
+    if (C.has_factors || C.biased) prefetch_factors();
+    if (p.schedule.early) ptx::griddep_wait(), tokens.start(p, job);
+    // Let the next kernel start now, while every SM still has its CTA of this one. Later, an SM
+    // that is already free could get two of the next kernel's CTAs, and another none.
+    ptx::griddep_launch_dependents();
+    if (!C.token_scales)  // The tokens' group of copies is the newest, or came before the ring's.
+      p.schedule.early ? ptx::cp_async_wait<0>() : ptx::cp_async_wait<C.stages>();
+    tokens.finish(p, job, s.amaxes);
 
-  // What can be asked for first is: the tokens, unless the last kernel is still at work on them.
-  if (!p.schedule.early) staged.start(p, job);
-  relay.wait();
-  NO_UNROLL for (int slot = 0; slot < DEPTH; ++slot)
-    stream.copy(s.rings, ring + slot), stream.turn_over();
-  if (FACTORS || BIASED) prefetch_factors(p, job);
-  if (p.schedule.early) ptx::griddep_wait(), staged.start(p, job);
-  // Every SM still has its block now. Later, one that is free could get two of the next kernel's.
-  ptx::griddep_launch_dependents();
-  if (!SCALED) p.schedule.early ? ptx::cp_async_wait<0>() : ptx::cp_async_wait<DEPTH>();
-  staged.finish(p, job, s.amaxes);
+    // A warp has few others to hide its latency, so it pays in full for every branch. The inner
+    // loop therefore has no test for the end of a panel. It runs until the next such end, which may
+    // be that of the loading side or of the multiplying side, and the outer loop deals with it.
+    float acc[C.mma_tiles][4] = {};
+    NO_UNROLL for (int stage = 0; at.left > 0;) {
+      NO_UNROLL for (int count = stream.reach(at.left); count > 0; --count, at.advance()) {
+        ptx::cp_async_wait<C.stages - 1>();
+        __syncwarp();  // All lanes' copies into the oldest stage have landed.
+        if (at.has_k_block()) mma.start_k_block(acc, s.rings, ring + stage, at.k_block * C.block_k);
+        __syncwarp();  // All lanes have read that stage.
+        stream.copy(s.rings, ring + stage);
+        mma.end_k_block(acc);
+        stage = stage + 1 == C.stages ? 0 : stage + 1;
+      }
+      stream.turn_over();
+      if (at.left > 0) continue;
 
-  Sums sums = {};
-  NO_UNROLL for (int slot = 0; at.turns > 0;) {
-    // A lone warp pays the latency of every branch, so this loop has no more than it must.
-    NO_UNROLL for (int turns = stream.reach(at.turns); turns > 0; --turns, at.advance()) {
-      ptx::cp_async_wait<DEPTH - 1>();
-      __syncwarp();
-      if (at.has_step()) products.start_step(sums, s.rings, ring + slot, at.step * STEP_COLUMNS);
-      __syncwarp();
-      stream.copy(s.rings, ring + slot);
-      products.end_step(sums);
-      slot = slot + 1 == DEPTH ? 0 : slot + 1;
+      // This warp is through with a panel, and leaves its partial sums.
+      mma.end_panel(acc);
+      auto& sums = s.sums[at.panel + (C.invariant ? 0 : set)][warp % C.warps_k];
+      UNROLL for (int i = 0; i < 2 * C.mma_tiles; ++i) {
+        const int row = i / 2 * 8 + 2 * (lane_id() % 4) + i % 2;
+        float &first = acc[i / 2][i % 2], &second = acc[i / 2][2 + i % 2];
+        if (row < C.rows) sums[row][lane_id() / 4] = {first, second};
+        first = second = 0.f;
+      }
+      at.next_panel();
     }
-    stream.turn_over();
-    if (at.turns > 0) continue;
+  }
 
-    products.end_unit(sums);
-    auto& found = s.sums[at.unit + (INVARIANT ? 0 : gang)][warp % GANG];
-    UNROLL for (int i = 0; i < 2 * ROW_TILES; ++i) {
-      const int row = i / 2 * 8 + 2 * (lane_id() % 4) + i % 2;
-      float &upper = sums[i / 2][i % 2], &lower = sums[i / 2][2 + i % 2];
-      if (row < ROWS) found[row][lane_id() / 4] = {upper, lower};
-      upper = lower = 0.f;
+  // Asks L2 for the factors and biases that `store` will need.
+  DEVICE void prefetch_factors() const {
+    const int subtile = threadIdx.x % 2, expert = job.block.expert;
+    const int feature = first_feature<C>(job.first_panel + threadIdx.x / 2, subtile);
+    if (threadIdx.x / 2 >= job.panels || feature >= p.features) return;
+    if (C.has_factors) ptx::prefetch(factor_of(p, expert, subtile, feature));
+    if (const float* bias = bias_of(p, expert, subtile, feature)) ptx::prefetch(bias);
+  }
+
+  // Phase 3. A thread takes the token `index` of the row block, and the same `place` of the eight
+  // in both subtiles of a panel.
+  DEVICE void finish() const {
+    __syncthreads();
+    if (C.cluster_k > 1) ptx::cluster_wait();  // until the first CTA has set up its barrier
+    for (u32 at = threadIdx.x; at < job.block.rows * C.max_panels * 8; at += 32 * C.warps) {
+      const u32 place = at % 8, panel = at / 8 % C.max_panels, index = at / (8 * C.max_panels);
+      if (panel >= job.panels) continue;
+      float2 sum = add_warps(panel, index, place);
+      if constexpr (C.cluster_k > 1)
+        if (!add_cluster(sum)) continue;
+      store(panel, index, place, sum);
     }
-    at.next_unit();
   }
-}
 
-// Both halves of a feature of a unit, for one row, added in a fixed order.
-DEVICE float2 block_sum(const Shared& s, const Job& job, u32 unit, u32 index, u32 place) {
-  if (INVARIANT) return s.sums[unit][0][index][place];
-  const u32 last_gang = ((unit + 1) * job.turns - 1) / job.share;
-  float2 sum = {};
-  for (u32 gang = unit * job.turns / job.share; gang <= last_gang; ++gang)
-    UNROLL for (const auto& member : s.sums[unit + gang])
-      sum.x += member[index][place].x, sum.y += member[index][place].y;
-  return sum;
-}
-
-DEVICE void store(const GemmParams& p, const Job& job, u32 unit, u32 index, u32 place, float2 sum) {
-  const int expert = job.piece.expert, row = job.piece.row(index);
-  const int feature = first_feature(job.first_unit + unit, 0) + place;
-  const int next = first_feature(job.first_unit + unit, 1) + place;
-  if (feature >= p.features) return;
-  const auto finish = [&](int half, int at, float x) {
-    const float* bias = BIASED ? bias_of(p, expert, half, at) : nullptr;
-    const float factor = FACTORS ? *factor_of(p, expert, half, at) : 1.f;
-    return finish_sum(p, row, x, factor, bias ? *bias : 0.f);
-  };
-  const Activation<Kind(ACTIVATION), INVARIANT && COARSE> activation(p.activation, expert);
-  const float upper = finish(0, feature, sum.x);
-  const float lower = finish(1, min(next, p.features - 1), sum.y);
-  Result* out = static_cast<Result*>(p.out.data) + i64(row) * p.out.stride;
-  out[feature] = Result(GATED ? activation(upper, lower) : activation(upper));
-  if (!GATED && next < p.features) out[next] = Result(activation(lower));
-}
-
-// The first block of a team is sent everyone's sums, and adds them in the order of K.
-template <int BLOCKS> DEVICE bool join_team(Shared& s, const Job& job, float2& sum) {
-  const u32 rank = blockIdx.x % BLOCKS;
-  ptx::send(s.inbox[rank][threadIdx.x], sum, s.delivered, 0);
-  if (rank > 0) return false;
-  const int bytes = BLOCKS * 8 * job.piece.rows * sizeof(sum);
-  if (threadIdx.x == 0) ptx::mbarrier_arrive_expect(s.delivered, bytes);
-  ptx::mbarrier_wait(s.delivered, 0);
-  sum = {};
-  UNROLL for (const auto& from : s.inbox)
-    sum.x += from[threadIdx.x].x, sum.y += from[threadIdx.x].y;
-  return true;
-}
-
-DEVICE void finish(Shared& s, const GemmParams& p, const Job& job) {
-  __syncthreads();
-  if (TEAM > 1) ptx::cluster_wait();
-  for (u32 at = threadIdx.x; at < job.piece.rows * MOST_UNITS * 8; at += 32 * WARPS) {
-    const u32 place = at % 8, unit = at / 8 % MOST_UNITS, index = at / (8 * MOST_UNITS);
-    if (unit >= job.units) continue;
-    float2 sum = block_sum(s, job, unit, index, place);
-    if constexpr (TEAM > 1)
-      if (!join_team<TEAM>(s, job, sum)) continue;
-    store(p, job, unit, index, place, sum);
+  // Adds the partial sums of all warps that met a panel, in a fixed order.
+  DEVICE float2 add_warps(u32 panel, u32 index, u32 place) const {
+    if (C.invariant) return s.sums[panel][0][index][place];
+    const u32 last_set = ((panel + 1) * job.iterations - 1) / job.share;
+    float2 sum = {};
+    for (u32 set = panel * job.iterations / job.share; set <= last_set; ++set)
+      UNROLL for (const auto& warp : s.sums[panel + set])
+        sum.x += warp[index][place].x, sum.y += warp[index][place].y;
+    return sum;
   }
-}
 
-extern "C" __global__ __launch_bounds__(32 * WARPS, ROUTED ? 2 : 1)
-void gemv(const __grid_constant__ GemmParams p, const __grid_constant__ GemvParams v) {
+  // Every CTA of the cluster sends its sum to the first, which adds them in the order of K, and is
+  // the only one for which this returns true.
+  DEVICE bool add_cluster(float2& sum) const {
+    const u32 rank = blockIdx.x % C.cluster_k;
+    ptx::send(s.inbox[rank][threadIdx.x], sum, s.delivered, 0);
+    if (rank > 0) return false;
+    const int bytes = C.cluster_k * 8 * job.block.rows * sizeof(sum);
+    if (threadIdx.x == 0) ptx::mbarrier_arrive_expect(s.delivered, bytes);
+    ptx::mbarrier_wait(s.delivered, 0);
+    sum = {};
+    UNROLL for (const auto& from : s.inbox)
+      sum.x += from[threadIdx.x].x, sum.y += from[threadIdx.x].y;
+    return true;
+  }
+
+  // The epilogue of a pair of sums: gate and up of one feature, or two features.
+  DEVICE void store(u32 panel, u32 index, u32 place, float2 sum) const {
+    using Result = Type<C.result>;
+    const int expert = job.block.expert, row = job.block.row(index);
+    const int feature = first_feature<C>(job.first_panel + panel, 0) + place;
+    const int next = first_feature<C>(job.first_panel + panel, 1) + place;
+    if (feature >= p.features) return;
+    const auto input = [&](int subtile, int at, float total) {
+      const float* bias = C.biased ? bias_of(p, expert, subtile, at) : nullptr;
+      const float factor = C.has_factors ? *factor_of(p, expert, subtile, at) : 1.f;
+      return scale_and_bias<C>(p, row, total, factor, bias ? *bias : 0.f);
+    };
+    const Activation<C.activation, C.invariant && C.coarse> activation(p.activation, expert);
+    const float x = input(0, feature, sum.x), y = input(1, min(next, p.features - 1), sum.y);
+    Result* out = static_cast<Result*>(p.out.data) + i64(row) * p.out.stride;
+    out[feature] = Result(C.gated ? activation(x, y) : activation(x));
+    if (!C.gated && next < p.features) out[next] = Result(activation(y));
+  }
+};
+
+template <GemvConfig C> DEVICE void run_gemv(const GemmParams& p, const GemvParams& v) {
+  static_assert(C.rows <= 16 && C.result.bits >= 16);
+  static_assert(C.warps % C.warps_k == 0 && C.stages >= 2);
+  static_assert(!C.invariant || C.warps_k == 1, "a sum must stay in one warp");
+  static_assert(C.cluster_k == 1 || C.hopper && C.max_panels == 1 && !C.planless);
+  static_assert(C.cluster_k == 1 || !C.token_scales, "8-bit tokens are staged from column 0");
+  static_assert(sizeof(Shared<C>) == C.fixed_bytes, "see gemv_pipeline in gpu/gemm/config.py");
+
   extern __shared__ __align__(128) u8 memory[];
-  Shared& s = *reinterpret_cast<Shared*>(memory);
-  if constexpr (TEAM > 1) {
+  Shared<C>& s = *reinterpret_cast<Shared<C>*>(memory);
+  if constexpr (C.cluster_k > 1) {
     if (threadIdx.x == 0) ptx::mbarrier_init(s.delivered, 1), ptx::fence_mbarrier_init();
     ptx::cluster_arrive();
   }
   if (!p.schedule.early) ptx::griddep_wait();
-  Relay relay(p.schedule, v);
-  const Pieces<> pieces(p.schedule, v);
-  const Jobs jobs(p, pieces.count);
-  relay.set(jobs.count > 0);
-  for (u32 index = blockIdx.x / TEAM; index < jobs.count; index += gridDim.x / TEAM) {
-    const Job job = jobs.at(index, pieces);
-    multiply(s, p, job, relay);
-    relay.set(index + gridDim.x < jobs.count);
-    finish(s, p, job);
+  PrefetchGate<C> gate(p.schedule, v);
+  const RowBlocks<C> blocks(p.schedule, v);
+  const Jobs<C> jobs(p, blocks.count);
+  gate.set(jobs.count > 0);
+  for (u32 index = blockIdx.x / C.cluster_k; index < jobs.count; index += gridDim.x / C.cluster_k) {
+    const Job<C> job = jobs.at(index, blocks);
+    const JobRunner<C> runner = {s, p, job};
+    runner.multiply(gate);
+    gate.set(index + gridDim.x < jobs.count);
+    runner.finish();
   }
-  ptx::griddep_wait();  // or the next kernel could overtake the last
+  // The next kernel waits only for this one. So even with no job, this one may not end before the
+  // previous kernel has.
+  ptx::griddep_wait();
+}
+
+constexpr GemvConfig CONFIG = SETTINGS;
+
+// The two GEMMs of a planless layer share each SM, so each may take only half of its registers.
+extern "C" __global__ __launch_bounds__(32 * CONFIG.warps, CONFIG.planless ? 2 : 1)
+void gemv(const __grid_constant__ GemmParams p, const __grid_constant__ GemvParams v) {
+  run_gemv<CONFIG>(p, v);
 }

@@ -1,47 +1,56 @@
 // out[t] = sum over j of weights[t, j] * y[rows[t, j]], skipping rows that y lacks
 //        + sum over j of identity_weights[t, j] * x[t], where ids[t, j] is an identity expert
 //        + addend[t].
-// One warp owns a span of one token's columns and sums in float32 in this order, so there are no
-// atomics and every launch shape gives the same bits. Lane j fetches slot j and a vote lists the
-// live ones: dead slots cost nothing, and no load of y waits for another.
-// Memory bound: streaming 16-byte accesses, up to eight in flight for each thread. Few tokens take
-// narrow spans, to use more SMs and load eight slots at once. Many take wide ones, which keep the
-// memory busy even if a token has one live slot. Reference: cumoe.reference.combine.
+// Reference: cumoe.reference.combine.
 //
-// Expects the types Y, Out, Addend, X and Id; HAS_ADDEND and HAS_IDENTITY; WIDE, the vectors that a
-// lane holds in a wide span; and ALIGNED, if all rows are whole, aligned vectors.
-#include "ptx/grid.cuh"
-#include "common/vector.cuh"
+// One warp owns a strip of one token's columns, and sums in float32 in this order. So there are no
+// atomics, and every launch shape gives the same bits. Lane j fetches slot j, and a vote lists the
+// live ones, so dead slots cost nothing and no load of y waits for another.
+//
+// It is bound by memory, and has up to eight streaming 16-byte accesses in flight for each thread.
+// A few tokens take narrow strips, which use more SMs and load eight slots at once. Many tokens
+// take wide strips, which keep the memory busy even if a token has only one live slot.
+
+struct CombineConfig {
+  Element y, out, addend, x, id;  // the types of those arrays
+  bool has_addend, has_identity;  // whether the third and the second term exist
+  int wide_vectors;               // the vectors that a lane holds of a wide strip
+  bool aligned;                   // all rows are whole vectors, at addresses fit for one access
+};
+
+constexpr CombineConfig C = SETTINGS;
+using Y = Type<C.y>;
+using Out = Type<C.out>;
 
 struct CombineParams {
   const Y* y;
   const int* rows;
   const float* weights;  // or null, for ones
   Out* out;
-  const Addend* addend;
-  const X* x;
-  const Id* ids;
+  const Type<C.addend>* addend;
+  const Type<C.x>* x;
+  const Type<C.id>* ids;
   const float* identity_weights;
   i64 y_stride, addend_stride, x_stride;
   i64 identity_start, identity_stop;
   int identity_k;  // the slots of `ids` and `identity_weights`, where `k` is those of `rows`
   int tokens, k, columns, y_rows;
-  int spans, is_wide;
+  int strips, is_wide;  // the strips of a token, and whether they are wide
   int early;  // only y comes from the previous kernel, so the rest loads while that still runs
 };
 
 constexpr int WARP_COLUMNS = 32 * 8;
 
-// The columns that one lane holds: VECTORS runs of eight, WARP_COLUMNS apart.
-template <int VECTORS> struct Span {
+// The columns that one lane holds: VECTORS vectors of eight, WARP_COLUMNS apart.
+template <int VECTORS> struct Strip {
   int first, valid;  // the first column, and the columns from there to the row's end
 
-  // `is_live` becomes a predicate, where a branch would keep one row's loads from the next's.
+  // `is_live` becomes a predicate. A branch would keep one row's loads from overlapping the next's.
   template <class T>
   DEVICE void load(Eight<T> (&to)[VECTORS], const T* row, bool is_live = true) const {
     UNROLL for (int v = 0; v < VECTORS; ++v) {
       const T* from = row + first + v * WARP_COLUMNS;
-      if constexpr (!ALIGNED) {
+      if constexpr (!C.aligned) {
         to[v] = load8(from, is_live ? valid - v * WARP_COLUMNS : 0);
       } else if (is_live & (v * WARP_COLUMNS < valid)) {
         UNROLL for (int i = 0; i < sizeof(Eight<T>) / sizeof(uint4); ++i)
@@ -54,7 +63,7 @@ template <int VECTORS> struct Span {
     UNROLL for (int v = 0; v < VECTORS; ++v) {
       Out* to = row + first + v * WARP_COLUMNS;
       const Eight<Out> rounded = narrow<Out>(total[v]);
-      if constexpr (!ALIGNED) {
+      if constexpr (!C.aligned) {
         store8(to, valid - v * WARP_COLUMNS, rounded);
       } else if (v * WARP_COLUMNS < valid) {
         UNROLL for (int i = 0; i < sizeof(Eight<Out>) / sizeof(uint4); ++i)
@@ -74,7 +83,7 @@ DEVICE void add(Eight<float> (&total)[VECTORS], float weight, const Eight<T> (&v
 
 // Each lane offers a row of y, or -1, and its weight. They are loaded BATCH at a time.
 template <int BATCH, int VECTORS>
-DEVICE void add_rows(Eight<float> (&total)[VECTORS], const CombineParams& p, Span<VECTORS> span,
+DEVICE void add_rows(Eight<float> (&total)[VECTORS], const CombineParams& p, Strip<VECTORS> strip,
                      int row, float weight) {
   for (u32 live = __ballot_sync(ALL_LANES, u32(row) < p.y_rows); live;) {
     const int count = __popc(live);
@@ -87,7 +96,7 @@ DEVICE void add_rows(Eight<float> (&total)[VECTORS], const CombineParams& p, Spa
     }
     Eight<Y> values[BATCH][VECTORS];
     ptx::griddep_wait();
-    UNROLL for (int b = 0; b < BATCH; ++b) span.load(values[b], sources[b], b < count);
+    UNROLL for (int b = 0; b < BATCH; ++b) strip.load(values[b], sources[b], b < count);
     UNROLL for (int b = 0; b < BATCH; ++b)
       if (b < count) add(total, weights[b], values[b]);
   }
@@ -95,9 +104,9 @@ DEVICE void add_rows(Eight<float> (&total)[VECTORS], const CombineParams& p, Spa
 
 template <int VECTORS>
 DEVICE void add_identity(Eight<float> (&total)[VECTORS], const CombineParams& p,
-                         Span<VECTORS> span, i64 token) {
-  Eight<X> x[VECTORS];
-  span.load(x, p.x + token * p.x_stride);
+                         Strip<VECTORS> strip, i64 token) {
+  Eight<Type<C.x>> x[VECTORS];
+  strip.load(x, p.x + token * p.x_stride);
   for (int first = 0; first < p.identity_k; first += 32) {
     const int j = first + lane_id();
     const i64 slot = token * p.identity_k + min(j, p.identity_k - 1), id = p.ids[slot];
@@ -109,12 +118,12 @@ DEVICE void add_identity(Eight<float> (&total)[VECTORS], const CombineParams& p,
 }
 
 template <int VECTORS, int BATCH>
-DEVICE void combine_span(const CombineParams& p, i64 token, int index) {
+DEVICE void combine_strip(const CombineParams& p, i64 token, int index) {
   const int column = index * VECTORS * WARP_COLUMNS + lane_id() * 8;
-  const Span<VECTORS> span = {column, p.columns - column};
-  Eight<Addend> addend[VECTORS];
+  const Strip<VECTORS> strip = {column, p.columns - column};
+  Eight<Type<C.addend>> addend[VECTORS];
   if (!p.early) ptx::griddep_wait();
-  if (HAS_ADDEND) span.load(addend, p.addend + token * p.addend_stride);
+  if (C.has_addend) strip.load(addend, p.addend + token * p.addend_stride);
 
   Eight<float> total[VECTORS] = {};
   NO_UNROLL for (int first = 0; first < p.k; first += 32) {
@@ -122,21 +131,21 @@ DEVICE void combine_span(const CombineParams& p, i64 token, int index) {
     const i64 slot = token * p.k + min(j, p.k - 1);
     const int row = __ldcg(p.rows + slot);
     const float weight = p.weights ? __ldcg(p.weights + slot) : 1.f;
-    add_rows<BATCH>(total, p, span, j < p.k ? row : -1, weight);
+    add_rows<BATCH>(total, p, strip, j < p.k ? row : -1, weight);
   }
-  if (HAS_IDENTITY) add_identity(total, p, span, token);
-  if (HAS_ADDEND) add(total, 1.f, addend);
+  if (C.has_identity) add_identity(total, p, strip, token);
+  if (C.has_addend) add(total, 1.f, addend);
   ptx::griddep_wait();
-  span.store(p.out + token * p.columns, total);
+  strip.store(p.out + token * p.columns, total);
 }
 
 extern "C" __global__ void combine(const __grid_constant__ CombineParams p) {
   const u32 warp = uniform(blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32);
-  const u32 token = warp / p.spans, index = warp % p.spans;
+  const u32 token = warp / p.strips, index = warp % p.strips;
   ptx::griddep_launch_dependents();
   if (token >= p.tokens) return;
   if (p.is_wide)
-    combine_span<WIDE, 2>(p, token, index);
+    combine_strip<C.wide_vectors, 2>(p, token, index);
   else
-    combine_span<1, 8>(p, token, index);
+    combine_strip<1, 8>(p, token, index);
 }

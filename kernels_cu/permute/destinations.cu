@@ -1,8 +1,9 @@
 // out[t] lists, in ascending order, the ranks that hold one of the experts ids[t, :], and then -1.
-// `plan` takes this as ids, with ranks for experts, so that a token goes to a rank once at most.
+// Reference: cumoe.reference.destinations.
+//
+// `plan` takes this as ids, with ranks for experts, so that a token goes to each rank at most once.
 // ids is [T, k], holds is [E, ranks] and out is [T, width]. One warp owns a token, and its lanes
-// ask about 32 ranks at a time. Reference: cumoe.reference.destinations.
-#include "ptx/grid.cuh"
+// ask about 32 ranks at a time.
 
 struct DestinationsParams {
   const int* ids;
@@ -13,8 +14,7 @@ struct DestinationsParams {
 
 extern "C" __global__ void destinations(const __grid_constant__ DestinationsParams p) {
   const i64 token = i64(blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32;
-  ptx::griddep_launch_dependents();
-  ptx::griddep_wait();
+  ptx::griddep_launch_and_wait();
   if (token >= p.tokens) return;
 
   const int* ids = p.ids + token * p.k;

@@ -1,11 +1,13 @@
-// The plan of plan.cu for at most 32 slots, where time goes to latency. Each lane stands for a
-// slot, so a warp knows the whole plan with no memory and no barrier. Each block writes one
-// expert's part, and one more block that of the skipped slots and the rows past the last expert.
+// The plan of plan.cu for at most 32 slots, where the time goes to latency.
+// Reference: cumoe.reference.plan.
 //
-// Constants: see ids.cuh and plan_layout.cuh. Reference: cumoe.reference.plan.
+// Each lane stands for a slot, so a warp knows the whole plan from votes, with no shared memory and
+// no barrier. Each CTA writes one expert's part. One more CTA writes that of the skipped slots, and
+// marks the rows past the last expert as dead.
 #include "common/ids.cuh"
 #include "permute/plan_layout.cuh"
-#include "ptx/grid.cuh"
+
+constexpr IdConfig C = SETTINGS;
 
 struct FewParams {
   Ids ids;
@@ -15,10 +17,9 @@ struct FewParams {
 };
 
 extern "C" __global__ void plan_few(const FewParams p) {
-  ptx::griddep_launch_dependents();
-  ptx::griddep_wait();
+  ptx::griddep_launch_and_wait();
   const int own = blockIdx.x, slot = lane_id();
-  const int expert = slot < p.ids.count ? expert_at(p.ids, slot) : -1;
+  const int expert = slot < p.ids.count ? expert_at<C>(p.ids, slot) : -1;
   const u32 earlier = (1u << slot) - 1, members = __ballot_sync(ALL_LANES, expert == own);
 
   int start = own * p.layout.capacity;
@@ -28,7 +29,7 @@ extern "C" __global__ void plan_few(const FewParams p) {
     start = __reduce_add_sync(ALL_LANES, adds ? reserved(p.layout, __popc(peers)) : 0);
   }
   const bool is_expert = own < p.ids.experts;
-  const int wanted = is_expert ? __popc(members) : 0, live = kept(p.layout, wanted);
+  const int wanted = is_expert ? __popc(members) : 0, live = admitted(p.layout, wanted);
   if (is_expert && threadIdx.x == 0) describe_group(p.layout, own, start, wanted);
   if (expert == own && threadIdx.x < 32) {
     const int place = __popc(members & earlier);

@@ -24,14 +24,13 @@ DEVICE void tma_load(void* to, const TensorMap& map, int3 corner, Barrier& b, u6
         "r"(shared_address(&b)), "l"(policy) : "memory");
 }
 
-// The same, into the cluster's blocks `first` and `first + 1`.
-DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& b, u64 policy,
-                          int first) {
+// The same, into both CTAs of a cluster of two. Each counts the bytes on its own `b`.
+DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& b, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %7, %6;"
       ::"r"(shared_address(to)), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z),
-        "r"(shared_address(&b)), "l"(policy), "h"(u16(0b11 << first)) : "memory");
+        "r"(shared_address(&b)), "l"(policy), "h"(u16(0b11)) : "memory");
 }
 
 // Asks L2 for such a box.
@@ -48,18 +47,13 @@ DEVICE void bulk_prefetch(const void* from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-DEVICE void cp_async_16(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-               ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
 // Fills 16 bytes: `bytes` of them from memory, and the rest with zeros.
-DEVICE void cp_async_16(void* to, const void* from, int bytes) {
+DEVICE void cp_async_16(void* to, const void* from, int bytes = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
-// Copies 16 bytes if they exist, or else zeros. L2 also fetches what follows them.
+// If `really`, copies 16 bytes if they exist, or else zeros. L2 fetches all 256 bytes around them.
 DEVICE void cp_async_ahead(void* to, const void* from, bool exists, bool really) {
   asm volatile("{.reg .pred p, q; setp.eq.b32 p, %2, 0; setp.ne.b32 q, %3, 0;"
                " @q cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;}"

@@ -1,19 +1,22 @@
-// Dependent launch, clusters and the division of a block. Before sm_90 a kernel starts only when
-// the last has ended, so the first two do nothing.
+// Programmatic dependent launch, clusters, and the division of a CTA into roles. Before sm_90 a
+// kernel starts only when the previous one has ended, so the griddep functions do nothing.
 #pragma once
 
 namespace ptx {
 
-// Blocks until the kernel before this one is complete and its writes are visible. Loads through
+// Waits until the kernel before this one is complete and its writes are visible. Loads through
 // `const __restrict__` or __ldg may be hoisted above it, so earlier kernels' output takes neither.
 DEVICE void griddep_wait() {
   if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-// The next kernel may start once every block has called this or exited.
+// The next kernel may start once every CTA has called this or exited.
 DEVICE void griddep_launch_dependents() {
   if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
 }
+
+// How most small kernels begin: the next kernel may set itself up while this one waits and runs.
+DEVICE void griddep_launch_and_wait() { griddep_launch_dependents(), griddep_wait(); }
 
 // A barrier for the cluster's threads that have not exited. It orders no memory but the set-up of
 // barriers that fence_mbarrier_init has published.
@@ -55,8 +58,9 @@ template <int REGISTERS> DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// No instruction. The compiler must hold `x` in a register here, and forgets what it knew of it.
+// Emits no instruction. The compiler must have `x` in a register here, and forgets what it knew of
+// it. So work on `x` is neither moved across this point nor repeated after it.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-template <class Integer> DEVICE void pin(Integer& x) { asm volatile("" : "+r"(x)::"memory"); }
+DEVICE void pin(auto& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 }  // namespace ptx

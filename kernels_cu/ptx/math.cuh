@@ -3,6 +3,25 @@
 
 namespace ptx {
 
+// The next three are exact to one rounding. They keep subnormals, which the compiler is told to
+// flush in plain C++, and are never merged into a multiply-add.
+
+// Unlike fabsf, which has to flush, this costs no instruction.
+DEVICE float abs(float a) {
+  asm("abs.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+DEVICE float mul_rn(float a, float b) {
+  asm("mul.rn.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+  return a;
+}
+
+DEVICE float rcp_rn(float a) {
+  asm("rcp.rn.f32 %0, %1;" : "=f"(a) : "f"(a));
+  return a;
+}
+
 // Unlike fminf and fmaxf, these pass a NaN on.
 DEVICE float min_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -35,7 +35,7 @@ DEVICE void mbarrier_arrive(Barrier& b, bool really = true) {
                ::"r"(shared_address(&b)), "r"(int(really)) : "memory");
 }
 
-// Arrives in block `rank` of the cluster. It does not publish the caller's writes there.
+// Arrives in CTA `rank` of the cluster. It does not publish the caller's writes there.
 DEVICE void mbarrier_arrive_in(Barrier& b, int rank, bool really) {
   asm volatile("{.reg .pred p; .reg .b32 a; setp.ne.b32 p, %2, 0;"
                " mapa.shared::cluster.u32 a, %0, %1;"
@@ -54,20 +54,20 @@ DEVICE void cp_async_mbarrier_arrive(Barrier& b) {
                ::"r"(shared_address(&b)) : "memory");
 }
 
-// Where something of this block's lies in block `rank` of the cluster.
+// Where something of this CTA's lies in CTA `rank` of the cluster.
 DEVICE u32 address_in(const void* own, int rank) {
   u32 theirs;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(shared_address(own)), "r"(rank));
   return theirs;
 }
 
-// Arrives at `b` in block `rank`, which then waits for so many bytes to be sent.
+// Arrives at `b` in CTA `rank`, which then waits for so many bytes to be sent.
 DEVICE void mbarrier_arrive_expect_in(Barrier& b, int rank, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;"
                ::"r"(address_in(&b, rank)), "r"(bytes) : "memory");
 }
 
-// Writes `value` to `to` in block `rank`, and counts its bytes on `b` there.
+// Writes `value` to `to` in CTA `rank`, and counts its bytes on `b` there.
 template <class T> DEVICE void send(T& to, const T& value, Barrier& b, int rank) {
   const u32 data = address_in(&to, rank), barrier = address_in(&b, rank);
   const int* v = reinterpret_cast<const int*>(&value);
@@ -80,7 +80,6 @@ template <class T> DEVICE void send(T& to, const T& value, Barrier& b, int rank)
       asm volatile(STORE ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
                    ::"r"(data + 4 * i), "r"(barrier), "r"(v[i]), "r"(v[i + 1]), "r"(v[i + 2]),
                      "r"(v[i + 3]) : "memory");
-#undef STORE
 }
 
 }  // namespace ptx

@@ -1,27 +1,40 @@
-// v = activation(gate, up) in float32, then stored, quantized or measured as STEP says.
-// `quantize` alone is the identity with no gate. Inputs are [matrices, rows, columns] of In.
+// v = activation(gate, up) in float32, which is then stored, quantized or measured. `quantize`
+// alone is the identity with no gate. Reference: cumoe.reference.activate and
+// cumoe.reference.quantize.
 //
-//   store          v, rounded to In
-//   runs           dynamic scales and codes, where a few lanes hold a block of WIDTH columns
-//   patches        the same, where a thread block holds a block in its registers
-//   long_patches   the same, where it takes rounds: all but the last are read again, from L2
-//   measure        dynamic scales only; where patches share one, fill_scales.cu has cleared it
-//   encode         codes, for scales that are in memory
-//   encode_whole   codes, for the scale of the whole matrix
-//
-// A warp owns a segment of a row, or a thread block a patch. Dead rows are not read. Memory bound.
-// Reference: cumoe.reference.activate and cumoe.reference.quantize.
-//
-// Constants: In; KIND, GATED; STEP; CODE, SCALE; ALIGNED; WIDTH, the columns of a block, with 0 for
-// all of them, or in the steps by patches those of a segment; STRIDING, by segments with groups.
+// Inputs are [matrices, rows, columns], and dead rows are not read. The kernel is bound by memory,
+// so the modes differ in who holds the block of values that shares a scale, such that those are
+// read only once where that is possible. A warp owns a strip of a row, or a CTA a tile.
 #include "common/activation.cuh"
-#include "rowwise/patch.cuh"
-#include "ptx/grid.cuh"
 #include "common/row_groups.cuh"
-#include "rowwise/runs.cuh"
+#include "rowwise/cta_tile.cuh"
+#include "rowwise/quantize_strip.cuh"
 
-// As cumoe.gpu.passes.Step.
-enum class Step { store, runs, patches, long_patches, measure, encode, encode_whole };
+// As Mode in cumoe/gpu/rowwise/passes.py.
+//   store          v, rounded to the inputs' type
+//   lanes          dynamic scales and codes, where a few lanes of a strip hold a block
+//   tiles          the same, where a CTA holds a block in its registers
+//   long_tiles     the same, where a CTA takes rounds, and reads all but the last again from L2
+//   measure        dynamic scales only. Where tiles share one, fill_scales.cu has cleared it
+//   encode         codes only, for scales that are in memory
+//   encode_whole   codes only, for one scale that covers the whole matrix
+enum class Mode { store, lanes, tiles, long_tiles, measure, encode, encode_whole };
+
+struct PassConfig {
+  Element input;        // of gate and up
+  Kind activation;      // the identity, to quantize only
+  bool gated;           // there is a gate
+  Mode mode;            // what becomes of the values
+  Element code, scale;  // of the result, where it is quantized
+  int width;            // the columns of a block, or 0 for all; by tiles, the columns of a strip
+  bool aligned;         // as strip.cuh describes
+  bool striding;        // by strips: there are groups, so a small grid strides over the live rows
+
+  bool by_tiles = mode == Mode::tiles || mode == Mode::long_tiles || mode == Mode::measure;
+  bool activated = gated || activation != Kind::identity;
+};
+
+constexpr PassConfig C = SETTINGS;
 
 // A float32 for each matrix: its outer scale, or its only one.
 struct WholeScale {
@@ -32,45 +45,40 @@ struct WholeScale {
 
 struct PassParams {
   Extent extent;
-  Patches patches;
+  CtaTiling tiling;
   Matrices gate, up, out;
   Blocks scales;
   Divisor block_columns;
   WholeScale whole;
-  float unit;  // 1 over the largest code
+  float unit;  // 1 over the value that an amax is mapped to
   RowGroups groups;
   ActivationParams activation;
 };
 
-constexpr Step step = Step(STEP);
-constexpr bool BY_PATCHES =
-    step == Step::patches || step == Step::long_patches || step == Step::measure;
-constexpr bool ACTIVATED = GATED || Kind(KIND) != Kind::identity;
-
-using Rule = Quantizer<CodeType(CODE), ScaleType(SCALE)>;
+using In = Type<C.input>;
+using OwnStrip = Strip<C.aligned>;
+using Rule = Quantizer<C.code, C.scale>;
 using Stored = Rule::Stored;
-constexpr bool HAS_WHOLE_SCALE = Rule::Scale::NEEDS_OUTER || step == Step::encode_whole;
+constexpr bool HAS_WHOLE_SCALE = Rule::NEEDS_OUTER || C.mode == Mode::encode_whole;
 
-// Values that need no arithmetic stay as they were read, in half the registers.
-template <bool> struct HeldAs { using Type = In; };
-template <> struct HeldAs<true> { using Type = float; };
-using Values = Pieces<HeldAs<ACTIVATED>::Type>;
+// Values that need no arithmetic stay as they were read, which for 16 bits saves registers.
+using Values = LaneVectors<Type<C.activated ? FP32 : C.input>>;
 
-template <class T>
-DEVICE void read_values(const PassParams& p, const Segment& s, int expert, Pieces<T>& values) {
-  if constexpr (!ACTIVATED) {
+DEVICE void read_values(const PassParams& p, const OwnStrip& s, int expert, auto& values) {
+  if constexpr (!C.activated) {
     s.load(p.up, values);
   } else {
-    Pieces<In> gate, up;
-    if (GATED) s.load(p.gate, gate);
+    LaneVectors<In> gate, up;
+    if (C.gated) s.load(p.gate, gate);
     s.load(p.up, up);
-    const Activation<Kind(KIND)> activation(p.activation, expert);
-    UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-      const Eight<float> u = widen(up[piece]), g = GATED ? widen(gate[piece]) : u;
+    const Activation<C.activation> activation(p.activation, expert);
+    UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+      const Eight<float> u = widen(up[vector]), g = C.gated ? widen(gate[vector]) : u;
       UNROLL for (int i = 0; i < 8; ++i) {
-        const float v = GATED ? activation(g.at[i], u.at[i]) : activation(u.at[i]);
-        const bool is_padding = (ALIGNED ? 0 : i) >= s.valid(piece);  // it must not reach an amax
-        values[piece].at[i] = is_padding ? 0.f : v;
+        const float v = C.gated ? activation(g.at[i], u.at[i]) : activation(u.at[i]);
+        // The activation of padding need not be 0, and must not reach an amax.
+        const bool is_padding = (C.aligned ? 0 : i) >= s.valid(vector);
+        values[vector].at[i] = is_padding ? 0.f : v;
       }
     }
   }
@@ -81,7 +89,8 @@ DEVICE float whole_scale(const WholeScale& whole, int matrix) {
   return whole.given.data ? element<float>(whole.given, matrix, 0, 0) : whole.value;
 }
 
-// One thread of each matrix calls it, whether or not its row is dead.
+// Copies a static scale into the result, which saves a launch. One thread of each matrix calls it,
+// whether or not its row is dead.
 DEVICE void keep(const WholeScale& whole, int matrix) {
   if (HAS_WHOLE_SCALE && whole.kept.data)
     element<float>(whole.kept, matrix, 0, 0) = whole_scale(whole, matrix);
@@ -92,6 +101,7 @@ DEVICE void raise_to(float& scale, float least) {
   atomicMax(reinterpret_cast<int*>(&scale), __float_as_int(least));
 }
 
+// There is no atomic maximum of a byte, so this swaps the word around it.
 DEVICE void raise_to(u8& scale, u8 least) {
   const u64 address = reinterpret_cast<u64>(&scale);
   u32* word = reinterpret_cast<u32*>(address & ~3ull);
@@ -100,103 +110,106 @@ DEVICE void raise_to(u8& scale, u8 least) {
     seen = atomicCAS(word, seen, seen & ~(0xffu << shift) | u32(least) << shift);
 }
 
-DEVICE void encode_blocks(const PassParams& p, const Rule& rule, const Segment& s,
+DEVICE void encode_blocks(const PassParams& p, const Rule& rule, const OwnStrip& s,
                           const Values& values) {
-  Stored scales[PIECES][8];
-  UNROLL for (int piece = 0; piece < PIECES; ++piece)
-    load_entries<Stored, WIDTH>(p.scales, s, piece, scales[piece]);
-  UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-    Eight<float> v = widen(values[piece]);
+  Stored scales[VECTORS][8];
+  UNROLL for (int vector = 0; vector < VECTORS; ++vector)
+    load_entries<Stored, C.width>(p.scales, s, vector, scales[vector]);
+  UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+    Eight<float> v = widen(values[vector]);
     float inverse;
     UNROLL for (int i = 0; i < 8; ++i) {
-      if (i == 0 || WIDTH % 8) inverse = rule.inverse_of(scales[piece][i]);
+      if (i == 0 || C.width % 8) inverse = rule.inverse_of(scales[vector][i]);
       v.at[i] = ptx::mul_rn(v.at[i], inverse);
     }
-    s.store(p.out, piece, Rule::Code::encode(v));
+    s.store(p.out, vector, CodeCodec<C.code>::encode(v));
   }
 }
 
-// A template, so that only the step in use is compiled.
-template <Step S> DEVICE void run_segment(const PassParams& p, const Segment& s, int expert) {
+// These three are templates, so that only the mode in use is compiled.
+template <Mode M> DEVICE void run_strip(const PassParams& p, const OwnStrip& s, int expert) {
   Values values;
   read_values(p, s, expert, values);
   const Rule rule(p.unit, whole_scale(p.whole, s.matrix));
-  if constexpr (S == Step::runs) {
-    quantize_runs<S == Step::runs ? WIDTH : 8>(rule, s, values, p.out, p.scales.entries);
-  } else if constexpr (S == Step::encode) {
+  if constexpr (M == Mode::lanes) {
+    quantize_strip<M == Mode::lanes ? C.width : 8>(rule, s, values, p.out, p.scales.entries);
+  } else if constexpr (M == Mode::encode) {
     encode_blocks(p, rule, s, values);
-  } else if constexpr (S == Step::encode_whole) {
+  } else if constexpr (M == Mode::encode_whole) {
     const float inverse = ptx::rcp_rn(rule.outer);
-    UNROLL for (int i = 0; i < PIECES; ++i) s.store(p.out, i, Rule::encode(values[i], inverse));
+    UNROLL for (int i = 0; i < VECTORS; ++i) s.store(p.out, i, Rule::encode(values[i], inverse));
   } else {
-    UNROLL for (int i = 0; i < PIECES; ++i) s.store(p.out, i, narrow<In>(widen(values[i])));
+    UNROLL for (int i = 0; i < VECTORS; ++i) s.store(p.out, i, narrow<In>(widen(values[i])));
   }
 }
 
-// Most rows of groups may be dead, so then the grid is small, and strides over the live ones.
-template <Step S> DEVICE void run_segments(const PassParams& p) {
-  Segment s(p.extent, blockIdx.x);
+// Most rows of a masked plan are dead. So with groups there is no warp for each strip: the grid is
+// small, and strides over the live rows.
+template <Mode M> DEVICE void run_strips(const PassParams& p) {
+  OwnStrip s(p.extent, blockIdx.x);
   ptx::griddep_wait();
   if (s.exists && s.row == 0 && s.first == 0) keep(p.whole, s.matrix);
-  if (!STRIDING) return s.exists ? run_segment<S>(p, s, 0) : void();
+  if (!C.striding) return s.exists ? run_strip<M>(p, s, 0) : void();
   LiveRows live;
-  NO_UNROLL for (u32 block = blockIdx.x; s.exists; s = Segment(p.extent, block += gridDim.x)) {
+  NO_UNROLL for (u32 cta = blockIdx.x; s.exists; s = OwnStrip(p.extent, cta += gridDim.x)) {
     const auto [expert, row] = live.find(p.groups, p.extent.rows.value, s.row);
     if (expert < 0) return;
     s.row = row;  // it was a number among the live rows
-    run_segment<S>(p, s, expert);
+    run_strip<M>(p, s, expert);
   }
 }
 
-// Reads the thread's segment in a round. That of a dead row is made empty.
-DEVICE Segment read_round(const PassParams& p, const Patch& patch, int round, Values& values) {
-  Segment s = patch.segment<BY_PATCHES ? WIDTH / (8 * PIECES) : 32>(p.patches, round);
+// Reads the thread's strip in a round. That of a dead row is made empty.
+DEVICE OwnStrip read_round(const PassParams& p, const CtaTile& tile, int round, Values& values) {
+  OwnStrip s = tile.strip<C.aligned, C.by_tiles ? C.width / (8 * VECTORS) : 32>(p.tiling, round);
   const int expert = s.exists ? owner_of(p.groups, s.row) : -1;
   if (expert < 0) s.end = 0;
   read_values(p, s, max(expert, 0), values);
   return s;
 }
 
-template <Step S> DEVICE void run_patch(const PassParams& p) {
-  // Backwards: L2 holds the end of what the last kernel wrote, and the next one reads the start.
-  const Patch patch(p.patches, p.extent.columns, gridDim.x - 1 - blockIdx.x);
+template <Mode M> DEVICE void run_tile(const PassParams& p) {
+  // The tiles run backwards, since L2 still holds the end of what the previous kernel wrote, and
+  // the next kernel will read the start of what this one writes.
+  const CtaTile tile(p.tiling, p.extent.columns, gridDim.x - 1 - blockIdx.x);
   ptx::griddep_wait();
   const bool is_first = threadIdx.x == 0;
-  if (is_first && patch.top == 0 && patch.left == 0) keep(p.whole, patch.matrix);
-  if (p.patches.rows_own_scales && owner_of(p.groups, patch.top) < 0) return;
+  if (is_first && tile.top == 0 && tile.left == 0) keep(p.whole, tile.matrix);
+  if (p.tiling.rows_own_scales && owner_of(p.groups, tile.top) < 0) return;
 
-  const int last = S == Step::patches ? 0 : p.patches.rounds - 1;
+  const int last = M == Mode::tiles ? 0 : p.tiling.rounds - 1;
   Values values;
-  Segment s;
+  OwnStrip s;
   float amax = AMAX_FLOOR;
   NO_UNROLL for (int round = 0; round <= last; ++round) {
-    s = read_round(p, patch, round, values);
-    UNROLL for (int i = 0; i < PIECES; ++i) amax = amax_of(values[i], amax);
+    s = read_round(p, tile, round, values);
+    UNROLL for (int i = 0; i < VECTORS; ++i) amax = amax_of(values[i], amax);
   }
 
-  const Rule rule(p.unit, whole_scale(p.whole, patch.matrix));
-  const Stored scale = rule.scale_for(block_max(amax));
+  const Rule rule(p.unit, whole_scale(p.whole, tile.matrix));
+  const Stored scale = rule.scale_for(cta_max(amax));
   if (is_first) {
-    Stored& stored = entry<Stored>(p.scales, patch.matrix, patch.top, patch.left / p.block_columns);
-    if (S == Step::measure && p.patches.split) raise_to(stored, scale);
+    Stored& stored = entry<Stored>(p.scales, tile.matrix, tile.top, tile.left / p.block_columns);
+    if (M == Mode::measure && p.tiling.split) raise_to(stored, scale);
     else stored = scale;
   }
-  if constexpr (S != Step::measure) {
+  if constexpr (M != Mode::measure) {
     const float inverse = rule.inverse_of(scale);
     NO_UNROLL for (int round = last; round >= 0; --round) {
-      if (round < last) s = read_round(p, patch, round, values);
-      UNROLL for (int i = 0; i < PIECES; ++i) s.store(p.out, i, Rule::encode(values[i], inverse));
+      if (round < last) s = read_round(p, tile, round, values);
+      UNROLL for (int i = 0; i < VECTORS; ++i) s.store(p.out, i, Rule::encode(values[i], inverse));
     }
   }
 }
 
-// Left alone, the compiler spends registers on overlap within a warp; more warps hide more.
-constexpr bool IS_LEAN = ALIGNED && sizeof(In) == 2 && step != Step::encode;
-constexpr int BLOCKS_PER_SM = BY_PATCHES || WIDTH % 8 ? 1 : IS_LEAN ? 4 : 2;
+// Left alone, the compiler spends registers on overlapping work within a warp. But more resident
+// warps hide more latency, so these bounds hold it to fewer registers.
+constexpr bool IS_LEAN = C.aligned && sizeof(In) == 2 && C.mode != Mode::encode;
+constexpr int CTAS_PER_SM = C.by_tiles || C.width % 8 ? 1 : IS_LEAN ? 4 : 2;
 
-extern "C" __global__ void __launch_bounds__(BY_PATCHES ? 1024 : 256, BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(C.by_tiles ? 1024 : 256, CTAS_PER_SM)
     activate_quantize(const __grid_constant__ PassParams p) {
   ptx::griddep_launch_dependents();
-  if constexpr (BY_PATCHES) run_patch<step>(p);
-  else run_segments<step>(p);
+  if constexpr (C.by_tiles) run_tile<C.mode>(p);
+  else run_strips<C.mode>(p);
 }

@@ -1,16 +1,26 @@
-// out = (code - zero) * scale * outer scale, in float32, rounded to Out. Codes and out are
-// [matrices, rows, columns]; scales, zeros and outer scales have any strides. A warp owns a segment
-// of a row, and leaves at once if the row is dead. No index leads outside an array. Memory bound.
+// out = (code - zero) * scale * outer scale, in float32, and then rounded to the type of out.
 // Reference: cumoe.reference.dequantize.
 //
-// Constants: CODE, SCALE; the types Scale, Zero, Outer and Out; HAS_ZEROS; ACT_ORDER; ALIGNED;
-// WIDTH, the columns of a block, with 0 for all of them.
+// Codes and out are [matrices, rows, columns]. Scales, zero points and outer scales may have any
+// strides. A warp owns a strip of a row, and leaves at once if the row is dead. Indices of
+// act-order are bounded, so a wrong one does not lead outside an array. The kernel is bound by
+// memory.
 #include "common/codecs.cuh"
-#include "ptx/grid.cuh"
 #include "common/row_groups.cuh"
-#include "rowwise/segment.cuh"
+#include "rowwise/strip.cuh"
 
-enum class ActOrder { none, group_index, order };  // as cumoe.gpu.quantization.ActOrder
+enum class ActOrder { none, group_index, order };  // as ActOrder in cumoe/gpu/quantize.py
+
+struct DequantizeConfig {
+  Element code, scale;                   // of the format
+  Element held_scale, zero, outer, out;  // of those arrays. E8M0 and E4M3 scales are held as bytes
+  bool has_zeros;                        // if not, the zero point is that of the code's type
+  ActOrder act_order;                    // what DequantizeParams::columns holds
+  int width;                             // the columns of a block, or 0 for all of them
+  bool aligned;                          // as strip.cuh describes
+};
+
+constexpr DequantizeConfig C = SETTINGS;
 
 struct DequantizeParams {
   Extent extent;
@@ -21,53 +31,56 @@ struct DequantizeParams {
   RowGroups groups;
 };
 
-using Code = CodeCodec<CodeType(CODE)>;
+using Code = CodeCodec<C.code>;
+using Outer = Type<C.outer>;
+using Out = Type<C.out>;
 
-// What the blocks hold for a piece's values. `groups` is read only under a group index.
+// Loads the scale or zero point of each of a vector's values. `groups` is read only if the weights
+// have a group index.
 template <class T>
-DEVICE void look_up(const Blocks& blocks, const Segment& s, int piece, const Eight<int>& groups,
+DEVICE void look_up(const Blocks& blocks, const auto& s, int vector, const Eight<int>& groups,
                     T (&found)[8]) {
-  if constexpr (ActOrder(ACT_ORDER) == ActOrder::group_index) {
-    const u32 last = WIDTH ? (s.end - 1) / max(WIDTH, 1) : 0;
+  if constexpr (C.act_order == ActOrder::group_index) {
+    const u32 last = C.width ? (s.end - 1) / max(C.width, 1) : 0;
     UNROLL for (int i = 0; i < 8; ++i)
       found[i] = entry<T>(blocks, s.matrix, s.row, min(u32(groups.at[i]), last));
   } else {
-    load_entries<T, WIDTH>(blocks, s, piece, found);
+    load_entries<T, C.width>(blocks, s, vector, found);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(256) dequantize(const DequantizeParams p) {
-  const Segment s(p.extent, blockIdx.x);
-  ptx::griddep_launch_dependents();
-  ptx::griddep_wait();
+  const Strip<C.aligned> s(p.extent, blockIdx.x);
+  ptx::griddep_launch_and_wait();
   if (!s.exists || owner_of(p.groups, s.row) < 0) return;
 
-  Code::Codes codes[PIECES];
-  Pieces<int> columns;
-  Scale scales[PIECES][8];
-  Zero zeros[PIECES][8];
+  Code::Codes codes[VECTORS];
+  LaneVectors<int> columns;
+  Type<C.held_scale> scales[VECTORS][8];
+  Type<C.zero> zeros[VECTORS][8];
   s.load(p.codes, codes);
-  if (ACT_ORDER) s.load(p.columns, columns);
-  UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-    look_up(p.scales, s, piece, columns[piece], scales[piece]);
-    if (HAS_ZEROS) look_up(p.zeros, s, piece, columns[piece], zeros[piece]);
+  if (C.act_order != ActOrder::none) s.load(p.columns, columns);
+  UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+    look_up(p.scales, s, vector, columns[vector], scales[vector]);
+    if (C.has_zeros) look_up(p.zeros, s, vector, columns[vector], zeros[vector]);
   }
   const float outer = p.outer.data ? float(element<Outer>(p.outer, s.matrix, s.row, 0)) : 1.f;
 
-  UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-    Eight<float> v = Code::decode(codes[piece]);
+  UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+    Eight<float> v = Code::decode(codes[vector]);
     UNROLL for (int i = 0; i < 8; ++i) {
-      if (HAS_ZEROS || Code::ZERO) v.at[i] -= HAS_ZEROS ? float(zeros[piece][i]) : Code::ZERO;
-      const float scale = ScaleCodec<ScaleType(SCALE)>::decode(scales[piece][i]);
+      if (C.has_zeros) v.at[i] -= float(zeros[vector][i]);
+      else if (C.code.zero) v.at[i] -= C.code.zero;
+      const float scale = ScaleCodec<C.scale>::decode(scales[vector][i]);
       v.at[i] = ptx::mul_rn(ptx::mul_rn(v.at[i], scale), outer);
     }
     const Eight<Out> rounded = narrow<Out>(v);
-    if constexpr (ActOrder(ACT_ORDER) == ActOrder::order) {
+    if constexpr (C.act_order == ActOrder::order) {
       UNROLL for (int i = 0; i < 8; ++i)
-        if (i < s.valid(piece) && u32(columns[piece].at[i]) < u32(s.end))
-          element<Out>(p.out, s.matrix, s.row, columns[piece].at[i]) = rounded.at[i];
+        if (i < s.valid(vector) && u32(columns[vector].at[i]) < u32(s.end))
+          element<Out>(p.out, s.matrix, s.row, columns[vector].at[i]) = rounded.at[i];
     } else {
-      s.store(p.out, piece, rounded);
+      s.store(p.out, vector, rounded);
     }
   }
 }

@@ -1,10 +1,17 @@
-// scales = given, or `value` where none are given, rounded as SCALE says, skipping dead rows.
-// A thread owns one scale. `given` is of Given, with any strides, so it may be broadcast.
+// scales = given, or `value` where none are given, rounded to the type of the scales.
 // Reference: cumoe.reference.quantize.
+//
+// A thread owns one scale, and skips it if its row is dead. `given` may have any strides, so it may
+// be broadcast.
 #include "common/codecs.cuh"
 #include "common/matrices.cuh"
-#include "ptx/grid.cuh"
 #include "common/row_groups.cuh"
+
+struct FillScalesConfig {
+  Element given, scale;  // the types that are read and written
+};
+
+constexpr FillScalesConfig C = SETTINGS;
 
 struct FillScalesParams {
   int matrices;
@@ -15,12 +22,12 @@ struct FillScalesParams {
 };
 
 extern "C" __global__ void fill_scales(const FillScalesParams p) {
-  using Scale = ScaleCodec<ScaleType(SCALE)>;
+  using Given = Type<C.given>;
   u32 number = blockIdx.x * blockDim.x + threadIdx.x;
   const int column = pop_digit(number, p.columns), row = pop_digit(number, p.rows), matrix = number;
-  ptx::griddep_launch_dependents();
-  ptx::griddep_wait();
+  ptx::griddep_launch_and_wait();
   if (matrix >= p.matrices || owner_of(p.groups, row) < 0) return;
   const float scale = p.given.data ? float(element<Given>(p.given, matrix, row, column)) : p.value;
-  element<Scale::Stored>(p.scales, matrix, row, column) = Scale::encode(scale);
+  using Codec = ScaleCodec<C.scale>;
+  element<decltype(Codec::encode(0))>(p.scales, matrix, row, column) = Codec::encode(scale);
 }

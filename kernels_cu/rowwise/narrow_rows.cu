@@ -1,7 +1,6 @@
 // out[r] = x[r] / factor in FP16, for a power of two that puts the row's largest value at the top
 // of FP16's range. A GEMM of these rows multiplies its sums by the factor again, so no value in
-// between can overflow. One block owns a row, and reads it twice, the second time from a cache.
-#include "ptx/grid.cuh"
+// between can overflow. One CTA owns a row, and reads it twice, the second time from a cache.
 #include "common/quantizer.cuh"
 
 struct NarrowParams {
@@ -16,8 +15,7 @@ struct NarrowParams {
 extern "C" __global__ void __launch_bounds__(1024) narrow_rows(const NarrowParams p) {
   __shared__ float found[32];
   const i64 row = blockIdx.x;
-  ptx::griddep_launch_dependents();
-  ptx::griddep_wait();
+  ptx::griddep_launch_and_wait();
   if (p.live && row >= *p.live) return;
 
   const float* x = p.x + row * p.x_stride;

@@ -7,10 +7,10 @@ import pytest
 pytest.importorskip("cupy")
 
 from offline import compile_offline
+from sampling import off_hopper
 
 from cumoe.base.dtypes import BF16, FP16, FP32, INT32, INT64
 from cumoe.gpu.combine import combine_kernel
-from cumoe.runtime.architecture import ARCHITECTURES
 
 KERNELS = [
     combine_kernel(BF16, BF16),
@@ -29,7 +29,7 @@ def test_combine_compiles(kernel, tmp_path):
     assert ".CONSTANT" not in sass
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_combine_compiles_for_every_architecture(architecture):
+@off_hopper
+def test_combine_compiles_off_hopper(architecture):
     compiled = compile_offline(KERNELS[2], architecture=architecture)
     assert compiled.cubin.startswith(b"\x7fELF")

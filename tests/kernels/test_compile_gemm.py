@@ -1,13 +1,18 @@
-"""The GEMMs compile with no GPU, and their main loops are as the hardware needs them."""
+"""The GEMMs compile with no GPU, and their main loops are as the hardware needs them.
+
+Each table's sample has every main loop and decoder that the table is about, and every kind of GPU.
+"""
 
 import ctypes
 import re
 
+import ml_dtypes
 import pytest
 
 pytest.importorskip("cupy")
 
 from offline import compile_offline
+from sampling import sampled
 
 from cumoe.activations import KINDS
 from cumoe.base.dtypes import (
@@ -24,13 +29,14 @@ from cumoe.base.dtypes import (
     UINT4,
     UINT8,
 )
+from cumoe.formats import ELEMENTS, LARGEST
 from cumoe.gpu.gemm import config as tiles
 from cumoe.gpu.gemm.config import Operands
 from cumoe.gpu.gemm.kernels import Epilogue, gemm_kernel, gemv_kernel
 from cumoe.gpu.matmul import tile_list_kernel
 from cumoe.packing.scales import Scaling
 from cumoe.runtime.architecture import ARCHITECTURES, Gpu
-from cumoe.runtime.sources import struct
+from cumoe.runtime.sources import literal, program_text, struct
 
 BLOCK, TABLE = Scaling.BLOCK, Scaling.TABLE
 
@@ -56,36 +62,39 @@ FIRST = Epilogue(BF16, "swiglu", gated=True, gather=True)
 SECOND = Epilogue(BF16)
 HOPPER = Gpu.of(90)
 THIN = tiles.Tile(tiles.FEW_ROWS)
+MMA = re.compile(r"[HIQ]G?MMA\.")
 
 
 def main_loops(sass):
     """The innermost loops that multiply: from a label to the first jump back to it."""
-    pattern = r"^(\.L_x_\d+):(?=(.*?)BRA(?:\.U)? (?:!?UP\d, )?`\(\1\))"
-    loops = re.findall(pattern, sass, re.DOTALL | re.MULTILINE)
-    bodies = [body for _, body in loops if re.search(r"[HIQ]G?MMA\.", body) and "STG" not in body]
-    return [body for body in bodies if not any(o != body and o in body for o in bodies)]
+    labels = {label[1]: label.end() for label in re.finditer(r"(?m)^(\.L_x_\d+):", sass)}
+    ends = {}
+    for jump in re.finditer(r"BRA(?:\.U)? (?:!?UP\d, )?`\((\.L_x_\d+)\)", sass):
+        if labels[jump[1]] < jump.start():
+            ends.setdefault(labels[jump[1]], jump.start())
+    loops = [(a, b) for a, b in ends.items() if MMA.search(sass, a, b) and "STG" not in sass[a:b]]
+    return [sass[a:b] for a, b in loops if not any(a < c and d < b for c, d in loops)]
 
 
-def assert_clean(kernel, folder, architecture=90):
-    """Returns the main loops."""
+def assert_clean(kernel, architecture=90):
+    """No wgmma is serialized, and no main loop spills. Returns those loops."""
     compiled = compile_offline(kernel, architecture=architecture)
     assert not re.search(r"C75\d\d", compiled.log)
-    loops = main_loops(compiled.sass(folder))
-    assert loops
+    loops = main_loops(sass := compiled.sass())
+    assert len(MMA.findall("".join(loops))) == len(MMA.findall(sass)) > 0
     for loop in loops:
         assert "STL" not in loop and "LDL" not in loop
     return loops
 
 
-def assert_gemm_clean(operands, epilogue, tile, architecture, folder):
-    kernel = gemm_kernel(operands, epilogue, tile, Gpu.of(architecture))
-    skips_one = kernel.constants["TOKENS_AS_M"] and kernel.constants["PROMOTED"]
-    widths = 1 + tile.rows // 16 - skips_one  # 8 rows, and each 16 more
-    halves_one = architecture == 90 and tile == tiles.NARROW
-    loops = assert_clean(kernel, folder, architecture)
-    assert len(loops) == widths + halves_one
+def assert_gemm_clean(operands, epilogue, tile=None, architecture=90):
+    """Also, the descriptors stay in uniform registers. By default the tile is the widest."""
+    gpu = Gpu.of(architecture)
+    kernel = gemm_kernel(operands, epilogue, tile or tiles.widest_tile(operands, gpu), gpu)
+    loops = assert_clean(kernel, architecture)
     for loop in loops:
-        assert "GMMA" not in loop or loop.count("R2UR") < loop.count("GMMA")  # uniform descriptors
+        assert "GMMA" not in loop or loop.count("R2UR") < loop.count("GMMA")
+    return loops
 
 
 def thin_kernel(operands, epilogue, tile=THIN, gpu=HOPPER, ids=None, k=4096):
@@ -93,33 +102,62 @@ def thin_kernel(operands, epilogue, tile=THIN, gpu=HOPPER, ids=None, k=4096):
     return gemv_kernel(operands, epilogue, tile, gpu, pipeline, ids)
 
 
-def pairs(architectures):
-    for architecture in architectures:
-        for name, operands in OPERANDS.items():
-            if operands.token not in (E4M3, E5M2) or Gpu.of(architecture).fp8:
-                yield pytest.param(operands, architecture, id=f"{name}-sm_{architecture}")
+def pairs(architectures, sample):
+    """All operands on each of these GPUs that multiplies them. `sample` has names for some GPUs."""
+    cases = {
+        f"{name}-sm_{architecture}": (operands, architecture)
+        for architecture in architectures
+        for name, operands in OPERANDS.items()
+        if operands.token not in (E4M3, E5M2) or Gpu.of(architecture).fp8
+    }
+    chosen = [f"{name}-sm_{number}" for number, names in sample.items() for name in names]
+    return pytest.mark.parametrize(("operands", "architecture"), sampled(cases, chosen))
 
 
-@pytest.mark.parametrize(("operands", "architecture"), list(pairs(ARCHITECTURES)))
-def test_the_widest_tile(operands, architecture, tmp_path):
-    tile = tiles.widest_tile(operands, Gpu.of(architecture))
-    assert_gemm_clean(operands, FIRST, tile, architecture, tmp_path)
+@pairs(
+    ARCHITECTURES,
+    {
+        80: ["bf16", "int4g128_x_bf16", "int8row_x_int8row"],
+        86: ["bf16"],
+        89: ["fp8block_x_fp8group"],
+        90: ["bf16", "int4g128_x_bf16", "mxfp4_x_fp8row"],
+        100: ["mxfp4_x_bf16"],
+        120: ["fp8block_x_fp8group"],
+    },
+)
+def test_the_widest_tile(operands, architecture):
+    assert_gemm_clean(operands, FIRST, architecture=architecture)
 
 
-@pytest.mark.parametrize(("operands", "architecture"), list(pairs([80, 90, 120])))
-def test_the_narrow_tile(operands, architecture, tmp_path):
-    assert_gemm_clean(operands, SECOND, tiles.NARROW, architecture, tmp_path)
+@pairs([80, 90, 120], {90: OPERANDS, 120: ["int4g128_x_fp8row"]})
+def test_the_narrow_tile(operands, architecture):
+    assert_gemm_clean(operands, SECOND, tiles.NARROW, architecture)
 
 
-@pytest.mark.parametrize(("operands", "architecture"), list(pairs(ARCHITECTURES)))
-def test_gemv(operands, architecture, tmp_path):
-    gpu = Gpu.of(architecture)
-    assert_clean(thin_kernel(operands, FIRST, gpu=gpu), tmp_path, architecture)
-    if operands.weight_bits > 4 and architecture == 90:
-        assert_clean(thin_kernel(operands, SECOND, k=256), tmp_path)
-    if operands.token.itemsize == 1 and architecture == 90:
-        rounding = operands._replace(token=BF16, rounded=operands.token)
-        assert_clean(thin_kernel(rounding, FIRST, ids=(INT64, INT32)), tmp_path)
+@pairs(ARCHITECTURES, {80: ["fp8block_x_bf16"], 90: OPERANDS, 120: ["mxfp4_x_fp8row"]})
+def test_gemv(operands, architecture):
+    assert_clean(thin_kernel(operands, FIRST, gpu=Gpu.of(architecture)), architecture)
+
+
+@pytest.mark.parametrize(
+    "operands",
+    sampled({name: (x,) for name, x in OPERANDS.items() if x.weight_bits > 4}, ["bf16"]),
+)
+def test_gemv_with_a_short_k(operands):
+    assert_clean(thin_kernel(operands, SECOND, k=256))
+
+
+@pytest.mark.parametrize(
+    "operands",
+    sampled(
+        {name: (x,) for name, x in OPERANDS.items() if x.token.itemsize == 1},
+        ["fp8block_x_fp8group", "int8row_x_int8row"],
+    ),
+)
+def test_gemv_that_quantizes_its_tokens(operands):
+    rounding = operands._replace(token=BF16, rounded=operands.token)
+    assert_clean(thin_kernel(rounding, FIRST, ids=(INT64, INT32)))
+    assert_clean(thin_kernel(rounding, SECOND, THIN._replace(invariant=True), ids=(INT32, None)))
 
 
 @pytest.mark.parametrize("architecture", [80, 86, 90])
@@ -127,87 +165,126 @@ def test_gemv(operands, architecture, tmp_path):
     ("name", "epilogue"), [("int4g128_x_bf16", FIRST), ("mxfp4_x_bf16", SECOND)]
 )
 def test_gemv_with_no_plan_spills_nothing(name, epilogue, architecture):
-    """It has half the registers, since two blocks share an SM."""
+    """It has half the registers, since two CTAs share an SM."""
     kernel = thin_kernel(OPERANDS[name], epilogue, gpu=Gpu.of(architecture), ids=(INT32, None))
     assert " 0 bytes spill stores" in compile_offline(kernel, architecture=architecture).log
 
 
-@pytest.mark.parametrize(("operands", "architecture"), list(pairs([80, 90, 120])))
-def test_invariant_gemv(operands, architecture, tmp_path):
+@pairs(
+    [80, 90, 120],
+    {
+        80: ["fp8block_x_bf16", "int8row_x_int8row"],
+        90: ["bf16", "mxfp4_x_bf16", "int4g128_x_fp8row", "mxfp4_x_fp8row"],
+    },
+)
+def test_invariant_gemv(operands, architecture):
     tile, gpu = THIN._replace(invariant=True), Gpu.of(architecture)
-    assert_clean(thin_kernel(operands, FIRST, tile, gpu), tmp_path, architecture)
-    if operands.token.itemsize == 1 and architecture == 90:
-        rounding = operands._replace(token=BF16, rounded=operands.token)
-        assert_clean(thin_kernel(rounding, SECOND, tile, ids=(INT32, None)), tmp_path)
+    assert_clean(thin_kernel(operands, FIRST, tile, gpu), architecture)
     if operands.weight_bits == 16 and architecture == 90:
-        assert_clean(thin_kernel(operands, SECOND, tile._replace(rows=16, team=8)), tmp_path)
+        assert_clean(thin_kernel(operands, SECOND, tile._replace(rows=16, team=8)))
 
 
 @pytest.mark.parametrize(
-    "name", ["bf16", "fp8block_x_fp8group", "int4g128_x_bf16", "mxfp4_x_fp8row"]
+    "operands",
+    sampled({name: (x,) for name, x in OPERANDS.items()}, ["bf16", "fp8block_x_fp8group"]),
 )
-def test_teams(name, tmp_path):
-    operands = OPERANDS[name]
+def test_cluster_split_k(operands):
     for tile in tiles.Tile(32, team=8), tiles.Tile(64, team=3):
-        assert_gemm_clean(operands, SECOND, tile, 90, tmp_path)
-    if operands.weight_bytes == 128:
-        for rows in 32, 64:
-            assert_gemm_clean(operands, SECOND, tiles.Tile(rows, 2, team=2), 90, tmp_path)
+        assert_gemm_clean(operands, SECOND, tile)
     if operands.token.itemsize == 2:
-        assert_clean(thin_kernel(operands, SECOND, tiles.Tile(16, team=5)), tmp_path)
+        assert_clean(thin_kernel(operands, SECOND, tiles.Tile(16, team=5)))
 
 
-@pytest.mark.parametrize(
-    ("name", "epilogue"),
-    [
-        ("fp8block_x_fp8group", FIRST._replace(result=E4M3)),
-        ("fp8block_x_fp8group", FIRST._replace(result=E4M3, biased=True, weighted=True)),
-        ("fp8block_x_fp8group", SECOND),
-        ("fp8block_x_fp8group", Epilogue(FP32, biased=True)),
-        ("bf16", SECOND),
-        ("bf16", Epilogue(FP32, biased=True)),
-        ("fp16", FIRST._replace(result=FP32, biased=True, weighted=True)),
-        ("fp16", Epilogue(FP16, weighted=True)),
-        ("int4g32_zero_x_fp16", FIRST._replace(result=FP32)),
-        ("int4g32_zero_x_fp16", Epilogue(FP16, weighted=True)),
-        ("int4g128_x_bf16", SECOND),
-        ("mxfp4_x_bf16", FIRST._replace(biased=True)),
-    ],
-    ids=str,
-)
-def test_epilogues_leave_the_main_loops_clean(name, epilogue, tmp_path):
-    operands = OPERANDS[name]
-    assert_gemm_clean(operands, epilogue, tiles.widest_tile(operands, HOPPER), 90, tmp_path)
+EPILOGUES = {
+    "fp8 from everything": (
+        "fp8block_x_fp8group",
+        FIRST._replace(result=E4M3, biased=True, weighted=True),
+    ),
+    "fp8 to float32": ("fp8block_x_fp8group", Epilogue(FP32, biased=True)),
+    "bf16": ("bf16", SECOND),
+    "bf16 to float32": ("bf16", Epilogue(FP32, biased=True)),
+    "fp16 first": ("fp16", FIRST._replace(result=FP32, biased=True, weighted=True)),
+    "fp16 second": ("fp16", Epilogue(FP16, weighted=True)),
+    "zero points first": ("int4g32_zero_x_fp16", FIRST._replace(result=FP32)),
+    "zero points second": ("int4g32_zero_x_fp16", Epilogue(FP16, weighted=True)),
+    "int4": ("int4g128_x_bf16", SECOND),
+    "gpt-oss": ("mxfp4_x_bf16", FIRST._replace(biased=True)),
+}
+
+
+@pytest.mark.parametrize(("name", "epilogue"), sampled(EPILOGUES, ["fp16 first"]))
+def test_epilogues_leave_the_main_loops_clean(name, epilogue):
+    assert_gemm_clean(OPERANDS[name], epilogue)
 
 
 @pytest.mark.parametrize("epilogue", [FIRST._replace(result=E4M3), SECOND], ids=["first", "second"])
-def test_no_addition_of_a_full_fp8_tile_reads_one_register_bank_thrice(epilogue, tmp_path):
+def test_no_addition_of_a_full_fp8_tile_reads_one_register_bank_thrice(epilogue):
     """Even registers are one bank and odd ones the other, and each gives one value a cycle."""
-    operands = OPERANDS["fp8block_x_fp8group"]
-    kernel = gemm_kernel(operands, epilogue, tiles.widest_tile(operands, HOPPER), HOPPER)
-    (loop,) = (loop for loop in assert_clean(kernel, tmp_path) if "GMMA.64x128" in loop)
+    loops = assert_gemm_clean(OPERANDS["fp8block_x_fp8group"], epilogue)
+    (loop,) = (loop for loop in loops if "GMMA.64x128" in loop)
     sources = re.findall(r"FFMA\S* R\d+, R(\d+)\S*, R(\d+)\S*, R(\d+)", loop)
     assert [len({int(register) % 2 for register in three}) for three in sources] == [2] * 128
 
 
-def test_16_bit_results_are_stored_16_bytes_at_a_time(tmp_path):
-    kernel = gemm_kernel(OPERANDS["bf16"], SECOND, tiles.NARROW, HOPPER)
-    sass = compile_offline(kernel).sass(tmp_path)
+def test_16_bit_results_are_stored_16_bytes_at_a_time():
+    sass = compile_offline(gemm_kernel(OPERANDS["bf16"], SECOND, tiles.NARROW, HOPPER)).sass()
     assert set(re.findall(r"STG\.E(\.128|\.64|\.U16)?", sass)) == {".128", ".U16"}  # or at an edge
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_activation_with_no_gate(kind, tmp_path):
-    assert_gemm_clean(OPERANDS["bf16"], Epilogue(BF16, kind), tiles.NARROW, 90, tmp_path)
+def test_every_activation_with_no_gate(kind):
+    assert_gemm_clean(OPERANDS["bf16"], Epilogue(BF16, kind), tiles.NARROW)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_largest_stage_fits_twice_in_shared_memory(architecture):
-    gpu, operands = Gpu.of(architecture), Operands(UINT4, TABLE, FP32, 16, FP32)
-    for tile in tiles.NARROW, tiles.widest_tile(operands, gpu):
-        pipeline = tiles.pipeline(tile, operands, gpu)
-        assert pipeline.stages >= 2
-        assert pipeline.shared_bytes <= gpu.shared_bytes
+def test_every_stage_fits_twice_in_shared_memory(architecture):
+    gpu, largest = Gpu.of(architecture), Operands(UINT4, TABLE, FP32, 16, FP32)
+    for operands in *OPERANDS.values(), largest, largest._replace(weight=INT8):
+        for tile in tiles.NARROW, tiles.widest_tile(operands, gpu):
+            pipeline = tiles.pipeline(tile, operands, gpu)
+            assert pipeline.stages >= 2
+            assert pipeline.shared_bytes <= gpu.shared_bytes
+
+
+def test_a_file_can_hold_two_gemms():
+    first, second = (
+        gemm_kernel(OPERANDS[name], SECOND, tiles.NARROW, HOPPER)
+        for name in ("bf16", "fp8block_x_fp8group")
+    )
+    (settings,) = re.findall(r"#define SETTINGS (.*)", second.source)
+    appended = f"""
+    constexpr GemmConfig SECOND = {settings};
+    extern "C" __global__ __launch_bounds__(THREADS, 1)
+    void second(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmParams p) {{
+      run_gemm<SECOND>(maps, p);
+    }}
+    """
+    kinds = set(re.findall(r"[HQ]GMMA", compile_offline(first, appended).sass()))
+    assert kinds == {"HGMMA", "QGMMA"}
+
+
+def test_settings_that_break_a_precondition_do_not_compile():
+    tile = tiles.Tile(32, cluster=2)
+    with pytest.raises(AssertionError, match="clusters need Hopper"):
+        compile_offline(gemm_kernel(OPERANDS["bf16"], SECOND, tile, Gpu.of(80)))
+
+
+def test_a_setting_that_the_kernel_lacks_is_refused():
+    with pytest.raises(TypeError, match="no setting called width"):
+        program_text("gemm/tile_list.cu", {"width": 1})
+
+
+def test_elements_have_the_traits_that_the_host_gives_them():
+    claims = [
+        f"static_assert({literal(dtype)}.largest == {LARGEST[name]});"
+        for name, dtype in ELEMENTS.items()
+    ]
+    for dtype in FP32, BF16, FP16, E5M2, E4M3, E2M1, E8M0:
+        name, info = literal(dtype), ml_dtypes.finfo(dtype)
+        bias = 2 ** (info.nexp - 1) - 1
+        claims.append(f"static_assert({name}.bits == {info.bits} && {name}.bias == {bias});")
+        claims.append(f"static_assert({name}.mantissa == {info.nmant});")
+    assert compile_offline(tile_list_kernel(), "\n".join(claims)).cubin
 
 
 def layout_assertions(name):

@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("cupy")
 
 from offline import compile_offline
+from sampling import off_hopper
 
 from cumoe.base.dtypes import BF16, FP16, INT32, INT64
 from cumoe.gpu.plan import MAX_COUNTERS, divide, few_kernel, plan_kernel
@@ -23,6 +24,12 @@ KERNELS = [
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
 def test_compiles_without_spills(kernel):
     assert " 0 bytes stack frame, 0 bytes spill stores" in compile_offline(kernel).log
+
+
+@off_hopper
+def test_compiles_off_hopper(architecture):
+    for kernel in KERNELS[0], KERNELS[-1]:
+        assert compile_offline(kernel, architecture=architecture).cubin.startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("experts", [1, 32, 1025, 4096])

@@ -7,13 +7,13 @@ import pytest
 pytest.importorskip("cupy")
 
 from offline import compile_offline
+from sampling import off_hopper
 
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, INT4, INT8_ROW, MXFP4, MXFP8, NVFP4, Format
 from cumoe.base.dtypes import BF16, FP16, FP32, INT8, UINT8
 from cumoe.gpu.quantize import ActOrder, dequantize_kernel
 from cumoe.gpu.rowwise.passes import Step, fill_scales_kernel, pass_kernel
 from cumoe.gpu.rowwise.reorder import reorder_kernel
-from cumoe.runtime.architecture import ARCHITECTURES
 
 E5M2_TENSOR = Format("e5m2", (None, None))
 
@@ -74,12 +74,12 @@ def test_presets_are_lean(kernel, instructions, registers, tmp_path):
     assert ".CONSTANT" not in sass
 
 
-@pytest.mark.parametrize("kernel", OTHERS, ids=str)
+@pytest.mark.parametrize("kernel", OTHERS + PORTABLE, ids=str)
 def test_compiles_without_spills(kernel):
     assert_no_spills(compile_offline(kernel))
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@off_hopper
 @pytest.mark.parametrize("kernel", PORTABLE, ids=str)
-def test_compiles_for_every_architecture(kernel, architecture):
+def test_compiles_off_hopper(kernel, architecture):
     assert compile_offline(kernel, architecture=architecture).cubin.startswith(b"\x7fELF")

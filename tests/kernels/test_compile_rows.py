@@ -7,11 +7,11 @@ import pytest
 pytest.importorskip("cupy")
 
 from offline import compile_offline
+from sampling import off_hopper
 
 from cumoe.gpu.dispatch import dispatch_kernel
 from cumoe.gpu.ranks import destinations_kernel
 from cumoe.gpu.rowwise.narrow import narrow_kernel
-from cumoe.runtime.architecture import ARCHITECTURES
 
 every_kernel = pytest.mark.parametrize(
     "kernel", [dispatch_kernel(), destinations_kernel(), narrow_kernel()], ids=lambda k: k.name
@@ -28,6 +28,6 @@ def test_compiles(kernel, tmp_path):
 
 
 @every_kernel
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_compiles_for_every_architecture(kernel, architecture):
+@off_hopper
+def test_compiles_off_hopper(kernel, architecture):
     assert compile_offline(kernel, architecture=architecture).cubin.startswith(b"\x7fELF")

@@ -81,8 +81,6 @@ def teams():
     """Each tile with the rows of a matrix: as many as it holds, and too few for some blocks."""
     for name, pair in PAIRS.items():
         found = {Tile(32, team=8): (32, 3), Tile(64, team=3): (100, 17)}
-        if pair[0] not in (INT4, MXFP4):
-            found |= {Tile(32, 2, team=2): (33, 64), Tile(64, 2, team=3): (120, 200)}
         if pair[1] == BF16:
             found |= {Tile(3, team=8): (3,), Tile(7, team=5): (7,), Tile(16, team=2): (16,)}
         for tile, sizes in found.items():
@@ -111,8 +109,7 @@ def test_all_teams_of_a_batch_run_at_once(storage, rng):
         if tile := tiles.teamed_tile(operands, batch, gpu, lambda size: 128 // size):
             found += 1
             assert tile.jobs(*batch[:3]) * tile.team <= 128
-            assert tile.cluster * tile.team <= 8
-            assert -(-batch[1] // tile.rows) % tile.cluster == 0
+            assert tile.team <= 8
             assert 2 * tile.team * operands.step_columns <= batch[3]
     assert found > 30
 

@@ -263,9 +263,6 @@ def teamed_tile(
             if _fits_thinly(tile, operands, columns, gpu):
                 return tile
 
-    if operands.weight_bytes == 128 and (paired := _paired_tile(batch, sizes, clusters)):
-        return paired
-
     width = NARROW.rows if rows <= NARROW.rows else 2 * NARROW.rows
     jobs = Tile(width).jobs(count, rows, features)
     for tile in (Tile(width, team=size) for size in sizes if jobs <= clusters(size)):
@@ -294,26 +291,6 @@ def invariant_team(operands: Operands, rows: int, shape: tuple[int, int], gpu: G
     return None
 
 
-def _paired_tile(
-    batch: tuple[int, int, int, int], sizes: range, clusters: Callable[[int], int]
-) -> Tile | None:
-    """Two tiles that share their loads have fewer sums to exchange than one of twice the rows.
-
-    Each block has more steps, but once half the SMs take part, they wait for memory anyway. With
-    more rows or a shorter K, plain tiles would serve batches on both sides of the pair's.
-    """
-    count, rows, features, _ = batch
-    largest = _LARGEST_CLUSTER // 2
-    if largest not in sizes or not NARROW.rows < rows <= 4 * NARROW.rows:
-        return None
-    width = NARROW.rows if rows <= 2 * NARROW.rows else 2 * NARROW.rows
-    pairs = Tile(2 * width).jobs(count, rows, features)
-    for size in range(largest, 1, -1):
-        if pairs <= clusters(2 * size) and 2 * pairs * size >= clusters(2):
-            return Tile(width, cluster=2, team=size)
-    return None
-
-
 @cache
 def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
     """Registers bound the rows, and so does room for two stages."""
@@ -324,5 +301,7 @@ def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
         return Tile(96 if operands.promoted(gpu) else 160 if operands.token.itemsize == 1 else 144)
     if operands.token_groups and operands.scaling == Scaling.TABLE:
         return NARROW
-    widths = (80, 64) if operands.weight_bits == 16 else (48,) if operands.promoted(gpu) else (64,)
-    return next((Tile(n) for n in widths if pipeline(Tile(n), operands, gpu).stages >= 2), NARROW)
+    if operands.weight_bits == 16:  # At 80 rows the GPUs with 99 KB of shared memory spill.
+        return Tile(80 if gpu.shared_bytes > 99 * 1024 else 64)
+    tile = Tile(48 if operands.promoted(gpu) else 64)
+    return tile if pipeline(tile, operands, gpu).stages >= 2 else NARROW

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from ...activations import KINDS
-from ...base.dtypes import FP32, UINT8, DType
+from ...base.dtypes import E4M3, FP32, UINT8, DType
 from ...base.limits import MAX_ROWS, ceil_div
 from ...formats import (
     ELEMENTS,
@@ -53,9 +53,9 @@ class Step(IntEnum):
     ENCODE_WHOLE = 6
 
 
-def codec_constants(format: Format) -> dict[str, int]:
+def codec_constants(format: Format) -> dict[str, DType]:
     """What names the codecs of a format in kernels_cu/common/codecs.cuh."""
-    return {"CODE": list(ELEMENTS).index(format.element), "SCALE": list(SCALES).index(format.scale)}
+    return {"code": ELEMENTS[format.element], "scale": SCALES[format.scale]}
 
 
 def pass_kernel(
@@ -69,24 +69,24 @@ def pass_kernel(
     striding: bool = False,
 ) -> Kernel:
     """The block of `format` plays no part, nor does its element where no codes are written."""
-    constants = codec_constants(format) | ({"CODE": 0} if step == Step.MEASURE else {})
+    constants = codec_constants(format) | ({"code": E4M3} if step == Step.MEASURE else {})
     return cuda_kernel(
         "rowwise/activate_quantize.cu",
         "activate_quantize",
-        In=dtype,
-        KIND=KINDS.index(kind),
-        GATED=gated,
-        STEP=int(step),
+        input=dtype,
+        activation=KINDS.index(kind),
+        gated=gated,
+        mode=int(step),
         **constants,
-        WIDTH=width,
-        ALIGNED=aligned,
-        STRIDING=striding,
+        width=width,
+        aligned=aligned,
+        striding=striding,
     )
 
 
 def fill_scales_kernel(given: DType, format: Format) -> Kernel:
-    scale = codec_constants(format)["SCALE"]
-    return cuda_kernel("rowwise/fill_scales.cu", "fill_scales", Given=given, SCALE=scale)
+    scale = SCALES[format.scale]
+    return cuda_kernel("rowwise/fill_scales.cu", "fill_scales", given=given, scale=scale)
 
 
 class Passes:

@@ -18,7 +18,7 @@ _LEAST_PART = 4
 
 
 def reorder_kernel(staged: bool, aligned: bool) -> Kernel:
-    return cuda_kernel("rowwise/reorder.cu", "reorder", STAGED=staged, ALIGNED=aligned)
+    return cuda_kernel("rowwise/reorder.cu", "reorder", staged=staged, aligned=aligned)
 
 
 def reorder(
