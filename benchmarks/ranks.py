@@ -17,8 +17,7 @@ from cumoe.base.dtypes import BF16, FP32
 from cumoe.base.values import arrays, move
 from cumoe.interop.core.dlpack import Array, namespace
 from cumoe.interop.core.scopes import scope
-from cumoe.parallel.messages import Batch, pack, plan_ranks
-from cumoe.verbs.boundary import twins
+from cumoe.parallel.messages import Batch, pack, plan_ranks, sum_ranks
 
 TOKENS, HIDDEN, EXPERTS, K = 4096, 7168, 256, 8
 RANKS = (8, 64)
@@ -46,7 +45,7 @@ class Exchange:
 
     def unpack(self) -> Array:
         out = namespace(self.sums).empty(self.x.shape, BF16)
-        return twins(out).sum_ranks(self.sums, self.rows, out)
+        return sum_ranks(self.sums, self.rows, out=out)
 
     def is_right(self) -> bool:
         """Each sum here is its token, so a total is a small multiple of it: exact in float32."""

@@ -1,25 +1,22 @@
 """The weights of a layer's experts."""
 
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property, partial
-from typing import Any, Self
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from . import packing
 from .activations import SWIGLU, Activation, check_activation
 from .base import checks
 from .base.display import Facts, Summarized
-from .base.dtypes import FP32
 from .base.limits import MAX_EXPERTS
-from .base.values import Value, check_unmoved, first_array, footprint, map_arrays, on_gpu, view
+from .base.resident import Resident
+from .base.values import footprint
 from .formats import Format
 from .interop.core import dlpack
 from .interop.core.dlpack import Array
-from .interop.core.scopes import scope
 from .qarray import Operand, QArray, check_operand, packed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Experts(Value, Summarized):
+class Experts(Resident, Summarized):
     """`E` feed-forward networks: `down @ activation(gate @ x, up @ x)`.
 
     Attributes:
@@ -34,8 +31,8 @@ class Experts(Value, Summarized):
         weight_on_input: Apply the router's weight to an expert's input, as Llama 4 does.
 
     On a GPU, weights of 8 or 16 bits are read where they lie, if their rows are contiguous and
-    16-byte aligned, and so are those from `QArray.packed`. Others are copied once, here, as are
-    weights with a `group_index` and biases that are not float32.
+    16-byte aligned, and so are biases and what `QArray.packed` gives. Other weights are packed into
+    a copy here, which is renewed when torch or cumoe has changed them: see `refresh`.
     """
 
     gate: Operand | None
@@ -75,9 +72,7 @@ class Experts(Value, Summarized):
         for name in ("input_scale", "hidden_scale"):
             self._check_static_scale(name)
         checks.flag("Experts", "weight_on_input", self.weight_on_input)
-        if on_gpu(self):
-            with scope(first_array(self)):
-                for_kernels(view(self))
+        self.refresh()
 
     def _check_static_scale(self, name: str) -> None:
         if (scale := getattr(self, name)) is None:
@@ -89,7 +84,7 @@ class Experts(Value, Summarized):
         elif checks.array("Experts", name, scale).size != 1:
             raise ValueError(
                 f"Experts: {name} is {list(scale.shape)}, but all experts share one; "
-                "pass the largest"
+                "if theirs differ, leave it out for dynamic scales"
             )
 
     def __len__(self) -> int:
@@ -108,51 +103,11 @@ class Experts(Value, Summarized):
             **footprint(self, weights),
         }
 
-    def refresh(self) -> None:
-        """Take up weights that were changed in place. Captured graphs stay valid."""
-        check_unmoved(self)
-        if on_gpu(self):
-            with scope(first_array(self)):
-                _update(for_kernels(view(self)), view(self))
-
-    @cached_property
-    def _packed(self) -> Self | None:
-        """The copy that the kernels read, or None if they read these arrays."""
-        parts: dict[str, Any] = {}
-        for name, part in self._fields.items():
-            if name in ("gate", "up", "down") and part is not None:
-                parts[name] = packed(part)
-            elif isinstance(part, Activation):
-                parts[name] = _float32_parameters(part)
-            elif first_array(part) is not None:
-                parts[name] = packing.contiguous(part, FP32)
-        changed = {name: part for name, part in parts.items() if part is not self._fields[name]}
-        return replace(self, **changed) if changed else None
+    def _for_kernels(self, views: dict[str, Any]) -> dict[str, Any]:
+        weights = {name: views[name] for name in ("gate", "up", "down")}
+        return {name: packed(w) for name, w in weights.items() if w is not None}
 
 
 def matrices(experts: Experts) -> tuple[Operand, ...]:
     """Gate, if there is one, up and down."""
     return tuple(w for w in (experts.gate, experts.up, experts.down) if w is not None)
-
-
-def for_kernels(experts: Experts) -> Experts:
-    """GPU experts in the layouts of `packing`."""
-    return experts._packed or experts
-
-
-def _float32_parameters(activation: Activation) -> Activation:
-    converted: Activation = map_arrays(partial(packing.contiguous, dtype=FP32), activation)
-    same = all(part is activation._fields[name] for name, part in converted._fields.items())
-    return activation if same else converted
-
-
-def _update(copy: Any, source: Any) -> None:
-    if copy is source:
-        return
-    if isinstance(source, QArray):
-        source = packed(source)
-    if isinstance(copy, Experts | QArray | Activation):
-        for name, part in copy._fields.items():
-            _update(part, source._fields[name])
-    elif first_array(copy) is not None:
-        copy[...] = source

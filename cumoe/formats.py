@@ -1,19 +1,35 @@
 """Number formats, as values."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .base.display import Facts, Summarized
 from .base.dtypes import E2M1, E4M3, E5M2, E8M0, FP32, INT8, UINT4, UINT8, DType
 from .base.limits import ceil_div
 
-ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2, "int8": INT8, "int4": UINT4, "e2m1": E2M1}
-"""The type of one code, unpacked."""
 
-LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "int8": 127.0, "int4": 7.0, "e2m1": 6.0}
-"""What `quantize` maps a block's largest magnitude to."""
+class Element(NamedTuple):
+    """A type of code. Its traits in CUDA are in kernels_cu/common/types.cuh.
 
-ZEROS = {"int8": 0, "int4": 8}
-"""The elements that may have zero points, and the one that each has by default."""
+    Attributes:
+        dtype: That of one code, unpacked.
+        largest: What `quantize` maps a block's largest magnitude to.
+        zero: The default zero point of an integer code. A float has none.
+    """
+
+    dtype: DType
+    bits: int
+    largest: float
+    zero: int | None = None
+
+
+ELEMENTS = {
+    "e4m3": Element(E4M3, 8, 448.0),
+    "e5m2": Element(E5M2, 8, 57344.0),
+    "int8": Element(INT8, 8, 127.0, zero=0),
+    "int4": Element(UINT4, 4, 7.0, zero=8),
+    "e2m1": Element(E2M1, 4, 6.0),
+}
 
 SCALES = {"float32": FP32, "e8m0": E8M0, "e4m3": E4M3}
 
@@ -48,7 +64,12 @@ class Format(Summarized):
     @property
     def bits(self) -> int:
         """The width of a code: 8 or 4."""
-        return 4 if self.element in ("int4", "e2m1") else 8
+        return self.code.bits
+
+    @property
+    def code(self) -> Element:
+        """All that is known of its element type."""
+        return ELEMENTS[self.element]
 
     def __str__(self) -> str:
         scale = "" if self.scale == "float32" else f", {self.scale!r}"
@@ -125,3 +146,11 @@ def has_outer_scale(format: Format) -> bool:
 def static_keyword(format: Format) -> str:
     """The keyword of `quantize` that takes a calibrated scale."""
     return "outer_scale" if has_outer_scale(format) else "scale"
+
+
+def shares_scales(format: Format, is_static: bool) -> bool:
+    """Whether a row's codes depend on the other rows, with or without a calibrated scale."""
+    spans_rows = format.block[0] != 1
+    if has_outer_scale(format):  # only the outer scale can be static
+        return spans_rows or not is_static
+    return spans_rows and not is_static

@@ -6,9 +6,10 @@ from typing import Any
 from .base import checks
 from .base.display import Facts, Summarized
 from .base.dtypes import INT32
-from .base.limits import MAX_EXPERTS, MAX_ROWS
+from .base.limits import MAX_EXPERTS, MAX_ROWS, check_rows
 from .base.values import Value, first_array, footprint
 from .interop.core.dlpack import Array
+from .qarray import Allocator
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +77,13 @@ def check_groups(call: str, groups: Groups, name: str, x: Any) -> None:
         )
 
 
-def row_bound(slots: int, num_experts: int, align: int, capacity: int | None) -> int:
-    """The rows that hold any routing of `slots` slots."""
-    if capacity is not None:
-        return num_experts * capacity
-    return (slots + min(slots, num_experts) * (align - 1)) // align * align
+def empty_plan(
+    ids: Array, experts: int, allocate: Allocator, align: int = 1, capacity: int | None = None
+) -> Plan:
+    """One whose rows hold any routing of such ids."""
+    rows = (ids.size + min(ids.size, experts) * (align - 1)) // align * align
+    rows = rows if capacity is None else experts * capacity
+    check_rows("plan", max(ids.size, rows))
+    starts, counts, overflow = (allocate((experts,), INT32) for _ in range(3))
+    groups = Groups(starts, counts, rows)
+    return Plan(groups, allocate(ids.shape, INT32), allocate((rows,), INT32), overflow)

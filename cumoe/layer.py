@@ -4,19 +4,17 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
 from .base import checks
+from .base.descriptions import Description, Found, describe_value
 from .base.display import Facts, Summarized
-from .base.dtypes import FP32, INT32
 from .base.limits import check_weights
-from .base.values import Value, first_array, footprint, view
+from .base.values import Value, first_array, footprint
 from .experts import Experts
-from .interop.core import dlpack
 from .interop.core.dlpack import Array
-from .router import Router, as_tokens, choose
-from .verbs.boundary import twins
+from .router import Router, check_tokens, choose
+from .verbs.boundary import backend, prepared
 from .verbs.moe import check_invariance
-from .verbs.outputs import result_type
-from .verbs.permutation import check_placement
-from .verbs.replay import replayed_verb
+from .verbs.outputs import result
+from .verbs.plan import check_placement
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,34 +83,34 @@ class MoE(Value, Summarized):
         shared = {} if self.shared is None else {"shared I": self.shared.up.shape[1]}
         return {"routing": routing, **self.experts._facts(), **footprint(self), **shared}
 
-    @replayed_verb
+    @prepared
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         """The layer's output, `[..., H]`, in the type of `out`, or else of `x`.
 
         On a GPU `x` is BF16 or FP16, and nothing waits for the host, so a graph can capture this.
         """
-        tokens = as_tokens("MoE", x, self.router)
-        dtype = result_type("MoE", x, x.shape, None, out)
-        y = twins(x).moe(
+        check_tokens("MoE", x, self.router)
+        machine, out = backend(x), result("MoE", x, x.shape, None, out)
+        tokens = machine.as_matrix(x)
+        machine.moe(
             tokens,
             self.experts,
             *choose(self.router, tokens, self.batch_invariant),
-            expert_offset=int(self.expert_offset),
-            expert_map=self.expert_map,
-            dtype=dtype,
-            batch_invariant=self.batch_invariant,
-            out=None if out is None else out.reshape(tokens.shape),
+            machine.as_matrix(out),
+            self.batch_invariant,
+            int(self.expert_offset),
+            self.expert_map,
             addend=self._shared_output(tokens),
-            identity=range(len(self.router) - self.identity_experts, len(self.router)),
+            identity=self._identity_ids,
         )
-        return y.reshape(x.shape)
+        return out
 
     def route(self, x: Array) -> tuple[Array, Array]:
         """The `(ids, weights)` of `x`, `[..., H]`: `int32 [..., k]` and `float32 [..., k]`."""
         return self.router(x, batch_invariant=self.batch_invariant)
 
     def refresh(self) -> None:
-        """Take up weights that were changed in place. Captured graphs stay valid."""
+        """Take up weights that were changed in place, as `Experts.refresh` does."""
         for part in (self.router, self.experts, self.shared, self._gate):
             if part is not None:
                 part.refresh()
@@ -122,18 +120,20 @@ class MoE(Value, Summarized):
         """The shared gate, which is a router over one expert."""
         if self.shared_gate is None:
             return None
-        if (own := view(self)) is not self:  # one gate serves both, so `refresh` reaches it
-            return own._gate
         return Router(self.shared_gate, 1, score="sigmoid", normalize=False)
 
+    @property
+    def _identity_ids(self) -> range:
+        return range(len(self.router) - self.identity_experts, len(self.router))
+
+    def _describe(self, found: Found) -> Description:
+        return describe_value(MoE, self._fields | {"_gate": self._gate}, found)
+
+    @prepared
     def _shared_output(self, x: Array) -> Array | None:
+        """The shared expert's weighted output for checked tokens, if there is such an expert."""
         if self.shared is None:
             return None
-        if self._gate is not None:
-            ids, weights = choose(self._gate, x, self.batch_invariant)
-        else:
-            xp = dlpack.namespace(x)
-            ids, weights = xp.zeros((len(x), 1), INT32), xp.ones((len(x), 1), FP32)
-        return twins(x).moe(
-            x, self.shared, ids, weights, dtype=x.dtype, batch_invariant=self.batch_invariant
-        )
+        machine, invariant, gate = backend(x), self.batch_invariant, self._gate
+        ids, weights = (None, None) if gate is None else choose(gate, x, invariant)
+        return machine.moe(x, self.shared, ids, weights, machine.empty(x.shape, x.dtype), invariant)

@@ -1,9 +1,9 @@
 """Quantized arrays: codes, scales and a format that travel together."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, SupportsIndex, TypeAlias, cast
-from weakref import WeakSet
 
 import numpy as np
 
@@ -12,12 +12,20 @@ from .base import checks
 from .base.display import Facts, Summarized
 from .base.dtypes import FLOATS, FP32, INDICES, INT8, INT32, UINT8, DType
 from .base.values import Value, common_array, footprint, map_arrays, on_gpu, view
-from .formats import ELEMENTS, SCALES, ZEROS, Format, block_shape, scale_shape
+from .formats import (
+    SCALES,
+    Format,
+    block_shape,
+    data_shape,
+    outer_shape,
+    scale_dtype,
+    scale_shape,
+)
 from .interop.core import dlpack
 from .interop.core.dlpack import Array
 from .interop.core.scopes import scope
 from .packing import nibbles
-from .packing.scales import with_gemm_scales
+from .packing.scales import has_gemm_scales, with_gemm_scales
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,7 +62,7 @@ class QArray(Value, Summarized):
         checks.instance("QArray", "format", self.format, Format)
         if self.format.element == "e2m1" and _is_torch_fp4(self.data):
             object.__setattr__(self, "data", self.data.view(sys.modules["torch"].uint8))
-        self._as_bytes("data", ELEMENTS[self.format.element] if self.format.bits == 8 else UINT8)
+        self._as_bytes("data", self.format.code.dtype if self.format.bits == 8 else UINT8)
         if self.data.ndim < 2:
             raise ValueError(f"QArray: data is {list(self.data.shape)}, but must be [..., N, K]")
         if self.format.scale == "float32":
@@ -83,7 +91,7 @@ class QArray(Value, Summarized):
             )
 
     def _check_zero(self) -> None:
-        if self.format.element not in ZEROS:
+        if self.format.code.zero is None:
             raise ValueError(f"QArray: zero is for integer codes, and {self.format} has floats")
         integer = UINT8 if self.format.element == "int4" else INT8
         checks.array("QArray", "zero", self.zero, (integer, *FLOATS))
@@ -191,8 +199,8 @@ class QArray(Value, Summarized):
         if not on_gpu(self):
             return self
         with scope(self.data) as owner:
-            copy = packed(view(self))
-            return self if copy is view(self) else cast(QArray, map_arrays(owner.export, copy))
+            own = view(self)
+            return self if is_packed(own) else cast(QArray, map_arrays(owner.export, packed(own)))
 
     def unpacked(self) -> "QArray":
         """The same values, with the codes in rows: `self`, unless it is a `Packed`."""
@@ -253,7 +261,14 @@ class Packed(QArray):
 
 Operand: TypeAlias = Array | QArray
 
-_known_packed: WeakSet[QArray] = WeakSet()
+Allocator: TypeAlias = Callable[[tuple[int, ...], DType], Array]
+
+Static: TypeAlias = Array | float | None
+"""A calibrated scale, if there is one: the outer scale, where a format has that."""
+
+
+class WrongLayout(Exception):
+    """A kernel cannot read an argument as it is: `WrongLayout(its name, what converts it)`."""
 
 
 def check_operand(call: str, name: str, x: Any, **sizes: int | None) -> None:
@@ -274,25 +289,28 @@ def storage(x: Operand) -> Format | DType:
     return x.format if isinstance(x, QArray) else dlpack.view(x).dtype
 
 
+def is_packed(q: QArray) -> bool:
+    """Whether the GEMM can read it as it is. This looks only at types, shapes and strides."""
+    if q.group_index is not None or not (q.order is None or q.order.flags.c_contiguous):
+        return False
+    if q.format.bits == 4 and not (isinstance(q, Packed) and q.data.flags.c_contiguous):
+        return False
+    return packing.has_aligned_rows(q.data) and has_gemm_scales(q)
+
+
 def packed(x: Operand) -> Operand:
     """A GPU operand as the GEMM reads it: `x`, or a new one that shares what needs no change."""
     if not isinstance(x, QArray):
         return packing.aligned(x)
-    if x in _known_packed:
+    if is_packed(x):
         return x
     q = with_gemm_scales(sorted_by_group(x))
-    order = None if q.order is None else packing.contiguous(q.order)
+    q = q if q.order is None else replace(q, order=packing.contiguous(q.order))
+    if isinstance(q, Packed):
+        return replace(q, data=packing.aligned(packing.contiguous(q.data)))
     if q.format.bits == 8:
-        q = replace(q, data=packing.aligned(q.data), order=order)
-    elif isinstance(q, Packed):
-        q = replace(q, data=packing.contiguous(q.data), order=order)
-    else:
-        parts = q._fields | {"data": nibbles.tile(q.data), "order": order}
-        return Packed(**parts, sides=(q.shape[-2], q.shape[-1]))
-    if any(part is not x._fields[name] for name, part in q._fields.items()):
-        return q
-    _known_packed.add(x)
-    return x
+        return replace(q, data=packing.aligned(q.data))
+    return Packed(**q._fields | {"data": nibbles.tile(q.data)}, sides=(q.shape[-2], q.shape[-1]))
 
 
 def sorted_by_group(q: QArray) -> QArray:
@@ -367,3 +385,16 @@ def _slice_broadcast(x: Array, leading: list[Any], rows: slice) -> Array:
         for part, size in zip(parts, x.shape, strict=True)
     )
     return x[(*index, ...)]
+
+
+def empty_quantized(
+    shape: tuple[int, ...], format: Format, allocate: Allocator, data: Array = None
+) -> QArray:
+    """One with the parts that `quantize` gives. Room for its codes may be given."""
+    outer = outer_shape(format, shape)
+    return QArray(
+        allocate(data_shape(format, shape), UINT8) if data is None else data,
+        allocate(scale_shape(format, shape), scale_dtype(format)),
+        format,
+        outer_scale=None if outer is None else allocate(outer, FP32),
+    )

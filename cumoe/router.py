@@ -2,28 +2,28 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 from . import packing
 from .base import checks
 from .base.dtypes import FP32, HALVES, DType
-from .base.limits import MAX_WIDTH, check_rows
-from .base.values import Value, check_unmoved, first_array, on_gpu, view
+from .base.limits import MAX_WIDTH, check_router, check_rows
+from .base.resident import Resident
+from .base.values import on_gpu
 from .interop.core.dlpack import Array
-from .interop.core.scopes import scope
-from .verbs.boundary import twins
-from .verbs.replay import replayed_verb
-from .verbs.route import check_rule
+from .reference.route import Rule
+from .verbs.boundary import backend, prepared
+from .verbs.route import check_rule, empty_choice
 
 
 @dataclass(frozen=True, eq=False)
-class Router(Value):
+class Router(Resident):
     """`route(x @ weight.T + linear_bias, k, ...)`, with the logits in float32.
 
     Attributes:
         weight: `[E, H]`, over all the experts of the model. On a GPU a float32 weight is split
-            once into a high and a low 16-bit part, which together keep 16 or more bits of it.
+            into a high and a low 16-bit part, which together keep 16 or more bits of it.
         linear_bias: `[E]`, a part of the logits, as in GPT-OSS. Unlike `bias` it moves the weights.
         k, score, bias, n_groups, top_groups, group_score, normalize, scale: As in `route`.
     """
@@ -40,6 +40,9 @@ class Router(Value):
     normalize: bool = True
     scale: float = 1.0
 
+    _parts: ClassVar[tuple[Array, ...]] = ()
+    """While a call is prepared: a float32 weight, split for each type of `HALVES`."""
+
     def __post_init__(self) -> None:
         checks.array("Router", "weight", self.weight, E=None, H=None)
         checks.integer("Router", "H", self.weight.shape[1], 1, MAX_WIDTH)
@@ -47,7 +50,7 @@ class Router(Value):
             checks.array("Router", "linear_bias", self.linear_bias, E=len(self))
         _ = self._rule
         if on_gpu(self):
-            twins(self).check_router("Router", self.k, self.n_groups)
+            check_router("Router", self.k, self.n_groups)
         self.refresh()
 
     def __len__(self) -> int:
@@ -56,65 +59,50 @@ class Router(Value):
     def __repr__(self) -> str:
         return f"Router(E={len(self)}, H={self.weight.shape[1]}, k={self.k}, score={self.score!r})"
 
-    @replayed_verb
+    @prepared
     def __call__(self, x: Array, *, batch_invariant: bool = False) -> tuple[Array, Array]:
         """The `(ids, weights)` of `x`, `[..., H]`: `int32 [..., k]` and `float32 [..., k]`.
 
         With `batch_invariant`, each token gets the same bits whatever else is in the batch.
         """
         invariant = checks.flag("Router", "batch_invariant", batch_invariant)
-        ids, weights = choose(self, as_tokens("Router", x, self), invariant)
-        shape = (*x.shape[:-1], self.k)
+        check_tokens("Router", x, self)
+        ids, weights = choose(self, backend(x).as_matrix(x), invariant)
+        shape = (*x.shape[:-1], self._rule.k)
         return ids.reshape(shape), weights.reshape(shape)
 
-    def refresh(self) -> None:
-        """Take up a weight that was changed in place. Captured graphs stay valid."""
-        check_unmoved(self)
-        if not on_gpu(self):
-            return
-        with scope(first_array(self)):
-            own = view(self)
-            for dtype, parts in own._parts.items():
-                high = own.weight.astype(dtype)
-                parts[: len(own)] = high
-                parts[len(own) :] = (own.weight - high.astype(FP32)).astype(dtype)
-
     @cached_property
-    def _rule(self) -> dict[str, Any]:
-        rule = {k: v for k, v in self._fields.items() if k not in ("weight", "linear_bias")}
-        return check_rule("Router", len(self), **rule)
+    def _rule(self) -> Rule:
+        rule = Rule(*(self._fields[name] for name in Rule._fields))
+        return check_rule("Router", len(self), rule, self.bias)
 
-    @cached_property
-    def _parts(self) -> dict[DType, Array]:
-        """For each type of input, a GPU's float32 weight as `[2E, H]`: high rows, then low rows."""
-        if not on_gpu(self) or self.weight.dtype != FP32:
+    def _for_kernels(self, views: dict[str, Any]) -> dict[str, Any]:
+        if (weight := views["weight"]).dtype != FP32:
             return {}
-        shape = 2 * len(self), self.weight.shape[1]
-        return {dtype: packing.empty_aligned(shape, dtype) for dtype in HALVES}
+        return {"_parts": tuple(_split(weight, dtype) for dtype in HALVES)}
 
 
-def as_tokens(call: str, x: Any, router: Router) -> Array:
-    """Check a layer's input, `[..., H]`, and return it as `[T, H]`."""
+def _split(weight: Array, dtype: DType) -> Array:
+    """A float32 weight as `[2E, H]` in a 16-bit type: its high parts, then what those leave."""
+    parts = packing.empty_aligned((2 * len(weight), weight.shape[1]), dtype)
+    parts[: len(weight)] = high = weight.astype(dtype)
+    parts[len(weight) :] = (weight - high.astype(FP32)).astype(dtype)
+    return parts
+
+
+def check_tokens(call: str, x: Any, router: Router) -> None:
+    """Check a layer's input, `[..., H]`."""
     checks.array(call, "x", x)
     hidden = router.weight.shape[1]
     if x.shape[-1:] != (hidden,):
         raise ValueError(f"{call}: x is {list(x.shape)}, but must be [..., H={hidden}]")
     if on_gpu(x):
         checks.array(call, "on a GPU, x", x, HALVES)
-    check_rows(call, (tokens := math.prod(x.shape[:-1])) * router.k)
-    return x if x.ndim == 2 else x.reshape(tokens, hidden)
+    check_rows(call, math.prod(x.shape[:-1]) * router.k)
 
 
-def choose(router: Router, x: Array, batch_invariant: bool = False) -> tuple[Array, Array]:
-    """The `(ids, weights)` of checked tokens. Both arguments are in NumPy or CuPy arrays."""
-    machine = twins(x)
-    matmul = partial(machine.matmul, x, dtype=FP32, batch_invariant=batch_invariant)
-    if not router._parts:
-        logits = matmul(router.weight, bias=router.linear_bias)
-    else:
-        both = matmul(router._parts[x.dtype])
-        logits = both[:, : len(router)] + both[:, len(router) :]
-        if router.linear_bias is not None:
-            logits += packing.float32(router.linear_bias)
-    choice: tuple[Array, Array] = machine.route(logits, **router._rule)
-    return choice
+def choose(router: Router, x: Array, batch_invariant: bool) -> tuple[Array, Array]:
+    """The `(ids, weights)` of checked tokens, within a prepared function."""
+    machine = backend(x)
+    logits = machine.logits(x, router.weight, router.linear_bias, router._parts, batch_invariant)
+    return machine.route(logits, router._rule, router.bias, empty_choice(logits, router._rule.k))

@@ -8,9 +8,11 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
-from .base.values import Value, check_unmoved, common_array, view
+from .base.resident import refresh_written
+from .base.values import Value, arrays, common_array, view
 from .experts import Experts
 from .interop.core import dlpack
+from .interop.core.changes import wrote
 from .interop.core.dlpack import Array
 from .interop.core.scopes import scope
 from .interop.core.spans import overlap, span
@@ -123,15 +125,15 @@ def reload(layer: Layer, source: Layer) -> None:
                 "Router"
             )
     first = common_array("reload", {"layer": layer, "source": source})
-    check_unmoved(layer)
-    pairs = list(_pairs("", view(layer), view(source)))
-    _check_targets(pairs)
     with scope(first):
+        pairs = list(_pairs("", layer, source))
+        _check_targets(pairs)
         targets = [span(old) for _, old, _ in pairs]
         copies = [(old, _apart(new, targets)) for _, old, new in pairs if not _is_same(old, new)]
         for old, new in copies:
             old[...] = new
-    layer.refresh()
+    wrote(arrays(layer))
+    refresh_written()
 
 
 def _pairs(path: str, old: Any, new: Any) -> Iterator[Pair]:
@@ -145,12 +147,12 @@ def _pairs(path: str, old: Any, new: Any) -> Iterator[Pair]:
             "what arrays hold can change in place"
         )
     elif dlpack.is_array(old):
-        yield path, old, new
+        yield path, view(old), view(new)
 
 
 def _outline(x: Any) -> Any:
     """All that a captured graph has fixed of it."""
-    return f"{x.dtype} {list(x.shape)}" if dlpack.is_array(x) else x
+    return f"{view(x).dtype} {list(x.shape)}" if dlpack.is_array(x) else x
 
 
 def _is_same(old: Array, new: Array) -> bool:

@@ -1,27 +1,45 @@
 """A GPU that is not there, for tests of what the host launches. This needs CuPy."""
 
-import importlib
+import ctypes
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import cupy
+import numpy as np
+from support import forget_programs
 
-import cumoe
 from cumoe.base.limits import round_up
 from cumoe.base.values import map_arrays
-from cumoe.runtime import device, launch, recording, tensor_map
+from cumoe.gpu import matmul
+from cumoe.runtime import device, launch, tensor_map
 
-matmul = importlib.import_module("cumoe.gpu.matmul")  # the package has a function of that name
+
+class Started(NamedTuple):
+    """A launch as the driver would have got it."""
+
+    kernel: Any
+    grid: launch.Grid
+    stream: int
+    arguments: list
+
+    @property
+    def words(self):
+        """All that may be an address."""
+        data = b"".join(
+            bytes(x).ljust(round_up(ctypes.sizeof(x), 8), b"\0") for x in self.arguments
+        )
+        return np.frombuffer(data, np.int64)
 
 
 class ImaginaryGpu:
     """An H100 whose arrays have addresses but no memory. Any kernel of CuPy's own raises."""
 
     def __init__(self):
-        self.next_address, self.started, self.replays = 2**40, [], 0
+        self.next_address, self.started = 2**40, []
         self.current, self.launched_on = 0, set()
-        self.stream = SimpleNamespace(ptr=0, is_capturing=lambda: False)
+        self.stream = SimpleNamespace(ptr=0, is_capturing=lambda: False, synchronize=lambda: None)
 
     def allocate(self, size):
         memory = cupy.cuda.UnownedMemory(self.next_address, size, None, self.current)
@@ -40,44 +58,32 @@ class ImaginaryGpu:
     def put(self, x):
         return map_arrays(lambda array: cupy.empty(array.shape, array.dtype), x)
 
-    def replays_exactly(self, call):
-        """Whether `call` is replayed. It must launch and return what it does when made in full.
+    def start(self, prepared, stream, table, extra):
+        pointers = (ctypes.c_void_p * len(prepared.arguments)).from_address(table)
+        arguments = [
+            type(like).from_buffer_copy(ctypes.string_at(pointer, ctypes.sizeof(like)))
+            for like, pointer in zip(prepared.arguments, pointers, strict=True)
+        ]
+        self.launched_on.add(self.current)
+        self.started.append(Started(prepared.kernel, prepared.grid, stream, arguments))
+        return (0,)
 
-        The second call of a kind is recorded, so the third is the first replay.
-        """
-        outcomes, first_address, replays = [], self.next_address, self.replays
-        for in_full in (False, True):
-            self.next_address, self.started = first_address, []
-            if in_full:
-                with cumoe.trace():
-                    result = call()
-            else:
-                result = call()
-            layout = map_arrays(lambda x: (x.data.ptr, x.shape, x.dtype), result)
-            outcomes.append((layout, self.started))
-        assert outcomes[0] == outcomes[1]
-        return self.replays > replays
+    def launches(self, call):
+        """What `call` starts."""
+        self.started = []
+        call()
+        return self.started
+
+
+def encode(layout, pointer):
+    return np.array([pointer, *np.frombuffer(layout, np.int64)[1:]])
 
 
 @contextmanager
 def installed(monkeypatch):
-    gpu, replay = ImaginaryGpu(), recording.Recording.replay
-
-    def start(self, stream):
-        gpu.launched_on |= {gpu.current, self._device}
-        gpu.started.append((self.kernel, self._grid, stream, [*map(bytes, self.arguments)]))
-
-    def counted_replay(self, addresses):
-        results = replay(self, addresses)
-        gpu.replays += results is not None
-        return results
-
-    def encode(*description):
-        return tensor_map.TensorMap.from_buffer_copy(repr(description).encode().ljust(128))
-
-    monkeypatch.setattr(launch.Launch, "start", start)
-    monkeypatch.setattr(recording.Recording, "replay", counted_replay)
-    monkeypatch.setattr(tensor_map, "_encode", encode)
+    gpu = ImaginaryGpu()
+    monkeypatch.setattr(launch, "bind", partial(partial, gpu.start))
+    monkeypatch.setattr(tensor_map, "encode", encode)
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: gpu.stream)
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: gpu.current)
     monkeypatch.setattr(cupy.cuda.runtime, "setDevice", partial(setattr, gpu, "current"))
@@ -85,8 +91,8 @@ def installed(monkeypatch):
     for name, value in {"architecture": 90, "multiprocessors": 132, "shared_bytes": 232448}.items():
         monkeypatch.setattr(device, name, lambda _, value=value: value)
     monkeypatch.setattr(matmul, "resident_clusters", lambda kernel, index, size: 128 // size)
-    cumoe.verbs.replay._entry.cache_clear()
     before = cupy.cuda.get_allocator()
     cupy.cuda.set_allocator(gpu.allocate)
-    yield gpu
+    with forget_programs():
+        yield gpu
     cupy.cuda.set_allocator(before)

@@ -1,5 +1,6 @@
 """What the tests share: moving data, measuring error, and reading the vectors."""
 
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ from safetensors import safe_open
 
 from cumoe.base.dtypes import BF16, FP16, FP32
 from cumoe.base.values import move
+from cumoe.verbs.boundary import prepare
 
 ROOT = Path(__file__).parents[1]
 VECTORS = ROOT / "tests/vectors"
@@ -79,6 +81,16 @@ def strided(x, device):
 def transposed(x, device):
     """A view that equals `x`, with its last two axes stored in the other order."""
     return put(np.ascontiguousarray(x.swapaxes(-1, -2)), device).swapaxes(-1, -2)
+
+
+@contextmanager
+def forget_programs():
+    """For a block that patches what `prepare` takes to be constant, such as the choice of tiles."""
+    prepare.cache_clear()
+    try:
+        yield
+    finally:
+        prepare.cache_clear()
 
 
 def capture(run):

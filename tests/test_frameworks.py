@@ -97,14 +97,6 @@ def test_a_copy_reads_its_own_tensors(to_torch, rng):
     assert_same_bits(cumoe.moe(x, experts, ids, weights), want)
 
 
-def test_refresh_refuses_a_tensor_that_has_moved(to_torch, rng):
-    layer, x = to_torch((a_layer(rng, BF16), cases.matrix(rng, (3, 256))))
-    layer(x)
-    layer.experts.down.data = layer.experts.down.clone()
-    with pytest.raises(ValueError, match="Experts: a tensor was given other memory"):
-        layer.refresh()
-
-
 def test_a_call_from_a_new_thread(to_torch, rng):
     layer, x = to_torch((a_layer(rng, BF16), cases.matrix(rng, (37, 256))))
     want = layer(x)

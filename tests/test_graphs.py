@@ -100,14 +100,14 @@ def test_replay_a_layer_with_new_input_and_weights(gated, storage, framework, rn
     assert_same_bits(y, other(other_x))
 
 
-def test_capture_a_call_that_was_recorded_already(framework, rng):
+def test_capture_a_call_that_was_prepared_already(framework, rng):
     x, *rest = framework.place(cases.problem(rng, BF16))
     for _ in range(3):
         cumoe.moe(x, *rest)
     y, replay = framework.capture(lambda: cumoe.moe(x, *rest))
     other = framework.place(cases.tokens(rng, *x.shape))
     overwrite(x, other)
-    want = cumoe.moe(other, *rest)  # with the same recording, at other addresses
+    want = cumoe.moe(other, *rest)  # with the same program, at other addresses
     replay()
     assert_same_bits(y, want)
 

@@ -9,40 +9,34 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-# A part of the package may import itself and those of later rows.
-LAYERS = [
-    ["__main__"],
-    ["cli", "plot"],
-    ["__init__"],
-    ["parallel"],
-    ["checkpoints", "reloading", "warming"],
-    ["layer"],
-    ["layouts", "router", "tracing"],
-    ["verbs"],
-    ["gpu", "reference"],
+# A folder may import itself and those of earlier rows. The loose modules are cumoe's public values:
+# that row and the later ones may import them, and they may import that row and the earlier ones.
+ORDER = [
+    ["interop/core"],
+    ["base"],
+    ["packing"],
     ["runtime"],
-    ["tiles"],
-    ["experts"],
-    ["activations", "groups", "qarray", "shares"],
-    ["scaling"],
-    ["checks", "packing", "tiling", "values"],
-    ["formats", "interop"],
-    ["display"],
+    ["", "reference", "gpu", "verbs"],
+    ["layouts"],
+    ["checkpoints"],
+    ["parallel"],
+    ["cli", "interop"],
 ]
-# The modules of `interop` that are above all of those, and the frameworks that they may import.
-ADAPTERS = {
-    **dict.fromkeys(("torch", "torch_op"), ("torch",)),
-    **dict.fromkeys(("jax", "pytrees", "xla"), ("jax",)),
-    "transformers": ("torch", "transformers"),
-}
-DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
+ROW = {folder: row for row, folders in enumerate(ORDER) for folder in folders}
+IN_ROW = {"reference": 0, "gpu": 1, "verbs": 2}
+FRAMEWORKS = {"torch": {"torch"}, "jax": {"jax"}, "transformers": {"torch", "transformers"}}
 HEAVY = {"cupy", "cuda", "numba", "torch", "jax", "huggingface_hub", "tqdm", "mpi4py"}
 
 MODULES = sorted(
     {path.relative_to(ROOT) for path in ROOT.glob("cumoe/**/*.py")}
-    # The packages within `interop` are above the verbs, and tests/dropin has their order.
-    | {"cumoe" / path.relative_to(ROOT) for path in ROOT.glob("interop/*.py")}
+    | {"cumoe" / path.relative_to(ROOT) for path in ROOT.glob("interop/**/*.py")}
 )
+
+
+def folder_of(name):
+    """That of a dotted name within cumoe, or "" for a loose module."""
+    parts = name.split(".")[1:]
+    return next(("/".join(parts[:n]) for n in (2, 1) if "/".join(parts[:n]) in ROW), "")
 
 
 def imported_names(module: Path):
@@ -61,14 +55,16 @@ def python(code):
 
 @pytest.mark.parametrize("module", MODULES, ids=str)
 def test_imports_run_one_way(module):
-    own = module.parts[1].removesuffix(".py")
-    frameworks = ADAPTERS.get(module.stem, ()) if own == "interop" else ()
+    own = folder_of(".".join(module.with_suffix("").parts))
+    is_entry = len(module.parts) == 2 and module.stem.startswith("__")
+    adapter = module.parts[2] if own == "interop" else None
     for name in imported_names(module):
-        package, part, inner, *_ = [*name.split("."), "", ""]
-        assert package in frameworks or package not in ("torch", "jax", "transformers"), name
-        assert frameworks or part != "interop" or inner not in ADAPTERS, name
-        if package == "cumoe" and part != own and not frameworks:
-            assert DEPTH.get(part, DEPTH["__init__"]) > DEPTH[own], f"{own} imports {name}"
+        package = name.partition(".")[0]
+        assert package not in FRAMEWORKS or package in FRAMEWORKS.get(adapter, ()), name
+        if package == "cumoe" and not is_entry:
+            other = folder_of(name)
+            assert ROW[other] <= ROW[own], name
+            assert IN_ROW.get(other, 0) <= IN_ROW.get(own, 2), name
 
 
 def test_numpy_work_imports_nothing_heavy():

@@ -12,6 +12,13 @@ MAX_WIDTH = 2**24
 """Of N and K. Rows of weights, and slabs of eight such rows, have 32-bit strides in bytes."""
 
 
+MAX_GROUPS = 32
+"""On a GPU, each of a router's groups needs a lane of its own."""
+
+MAX_K = 2048
+"""On a GPU, a token's slots lie in shared memory beside its keys."""
+
+
 def ceil_div(n: int, step: int) -> int:
     return -(-n // step)
 
@@ -38,4 +45,18 @@ def check_weights(call: str, name: str, shape: tuple[int, ...]) -> None:
         raise ValueError(
             f"{call}: {name} is {list(shape)}, but a side of a matrix of weights is at most "
             f"{MAX_WIDTH}; split it"
+        )
+
+
+def check_router(call: str, k: int, n_groups: int) -> None:
+    """Check the limits that only the GPU has."""
+    if n_groups > MAX_GROUPS:
+        raise ValueError(
+            f"{call}: n_groups is {n_groups}, but the GPU takes at most {MAX_GROUPS}; "
+            "use fewer groups, or NumPy arrays"
+        )
+    if k > MAX_K:
+        raise ValueError(
+            f"{call}: k is {k}, but the GPU takes at most {MAX_K}; "
+            "choose fewer, or use NumPy arrays"
         )

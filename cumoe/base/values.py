@@ -12,7 +12,6 @@ import numpy as np
 from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
-from ..interop.core.spans import overlap, span
 from .display import Facts, in_bytes
 
 T = TypeVar("T")
@@ -30,7 +29,7 @@ class Value:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle has only the fields, and makes its own views of them."""
+        """A copy or a pickle has only the fields, and derives all else anew."""
         return dict(self._fields)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -43,15 +42,6 @@ class Value:
     @cached_property
     def _first_array(self) -> Array | None:
         return common_array(type(self).__name__, self._fields)
-
-    @cached_property
-    def _viewed(self) -> Self | None:
-        """The same memory in NumPy or CuPy arrays, or None if it is in those already."""
-        views = {name: view(part) for name, part in self._fields.items()}
-        if all(views[name] is part for name, part in self._fields.items()):
-            return None
-        with scope(self._first_array):
-            return replace(self, **views)  # type: ignore[type-var]
 
 
 def first_array(x: Any) -> Array | None:
@@ -94,21 +84,16 @@ def footprint(x: Any, weights: tuple[Any, ...] = ()) -> Facts:
 
 
 def view(x: T) -> T:
-    """An array, a tuple or a value in NumPy or CuPy arrays. A value is converted only once."""
-    if isinstance(x, Value):
-        return x if x._viewed is None else x._viewed
-    viewed: T = map_arrays(dlpack.view, x)
+    """An array, a tuple or a value in NumPy or CuPy arrays: `x` itself, if it is in those."""
+    viewed: T = map_arrays(dlpack.view, x) if any(map(dlpack.is_foreign, arrays(x))) else x
     return viewed
 
 
-def check_unmoved(value: Value) -> None:
-    """Check that a value's tensors still have the memory that it viewed."""
-    for tensor, seen in zip(arrays(value), arrays(view(value)), strict=True):
-        if seen.size and not overlap(span(dlpack.view(tensor)), span(seen)):
-            raise ValueError(
-                f"{type(value).__name__}: a tensor was given other memory, which refresh cannot "
-                "follow; copy into it in place, or build the value again"
-            )
+def unchecked(kind: type[T], parts: dict[str, Any]) -> T:
+    """A value with these fields, made without its constructor."""
+    value = object.__new__(kind)
+    vars(value).update(parts)
+    return value
 
 
 def map_arrays(function: Callable[[Array], Array], x: Any) -> Any:

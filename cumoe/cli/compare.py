@@ -17,7 +17,7 @@ from ..experts import matrices
 from ..interop.core.dlpack import Array
 from ..layer import MoE
 from ..qarray import storage
-from ..router import as_tokens
+from ..router import check_tokens
 from . import accuracy, machine
 from .models import random_tokens, token_type
 from .report import progress, say, say_json, say_table
@@ -96,7 +96,8 @@ def _read_tokens(path: Path) -> Array:
 
 def _fitted(x: Array, moe: MoE) -> Array:
     """As `[T, H]`, in the layer's type."""
-    x = as_tokens("compare --input", x, moe.router).astype(token_type(moe))
+    check_tokens("compare --input", x, moe.router)
+    x = x.reshape(-1, x.shape[-1]).astype(token_type(moe))
     if not np.isfinite(x).all():
         raise ValueError(f"compare: --input must hold only numbers that are finite in {x.dtype}")
     return x

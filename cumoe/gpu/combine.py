@@ -1,17 +1,16 @@
-"""`combine`, and the wider sum that ends `moe`."""
-
-import cupy
-from numpy.typing import DTypeLike
+"""`combine`, with the further terms that end a layer."""
 
 from .. import packing
 from ..base.dtypes import FP32, INT32, DType
 from ..base.limits import ceil_div
-from ..groups import Plan
 from ..interop.core.dlpack import Array
+from ..interop.core.spans import address
+from ..qarray import Operand
+from ..runtime.builder import launch
 from ..runtime.compile import CudaKernel, cuda_kernel
-from ..runtime.launch import address, launch
 from ..runtime.sources import struct
-from .strides import alignment, row_stride, unit_stride
+from .rowwise.copy import contiguous, unit_stride
+from .rowwise.segments import alignment, row_stride
 
 _WARPS = 4
 _NARROW_COLUMNS = 256
@@ -22,49 +21,29 @@ _WIDE_ELEMENTS = 2**21
 
 def combine(
     y: Array,
-    plan: Plan,
-    weights: Array,
-    *,
-    dtype: DTypeLike | None = None,
-    out: Array | None = None,
-) -> Array:
-    """See `cumoe.combine`."""
-    if out is None:
-        out = cupy.empty((len(plan.rows), y.shape[1]), y.dtype if dtype is None else dtype)
-    return combine_rows(y, packing.contiguous(plan.rows), packing.contiguous(weights, FP32), out)
-
-
-def combine_rows(
-    y: Array,
-    rows: Array,
+    rows: Array | None,
     weights: Array | None,
     out: Array,
-    *,
     addend: Array | None = None,
-    identity: tuple[Array, Array, Array, range] | None = None,
+    identity: tuple[Operand, Array, Array, range] | None = None,
     early: bool = False,
 ) -> Array:
-    """Fill `out[t]` with the sum of `weights[t, j] * y[rows[t, j]]`, and return `out`.
+    """See `cumoe.reference.combine`. With no `rows`, slot `s` has row `s`.
 
-    Args:
-        rows: Contiguous `int32 [T, k]`. A slot of -1 is skipped, and its weight is not used.
-        weights: Contiguous `float32 [T, k]`, or None for ones.
-        addend: `[T, H]`, which joins the sum with no weight.
-        identity: `(x, ids, identity_weights, id_range)`. A slot whose id is in the range adds
-            `identity_weights[t, j] * x[t]`. Its ids and weights are contiguous, with a `k` of
-            their own.
-        early: All inputs but `y` were complete before the previous kernel began.
+    If `early`, all inputs but `y` were complete before the previous kernel began. They must then be
+    contiguous already.
     """
     if not out.size:
         return out
     tokens, columns = out.shape
     x, ids, identity_weights, id_range = identity or (None, None, None, range(0))
-    y = unit_stride(y)
-    addend = None if addend is None else unit_stride(addend)
-    x = None if x is None else unit_stride(x)
+    y, addend, x = map(unit_stride, (y, addend, x))
+    rows, ids, weights, identity_weights = map(contiguous, (rows, ids, weights, identity_weights))
+    given = identity_weights if weights is None else weights
     kernel = combine_kernel(
         y.dtype,
         out.dtype,
+        weights=FP32 if given is None else given.dtype,
         addend=None if addend is None else addend.dtype,
         identity=None if x is None or ids is None else (x.dtype, ids.dtype),
         aligned=columns % 8 == 0 and alignment(y, out, addend, x) == packing.ALIGNMENT,
@@ -87,10 +66,10 @@ def combine_rows(
         identity_stop=id_range.stop,
         identity_k=0 if ids is None else ids.shape[1],
         tokens=tokens,
-        k=rows.shape[1],
+        k=len(y) // tokens if rows is None else rows.shape[1],
         columns=columns,
         y_rows=len(y),
-        spans=spans,
+        strips=spans,
         is_wide=is_wide,
         early=early,
     )
@@ -102,6 +81,7 @@ def combine_kernel(
     y: DType,
     out: DType,
     *,
+    weights: DType = FP32,
     addend: DType | None = None,
     identity: tuple[DType, DType] | None = None,
     aligned: bool = True,
@@ -113,6 +93,7 @@ def combine_kernel(
         "combine",
         y=y,
         out=out,
+        weight=weights,
         addend=y if addend is None else addend,
         x=x,
         id=ids,

@@ -5,41 +5,41 @@ from typing import Any, NamedTuple
 from .. import packing
 from ..base.dtypes import INT32, DType
 from ..interop.core.dlpack import Array
-from ..runtime.launch import address
+from ..interop.core.spans import address
 from ..runtime.sources import struct
-from .strides import row_stride
 
 FEW_SLOTS = 32
 """So many need no sort: each lane of a warp holds one."""
 
 
 class Ids(NamedTuple):
-    """`data`, `[T, k]`, and which of so many local `experts` each id stands for."""
+    """`data`, `[T, k]`, and which of so many local `experts` each id stands for.
 
-    data: Array
+    With no `data` each token has one id, which is 0.
+    """
+
+    data: Array | None
+    shape: tuple[int, int]
     experts: int
-    offset: int
-    map: Array | None
+    offset: int = 0
+    map: Array | None = None
 
     @property
     def types(self) -> tuple[DType, DType | None]:
-        return self.data.dtype, None if self.map is None else self.map.dtype
+        ids = INT32 if self.data is None else self.data.dtype
+        return ids, None if self.map is None else self.map.dtype
 
     def params(self) -> Any:
-        data = self.data
-        return struct("Ids")(
-            data=address(data),
-            token_stride=row_stride(data),
-            choice_stride=data.strides[1] // data.itemsize,
-            count=data.size,
-            k=data.shape[1],
-            packed=data.flags.c_contiguous and address(data) % packing.ALIGNMENT == 0,
-            offset=self.offset,
-            experts=self.experts,
-            map=address(self.map),
-            map_length=0 if self.map is None else len(self.map),
-            map_stride=row_stride(self.map),
-        )
+        (tokens, k), data = self.shape, self.data
+        params = struct("Ids")(count=tokens * k, k=k, offset=self.offset, experts=self.experts)
+        if data is not None:
+            params.data = address(data)
+            params.token_stride, params.choice_stride = (n // data.itemsize for n in data.strides)
+            params.packed = data.flags.c_contiguous and address(data) % packing.ALIGNMENT == 0
+        if self.map is not None:
+            params.map, params.map_length = address(self.map), len(self.map)
+            params.map_stride = self.map.strides[0] // self.map.itemsize
+        return params
 
 
 def id_constants(ids: DType, expert_map: DType | None) -> dict[str, DType | int]:

@@ -1,189 +1,226 @@
 """`moe`: plan, the two GEMMs and combine, with passes between them where a format needs any."""
 
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
-from numpy.typing import DTypeLike
-
-from .. import packing
 from ..activations import IDENTITY
-from ..base.dtypes import BF16, FP32, HALVES, INT32, UINT8, DType
-from ..experts import Experts, for_kernels
-from ..formats import FP8_GROUP, Format, static_keyword
+from ..base.dtypes import BF16, FP16, FP32, HALVES, DType
+from ..experts import Experts
+from ..formats import FP8_GROUP, Format, shares_scales
+from ..groups import Groups
 from ..interop.core.dlpack import Array
-from ..qarray import Operand, QArray, storage
-from ..runtime.launch import address
-from ..runtime.recorder import empty
+from ..qarray import Operand, Packed, QArray, Static, WrongLayout, storage
+from ..runtime.builder import BUFFER_ALIGNMENT, building, current_gpu, empty, use_workspace
 from .activate import activate
-from .combine import combine_rows
-from .gemm import config as tiles
-from .gemm.launch import Unplanned, current_gpu, gemm
-from .gemm.operands import is_plain, tokens_of
-from .ids import Ids
-from .matmul import as_rows
-from .network import Buffers, network_of
+from .combine import combine
+from .gemm import config
+from .gemm.launch import Unplanned, Work, gemm
+from .gemm.operands import Tokens, Weights, check_pair, is_plain, order_of, weight_types
+from .ids import FEW_SLOTS, Ids
+from .matmul import as_tokens
 from .plan import plan_layer
 from .quantize import dequantize, quantize
-from .rowwise.narrow import narrow_rows
+from .rowwise.copy import contiguous
+from .rowwise.mask import mask_rows
 from .rowwise.reorder import reorder
-from .scratch import Matrix, Scratch
+from .workspace import integers, rows_buffer
 
 
 def moe(
     x: Operand,
     experts: Experts,
-    ids: Array,
-    weights: Array,
-    *,
+    ids: Array | None,
+    weights: Array | None,
+    out: Array,
+    batch_invariant: bool,
     expert_offset: int = 0,
     expert_map: Array | None = None,
-    dtype: DTypeLike | None = None,
     workspace: Array | None = None,
-    batch_invariant: bool = False,
-    out: Array | None = None,
     addend: Array | None = None,
     identity: range = range(0),
 ) -> Array:
-    """See `cumoe.moe`, and `cumoe.reference.moe` for the last two keywords."""
-    experts = for_kernels(experts)
-    network = network_of(experts)
-    default = BF16 if isinstance(x, QArray) else x.dtype
-    if default not in HALVES:
-        raise TypeError(f"moe: on a GPU, x is {default}; convert it to bfloat16 or float16")
-    if out is None:
-        out = empty(x.shape, dtype or default)
+    """See `cumoe.reference.moe`."""
+    if isinstance(x, Packed):
+        raise WrongLayout("x", Packed.unpacked)
+    if (x_type := BF16 if isinstance(x, QArray) else x.dtype) not in HALVES:
+        raise TypeError(f"moe: on a GPU, x is {x_type}; convert it to bfloat16 or float16")
+    gemms = layer_gemms(experts)
     if not out.size:
         return out
-
-    layout = experts, current_gpu(), len(ids), ids.shape[1], default, batch_invariant
-    Buffers(needed := Scratch(), *layout)
-    if workspace is None:
-        workspace = empty(needed.size, UINT8)
-    elif workspace.size < needed.size:
-        raise ValueError(
-            f"moe: workspace has {workspace.size} bytes, but ids of {list(ids.shape)} need "
-            f"{workspace_size(experts, len(ids), ids.shape[1], default)}; see cumoe.workspace_size"
-        )
-    buffers = Buffers(scratch := Scratch(workspace), *layout)
-    ids, weights = packing.contiguous(ids), packing.contiguous(weights, FP32)
-
-    source = _prepare_input(x, experts, buffers)
-    local = Ids(ids, len(experts), expert_offset, expert_map)
-    if buffers.planless:
-        buffers.work.unplanned = Unplanned(local, buffers.rows, buffers.loading)
-    else:
-        is_short = buffers.work.tile.rows <= tiles.NARROW.rows
-        plan_layer(
-            local,
-            rows=buffers.rows,
-            slots=buffers.slots,
-            groups=buffers.ranges,
-            tile_list=buffers.work.tile_list,
-            quantize=(x, source) if isinstance(source, Matrix) else None,
-            head_start=network.firsts[0].head_start() if is_short else None,
-        )
-    _first_gemms(source, experts, buffers, scratch, weights, not isinstance(x, QArray))
-    _second_gemm(experts, buffers)
-    return combine_rows(
-        buffers.y.array(),
-        scratch.array(buffers.rows, ids.shape, INT32),
-        None if experts.weight_on_input else weights,
-        out,
-        addend=addend,
-        identity=(x, ids, weights, identity) if identity else None,
-        early=True,
+    ids, weights = contiguous(ids), contiguous(weights)
+    local = Ids(
+        ids, (len(x), 1) if ids is None else ids.shape, len(experts), expert_offset, expert_map
     )
+    layer = _Layer(experts, gemms, local, x_type, batch_invariant)
+    y = layer.expert_outputs(x, weights if experts.weight_on_input else None)
+    if workspace is not None and not use_workspace(workspace):
+        raise ValueError(
+            f"moe: workspace has {workspace.size} bytes, but ids of {list(local.shape)} need "
+            f"{workspace_size(experts, *local.shape, x_type)}; see cumoe.workspace_size"
+        )
+    on_output = None if experts.weight_on_input else weights
+    identities = (x, ids, weights, identity) if identity else None
+    return combine(y, layer.rows, on_output, out, addend, identities, early=True)
 
 
 def workspace_size(experts: Experts, tokens: int, k: int, x_dtype: DType) -> int:
-    """See `cumoe.workspace_size`. Thin tiles may need a buffer that larger batches do without."""
-    experts, gpu = for_kernels(experts), current_gpu()
+    """See `cumoe.workspace_size`. A GEMV may need a buffer that larger batches do without."""
+    gemms = layer_gemms(experts)
 
-    def size(count: int, invariant: bool) -> int:
-        Buffers(scratch := Scratch(), experts, gpu, count, k, x_dtype, invariant)
-        return scratch.size
+    def size(count: int, dtype: DType, invariant: bool) -> int:
+        with building() as builder:
+            ids = Ids(None, (count, k), len(experts))
+            x = empty((count, experts.up.shape[2]), dtype)
+            _Layer(experts, gemms, ids, dtype, invariant).expert_outputs(x, None)
+        return builder.buffer_bytes + BUFFER_ALIGNMENT
 
-    counts = max(tokens, 1), *range(1, min(tokens, tiles.FEW_ROWS + 1))
-    return max(size(count, invariant) for count in counts for invariant in (False, True))
-
-
-def _prepare_input(x: Operand, experts: Experts, buffers: Buffers) -> Operand | Matrix:
-    """What the first GEMM reads. A `Matrix` is left for the plan's kernel to fill."""
-    format = experts.act_format
-    if format is not None and not isinstance(x, QArray):
-        if buffers.planless:
-            return packing.aligned(x)
-        if format == FP8_GROUP and buffers.takes_input and experts.input_scale is None:
-            return buffers.quantized_input
-        static = _static(format, experts.input_scale)
-        x = quantize(x, format, out=buffers.quantized_input.array(), **static)
-    if isinstance(x, QArray) and not (x.format == format and buffers.takes_input and is_plain(x)):
-        unused_so_far = buffers.y.array()[: len(x)].view(buffers.input_type)
-        x = dequantize(x, buffers.input_type, out=unused_so_far)
-    return as_rows(x, buffers.input_type)
+    counts = max(tokens, 1), *range(1, min(tokens, config.FEW_ROWS + 1))
+    return max(size(*each) for each in product(counts, {x_dtype, BF16}, (False, True)))
 
 
-def _first_gemms(
-    source: Operand | Matrix,
-    experts: Experts,
-    buffers: Buffers,
-    scratch: Scratch,
-    weights: Array,
-    rounds_input: bool,
-) -> None:
-    firsts, k = network_of(experts).firsts, weights.shape[1]
-    fused, types = (
-        len(firsts) == 1,
-        source.storage if isinstance(source, Matrix) else storage(source),
-    )
-    hidden = buffers.quantized_hidden if buffers.requantizes else buffers.hidden
-    outputs = (hidden,) if fused else (buffers.gate, hidden)
-    for index, (first, out) in enumerate(zip(firsts, outputs, strict=True)):
-        if first.order is None:
-            tokens = source.tokens() if isinstance(source, Matrix) else tokens_of(source)
-            tokens.slots_per_token = k
-        else:
-            rows, slots = buffers.reordered_input, scratch.array(buffers.slots, (out.rows,), INT32)
-            reorder(source, first.order, buffers.groups(), slots=slots, k=k, out=rows.array())
-            tokens = rows.tokens()
-        tokens.slots = buffers.slots
-        tokens.slot_weights = address(weights if experts.weight_on_input else None)
-        activation = experts.activation if fused else IDENTITY
-        operands = first.by(types)
-        if buffers.planless and experts.act_format and rounds_input:
-            operands = first.rounding(operands.token, experts.act_format)
-        gemm(buffers.work, index, operands, tokens, first, out.output(), out.element, activation)
-    if not fused:
-        up = hidden.array()
-        activate(buffers.gate.array(), up, experts.activation, groups=buffers.groups(), out=up)
+def layer_gemms(experts: Experts) -> tuple[Weights, ...]:
+    """Gate and up, then down. The first two are one GEMM, unless they need different kernels."""
+    gate = [] if experts.gate is None else [(experts.gate, experts.gate_bias)]
+    firsts = (*gate, (experts.up, experts.up_bias))
+    second = experts.down, experts.down_bias
+    for w, _ in (*firsts, second):
+        check_pair("moe", "the activations and weights", experts.act_format or BF16, storage(w))
+    is_alike = len({weight_types(w) for w, _ in firsts}) == 1
+    if is_alike and all(order_of(w) is None for w, _ in firsts):
+        return Weights(firsts), Weights((second,))
+    return tuple(Weights((matrix,)) for matrix in (*firsts, second))
 
 
-def _second_gemm(experts: Experts, buffers: Buffers) -> None:
-    (firsts, second), format, y = network_of(experts), experts.act_format, buffers.y
-    source = buffers.quantized_hidden if buffers.takes_hidden else buffers.hidden
-    operands = buffers.second
-    if format is not None and buffers.planless:
-        source, operands = buffers.hidden, second.rounding(buffers.hidden_type, format)
-    elif format is not None and not buffers.requantizes:
-        hidden, live = buffers.hidden.array(), buffers.live()
-        static = _static(format, experts.hidden_scale)
-        q = quantize(hidden, format, groups=live, out=buffers.quantized_hidden.array(), **static)
-        if not buffers.takes_hidden:
-            dequantize(q, hidden.dtype, groups=live, out=hidden)
-    if narrows := source.element == FP32:
-        plan = () if buffers.planless else (buffers.slots, buffers.live_rows)
-        source = buffers.narrowed_hidden
-        narrow_rows(buffers.hidden, source, buffers.factors, *plan)
-    if second.order is not None:
-        rows, source = source.array(), buffers.reordered_hidden
-        reorder(rows, second.order, buffers.groups(), out=source.array())
-    tokens = source.tokens()
-    if narrows:
-        tokens.slots, tokens.slot_weights = buffers.slots, buffers.factors
-    gemm(buffers.work, len(firsts), operands, tokens, second, y.output(), y.element)
+class _Layer:
+    """The kernels from a layer's input to its experts' outputs. Any routing of the tokens fits.
+
+    Attributes:
+        half: The 16-bit type that quantized weights are decoded to, where they are.
+        powers: Whether the scales of `act_format` are powers of two.
+        is_fusable: Whether the plan and the first GEMM can quantize to it, as `FP8_GROUP`.
+        takes_input, takes_hidden: Whether the GEMMs multiply those in `act_format`.
+        planless: Whether they read the ids themselves, and quantize their own tokens.
+        rows, slots: Those of the plan.
+        groups, live: Its rows by expert, and all of them as one group.
+    """
+
+    def __init__(
+        self, experts: Experts, gemms: tuple[Weights, ...], ids: Ids, dtype: DType, invariant: bool
+    ) -> None:
+        *self.firsts, self.second = gemms
+        self.experts, self.ids, self.format = experts, ids, experts.act_format
+        self.half = BF16 if self.format else dtype
+        self.powers = self.format is not None and self.format.scale == "e8m0"
+        self.is_fusable = self.format in (FP8_GROUP, replace(FP8_GROUP, scale="e8m0"))
+        gpu, count, (tokens, k) = current_gpu(), len(experts), ids.shape
+
+        thin = config.thin_rows(tokens, invariant, gpu, *((w.types, w.shape[1]) for w in gemms))
+        widens = thin > 0 and not invariant
+        self.takes_input = all(w.takes(self.format, gpu, widens) for w in self.firsts)
+        self.takes_hidden = self.second.takes(self.format, gpu, widens)
+        takes = *[self.takes_input] * len(self.firsts), self.takes_hidden
+        operands = tuple(
+            w.by(self.format if self.format and taken else w.half_type(self.half))
+            for w, taken in zip(gemms, takes, strict=True)
+        )
+        problem = config.Problem(count, tokens * k, tokens, operands, thin, invariant)
+        self.work = Work(gpu, config.choose_tile(problem, gpu), tokens * k, count, len(gemms))
+
+        is_dynamic = experts.input_scale is None and experts.hidden_scale is None
+        rounds = self.format is None or (all(takes) and is_dynamic and self.format.block[0] == 1)
+        is_simple = len(gemms) == 2 and all(w.order is None for w in gemms)
+        self.planless = thin > 0 and tokens * k <= FEW_SLOTS and is_simple and rounds
+
+        self.rows, self.slots = integers(tokens, k), integers(tokens * k)
+        starts, counts = integers(count + 1), integers(count + 1)
+        self.groups = Groups(starts[:count], counts[:count])
+        self.live = Groups(starts[count:], counts[count:])
+
+    def expert_outputs(self, x: Operand, input_weights: Array | None) -> Array:
+        """Each row's output, `[T * k, H]`. FP16 is too short for one, so float32 stands in."""
+        y = self._rows_for(self.second.shape[0], self.second.half_type(self.half))
+        spare = replace(y[: len(x)], dtype=BF16, strides=(y.strides[0], BF16.itemsize))
+        input_weights = contiguous(input_weights, FP32)
+        hidden = self._first_gemms(*self._plan(x, spare), input_weights)
+        self._second_gemm(hidden, y)
+        return y
+
+    def _rows_for(self, columns: int, storage: Format | DType) -> Any:
+        return rows_buffer((self.slots.size, columns), FP32 if storage == FP16 else storage)
+
+    def _plan(self, x: Operand, spare: Array) -> tuple[Operand, Format | None]:
+        """Sort the slots. Returns what the first GEMM reads, and what it must quantize that to."""
+        format = None if isinstance(x, QArray) else self.format
+        if self.planless:
+            self.work.unplanned = Unplanned(self.ids, self.rows, integers(self.work.blocks))
+            return self._multipliable(x, spare), format
+        in_plan = format is not None and self.is_fusable and self.takes_input
+        in_plan = in_plan and self.experts.input_scale is None
+        source = rows_buffer(x.shape, FP8_GROUP) if in_plan else self._quantized(x, format, spare)
+        is_short = self.work.tile.rows <= config.NARROW.rows
+        plan_layer(
+            self.ids,
+            self.rows,
+            self.slots,
+            self.groups,
+            self.work.tile_list,
+            quantize=(x, source, self.powers) if in_plan else None,
+            head_start=self.firsts[0].head_start() if is_short else None,
+        )
+        return source, None
+
+    def _quantized(self, x: Operand, format: Format | None, spare: Array) -> Operand:
+        if format is not None and not isinstance(x, QArray):
+            static = self.experts.input_scale
+            if shares_scales(format, static is not None) and len(x) > 1:
+                x = mask_rows(x, self.ids, replace(spare, dtype=x.dtype))
+            x = quantize(x, rows_buffer(x.shape, format), _number(static))
+        return self._multipliable(x, spare)
+
+    def _multipliable(self, x: Operand, spare: Array) -> Operand:
+        """`x`, dequantized unless it is in a format that the first GEMMs take."""
+        if isinstance(x, QArray) and not (
+            x.format == self.format and self.takes_input and is_plain(x)
+        ):
+            return dequantize(x, spare)
+        return x
+
+    def _first_gemms(self, x: Operand, rounded: Format | None, weights: Array | None) -> Operand:
+        """The hidden values: the activation of gate and up."""
+        fused, experts, k = len(self.firsts) == 1, self.experts, self.ids.shape[1]
+        quantizes = self.is_fusable and self.takes_hidden and experts.hidden_scale is None
+        quantizes = quantizes and fused and not self.work.tile.thin
+        kind = FP8_GROUP if quantizes else self.second.half_type(self.half)
+        outputs = [self._rows_for(w.shape[0], kind) for w in self.firsts]
+        for index, (w, out) in enumerate(zip(self.firsts, outputs, strict=True)):
+            half = w.half_type(self.half if isinstance(x, QArray) else x.dtype)
+            if w.order is None:
+                tokens = as_tokens(x, half)._replace(k=k)
+            else:
+                rows = rows_buffer((self.slots.size, w.shape[1]), half)
+                tokens = Tokens(reorder(x, w.order, self.groups, slots=self.slots, k=k, out=rows))
+            tokens = tokens._replace(slots=self.slots, slot_weights=weights, rounded=rounded)
+            activation = experts.activation if fused else IDENTITY
+            gemm(self.work, index, tokens, w, out, activation, self.powers)
+        if not fused:
+            gate, up = (None, *outputs)[-2:]
+            activate(gate, up, experts.activation, up, groups=self.groups)
+        return outputs[-1]
+
+    def _second_gemm(self, hidden: Operand, y: Array) -> None:
+        w, format = self.second, None if isinstance(hidden, QArray) else self.format
+        if format is not None and not self.planless:
+            static = _number(self.experts.hidden_scale)
+            q = quantize(hidden, rows_buffer(hidden.shape, format), static, self.live)
+            hidden = q if self.takes_hidden else dequantize(q, hidden, self.live)
+        tokens = as_tokens(hidden, w.half_type(self.half), None if self.planless else self.live)
+        if w.order is not None:
+            rows = rows_buffer(hidden.shape, storage(tokens.rows))
+            tokens = tokens._replace(rows=reorder(tokens.rows, w.order, self.groups, out=rows))
+        tokens = tokens._replace(rounded=format if self.planless else None)
+        gemm(self.work, len(self.firsts), tokens, w, y, IDENTITY, self.powers)
 
 
-def _static(format: Format, scale: Array | float | None) -> dict[str, Any]:
-    """A static scale, as a keyword of `quantize`."""
-    if scale is None:
-        return {}
-    return {static_keyword(format): scale if isinstance(scale, float) else scale.reshape(())}
+def _number(scale: Static) -> Static:
+    return scale if scale is None or isinstance(scale, float) else scale.reshape(())

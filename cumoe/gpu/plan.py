@@ -1,26 +1,29 @@
 """`plan`, alone and as the first launch of a fused layer."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-import cupy
-
-from ..base.dtypes import BF16, FP32, INT32, DType
+from ..base.dtypes import BF16, INT32, DType
 from ..base.limits import ceil_div, round_up
-from ..groups import Groups, Plan, row_bound
+from ..groups import Groups, Plan
 from ..interop.core.dlpack import Array
+from ..interop.core.spans import address
+from ..qarray import QArray
+from ..runtime.architecture import Gpu
+from ..runtime.builder import current_gpu, launch
 from ..runtime.compile import Kernel, cuda_kernel
-from ..runtime.launch import address, launch
 from ..runtime.sources import struct
 from .ids import FEW_SLOTS, Ids, id_constants
 from .rowwise import segments
-from .scratch import Matrix
+from .rowwise.copy import readable
 
 MAX_SORTERS = 64
 """Each sorting block reads every id, so more of them would be bound by the bandwidth of L2."""
 
 MAX_COUNTERS = 27 * 1024
 """108 KB of shared memory, so that an SM holds two blocks."""
+
+_STATIC_SHARED_BYTES = 1024
+"""Room for what the kernel declares beside its counters."""
 
 HEAD_START_BLOCKS = 64
 """Each fetches 128 KB. An H100 reads those 8 MB in the time that a short plan takes."""
@@ -44,13 +47,13 @@ class Split(NamedTuple):
     pitch: int
 
 
-@lru_cache(4096)
-def divide(slots: int, rows: int, num_experts: int, max_threads: int) -> Split:
+def divide(slots: int, rows: int, num_experts: int, max_threads: int, gpu: Gpu) -> Split:
     """Share out the sort of `slots` slots into `rows` rows. Few slots take few threads."""
     work = max(slots, rows // 16, 1)
     wanted = max(min(work, USUAL_THREADS), ceil_div(work, MAX_SORTERS), num_experts, 128)
     threads = min(round_up(wanted, 32), max_threads)
-    rankers = min(threads // 32, MAX_COUNTERS // (num_experts + 1) - 3, ceil_div(max(slots, 1), 32))
+    counters = min(MAX_COUNTERS, (gpu.shared_bytes - _STATIC_SHARED_BYTES) // INT32.itemsize)
+    rankers = min(threads // 32, counters // (num_experts + 1) - 3, ceil_div(max(slots, 1), 32))
     sorters = min(ceil_div(work, threads), MAX_SORTERS)
     run = round_up(ceil_div(slots, sorters * rankers), 32)
     return Split(threads, sorters, rankers, run, (rankers + 2) | 1)
@@ -62,6 +65,7 @@ def plan_kernel(
     layer: bool = False,
     quantized: DType | None = None,
     aligned: bool = True,
+    powers: bool = False,
 ) -> Kernel:
     """`quantized` is the type of the input that a layer quantizes, if it does."""
     return cuda_kernel(
@@ -72,6 +76,7 @@ def plan_kernel(
         quantizes=quantized is not None,
         input=BF16 if quantized is None else quantized,
         aligned=aligned,
+        powers=powers,
     )
 
 
@@ -81,68 +86,67 @@ def few_kernel(ids: DType, expert_map: DType | None) -> Kernel:
 
 def plan(
     ids: Array,
-    num_experts: int,
-    *,
+    out: Plan,
     expert_offset: int = 0,
     expert_map: Array | None = None,
     align: int = 1,
     capacity: int | None = None,
 ) -> Plan:
     """See `cumoe.plan`."""
-    row_count = row_bound(ids.size, num_experts, align, capacity)
-    rows, slots = cupy.empty(ids.shape, INT32), cupy.empty(row_count, INT32)
-    starts, counts, overflow = (cupy.empty(num_experts, INT32) for _ in range(3))
-    local = Ids(ids, num_experts, expert_offset, expert_map)
-    layout = align, capacity or 0, row_count, *map(address, (starts, counts, overflow))
-    outputs = address(rows), address(slots), layout
+    num_experts, row_count = len(out.groups), len(out.slots)
+    local = Ids(ids, ids.shape, num_experts, expert_offset, expert_map)
+    counters = map(address, (out.groups.starts, out.groups.counts, out.overflow))
+    outputs = address(out.rows), address(out.slots), (align, capacity or 0, row_count, *counters)
     if ids.size <= FEW_SLOTS:
         params = struct("FewParams")(local.params(), *outputs)
         launch(few_kernel(*local.types), num_experts + 1, segments.THREADS, params)
     else:
-        split = divide(ids.size, row_count, num_experts, MAX_THREADS)
+        split = divide(ids.size, row_count, num_experts, MAX_THREADS, current_gpu())
         params = struct("PlanParams")(local.params(), split[1:], *outputs)
         _launch(plan_kernel(*local.types), split, params)
-    return Plan(Groups(starts, counts, row_count), rows, slots, overflow)
+    return out
 
 
 def plan_layer(
     ids: Ids,
-    *,
-    rows: int,
-    slots: int,
-    groups: tuple[int, int],
+    rows: Array,
+    slots: Array,
+    groups: Groups,
     tile_list: Any,
-    quantize: tuple[Array, Matrix] | None = None,
+    *,
+    quantize: tuple[Array, QArray, bool] | None = None,
     head_start: Any = None,
 ) -> None:
     """The compact plan of a fused layer, its tile list and its quantized input, in one launch.
 
     Args:
-        rows: The address of `int32 [T * k]`, for each slot's row or -1.
-        slots: The address of `int32 [T * k]`, for each live row's slot.
-        groups: Those of two `int32 [E + 1]`, for the starts and counts of each expert, then of all.
+        rows, slots: To fill as a `Plan` has them, but for the slots of dead rows.
+        groups: To fill with each expert's rows. The entry after their last gets all live rows.
         tile_list: The `TileList` to build.
-        quantize: An array `[T, H]`, and a matrix in `FP8_GROUP` to fill from it.
+        quantize: An array `[T, H]`, a matrix in `FP8_GROUP` to fill from it, and whether its scales
+            are to be powers of two.
         head_start: The `HeadStart` of the weights that the next kernel reads.
     """
     max_threads = MAX_THREADS if quantize is None else MAX_QUANTIZING_THREADS
-    split = divide(ids.data.size, ids.data.size, ids.experts, max_threads)
-    params = struct("PlanParams")(ids.params(), split[1:], rows, slots, tiles=tile_list)
-    params.layout.starts, params.layout.counts = groups
+    split = divide(rows.size, rows.size, ids.experts, max_threads, current_gpu())
+    params = struct("PlanParams")(
+        ids.params(), split[1:], address(rows), address(slots), tiles=tile_list
+    )
+    params.layout.starts, params.layout.counts = address(groups.starts), address(groups.counts)
     if head_start is not None:
         params.head_start, params.fetchers = head_start, HEAD_START_BLOCKS
     if quantize is None:
         _launch(plan_kernel(*ids.types, True), split, params)
         return
-    x, out = segments.readable(quantize[0]), quantize[1]
+    x, out = readable(quantize[0]), quantize[1]
     params.input = struct("PlanInput")(
         segments.extent(x.shape),
         segments.matrices(x),
-        (out.data, 0, out.stride, 1),
-        (out.scales, 0, out.groups * FP32.itemsize, FP32.itemsize),
+        segments.matrices(out.data),
+        segments.matrices(out.scale),
     )
     aligned = segments.is_aligned(x.shape[1], params.input.x, params.input.codes)
-    kernel = plan_kernel(*ids.types, True, x.dtype, aligned)
+    kernel = plan_kernel(*ids.types, True, x.dtype, aligned, quantize[2])
     _launch(kernel, split, params, segments.block_count(x.shape, split.threads))
 
 

@@ -2,20 +2,16 @@
 
 from enum import IntEnum
 
-import cupy
-import numpy as np
-from numpy.typing import DTypeLike
-
-from .. import packing
 from ..base.dtypes import FP32, INT32, DType
 from ..formats import Format
 from ..groups import Groups
 from ..interop.core.dlpack import Array
-from ..qarray import QArray
+from ..qarray import Packed, QArray, Static, WrongLayout
+from ..runtime.builder import launch
 from ..runtime.compile import Kernel, cuda_kernel
-from ..runtime.launch import launch
 from ..runtime.sources import struct
 from .rowwise import segments
+from .rowwise.copy import contiguous, readable, row_groups, stacked
 from .rowwise.passes import Passes, codec_constants
 
 
@@ -27,17 +23,9 @@ class ActOrder(IntEnum):
     ORDER = 2
 
 
-def quantize(
-    x: Array,
-    format: Format,
-    *,
-    scale: Array | float | None = None,
-    outer_scale: Array | float | None = None,
-    groups: Groups | None = None,
-    out: QArray | None = None,
-) -> QArray:
+def quantize(x: Array, out: QArray, static: Static = None, groups: Groups | None = None) -> QArray:
     """See `cumoe.quantize`."""
-    return Passes(x, groups).quantize(format, scale, outer_scale, out)
+    return Passes(x, groups).quantize(out, static)
 
 
 def dequantize_kernel(
@@ -65,34 +53,24 @@ def dequantize_kernel(
     )
 
 
-def dequantize(
-    q: QArray, dtype: DTypeLike = FP32, *, groups: Groups | None = None, out: Array | None = None
-) -> Array:
+def dequantize(q: QArray, out: Array, groups: Groups | None = None) -> Array:
     """See `cumoe.dequantize`. The dead rows of `groups` are skipped; `out` may have padded rows."""
-    q, blocks = q.unpacked(), segments.block_count(q.shape)
-    out = cupy.empty(q.shape, np.dtype(dtype)) if out is None else out
+    if isinstance(q, Packed):
+        raise WrongLayout("q", Packed.unpacked)
     params = struct("DequantizeParams")(segments.extent(q.shape))
-    held: list[Array] = []  # copies among these must outlive the launch
-
-    def hold(x: Array) -> Array:
-        held.append(segments.stacked(x))
-        return held[-1]
-
-    params.codes = segments.matrices(hold(segments.readable(q.data)))
-    params.out = segments.matrices(segments.stacked(out))
-    params.scales = segments.blocks(hold(q.scale), q.format.block[0])
-    params.groups = segments.row_groups(groups, held)
+    params.codes = segments.matrices(readable(q.data))
+    params.out = segments.matrices(stacked(out))
+    params.scales = segments.blocks(stacked(q.scale), q.format.block[0])
+    params.groups = row_groups(groups)
     if q.zero is not None:
-        params.zeros = segments.blocks(hold(q.zero), q.format.block[0])
+        params.zeros = segments.blocks(stacked(q.zero), q.format.block[0])
     if q.outer_scale is not None:
-        params.outer = segments.matrices(hold(cupy.broadcast_to(q.outer_scale, (*q.shape[:-1], 1))))
+        params.outer = segments.matrices(stacked(q.outer_scale.broadcast_to((*q.shape[:-1], 1))))
     act_order = ActOrder.NONE
     for kind, columns in ((ActOrder.GROUP_INDEX, q.group_index), (ActOrder.ORDER, q.order)):
         if columns is not None:
-            act_order = kind
-            params.columns = segments.matrices(
-                hold(packing.contiguous(columns, INT32)[..., None, :])
-            )
+            one_row = contiguous(columns, INT32).reshape((*q.shape[:-2], 1, q.shape[-1]))
+            act_order, params.columns = kind, segments.matrices(stacked(one_row))
             params.columns.row_stride = 0
 
     kernel = dequantize_kernel(
@@ -104,5 +82,5 @@ def dequantize(
         act_order=act_order,
         aligned=segments.is_aligned(q.shape[-1], params.codes, params.out, params.columns),
     )
-    launch(kernel, blocks, segments.THREADS, params)
+    launch(kernel, segments.block_count(q.shape), segments.THREADS, params)
     return out

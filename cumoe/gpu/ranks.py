@@ -1,14 +1,12 @@
-"""Which ranks each token goes to, and the sum of what they send back."""
-
-import cupy
+"""Which ranks each token goes to."""
 
 from ..base.dtypes import INT32
 from ..base.limits import ceil_div
 from ..interop.core.dlpack import Array
+from ..interop.core.spans import address
+from ..runtime.builder import empty, launch
 from ..runtime.compile import CudaKernel, cuda_kernel
-from ..runtime.launch import address, launch
 from ..runtime.sources import struct
-from .combine import combine_rows
 
 _WARPS = 8
 
@@ -16,7 +14,7 @@ _WARPS = 8
 def destinations(ids: Array, holds: Array, width: int) -> Array:
     """See `cumoe.reference.destinations`. Both arrays are contiguous."""
     (tokens, k), ranks = ids.shape, holds.shape[1]
-    out = cupy.empty((tokens, width), INT32)
+    out = empty((tokens, width), INT32)
     params = struct("DestinationsParams")(
         address(ids), address(holds), address(out), tokens, k, ranks, width
     )
@@ -26,15 +24,3 @@ def destinations(ids: Array, holds: Array, width: int) -> Array:
 
 def destinations_kernel() -> CudaKernel:
     return cuda_kernel("permute/destinations.cu", "destinations")
-
-
-def sum_ranks(
-    y: Array,
-    rows: Array,
-    out: Array,
-    *,
-    addend: Array | None = None,
-    identity: tuple[Array, Array, Array, range] | None = None,
-) -> Array:
-    """See `cumoe.reference.sum_ranks`."""
-    return combine_rows(y, rows, None, out, addend=addend, identity=identity)

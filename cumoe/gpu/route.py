@@ -6,19 +6,15 @@ from functools import cache
 from typing import NamedTuple
 
 from .. import packing
-from ..base.dtypes import FP32, INT32, DType
-from ..base.limits import ceil_div
+from ..base.dtypes import FP32, DType
+from ..base.limits import ceil_div, check_router
 from ..interop.core.dlpack import Array
-from ..runtime.launch import address, launch
+from ..interop.core.spans import address
+from ..reference.route import Choice, Rule
+from ..runtime.builder import launch
 from ..runtime.numba_kernel import NumbaKernel
-from ..runtime.recorder import empty
-from .strides import alignment, row_stride, unit_stride
-
-MAX_GROUPS = 32
-"""Each group needs a lane of its own."""
-
-MAX_K = 2048
-"""A token's slots lie in shared memory beside its keys."""
+from .rowwise.copy import contiguous, unit_stride
+from .rowwise.segments import alignment, row_stride
 
 _MAX_WARPS = 4
 _SHARED_BYTES = 47 * 1024
@@ -28,12 +24,7 @@ class Settings(NamedTuple):
     """What the router is compiled for: the rule, and then how a warp holds a token."""
 
     experts: int
-    k: int
-    score: str
-    n_groups: int
-    top_groups: int
-    group_score: str
-    normalize: bool
+    rule: Rule
     logits: str
     bias: str | None
     logits_width: int  # the elements of one load
@@ -43,36 +34,12 @@ class Settings(NamedTuple):
     warps: int  # the tokens of one block
 
 
-def route(
-    logits: Array,
-    k: int,
-    *,
-    score: str = "softmax",
-    bias: Array | None = None,
-    n_groups: int = 1,
-    top_groups: int = 1,
-    group_score: str = "top2",
-    normalize: bool = True,
-    scale: float = 1.0,
-    out: tuple[Array, Array] | None = None,
-) -> tuple[Array, Array]:
+def route(logits: Array, rule: Rule, bias: Array | None, out: Choice) -> Choice:
     """See `cumoe.route`."""
-    tokens, experts = logits.shape
-    logits = unit_stride(logits)
-    bias = None if bias is None else packing.contiguous(bias)
-    kernel = route_kernel(
-        experts,
-        k,
-        score=score,
-        n_groups=n_groups,
-        top_groups=top_groups,
-        group_score=group_score,
-        normalize=normalize,
-        logits=logits.dtype,
-        bias=None if bias is None else bias.dtype,
-        aligned_to=alignment(logits, bias),
-    )
-    ids, weights = out or (empty((tokens, k), INT32), empty((tokens, k), FP32))
+    (tokens, experts), (ids, weights) = logits.shape, out
+    logits, bias = unit_stride(logits), contiguous(bias)
+    types = logits.dtype, None if bias is None else bias.dtype
+    kernel = route_kernel(experts, rule._replace(scale=1.0), *types, alignment(logits, bias))
     warps = kernel.settings.warps
     launch(
         kernel,
@@ -84,40 +51,21 @@ def route(
         c_void_p(address(ids)),
         c_void_p(address(weights)),
         c_uint32(tokens),
-        c_float(scale),
+        c_float(rule.scale),
     )
-    return ids, weights
-
-
-def check_router(call: str, k: int, n_groups: int) -> None:
-    """Check the limits that only the GPU has."""
-    if n_groups > MAX_GROUPS:
-        raise ValueError(
-            f"{call}: n_groups is {n_groups}, but the GPU takes at most {MAX_GROUPS}; "
-            "use fewer groups, or NumPy arrays"
-        )
-    if k > MAX_K:
-        raise ValueError(
-            f"{call}: k is {k}, but the GPU takes at most {MAX_K}; "
-            "choose fewer, or use NumPy arrays"
-        )
+    return out
 
 
 @cache
 def route_kernel(
     experts: int,
-    k: int,
-    *,
-    score: str = "softmax",
-    n_groups: int = 1,
-    top_groups: int = 1,
-    group_score: str = "top2",
-    normalize: bool = True,
+    rule: Rule,
     logits: DType = FP32,
     bias: DType | None = None,
     aligned_to: int = packing.ALIGNMENT,
 ) -> NumbaKernel:
     """The router for a rule, whose logits and bias have rows on multiples of `aligned_to` bytes."""
+    k, n_groups = rule.k, rule.n_groups
     check_router("route", k, n_groups)
     group_size = experts // n_groups
     group_lanes = 32 >> (n_groups - 1).bit_length()
@@ -129,12 +77,7 @@ def route_kernel(
 
     settings = Settings(
         experts,
-        k,
-        score,
-        n_groups,
-        top_groups,
-        group_score,
-        normalize,
+        rule,
         logits=logits.name,
         bias=None if bias is None else bias.name,
         logits_width=width(logits),

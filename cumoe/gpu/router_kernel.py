@@ -65,12 +65,13 @@ for _function in flip, key_of, value_of, sigmoid, exp, divide:
 
 def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
     """The kernel and its signature. Whatever it takes from this scope is a constant."""
-    k, n_groups, top_groups = settings.k, settings.n_groups, settings.top_groups
+    rule = settings.rule
+    k, n_groups, top_groups = rule.k, rule.n_groups, rule.top_groups
     warps, group_lanes, run = settings.warps, settings.group_lanes, settings.run
     group_size = settings.experts // n_groups
     is_padded = 32 * run > settings.experts
-    is_softmax, is_top2 = settings.score == "softmax", settings.group_score == "top2"
-    has_bias, normalize = settings.bias is not None, settings.normalize
+    is_softmax, is_top2 = rule.score == "softmax", rule.group_score == "top2"
+    has_bias, normalize = settings.bias is not None, rule.normalize
     by_score = has_bias or n_groups > 1
     # The softmax's denominator cancels where the best scores are renormalised.
     needs_row_sum = is_softmax and (by_score or not normalize)

@@ -6,7 +6,7 @@ from typing import Any
 from ..base import checks
 from ..base.dtypes import FLOATS, FP32, INDICES, INT8, INT32, UINT8, DType
 from ..base.limits import ceil_div
-from ..formats import ZEROS, Format
+from ..formats import ELEMENTS, Format
 from ..interop.core.dlpack import Array, namespace
 from ..packing import contiguous, pack_codes
 from ..qarray import QArray
@@ -104,7 +104,9 @@ def integer_array(
     if order is not None and (order == columns).all():
         order = None
     if zero is not None:
-        zero = _simplest(contiguous(zero, FP32) + (ZEROS[element] - 2 ** (bits - 1)), element)
+        zero = _simplest(
+            contiguous(zero, FP32) + ((ELEMENTS[element].zero or 0) - 2 ** (bits - 1)), element
+        )
     return QArray(
         contiguous(data),
         contiguous(scale),
@@ -118,7 +120,7 @@ def integer_array(
 
 def _simplest(zero: Array, element: str) -> Array | None:
     """Float zero points as none, or else as integers, if that loses nothing."""
-    if (zero == ZEROS[element]).all():
+    if (zero == ELEMENTS[element].zero).all():
         return None
     low, high, dtype = (0, 15, UINT8) if element == "int4" else (-128, 127, INT8)
     return zero.astype(dtype) if (zero.clip(low, high).round() == zero).all() else zero

@@ -5,6 +5,7 @@ import numpy as np
 from ..base.dtypes import FP32, UINT8, DType
 from ..base.limits import round_up
 from ..interop.core.dlpack import Array, import_cupy, namespace
+from ..interop.core.spans import address
 
 ALIGNMENT = 16
 """TMA and `cp.async` need rows that start on a multiple of this many bytes."""
@@ -19,12 +20,17 @@ def empty_aligned(shape: tuple[int, ...], dtype: DType) -> Array:
     return import_cupy().empty((*shape[:-1], width), dtype)[..., : shape[-1]]
 
 
-def aligned(x: Array) -> Array:
-    """`x` with contiguous, aligned rows."""
+def has_aligned_rows(x: Array) -> bool:
+    """Whether the rows of `x` are contiguous and aligned."""
     *steps, last = x.strides
     rows_fit = all(step > 0 and step % ALIGNMENT == 0 for step in steps)
     rows_fit = rows_fit and all(step <= MAX_ROW_STRIDE for step in steps[-1:])
-    if last == x.itemsize and rows_fit and x.data.ptr % ALIGNMENT == 0:
+    return bool(last == x.itemsize and rows_fit and address(x) % ALIGNMENT == 0)
+
+
+def aligned(x: Array) -> Array:
+    """`x` with contiguous, aligned rows."""
+    if has_aligned_rows(x):
         return x
     copy = empty_aligned(x.shape, x.dtype)
     copy[...] = x

@@ -41,6 +41,16 @@ def scaling_of(q: QArray) -> Scaling:
     return Scaling.TABLE
 
 
+def has_gemm_scales(q: QArray) -> bool:
+    """Whether its scales are as their `Scaling` needs them."""
+    if q.outer_scale is not None and q.outer_scale.dtype != FP32:
+        return False
+    if scaling_of(q) != Scaling.TABLE:
+        return bool(q.scale.dtype == FP32)
+    tables = (x.swapaxes(-1, -2) for x in (q.scale, q.zero) if x is not None)
+    return q.format.block == (1, _table_group(q)) and all(map(packing.has_aligned_rows, tables))
+
+
 def with_gemm_scales(q: QArray) -> QArray:
     """The same values, with scales as their `Scaling` needs them."""
     if scaling_of(q) == Scaling.TABLE:
@@ -58,12 +68,17 @@ def with_gemm_scales(q: QArray) -> QArray:
     return replace(q, scale=packing.float32(q.scale), outer_scale=outer)
 
 
-def _refined(q: QArray) -> QArray:
-    """With blocks of one row, whose width divides 128 or is a multiple, if that can be."""
-    (rows, columns), (features, width) = q.format.block, q.shape[-2:]
-    group = columns
+def _table_group(q: QArray) -> int | None:
+    """The columns that share a scale in a table: a divisor of 128 or a multiple, if that can be."""
+    columns: int | None = q.format.block[1]
     if columns is not None and columns % 128 and columns % LEAST_GROUP == 0:
-        group = math.gcd(columns, 128)
+        return math.gcd(columns, 128)
+    return columns
+
+
+def _refined(q: QArray) -> QArray:
+    """With blocks of one row and `_table_group` columns."""
+    (rows, columns), (features, width), group = q.format.block, q.shape[-2:], _table_group(q)
     if (rows, columns) == (1, group):
         return q
 

@@ -4,15 +4,17 @@ Ranks play the part of experts: `plan` sorts the tokens, and `dispatch` copies t
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..experts import Experts
-from ..formats import has_outer_scale, static_keyword
+from ..formats import shares_scales, static_keyword
 from ..groups import Plan
 from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 from ..qarray import Operand, QArray
-from ..verbs.boundary import twins
+from ..verbs.boundary import backend, prepared
+from ..verbs.dispatch import copy_rows
+from ..verbs.plan import plan
 from ..verbs.quantize import quantize
 
 
@@ -42,38 +44,41 @@ class Batch(NamedTuple):
 def as_sent(x: Array, experts: Experts) -> Operand:
     """`x` in `act_format`, unless a scale would depend on which other tokens are at hand."""
     format, static = experts.act_format, experts.input_scale
-    if format is None:
-        return x
-    if has_outer_scale(format):
-        independent = format.block[0] == 1 and static is not None
-    else:
-        independent = format.block[0] == 1 or (format.block[0] is None and static is not None)
-    if not independent:
+    if (
+        format is None
+        or shares_scales(format, static is not None)
+        or format.block[0] not in (1, None)
+    ):
         return x
     static = dlpack.view(static).reshape(()) if dlpack.is_array(static) else static
     return quantize(x, format, **{static_keyword(format): static})  # type: ignore[arg-type]
 
 
+@prepared
 def plan_ranks(ids: Array, holds: Array, copies: int, capacity: int | None) -> Plan:
     """A row for each token and each rank that holds one of its experts, which `copies` ranks do."""
-    machine, ranks = twins(ids), holds.shape[1]
-    chosen = machine.destinations(ids, holds, min(ids.shape[1] * copies, ranks))
-    order: Plan = machine.plan(chosen, ranks, capacity=capacity)
-    return order
+    ranks = holds.shape[1]
+    chosen = backend(ids).destinations(ids, holds, min(ids.shape[1] * copies, ranks))
+    return plan(chosen, ranks, capacity=capacity)
 
 
 def pack(batch: Batch, order: Plan, live: int | None = None) -> Batch:
     """The first `live` rows of a compact plan, or all the rows of one with a capacity.
 
-    Dead rows name no expert. Unquantized ones are zeros too, since the rank that gets them may seek
-    a scale for all rows.
+    Dead rows name no expert, so the rank that gets them uses nothing else of them.
     """
     xp, count = dlpack.namespace(batch.ids), len(order.slots) if live is None else live
-    pairs = [(x, xp.empty((count, x.shape[1]), x.dtype)) for x in batch.arrays()]
-    packed = batch.with_arrays([rows for _, rows in pairs])
+    rows = [xp.empty((count, x.shape[1]), x.dtype) for x in batch.arrays()]
+    packed = batch.with_arrays(rows)
     if live is None:
         packed.ids.fill(-1)
-        if not isinstance(packed.x, QArray):
-            packed.x.view("uint8").fill(0)
-    twins(batch.ids).copy_rows(pairs, order.rows)
+    copy_rows(tuple(batch.arrays()), order.rows, out=tuple(rows))
     return packed
+
+
+@prepared
+def sum_ranks(
+    y: Array, rows: Array, addend: Array | None = None, identity: Any = None, *, out: Array
+) -> Array:
+    """Add up what the ranks sent back for each token: see `cumoe.reference.combine`."""
+    return backend(y).combine(y, rows, None, out, addend, identity)

@@ -9,15 +9,17 @@ from ..base.dtypes import BF16, FLOATS, HALVES, INT32, DType
 from ..base.limits import MAX_ROWS
 from ..base.values import common_array, device_name, first_array, move, on_gpu, view
 from ..interop.core import dlpack
+from ..interop.core.captures import is_capturing
 from ..interop.core.dlpack import Array
 from ..layer import MoE
-from ..router import as_tokens, choose
+from ..router import check_tokens
 from ..shares import part
-from ..verbs.boundary import twins, verb
+from ..verbs.boundary import verb
+from ..verbs.moe import moe
 from ..verbs.outputs import check_out
 from .agreement import agree
 from .engines import Engine, to_host
-from .messages import Batch, as_sent, pack, plan_ranks
+from .messages import Batch, as_sent, pack, plan_ranks, sum_ranks
 from .stamps import Stamps, checksums, layer_key, require_equal
 
 _EXPERTS_MOVED = "ParallelMoE: expert_map names other experts than it did; build the layer again"
@@ -85,14 +87,14 @@ class ParallelMoE:
     @verb
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         """The output, `[..., H]`, for this rank's tokens, `[..., H]`. There may be none."""
-        local = view(self._local)
+        local = self._local
         tokens = self._checked(local, x)
         check_out("ParallelMoE", out, x.shape, self._dtype)
         if local.expert_map is not None:
             held = self._holds[: len(local.expert_map), self._engine.rank]
-            require_equal(local.expert_map >= 0, held, _EXPERTS_MOVED)
+            require_equal(view(local.expert_map) >= 0, held, _EXPERTS_MOVED)
         y = dlpack.namespace(x).empty(x.shape, x.dtype) if out is None else out
-        batch = Batch(tokens, *choose(local.router, tokens, local.batch_invariant))
+        batch = Batch(tokens, *local.route(tokens))
         stamp = checksums(tokens, self._key) if self._replicated else self._key[:1]
         stamps = Stamps(stamp, self._engine.size)
         run = self._run_replicated if self._replicated else self._run_own
@@ -110,7 +112,8 @@ class ParallelMoE:
                 "build the layer with dtype="
             )
         common_array(call, {"x": x, "the layer": self._holds, "local": local})
-        x = as_tokens(call, x, local.router)
+        check_tokens(call, x, local.router)
+        x = x.reshape(-1, x.shape[-1])
         checks.integer(call, "the number of tokens", len(x), 0, MAX_ROWS // self._engine.size)
         if self._capacity is not None and len(x) > self._capacity:
             raise ValueError(
@@ -121,8 +124,7 @@ class ParallelMoE:
 
     def _action(self, tokens: Array) -> str:
         """What all ranks must say of this call. NCCL needs all or none of them to capture it."""
-        stream = on_gpu(tokens) and dlpack.import_cupy().cuda.get_current_stream()
-        captured = stream and stream.ptr and stream.is_capturing()
+        captured = on_gpu(tokens) and is_capturing()
         if captured and (self._engine._gpu is None or not (self._capacity or self._replicated)):
             raise ValueError(
                 "ParallelMoE: this call waits for the GPU, so a graph cannot capture it; use "
@@ -180,7 +182,7 @@ class ParallelMoE:
 
 def _partial_sums(local: MoE, batch: Batch, dtype: DType) -> Array:
     """What this rank's experts add to each token."""
-    return twins(batch.ids).moe(
+    return moe(
         batch.x,
         local.experts,
         batch.ids,
@@ -194,14 +196,8 @@ def _partial_sums(local: MoE, batch: Batch, dtype: DType) -> Array:
 
 def _finish(local: MoE, batch: Batch, sums: Array, rows: Array, out: Array) -> None:
     """One rank does this for each token, so shared and identity experts count once."""
-    identity = range(len(local.router) - local.identity_experts, len(local.router))
-    twins(out).sum_ranks(
-        sums,
-        rows,
-        out,
-        addend=local._shared_output(batch.x),
-        identity=(*batch, identity) if identity else None,
-    )
+    identity = (*batch, local._identity_ids) if local.identity_experts else None
+    sum_ranks(sums, rows, local._shared_output(batch.x), identity, out=out)
 
 
 def _by_rank(arrays: list[Array], counts: list[int]) -> list[tuple[int, Array]]:

@@ -6,12 +6,11 @@ import numpy as np
 
 from ..activations import Activation, parameters
 from ..base.dtypes import FP32
-from ..formats import Format
 from ..groups import Groups
 from ..interop.core.dlpack import Array
-from ..qarray import Operand
+from ..qarray import Operand, QArray, Static
 from .quantize import quantize
-from .rows import live_rows, ranges, result
+from .rows import live_rows, ranges, store
 
 _erfc = np.vectorize(math.erfc, otypes=[FP32])
 
@@ -21,12 +20,9 @@ def activate(
     gate: Array | None,
     up: Array,
     activation: Activation,
-    *,
+    out: Operand,
+    static: Static = None,
     groups: Groups | None = None,
-    format: Format | None = None,
-    scale: Array | float | None = None,
-    outer_scale: Array | float | None = None,
-    out: Operand | None = None,
 ) -> Operand:
     """See `cumoe.activate`."""
     alpha, beta, limit = (_by_row(p, groups, len(up)) for p in parameters(activation).values())
@@ -43,9 +39,9 @@ def activate(
             x = np.maximum(x, 0) ** 2
     if gate is not None:
         x = x * (np.clip(up.astype(FP32), -limit, limit) + beta)
-    if format is not None:
-        return quantize(x, format, scale=scale, outer_scale=outer_scale, groups=groups, out=out)
-    return result(x, up.dtype, out, True if groups is None else live_rows(groups, len(x)))
+    if isinstance(out, QArray):
+        return quantize(x, out, static, groups)
+    return store(x, out, live_rows(groups, len(x)))
 
 
 def _by_row(parameter: float | Array, groups: Groups | None, rows: int) -> Array:

@@ -1,38 +1,35 @@
 """`matmul`."""
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from ..base.dtypes import BF16, FP32
+from ..base.dtypes import FP32
 from ..groups import Groups
 from ..interop.core.dlpack import Array
-from ..qarray import Operand, QArray
+from ..qarray import Operand
 from .quantize import as_float32
-from .rows import live_rows, ranges, result
+from .rows import empty, live_rows, ranges, store
 
 
 def matmul(
-    a: Operand,
-    w: Operand,
-    groups: Groups | None = None,
-    *,
-    bias: Array | None = None,
-    dtype: DTypeLike | None = None,
-    batch_invariant: bool = False,
-    out: Array | None = None,
+    a: Operand, w: Operand, groups: Groups | None, bias: Array | None, invariant: bool, out: Array
 ) -> Array:
     """See `cumoe.matmul`."""
-    if dtype is None:
-        dtype = BF16 if isinstance(a, QArray) else a.dtype
-    a, multiply = as_float32(a), _row_by_row if batch_invariant else np.matmul
+    a, multiply = as_float32(a), _row_by_row if invariant else np.matmul
     bias = np.zeros(w.shape[:-1], FP32) if bias is None else bias.astype(FP32)
     if groups is None:
         bias = bias[:, None] if w.ndim == 3 else bias
-        return result(multiply(a, as_float32(w).mT) + bias, dtype, out)
+        return store(multiply(a, as_float32(w).mT) + bias, out)
     y = np.zeros((len(a), w.shape[1]), FP32)
     for expert, rows in ranges(groups):
         y[rows] = multiply(a[rows], as_float32(w[expert]).T) + bias[expert]
-    return result(y, dtype, out, live_rows(groups, len(a)))
+    return store(y, out, live_rows(groups, len(a)))
+
+
+def logits(
+    x: Array, weight: Array, bias: Array | None, parts: tuple[Array, ...], invariant: bool
+) -> Array:
+    """A router's `x @ weight.T + bias`, in float32. `parts` are a GPU's: see `Router`."""
+    return matmul(x, weight, None, bias, invariant, empty((len(x), len(weight)), FP32))
 
 
 def _row_by_row(a: Array, b: Array) -> Array:

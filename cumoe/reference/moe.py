@@ -1,85 +1,75 @@
 """`moe`, as the five verbs that it fuses."""
 
-from functools import partial
-from typing import Any
-
 import numpy as np
-from numpy.typing import DTypeLike
 
-from ..base.dtypes import BF16, FP32
+from ..base.dtypes import FP32, INT32, DType
 from ..experts import Experts
-from ..formats import Format, static_keyword
-from ..groups import Plan
+from ..groups import Plan, empty_plan
 from ..interop.core.dlpack import Array
-from ..qarray import Operand, QArray
+from ..qarray import Operand, QArray, Static, empty_quantized
 from .activate import activate
+from .combine import combine
+from .dispatch import dispatch
 from .matmul import matmul
-from .permutation import combine, dispatch, plan
+from .plan import plan
 from .quantize import as_float32, quantize
-from .rows import result
+from .rows import empty
 
 
 def moe(
     x: Operand,
     experts: Experts,
-    ids: Array,
-    weights: Array,
-    *,
+    ids: Array | None,
+    weights: Array | None,
+    out: Array,
+    batch_invariant: bool,
     expert_offset: int = 0,
     expert_map: Array | None = None,
-    dtype: DTypeLike | None = None,
     workspace: Array | None = None,
-    batch_invariant: bool = False,
-    out: Array | None = None,
     addend: Array | None = None,
     identity: range = range(0),
 ) -> Array:
     """See `cumoe.moe`. `workspace` concerns the kernels alone.
 
-    The last two keywords serve `MoE`. `addend`, `[T, H]`, joins the sum with no weight. A slot
-    whose id is in `identity`, before any offset or map, adds its weight times its token.
+    The rest serves `MoE`. With no `ids`, each token goes to expert 0, and with no `weights` each
+    slot weighs 1. `addend`, `[T, H]`, joins the sum with no weight. A slot whose id is in
+    `identity`, before any offset or map, adds its weight times its token.
     """
-    if dtype is None:
-        dtype = BF16 if isinstance(x, QArray) else x.dtype
-    weights = weights.astype(FP32)
-    order = plan(ids, len(experts), expert_offset=expert_offset, expert_map=expert_map)
-    total = _routed(x, experts, order, weights, batch_invariant)
-    if identity:
-        add_identity(total, x, ids, weights, identity)
-    if addend is not None:
-        total += addend.astype(FP32)
-    return result(total, dtype, out)
+    ids = np.zeros((len(x), 1), INT32) if ids is None else ids
+    order = plan(ids, empty_plan(ids, len(experts), empty), expert_offset, expert_map)
+    on_input, on_output = (weights, None) if experts.weight_on_input else (None, weights)
+    y = _expert_outputs(x, experts, order, on_input, batch_invariant)
+    identities = (x, ids, weights, identity) if identity else None
+    return combine(y, order.rows, on_output, out, addend, identities)
 
 
-def add_identity(total: Array, x: Operand, ids: Array, weights: Array, identity: range) -> None:
-    """Add its weight times its token for each slot whose id is in `identity`."""
-    is_identity = (ids >= identity.start) & (ids < identity.stop)
-    for chosen, weight in zip(is_identity.T, weights.T, strict=True):
-        total[chosen] += weight[chosen, None] * as_float32(x)[chosen]
+def workspace_size(experts: Experts, tokens: int, k: int, x_dtype: DType) -> int:
+    """See `cumoe.workspace_size`."""
+    return 0
 
 
-def _routed(x: Operand, experts: Experts, order: Plan, weights: Array, invariant: bool) -> Array:
-    groups, format = order.groups, experts.act_format
-    multiply = partial(matmul, groups=groups, batch_invariant=invariant)
+def _expert_outputs(
+    x: Operand, experts: Experts, order: Plan, input_weights: Array | None, invariant: bool
+) -> Array:
+    groups, format, count = order.groups, experts.act_format, len(order.slots)
+
+    def multiply(a: Operand, w: Operand, bias: Array | None) -> Array:
+        return matmul(a, w, groups, bias, invariant, empty((count, w.shape[1]), FP32))
+
     if format is not None and not isinstance(x, QArray):
-        x = quantize(x, format, **_static(format, experts.input_scale))
-    rows = dispatch(as_float32(x), order)
-    if experts.weight_on_input:
-        rows *= weights.ravel()[order.slots, None]
-        weights = np.ones_like(weights)
+        is_taken = (order.rows >= 0).any(1, keepdims=True)  # the others count towards no scale
+        x = np.where(is_taken, x, x.dtype.type(0))
+        x = quantize(x, empty_quantized(x.shape, format, empty), _number(experts.input_scale))
+    dispatch([(as_float32(x), rows := empty((count, x.shape[1]), FP32))], order.rows)
+    if input_weights is not None:
+        rows *= input_weights.astype(FP32).ravel()[order.slots, None]
 
-    gate = None
-    if experts.gate is not None:
-        gate = multiply(rows, experts.gate, bias=experts.gate_bias)
-    up = multiply(rows, experts.up, bias=experts.up_bias)
-    static = _static(format, experts.hidden_scale)
-    hidden = activate(gate, up, experts.activation, groups=groups, format=format, **static)
-    y = multiply(hidden, experts.down, bias=experts.down_bias, dtype=FP32)
-    return combine(y, order, weights)
+    gate = None if experts.gate is None else multiply(rows, experts.gate, experts.gate_bias)
+    up = multiply(rows, experts.up, experts.up_bias)
+    hidden = up if format is None else empty_quantized(up.shape, format, empty)
+    activate(gate, up, experts.activation, hidden, _number(experts.hidden_scale), groups)
+    return multiply(hidden, experts.down, experts.down_bias)
 
 
-def _static(format: Format | None, scale: Array | float | None) -> dict[str, Any]:
-    """A static activation scale, as a keyword of `quantize` and `activate`."""
-    if format is None or scale is None:
-        return {}
-    return {static_keyword(format): np.reshape(scale, ())}
+def _number(scale: Static) -> Static:
+    return None if scale is None else np.reshape(scale, ())

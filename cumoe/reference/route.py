@@ -1,27 +1,34 @@
 """`route`."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from ..base.dtypes import FP32, INT32
+from ..base.dtypes import FP32
 from ..interop.core.dlpack import Array
-from .rows import result
+from .rows import store
+
+
+class Rule(NamedTuple):
+    """A way of choosing experts: the keywords of `cumoe.route` that are no arrays."""
+
+    k: int
+    score: str = "softmax"
+    n_groups: int = 1
+    top_groups: int = 1
+    group_score: str = "top2"
+    normalize: bool = True
+    scale: float = 1.0
+
+
+Choice = tuple[Array, Array]
+"""Ids and weights."""
 
 
 @np.errstate(all="ignore")
-def route(
-    logits: Array,
-    k: int,
-    *,
-    score: str = "softmax",
-    bias: Array | None = None,
-    n_groups: int = 1,
-    top_groups: int = 1,
-    group_score: str = "top2",
-    normalize: bool = True,
-    scale: float = 1.0,
-    out: tuple[Array, Array] | None = None,
-) -> tuple[Array, Array]:
+def route(logits: Array, rule: Rule, bias: Array | None, out: Choice) -> Choice:
     """See `cumoe.route`."""
+    k, score, n_groups, top_groups, group_score, normalize, scale = rule
     logits = logits.astype(FP32, order="C")  # so that sums run in one order
     tokens, experts = logits.shape
     if score == "sigmoid":
@@ -44,5 +51,4 @@ def route(
     weights = np.take_along_axis(scores, ids, 1)
     if normalize:
         weights /= weights.sum(1, keepdims=True) + np.float32(1e-20)
-    ids_out, weights_out = out or (None, None)
-    return result(ids, INT32, ids_out), result(weights * np.float32(scale), FP32, weights_out)
+    return store(ids, out[0]), store(weights * np.float32(scale), out[1])

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import DTypeLike
 
+from ..base.dtypes import DType
 from ..groups import Groups
 from ..interop.core.dlpack import Array
 
@@ -24,8 +24,17 @@ def live_rows(groups: Groups | None, rows: int) -> Array:
     return live
 
 
-def result(values: Array, dtype: DTypeLike, out: Array | None, live: Array = True) -> Array:
-    """The live part of `values`, in `out` or else in an array of zeros."""
-    out = np.zeros(values.shape, dtype) if out is None else out
+def empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """A new result. Its dead rows will be zeros."""
+    return np.zeros(shape, dtype)
+
+
+def store(values: Array, out: Array, live: Array = True) -> Array:
+    """Put the live part of `values` in `out`, and return that."""
     np.copyto(out, values.astype(out.dtype), where=live)
     return out
+
+
+def as_matrix(x: Array) -> Array:
+    """`[..., K]` as `[R, K]`."""
+    return x.reshape(-1, x.shape[-1])

@@ -1,1 +1,1 @@
-"""Compiling, launching and replaying kernels. Nothing here knows what a kernel computes."""
+"""Compiling kernels, preparing calls and launching them. It knows no kernel's job."""

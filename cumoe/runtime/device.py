@@ -21,6 +21,13 @@ def current() -> int:
     return int(cupy.cuda.runtime.getDevice())
 
 
+def switch(index: int) -> int:
+    """Make a GPU the current one, and return the last. A new thread has no context until then."""
+    previous = current()
+    cupy.cuda.runtime.setDevice(index)
+    return previous
+
+
 @cache
 def multiprocessors(index: int) -> int:
     return int(cupy.cuda.Device(index).attributes["MultiProcessorCount"])

@@ -4,17 +4,14 @@ From Hopper on, every launch is a dependent launch: the kernel may start while t
 still runs, and must execute `griddepcontrol.wait` before it touches memory that another one uses.
 """
 
-import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
-import cupy
 from cuda.bindings import driver
 
-from ..interop.core.dlpack import Array
 from . import device
 from .compile import Kernel
 
@@ -29,28 +26,26 @@ class Grid(NamedTuple):
     cluster: int
 
 
-class Launch:
-    """A kernel, its grid, and a copy of its arguments."""
+class Launch(NamedTuple):
+    """A kernel, its grid, and its arguments as ctypes values."""
 
-    __slots__ = ("_device", "_grid", "_table", "arguments", "kernel")
-
-    def __init__(self, kernel: Kernel, grid: Grid, arguments: Iterable[Any]) -> None:
-        self.kernel, self._grid, self._device = kernel, grid, device.current()
-        self.arguments = [type(argument).from_buffer_copy(argument) for argument in arguments]
-        self._table = (ctypes.c_void_p * len(self.arguments))(
-            *map(ctypes.addressof, self.arguments)
-        )
+    kernel: Kernel
+    grid: Grid
+    arguments: tuple[Any, ...]
 
     def __str__(self) -> str:
         return str(self.kernel)
 
-    def start(self, stream: int) -> None:
-        """The driver copies the arguments, so they may be changed and started again."""
-        config = _config(self._device, self._grid, stream)
-        function = _function(
-            self.kernel, self._device, self._grid.shared_bytes > _MUCH_SHARED_BYTES
-        )
-        device.ok(driver.cuLaunchKernelEx(config, function, ctypes.addressof(self._table), 0))
+
+Starter = Callable[[int, int], tuple[Any, ...]]
+"""Takes the address of a table of pointers to the arguments, and 0. Returns the driver's status."""
+
+
+def bind(launch: Launch, stream: int) -> Starter:
+    """Load its kernel on the current GPU, ready to start on `stream`."""
+    index, much_shared = device.current(), launch.grid.shared_bytes > _MUCH_SHARED_BYTES
+    function = _function(launch.kernel, index, much_shared)
+    return partial(driver.cuLaunchKernelEx, _config(index, launch.grid, stream), function)
 
 
 _trace: ContextVar[tuple[list[Launch], bool] | None] = ContextVar("trace", default=None)
@@ -67,28 +62,11 @@ def trace(dry_run: bool = False) -> Iterator[list[Launch]]:
         _trace.reset(token)
 
 
-def is_tracing() -> bool:
-    return _trace.get() is not None
-
-
-def address(array: Array | None) -> int:
-    """An array's first element as a kernel's pointer; null for None."""
-    return 0 if array is None else int(array.data.ptr)
-
-
-def launch(
-    kernel: Kernel, blocks: int, threads: int, *arguments: Any, shared: int = 0, cluster: int = 1
-) -> None:
-    """Launch on CuPy's current stream. No blocks means no launch.
-
-    Arguments are ctypes values, in which every address is a `c_void_p` or a `TensorMap`.
-    """
-    if not blocks:
-        return
-    launches, dry_run = _trace.get() or ([], False)
-    launches.append(Launch(kernel, Grid(blocks, threads, shared, cluster), arguments))
-    if not dry_run:
-        launches[-1].start(cupy.cuda.get_current_stream().ptr)
+def note(launches: list[Launch]) -> bool:
+    """Add these to any trace under way. Returns whether it is a dry run."""
+    collected, dry_run = _trace.get() or ([], False)
+    collected += launches
+    return dry_run
 
 
 @cache

@@ -1,9 +1,11 @@
-"""The public verbs. Each checks its arguments, then calls its twin in `reference` or in `gpu`."""
+"""The public verbs. Each checks its arguments, then calls its namesake in `reference` or `gpu`."""
 
 from .activate import activate
+from .combine import combine
+from .dispatch import dispatch
 from .matmul import matmul
 from .moe import moe, workspace_size
-from .permutation import check_ids, combine, dispatch, plan
+from .plan import check_ids, plan
 from .quantize import dequantize, quantize
 from .route import route
 

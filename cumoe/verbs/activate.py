@@ -7,12 +7,12 @@ from ..formats import Format
 from ..groups import Groups, check_groups
 from ..interop.core.dlpack import Array
 from ..qarray import Operand
-from .boundary import twins, verb
-from .outputs import check_out
+from .boundary import backend, prepared
+from .outputs import check_out, result
 from .quantize import check_quantization
 
 
-@verb
+@prepared
 def activate(
     gate: Array | None,
     up: Array,
@@ -42,11 +42,12 @@ def activate(
     if groups is not None:
         check_groups("activate", groups, "up", up)
     check_activation("activate", activation, None if groups is None else len(groups))
-    static = {}
+    static = None
     if format is not None:
-        static = check_quantization("activate", up.shape, format, scale, outer_scale, out)
+        out, static = check_quantization("activate", up, format, scale, outer_scale, out)
     elif scale is not None or outer_scale is not None:
         raise ValueError("activate: a scale is for a quantized result, so pass format= too")
     else:
         check_out("activate", out, up.shape, up.dtype)
-    return twins(up).activate(gate, up, activation, groups=groups, format=format, **static, out=out)
+        out = result("activate", up, up.shape, None, out)
+    return backend(up).activate(gate, up, activation, out, static, groups)

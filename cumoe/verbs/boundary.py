@@ -1,40 +1,86 @@
-"""Where a caller's tensors become NumPy or CuPy arrays, and where the arrays choose the machine."""
+"""The way into a verb: where the arrays choose the machine, the stream and the allocator.
+
+On the CPU a verb's function runs on NumPy views of the caller's tensors. On a GPU it runs once for
+each kind of call, on placeholders, and leaves a `Program`; every such call, the first one too, then
+only launches that program on its own addresses.
+"""
 
 import inspect
-from collections.abc import Callable
-from functools import cache, wraps
-from itertools import chain, combinations, product, repeat
-from typing import Any, ParamSpec, TypeVar, cast
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache, wraps
+from itertools import combinations, product
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
-from .. import reference
-from ..base.values import arrays, common_array, map_arrays, on_gpu, view
+from ..base.descriptions import Description, Found, Indirect, describe, rebuild
+from ..base.values import arrays, common_array, first_array, map_arrays, on_gpu, view
 from ..interop.core import dlpack
 from ..interop.core.changes import wrote
 from ..interop.core.dlpack import Array
+from ..interop.core.frameworks import CUPY, FRAMEWORKS
 from ..interop.core.scopes import scope
 from ..interop.core.spans import overlap, span
+from ..qarray import WrongLayout
+from ..reference.backend import Backend
+from ..runtime.architecture import Gpu, limits
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-WRITTEN = ("out", "workspace")
+Arguments = dict[str, Any]
+
+_WRITTEN = ("out", "workspace")
 """The keywords whose arrays a verb writes to."""
 
-Runner = Callable[[Array, tuple[Any, ...], dict[str, Any]], Any]
+
+def backend(x: Any) -> type[Backend]:
+    """The one that runs where `x` is."""
+    return _gpu_backend() if on_gpu(x) else Backend
 
 
-def verb(function: Callable[P, R]) -> Callable[P, R]:
-    """Let a function of NumPy or CuPy arrays, all on one device, take any framework's tensors."""
-    boundary = Boundary(function)
+@cache
+def _gpu_backend() -> type[Backend]:
+    """It is imported on first use, since CuPy takes a second to import."""
+    try:
+        from ..gpu.backend import GpuBackend
+    except ImportError as error:
+        raise OSError(
+            f"GPU arrays need {error.name}: install cumoe with its cu12 or cu13 extra "
+            "(see `cumoe info`)"
+        ) from error
+    return GpuBackend
+
+
+def prepared(function: Callable[P, R]) -> Callable[P, R]:
+    """Let a function that checks its arguments and calls a `Backend` take any framework's tensors.
+
+    On a GPU it sees only placeholders, so it cannot depend on what arrays hold.
+    """
+    boundary = _Boundary(function)
 
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return boundary.cross(args, kwargs)
+        given = boundary.bind(args, kwargs)
+        try:
+            return boundary.launch(given, Found())
+        except (Indirect, WrongLayout):
+            pass
+        return boundary.cross(given, boundary.launch_in_scope)
 
     return cast(Callable[P, R], wrapper)
 
 
-class Boundary:
+def verb(function: Callable[P, R]) -> Callable[P, R]:
+    """Let a function of NumPy or CuPy arrays, all on one device, take any framework's tensors."""
+    boundary = _Boundary(function)
+
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return boundary.cross(boundary.bind(args, kwargs), boundary.call_on_views)
+
+    return cast(Callable[P, R], wrapper)
+
+
+class _Boundary:
     """The way into one function.
 
     The first array among its arguments decides the stream, the allocator and the framework of the
@@ -42,65 +88,123 @@ class Boundary:
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._call = function.__qualname__.removesuffix(".__call__")
-        self._names = list(inspect.signature(function).parameters)
-        self._order = sorted(self._names, key=lambda name: name == "self")
+        self.function, self.call = function, function.__qualname__.removesuffix(".__call__")
+        parameters = inspect.signature(function).parameters.values()
+        self._positional = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+        self._order = sorted((p.name for p in parameters), key=lambda name: name == "self")
 
-    def cross(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], run: Runner | None = None
-    ) -> Any:
-        """Call the function on views of the arguments, or else `run(first array, args, kwargs)`."""
-        given = self._named(args, kwargs)
-        first = common_array(
-            self._call, {name: given[name] for name in self._order if name in given}
-        )
-        if first is None:
-            return self._function(*args, **kwargs)  # whose checks say what is wrong
+    def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+        """The arguments by name."""
+        given = dict(zip(self._positional, args, strict=False), **kwargs)
+        if len(given) != len(args) + len(kwargs):
+            self.function(*args, **kwargs)  # for Python's own error
+        return given
+
+    def cross(self, given: Arguments, gpu_call: Callable[[Arguments], Any]) -> Any:
+        """Make the call within the `Scope` of its first array, and hand the result back."""
+        first = self.common_array(given)
+        if first is None or dlpack.framework(first) == "placeholder":
+            return self.function(**given)  # whose checks say what is wrong, if there is no array
         with scope(first) as owner:
-            args = tuple(map(self._view, chain(self._names, repeat("an extra argument")), args))
-            kwargs = {name: self._view(name, x) for name, x in kwargs.items()}
-            for written in WRITTEN:
-                if given.get(written) is not None:
-                    _check_apart(self._call, written, self._named(args, kwargs))
-            result = run(first, args, kwargs) if run else self._function(*args, **kwargs)
+            result = (self.call_on_views if dlpack.device_of(first) is None else gpu_call)(given)
             if (out := given.get("out")) is not None:
-                wrote(arrays(out))
                 return out
             return map_arrays(owner.export, result) if dlpack.is_foreign(first) else result
 
-    def _view(self, name: str, x: Any) -> Any:
+    def call_on_views(self, given: Arguments) -> Any:
+        views = self._each(view, given)
+        for message, written, other in _pairs_to_keep_apart(self.call, views):
+            if overlap(span(written), span(other)):
+                raise ValueError(message)
+        result = self.function(**views)
+        wrote(arrays(given.get("out")))
+        return result
+
+    def launch_in_scope(self, given: Arguments) -> Any:
+        """For tensors that must be viewed or packed first, and for values that have changed."""
+        self._each(lambda x: [*map(dlpack.view, arrays(x))], given)  # names one that cannot be read
         try:
-            return view(x)
-        except dlpack.Unreadable as error:
-            raise error.named(self._call, name) from None
+            return self.launch(given, Found(scoped=True))
+        except WrongLayout as wrong:
+            name, convert = wrong.args
+        return self.launch_in_scope(given | {name: convert(view(given[name]))})
 
-    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self._names, args, strict=False)) | kwargs
+    def launch(self, given: Arguments, found: Found) -> Any:
+        description = describe(given.values(), found)
+        first = self._first_array(given)
+        framework = (
+            CUPY if found.views is not None else FRAMEWORKS.get(dlpack.framework(first), CUPY)
+        )
+        device, addresses = dlpack.device_of(first), found.addresses
+        program, clashes = prepare(self, tuple(given), description, device, limits())
+        for message, written, other, distances in clashes:
+            if addresses[written] - addresses[other] in distances:
+                raise ValueError(message)
+        result = program.run(addresses, framework)
+        if (out := given.get("out")) is None:
+            return result
+        wrote(arrays(out))
+        return out
+
+    def common_array(self, given: Arguments) -> Array | None:
+        """The first array, once all are known to be on one device."""
+        return common_array(self.call, {name: given[name] for name in self._order if name in given})
+
+    def _first_array(self, given: Arguments) -> Array:
+        for name in self._order:
+            if (first := first_array(given.get(name))) is not None:
+                return first
+        raise Indirect
+
+    def _each(self, function: Callable[[Any], Any], given: Arguments) -> Arguments:
+        results = {}
+        for name, x in given.items():
+            try:
+                results[name] = function(x)
+            except dlpack.Unreadable as error:
+                raise error.named(self.call, name) from None
+        return results
 
 
-def twins(x: Any) -> Any:
-    """The package whose verbs run where `x` is: `reference` or `gpu`."""
-    return import_gpu() if on_gpu(x) else reference
+class _Clash(NamedTuple):
+    """Two arrays, by number, and the distances between their addresses at which they overlap."""
+
+    message: str
+    written: int
+    other: int
+    distances: range
 
 
-@cache
-def import_gpu() -> Any:
-    try:
-        from .. import gpu
-    except ImportError as error:
-        raise OSError(
-            f"GPU arrays need {error.name}: install cumoe with its cu12 or cu13 extra "
-            "(see `cumoe info`)"
-        ) from error
-    return gpu
+@lru_cache(4096)
+def prepare(
+    boundary: _Boundary, names: tuple[str, ...], description: Description, gpu: int, _: Gpu | None
+) -> tuple[Any, list[_Clash]]:
+    """The `Program` of a call. It sees no array, so layers of one shape and format share it."""
+    _gpu_backend()  # which says what to install, if anything is missing
+    from ..runtime.builder import base_of, building
+    from ..runtime.program import Program
+
+    with dlpack.import_cupy().cuda.Device(gpu), building() as builder:
+        given = dict(zip(names, rebuild(description, builder.argument), strict=True))
+        boundary.common_array(given)
+        result = boundary.function(**given)
+        program = Program(builder, result if given.get("out") is None else None)
+    clashes = []
+    for message, written, other in _pairs_to_keep_apart(boundary.call, given):
+        a, b, apart = span(written), span(other), written.address - other.address
+        distances = range(apart + b.start - a.stop + 1, apart + b.stop - a.start)
+        if a and b:
+            clashes.append(
+                _Clash(message, base_of(written.address), base_of(other.address), distances)
+            )
+    return program, clashes
 
 
-def _check_apart(call: str, written: str, given: dict[str, Any]) -> None:
+def _pairs_to_keep_apart(call: str, given: Arguments) -> Iterator[tuple[str, Array, Array]]:
     """A kernel's blocks write in no set order, so they would overwrite what others have to read."""
-    targets = [span(x) for x in arrays(given[written])]
-    for name, argument in given.items():
-        sources = map(span, arrays(argument))
-        pairs = combinations(targets, 2) if name == written else product(targets, sources)
-        if any(overlap(*pair) for pair in pairs):
-            raise ValueError(f"{call}: {written} overlaps {name}; give it memory of its own")
+    for written in _WRITTEN:
+        targets = list(arrays(given.get(written)))
+        for name, argument in given.items() if targets else ():
+            same = name == written
+            for pair in combinations(targets, 2) if same else product(targets, arrays(argument)):
+                yield f"{call}: {written} overlaps {name}; give it memory of its own", *pair

@@ -7,12 +7,11 @@ from ..base.limits import check_matrices, check_weights
 from ..groups import Groups, check_groups
 from ..interop.core.dlpack import Array
 from ..qarray import Operand, check_operand
-from .boundary import twins
-from .outputs import result_type
-from .replay import replayed_verb
+from .boundary import backend, prepared
+from .outputs import result
 
 
-@replayed_verb
+@prepared
 def matmul(
     a: Operand,
     w: Operand,
@@ -63,6 +62,6 @@ def matmul(
     if bias is not None:
         axes = dict(zip("EN"[3 - w.ndim :], w.shape[:-1], strict=True))
         checks.shape("matmul", "bias", checks.array("matmul", "bias", bias), **axes)
-    dtype = result_type("matmul", a, (*a.shape[:-1], w.shape[-2]), dtype, out)
+    out = result("matmul", a, (*a.shape[:-1], w.shape[-2]), dtype, out)
     invariant = checks.flag("matmul", "batch_invariant", batch_invariant)
-    return twins(a).matmul(a, w, groups, bias=bias, dtype=dtype, batch_invariant=invariant, out=out)
+    return backend(a).matmul(a, w, groups, bias, invariant, out)

@@ -5,18 +5,16 @@ from numpy.typing import DTypeLike
 from ..base import checks
 from ..base.dtypes import FP16, HALVES, INDICES, UINT8
 from ..base.limits import check_rows, check_weights
-from ..base.values import on_gpu
 from ..experts import Experts
-from ..formats import has_outer_scale
+from ..formats import shares_scales
 from ..interop.core.dlpack import Array
 from ..qarray import Operand, QArray, check_operand
-from .boundary import twins, verb
-from .outputs import result_type
-from .permutation import check_placement
-from .replay import replayed_verb
+from .boundary import backend, prepared
+from .outputs import result
+from .plan import check_placement
 
 
-@replayed_verb
+@prepared
 def moe(
     x: Operand,
     experts: Experts,
@@ -61,21 +59,14 @@ def moe(
             raise ValueError("moe: workspace is a strided view, but must be contiguous")
     if batch_invariant := checks.flag("moe", "batch_invariant", batch_invariant):
         check_invariance("moe", experts, isinstance(x, QArray))
-    return twins(x).moe(
-        x,
-        experts,
-        ids,
-        weights,
-        expert_offset=check_placement("moe", expert_offset, expert_map),
-        expert_map=expert_map,
-        dtype=result_type("moe", x, x.shape, dtype, out),
-        workspace=workspace,
-        batch_invariant=batch_invariant,
-        out=out,
+    offset = check_placement("moe", expert_offset, expert_map)
+    out = result("moe", x, x.shape, dtype, out)
+    return backend(x).moe(
+        x, experts, ids, weights, out, batch_invariant, offset, expert_map, workspace
     )
 
 
-@verb
+@prepared
 def workspace_size(experts: Experts, tokens: int, k: int, *, x_dtype: DTypeLike = FP16) -> int:
     """The bytes of `workspace` that `moe` needs for ids up to `[tokens, k]`; 0 on the CPU.
 
@@ -86,23 +77,15 @@ def workspace_size(experts: Experts, tokens: int, k: int, *, x_dtype: DTypeLike 
     k = checks.integer("workspace_size", "k", k, 1)
     check_rows("workspace_size", tokens * k)
     x_dtype = checks.dtype("workspace_size", x_dtype, HALVES)
-    return int(twins(experts).workspace_size(experts, tokens, k, x_dtype)) if on_gpu(experts) else 0
+    return backend(experts).workspace_size(experts, tokens, k, x_dtype)
 
 
 def check_invariance(call: str, experts: Experts, is_quantized: bool = False) -> None:
     """Check that `batch_invariant` can hold, for an input that may be quantized already."""
-    if _shares_dynamic_scales(experts, is_quantized):
+    scales = [experts.hidden_scale, *([] if is_quantized else [experts.input_scale])]
+    is_static = all(scale is not None for scale in scales)
+    if experts.act_format is not None and shares_scales(experts.act_format, is_static):
         raise ValueError(
             f"{call}: tokens share dynamic scales in {experts.act_format}, so batch_invariant "
             "cannot hold; give Experts an input_scale and a hidden_scale, or scale by row or group"
         )
-
-
-def _shares_dynamic_scales(experts: Experts, is_quantized: bool) -> bool:
-    """Whether a token's scales depend on the other tokens."""
-    format = experts.act_format
-    if format is None or (format.block[0] == 1 and not has_outer_scale(format)):
-        return False
-    if has_outer_scale(format) and format.block[0] != 1:
-        return True
-    return experts.hidden_scale is None or (experts.input_scale is None and not is_quantized)

@@ -1,11 +1,15 @@
-"""Checks of `out=` and `dtype=`."""
+"""The result of a verb: its `out=`, checked, or else a new array."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
 
 from ..base import checks
-from ..base.dtypes import BF16, FP32, UINT8, DType
-from ..formats import Format, data_shape, outer_shape, scale_dtype, scale_shape
-from ..qarray import Operand, QArray
+from ..base.dtypes import BF16, DType
+from ..interop.core.dlpack import Array
+from ..qarray import Allocator, Operand, Packed, QArray
+from .boundary import backend
 
 
 def check_out(call: str, out: Any, shape: tuple[int, ...], dtype: DType, name: str = "out") -> None:
@@ -21,45 +25,34 @@ def check_out(call: str, out: Any, shape: tuple[int, ...], dtype: DType, name: s
         raise ValueError(f"{call}: {name} is read-only; pass a writable array, or none")
 
 
-def check_quantized_out(
-    call: str, out: Any, shape: tuple[int, ...], format: Format, like: QArray | None = None
-) -> None:
-    """Check that `out`, if given, can hold a quantized result of this shape and format.
-
-    Its scales are stored as those of `like` are, or else as `quantize` stores them.
-    """
-    if out is None:
-        return
-    checks.instance(call, "out", out, QArray)
-    if out.format != format:
-        raise ValueError(f"{call}: out is in {out.format}, but the result is in {format}")
-    if out.tiled:
-        raise ValueError(f"{call}: out is packed; pass the array that it was packed from")
-    check_out(call, out.data, data_shape(format, shape), UINT8, "out.data")
-    dtype = scale_dtype(format) if like is None else like.scale.dtype
-    check_out(call, out.scale, scale_shape(format, shape), dtype, "out.scale")
-
-    outer, dtype = outer_shape(format, shape), FP32
-    if like is not None:
-        given = like.outer_scale
-        outer, dtype = (None, FP32) if given is None else (given.shape, given.dtype)
-    if outer is not None:
-        if out.outer_scale is None:
-            raise ValueError(f"{call}: out needs an outer_scale, {dtype} {list(outer)}")
-        check_out(call, out.outer_scale, outer, dtype, "out.outer_scale")
-    for name in ("zero", "group_index", "order", *(["outer_scale"] if outer is None else [])):
-        if getattr(out, name) is not None:
-            raise ValueError(f"{call}: out.{name} is set, but the result has none")
-
-
-def result_type(call: str, x: Operand, shape: tuple[int, ...], dtype: Any, out: Any) -> DType:
-    """`dtype` if given, else that of `out`, else that of `x`, else BF16. Checks `out` too."""
-    found: DType
+def result(call: str, x: Operand, shape: tuple[int, ...], dtype: Any, out: Any) -> Array:
+    """In `dtype` if that is given, else in the type of `out`, else in that of `x`, else in BF16."""
     if dtype is not None:
-        found = checks.dtype(call, dtype)
+        dtype = checks.dtype(call, dtype)
     elif out is not None:
-        found = checks.array(call, "out", out).dtype
+        dtype = checks.array(call, "out", out).dtype
     else:
-        found = BF16 if isinstance(x, QArray) else x.dtype
-    check_out(call, out, shape, found)
-    return found
+        dtype = BF16 if isinstance(x, QArray) else x.dtype
+    check_out(call, out, shape, dtype)
+    return backend(x).empty(shape, dtype) if out is None else out
+
+
+def quantized_result(call: str, new: Callable[[Allocator], QArray], x: Operand, out: Any) -> QArray:
+    """What `new` makes with an allocator; or `out`, which must have the same parts."""
+    if out is None:
+        return new(backend(x).empty)
+    checks.instance(call, "out", out, QArray)
+    wanted = new(lambda shape, dtype: np.broadcast_to(np.zeros((), dtype), shape))
+    if out.format != wanted.format:
+        raise ValueError(f"{call}: out is in {out.format}, but the result is in {wanted.format}")
+    if isinstance(out, Packed):
+        raise ValueError(f"{call}: out is packed; pass the array that it was packed from")
+    for name in ("data", "scale", "outer_scale", "zero", "group_index", "order"):
+        given, like = getattr(out, name), getattr(wanted, name)
+        if like is None and given is not None:
+            raise ValueError(f"{call}: out.{name} is set, but the result has none")
+        if like is not None and given is None:
+            raise ValueError(f"{call}: out needs an {name}, {like.dtype} {list(like.shape)}")
+        if like is not None:
+            check_out(call, given, like.shape, like.dtype, f"out.{name}")
+    return cast(QArray, out)

@@ -1,5 +1,6 @@
 """`quantize` and `dequantize`."""
 
+from functools import partial
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -7,16 +8,16 @@ from numpy.typing import DTypeLike
 from ..base import checks
 from ..base.dtypes import FP32
 from ..base.limits import check_matrices
-from ..formats import Format, outer_shape, scale_shape, static_keyword
+from ..formats import Format, static_keyword
 from ..groups import Groups, check_groups
 from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
-from ..qarray import QArray
-from .boundary import twins, verb
-from .outputs import check_quantized_out, result_type
+from ..qarray import QArray, Static, empty_quantized
+from .boundary import backend, prepared
+from .outputs import quantized_result, result
 
 
-@verb
+@prepared
 def quantize(
     x: Array,
     format: Format,
@@ -49,12 +50,11 @@ def quantize(
     check_matrices("quantize", "x", x.shape)
     if groups is not None:
         check_groups("quantize", groups, "x", x)
-    static = check_quantization("quantize", x.shape, format, scale, outer_scale, out)
-    q: QArray = twins(x).quantize(x, format, **static, groups=groups, out=out)
-    return q
+    out, static = check_quantization("quantize", x, format, scale, outer_scale, out)
+    return backend(x).quantize(x, out, static, groups)
 
 
-@verb
+@prepared
 def dequantize(q: QArray, dtype: DTypeLike | None = None, *, out: Array | None = None) -> Array:
     """The values of `q`, `[..., N, K]`: `(code - zero) * scale * outer_scale`, in float32.
 
@@ -66,31 +66,30 @@ def dequantize(q: QArray, dtype: DTypeLike | None = None, *, out: Array | None =
     checks.instance("dequantize", "q", q, QArray)
     check_matrices("dequantize", "q", q.shape)
     dtype = FP32 if dtype is None and out is None else dtype
-    return twins(q).dequantize(q, result_type("dequantize", q, q.shape, dtype, out), out=out)
+    return backend(q).dequantize(q, result("dequantize", q, q.shape, dtype, out))
 
 
 def check_quantization(
-    call: str, shape: tuple[int, ...], format: Format, scale: Any, outer_scale: Any, out: Any
-) -> dict[str, Array | float]:
-    """Check how a result of `shape` is to be quantized. Returns any static scale, by keyword."""
+    call: str, x: Array, format: Format, scale: Any, outer_scale: Any, out: Any
+) -> tuple[QArray, Static]:
+    """Check how values shaped like `x` are to be quantized. Returns the result to fill."""
+    shape = x.shape
     checks.instance(call, "format", format, Format)
     if format.bits == 4 and shape[-1] % 2:
         raise ValueError(
             f"{call}: {format} packs two codes to a byte, but there are {shape[-1]} columns; "
             "add a column of zeros"
         )
-    check_quantized_out(call, out, shape, format)
+    out = quantized_result(call, partial(empty_quantized, shape, format), x, out)
     given = {"scale": scale, "outer_scale": outer_scale}
     name = static_keyword(format)
     static = given.pop(name)
     for other, value in given.items():
         if value is not None:
             raise ValueError(f"{call}: {format} takes a static scale as {name}=, not as {other}=")
-    if static is None:
-        return {}
     if not dlpack.is_array(static):
-        return {name: checks.positive(call, name, static)}
+        return out, None if static is None else checks.positive(call, name, static)
     checks.array(call, name, static)
-    wanted = outer_shape(format, shape) or scale_shape(format, shape)
+    wanted = getattr(out, name).shape
     checks.broadcasts(call, name, static, wanted, f"the {name} of {list(shape)} in {format}")
-    return {name: static}
+    return out, static

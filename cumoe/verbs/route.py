@@ -1,20 +1,18 @@
 """`route`."""
 
-from typing import Any
-
 from ..base import checks
 from ..base.dtypes import FP32, INT32
 from ..base.limits import MAX_EXPERTS, check_rows
 from ..interop.core.dlpack import Array
-from .boundary import twins
+from ..reference.route import Choice, Rule
+from .boundary import backend, prepared
 from .outputs import check_out
-from .replay import replayed_verb
 
 SCORES = ("softmax", "sigmoid")
 GROUP_SCORES = ("top2", "max")
 
 
-@replayed_verb
+@prepared
 def route(
     logits: Array,
     k: int,
@@ -48,32 +46,26 @@ def route(
     """
     checks.array("route", "logits", logits, T=None, E=None)
     tokens, experts = logits.shape
-    rule = check_rule(
-        "route", experts, k, score, bias, n_groups, top_groups, group_score, normalize, scale
-    )
-    check_rows("route", tokens * rule["k"])
+    rule = Rule(k, score, n_groups, top_groups, group_score, normalize, scale)
+    rule = check_rule("route", experts, rule, bias)
+    check_rows("route", tokens * rule.k)
     if out is not None:
         if not isinstance(out, tuple) or len(out) != 2 or any(part is None for part in out):
             raise TypeError("route: out must be a tuple of two arrays, (ids, weights)")
         check_out("route", out[0], (tokens, k), INT32, "out[0]")
         check_out("route", out[1], (tokens, k), FP32, "out[1]")
-    choice: tuple[Array, Array] = twins(logits).route(logits, **rule, out=out)
-    return choice
+    return backend(logits).route(logits, rule, bias, out or empty_choice(logits, rule.k))
 
 
-def check_rule(
-    call: str,
-    experts: int,
-    k: int,
-    score: str,
-    bias: Array | None = None,
-    n_groups: int = 1,
-    top_groups: int = 1,
-    group_score: str = "top2",
-    normalize: bool = True,
-    scale: float = 1.0,
-) -> dict[str, Any]:
-    """Check a way of choosing among `experts`. Returns it as the keywords of the twins' `route`."""
+def empty_choice(logits: Array, k: int) -> Choice:
+    """New ids and weights."""
+    empty, shape = backend(logits).empty, (len(logits), k)
+    return empty(shape, INT32), empty(shape, FP32)
+
+
+def check_rule(call: str, experts: int, rule: Rule, bias: Array | None = None) -> Rule:
+    """Check a way of choosing among `experts`. Returns it in Python's own types."""
+    k, score, n_groups, top_groups, group_score, normalize, scale = rule
     checks.integer(call, "the number of experts", experts, 1, MAX_EXPERTS)
     checks.choice(call, "score", score, SCORES)
     checks.choice(call, "group_score", group_score, GROUP_SCORES)
@@ -92,13 +84,8 @@ def check_rule(
             f"{call}: k is {k}, but top_groups={top_groups} keeps only {top_groups * size} "
             "experts; raise top_groups"
         )
-    return {
-        "k": k,
-        "score": score,
-        "bias": bias,
-        "n_groups": n_groups,
-        "top_groups": top_groups,
-        "group_score": group_score,
-        "normalize": checks.flag(call, "normalize", normalize),
-        "scale": checks.number(call, "scale", scale),
-    }
+    normalize, scale = (
+        checks.flag(call, "normalize", normalize),
+        checks.number(call, "scale", scale),
+    )
+    return Rule(k, score, n_groups, top_groups, group_score, normalize, scale)

@@ -5,29 +5,45 @@ CuPy array, to a torch tensor's `.data` or to an inference tensor leaves no trac
 """
 
 import sys
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from threading import Lock
 from weakref import WeakSet
 
 from . import dlpack
 from .dlpack import Array
 from .spans import overlap, span
 
-_watches: "WeakSet[Watch]" = WeakSet()
+_REGION_BYTES = 2**26
+
+_watches: defaultdict[int, "WeakSet[Watch]"] = defaultdict(WeakSet)
+"""By each region of addresses that they touch, so that a write looks at few of them."""
+
+_lock = Lock()
 
 
 class Watch:
-    """The state of some tensors when a copy was made of them. It keeps none of them alive."""
+    """The state of some tensors when a copy was made of them. It keeps none of them alive.
+
+    Attributes:
+        written: Whether cumoe has written to their memory since.
+    """
 
     def __init__(self, tensors: Iterable[Array]) -> None:
         tensors = list(tensors)
-        self._stamps = [_stamp(x) for x in tensors]
-        self._spans = [span(dlpack.view(x)) for x in tensors]
-        self._written = False
-        _watches.add(self)
+        self.written, self._stamps = False, _stamps(tensors)
+        self._spans = [span(x) for x in tensors]
+        with _lock:
+            for region in {region for own in self._spans for region in _regions(own)}:
+                _watches[region].add(self)
 
     def changed(self, tensors: Iterable[Array]) -> bool:
         """Whether the same tensors have since been written, or given other memory."""
-        return self._written or self._stamps != [_stamp(x) for x in tensors]
+        return self.written or self._stamps != _stamps(tensors)
+
+    def covers(self, addresses: range) -> bool:
+        """Whether any of these addresses belonged to the tensors."""
+        return any(overlap(addresses, own) for own in self._spans)
 
 
 def wrote(tensors: Iterable[Array]) -> None:
@@ -35,12 +51,20 @@ def wrote(tensors: Iterable[Array]) -> None:
     for x in tensors:
         if dlpack.framework(x) == "torch" and not x.is_inference():
             sys.modules["torch"].autograd.graph.increment_version(x)
-        written = span(dlpack.view(x))
-        for watch in list(_watches):
-            watch._written |= any(overlap(written, own) for own in watch._spans)
+        written = span(x)
+        with _lock:
+            near = [watch for region in _regions(written) for watch in _watches.get(region, ())]
+        for watch in near:
+            watch.written = watch.written or watch.covers(written)
 
 
-def _stamp(x: Array) -> Hashable:
-    if dlpack.framework(x) != "torch":
-        return None
-    return x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_inference() or x._version
+def _regions(addresses: range) -> range:
+    return range(addresses.start // _REGION_BYTES, addresses.stop // _REGION_BYTES + 1)
+
+
+def _stamps(tensors: Iterable[Array]) -> list[Hashable]:
+    return [
+        (x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_inference() or x._version)
+        for x in tensors
+        if dlpack.framework_of(x.__class__) == "torch"
+    ]

@@ -8,11 +8,13 @@ is already in `sys.modules`.
 import ctypes
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
+
+from .placeholder import Placeholder
 
 Array: TypeAlias = Any
 """A NumPy or CuPy array, or any tensor with `__dlpack__`."""
@@ -72,6 +74,8 @@ class _Retagged:
 @cache
 def framework_of(kind: type) -> str | None:
     """The `framework` of every tensor of this type."""
+    if kind is Placeholder:
+        return "placeholder"
     if not hasattr(kind, "__dlpack__") or issubclass(kind, np.generic):
         return None
     for name, base in (("numpy", "ndarray"), ("cupy", "ndarray"), ("torch", "Tensor")):
@@ -91,7 +95,7 @@ def is_array(x: object) -> bool:
 
 
 def is_foreign(x: Array) -> bool:
-    return framework(x) not in ("numpy", "cupy")
+    return framework(x) not in ("numpy", "cupy", "placeholder")
 
 
 def namespace(x: Array) -> Any:
@@ -104,11 +108,15 @@ def device_of(x: Array) -> int | None:
     match framework(x):  # shortcuts: asking by DLPack takes microseconds
         case "numpy":
             return None
+        case "torch" if x.is_cpu:
+            return None
         case "cupy":
             return int(x.data.device_id)
+        case "placeholder":
+            return int(x.device)
         case "torch" if x.is_cuda:
             return int(x.get_device())
-        case "torch" if not x.is_cpu:
+        case "torch":
             raise Unreadable(f"it is on the device {x.device}; move it to the CPU or an NVIDIA GPU")
         case "jax" if not hasattr(x, "__dlpack_device__"):
             raise Unreadable("a JAX tracer has no memory; inside jit, use cumoe.interop.jax")
@@ -127,9 +135,6 @@ def view(x: Array) -> Array:
         capsule = _capsule(x, on_gpu)
     except BufferError as error:  # how a producer declines
         raise Unreadable(str(error)) from error
-    is_null = not ctypes.c_void_p.from_address(_tensor_address(capsule)).value
-    if is_null and framework(x) == "torch" and x.numel():
-        raise Unreadable(f"a {type(x).__name__} has no memory; pass the tensor that it stands for")
 
     code = _type_code(capsule)
     narrow = _NARROW.get(code.value)
@@ -145,20 +150,43 @@ def view(x: Array) -> Array:
 
 
 def _capsule(x: Array, on_gpu: bool) -> object:
-    if framework(x) != "torch":
-        if on_gpu:
-            return x.__dlpack__(stream=import_cupy().cuda.get_current_stream().ptr or 1)
+    if framework(x) == "torch":
+        if fault := torch_fault(x):
+            raise Unreadable(fault)
+        if on_gpu:  # cumoe runs on torch's own stream, so there is nothing to order
+            return sys.modules["torch"].utils.dlpack.to_dlpack(x)
+        x = x.detach()
+    if on_gpu:
+        return x.__dlpack__(stream=import_cupy().cuda.get_current_stream().ptr or 1)
+    try:
         return x.__dlpack__(max_version=(1, 0))
-    torch = sys.modules["torch"]
+    except TypeError:  # how a producer from before DLPack 1.0 declines that keyword
+        return x.__dlpack__()
+
+
+def torch_fault(x: Array) -> str | None:
+    """Why a torch tensor's address and strides do not lead to its values, if they do not."""
     if x.is_nested:
-        raise Unreadable("it is a nested tensor; join its parts with torch.cat")
-    if x.layout != torch.strided:
-        raise Unreadable(f"its layout is {x.layout}; convert it with .to_dense()")
-    if x.is_neg():  # which DLPack would drop in silence
-        raise Unreadable("its memory holds the negatives of its values; call .resolve_neg()")
-    if on_gpu:  # cumoe runs on torch's own stream, so there is nothing to order
-        return torch.utils.dlpack.to_dlpack(x)
-    return x.detach().__dlpack__(max_version=(1, 0))
+        return "it is a nested tensor; join its parts with torch.cat"
+    if x.layout is not sys.modules["torch"].strided:
+        return f"its layout is {x.layout}; convert it with .to_dense()"
+    if x.is_neg():
+        return "its memory holds the negatives of its values; call .resolve_neg()"
+    if not (elements := reach(x.shape, x.stride())):
+        return None
+    skipped = x.storage_offset() * x.itemsize
+    if x.untyped_storage().nbytes() < skipped + elements * x.itemsize:
+        return "its storage has been freed or made smaller; restore it before the call"
+    if x.data_ptr() in (0, skipped):  # a wrapper, such as a DTensor, starts at the null address
+        return f"a {type(x).__name__} has no memory; pass the tensor that it stands for"
+    return None
+
+
+@lru_cache(4096)
+def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from the first of a torch tensor to its last."""
+    steps = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return steps + 1 if all(shape) else 0
 
 
 def export(array: Array, like: Array) -> Array:

@@ -4,11 +4,11 @@ import sys
 from contextlib import ExitStack
 from functools import cache
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from . import dlpack
+from .captures import cupy_allocations
 from .dlpack import Array
-
-_capture_pools: dict[int, Any] = {}
 
 
 class Scope(ExitStack):
@@ -43,25 +43,13 @@ class _GpuScope(Scope):
 
 class _CupyScope(_GpuScope):
     def _adopt(self) -> None:
-        """A graph keeps the addresses that it captured, but CuPy's pool would hand them out again.
-
-        So each capture gets a pool of its own, unless the caller already chose an allocator.
-        """
-        cupy, stream = dlpack.import_cupy(), self._cuda.get_current_stream()
-        if not (stream.ptr and stream.is_capturing()):
-            return
-        if self._cuda.get_allocator() == cupy.get_default_memory_pool().malloc:
-            from cuda.bindings import driver
-
-            capture = int(driver.cuStreamGetCaptureInfo(stream.ptr)[2])
-            pool = _capture_pools.setdefault(capture, self._cuda.MemoryPool())
-            self.enter_context(self._cuda.using_allocator(pool.malloc))
+        self.enter_context(cupy_allocations())
 
 
 class _TorchScope(_GpuScope):
     def _adopt(self) -> None:
         self._torch = sys.modules["torch"]
-        self._blocks: dict[int, Any] = {}
+        self._blocks: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.enter_context(_cupy_stream(self._torch.cuda.current_stream(self._device)))
         self.enter_context(self._cuda.using_allocator(self._allocate))
 

@@ -5,7 +5,7 @@ from typing import Any
 from ... import FP8_TENSOR, Groups, Plan, QArray, combine, dispatch
 from ...base.dtypes import FLOATS, FP32, INDICES, INT32, UINT8
 from ...packing import contiguous
-from ...verbs.boundary import twins
+from ...verbs.dispatch import copy_rows
 from ..core.dlpack import Array, namespace
 from . import checks
 from .arguments import bits, filling, flat_rows
@@ -38,7 +38,7 @@ def gather(x: Array, rows: Array, out: Array) -> None:
     if x.size and out.size:
         own = row_numbers(namespace(x).arange(len(out)), len(out), rows >= 0)
         with filling(out) as target:
-            twins(x).copy_rows([(_as_bytes(x), _as_bytes(target))], own[:, None], rows)
+            copy_rows((_as_bytes(x),), own[:, None], rows, out=(_as_bytes(target),))
 
 
 def weighted_sum(y: Array, rows: Array, weights: Any, out: Array) -> None:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from ...base.resident import Resident
 from ...base.values import Value
 from ...qarray import Packed
 from ..core import dlpack
@@ -89,5 +90,5 @@ def _unflatten(kind: type[V], static: Any, children: Any) -> V:
 
 
 jax.tree_util.register_dataclass(Strided, data_fields=["memory"], meta_fields=["shape", "strides"])
-for _kind in (*Value.__subclasses__(), Packed):
+for _kind in (*Value.__subclasses__(), *Resident.__subclasses__(), Packed):
     jax.tree_util.register_pytree_with_keys(_kind, _flatten, partial(_unflatten, _kind))

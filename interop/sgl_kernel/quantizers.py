@@ -9,7 +9,7 @@ import numpy as np
 from ... import layouts
 from ...base.dtypes import FP32, INT8, INT32
 from ...base.limits import ceil_div
-from ...formats import FP8_ROW, FP8_TENSOR, LARGEST, Format
+from ...formats import ELEMENTS, FP8_ROW, FP8_TENSOR, Format
 from ...reference.quantize import AMAX_FLOOR
 from ..core.dlpack import Array, namespace
 from ..dropin import checks
@@ -101,7 +101,7 @@ sgl_per_token_group_quant_fp8 = sgl_per_token_group_quant_int8 = sgl_per_token_g
 
 def _least_scale(element: str, eps: float, low: float, high: float) -> float:
     """Check the limits. Returns the floor that `eps` puts on a scale, or 0 for the verbs' own."""
-    largest = LARGEST[element]
+    largest = ELEMENTS[element].largest
     if high != largest or low not in (-largest, -128 if element == "int8" else -largest):
         raise ValueError(
             f"fp8_min and fp8_max are {low} and {high}, but {element} codes take their "

@@ -8,7 +8,7 @@ struct IdConfig {
   Element map_entry;  // of that map
 };
 
-// `data` is [T, k]. Strides are in elements.
+// `data` is [T, k], or null if every id is 0, as for a shared expert. Strides are in elements.
 struct Ids {
   const void* data;
   i64 token_stride, choice_stride;
@@ -38,5 +38,5 @@ template <IdConfig C, class Id> DEVICE int expert_of(const Ids& ids, Id id) {
 template <IdConfig C> DEVICE int expert_at(const Ids& ids, u32 slot) {
   const i64 at =
       ids.packed ? slot : slot / ids.k * ids.token_stride + slot % ids.k * ids.choice_stride;
-  return expert_of<C>(ids, static_cast<const Type<C.id>*>(ids.data)[at]);
+  return expert_of<C>(ids, ids.data ? static_cast<const Type<C.id>*>(ids.data)[at] : 0);
 }

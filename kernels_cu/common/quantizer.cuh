@@ -25,8 +25,10 @@ template <int LANES> DEVICE float lanes_max(float amax) {
   return amax;
 }
 
-// Quantizes to codes of type CODE, with scales that are stored as SCALE.
-template <Element CODE, Element SCALE = FP32> struct Quantizer {
+// Quantizes to codes of type CODE, with scales that are stored as SCALE. With POWERS, a float32 scale
+// has the value of an E8M0 one: the GEMM then multiplies such codes as it does any others.
+template <Element CODE, Element SCALE = FP32, bool POWERS = false>
+struct Quantizer {
   using Scale = ScaleCodec<SCALE>;
   using Stored = decltype(Scale::encode(0));
 
@@ -41,6 +43,7 @@ template <Element CODE, Element SCALE = FP32> struct Quantizer {
 
   DEVICE Stored scale_for(float amax) const {
     const float scale = amax * unit;
+    if constexpr (POWERS) return e8m0{ScaleCodec<E8M0>::encode(scale)};
     return Scale::encode(NEEDS_OUTER ? ptx::mul_rn(scale, outer_inverse) : scale);
   }
 

@@ -8,22 +8,40 @@
 #include "gemm/accumulators.cuh"
 #include "gemm/decoders.cuh"
 
+// The feature of a tile whose factor and bias a thread fetches. A warp takes the features that it
+// has with swap-AB.
+template <GemmConfig C> struct OwnFeature {
+  int subtile, local, feature;
+
+  DEVICE OwnFeature(const Tile<C>& tile) {
+    u32 thread = threadIdx.x;
+    if (C.biased) ptx::pin(thread);  // for the reason that Accumulators::forget_indices gives
+    subtile = thread % 32 / 16, local = thread / 32 * 16 + thread % 16;
+    feature = tile.first_feature(subtile) + local;
+  }
+};
+
 // Starts to copy a tile's factors and biases to shared memory, so that the main loop hides their
-// latency. They are zeros past the last feature. A warp copies the features that it has with
-// swap-AB.
+// latency. They are zeros past the last feature.
 template <GemmConfig C>
 DEVICE void fetch_factors(Shared<C>& s, const GemmParams& p, const Tile<C>& tile) {
-  u32 thread = threadIdx.x;
-  if (C.biased) ptx::pin(thread);  // for the reason that Accumulators::forget_indices gives
-  const int subtile = thread % 32 / 16, local = thread / 32 * 16 + thread % 16;
-  const int feature = tile.first_feature(subtile) + local;
-  const auto fetch = [&](float& to, const float* from) {
-    if (from && feature < p.features) ptx::cp_async_4(&to, from);
-    else to = 0.f;
+  const OwnFeature<C> own(tile);
+  const auto fetch = [&](auto& to, const float* from) {
+    if (from && own.feature < p.features) ptx::cp_async_4(&to[own.subtile][own.local], from);
+    else to[own.subtile][own.local] = 0.f;
   };
-  if (C.has_factors) fetch(s.factors[subtile][local], factor_of(p, tile.expert, subtile, feature));
-  if (C.biased) fetch(s.biases[subtile][local], bias_of(p, tile.expert, subtile, feature));
+  if (C.has_factors) fetch(s.factors, factor_of(p, tile.expert, own.subtile, own.feature));
+  if (C.biased) fetch(s.biases, word_around(bias_of(p, tile.expert, own.subtile, own.feature)));
   if (C.has_factors || C.biased) ptx::cp_async_commit(), __syncwarp();
+}
+
+// Replaces each word that was copied for a bias with the bias in it, as a float32.
+template <GemmConfig C>
+DEVICE void widen_biases(Shared<C>& s, const GemmParams& p, const Tile<C>& tile) {
+  const auto [subtile, local, feature] = OwnFeature<C>(tile);
+  float& word = s.biases[subtile][local];
+  ptx::cp_async_wait<0>();
+  word = bias_in(word, bias_of(p, tile.expert, subtile, feature), p.weights[subtile].bias.type);
 }
 
 // Waits for those copies, and for the threads that share them: with swap-AB one warp, and otherwise
@@ -147,7 +165,7 @@ template <GemmConfig C, bool SWAP_AB> struct Epilogue {
         const float found = lanes_max<16>(amax_of(values[pass]));
         if (pass == 0 || pass == own) amax = found;
       }
-      const Quantizer<E4M3> quantizer;
+      const Quantizer<E4M3, FP32, C.power_scales> quantizer;
       const float scale = quantizer.scale_for(amax), inverse = ptx::rcp_rn(scale);
       if (chunk < PASSES && 2 * own < rows && first_feature < p.features)
         p.out.scales[(row + 2 * own) * p.out.scale_stride + first_feature / 128] = scale;

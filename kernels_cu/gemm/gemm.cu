@@ -51,6 +51,7 @@ DEVICE void compute_tile(Shared<C>& s, PipelineState<C>& pipe, const GemmParams&
   Tile<C> own = tile;
   own.rows = rows;
   acc.forget_indices();
+  if (C.biased) widen_biases(s, p, tile);
   sync_factors<C, SWAP_AB>();
   SplitTile<C, SWAP_AB> split = {s, p.schedule, own, acc};
   bool has_rows;

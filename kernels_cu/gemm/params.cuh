@@ -33,6 +33,8 @@ struct MatmulConfig {
   bool gather;        // a row's token is found through the row's slot
   bool planless;      // there is no plan, and each row is its own slot: see gemv/row_blocks.cuh
   bool weighted;      // each row is multiplied by its slot's routing weight
+  bool token_factors; // each token has a float32 factor, which the epilogue applies
+  bool power_scales;  // the scales that it gives FP8 tokens or results are powers of two
   bool biased;        // at least one of the matrices has a bias
 
   bool block_scales = scaling == Scaling::block, table_scales = scaling == Scaling::table;
@@ -63,14 +65,24 @@ struct Tokens {
   const int* slots;           // if `gather`, row r is token slots[r] / slots_per_token
   const float* slot_weights;  // if `weighted`, row r is multiplied by slot_weights[slots[r]]
   int slots_per_token;
+  const float* factors;       // if `token_factors`, one for each row of `data`
 };
+
+// The caller's own array, [experts, features], or null. Its strides count bytes.
+struct Bias {
+  const u8* data;
+  i64 expert_stride, feature_stride;
+  int type;  // a BiasType, which may differ between gate and up
+};
+
+enum BiasType { BF16_BIAS, FP16_BIAS, FP32_BIAS };
 
 struct Weights {
   const u8* data;
   i64 expert_stride;
   int stride;
   Scales scales, zeros, factors;
-  const float* bias;  // [experts, features], or null
+  Bias bias;
 };
 
 struct Output {
@@ -144,15 +156,29 @@ DEVICE const float* factor_of(const GemmParams& p, int expert, int subtile, int 
 }
 
 // Returns null if that matrix has no bias.
-DEVICE const float* bias_of(const GemmParams& p, int expert, int subtile, int feature) {
-  const float* bias = p.weights[subtile].bias;
-  return bias ? bias + i64(expert) * p.features + feature : nullptr;
+DEVICE const u8* bias_of(const GemmParams& p, int expert, int subtile, int feature) {
+  const Bias& bias = p.weights[subtile].bias;
+  const i64 offset = expert * bias.expert_stride + feature * bias.feature_stride;
+  return bias.data ? bias.data + offset : nullptr;
+}
+
+// Biases are loaded as the aligned word that holds them, the least that cp.async can copy.
+DEVICE const float* word_around(const u8* bias) {
+  return reinterpret_cast<const float*>(reinterpret_cast<u64>(bias) & ~3ull);
+}
+
+// The value of the bias at an address, given that word.
+DEVICE float bias_in(float word, const u8* bias, int type) {
+  const u16 bits = __float_as_uint(word) >> 8 * (reinterpret_cast<u64>(bias) & 2);
+  if (type == FP32_BIAS) return word;
+  return type == BF16_BIAS ? float(__ushort_as_bfloat16(bits)) : float(__ushort_as_half(bits));
 }
 
 // Turns a complete sum along K into the activation's input.
 template <MatmulConfig C>
 DEVICE float scale_and_bias(const GemmParams& p, int row, float sum, float factor, float bias) {
   if (C.has_factors) sum *= factor;
+  if (C.token_factors) sum *= p.tokens.factors[token_of<C>(p.tokens, row)];
   if (C.weighted) sum *= p.tokens.slot_weights[slot_of<C>(p.tokens, row)];
   return C.biased ? sum + bias : sum;
 }

@@ -99,7 +99,7 @@ template <GemvConfig C> struct JobRunner {
     const int feature = first_feature<C>(job.first_panel + threadIdx.x / 2, subtile);
     if (threadIdx.x / 2 >= job.panels || feature >= p.features) return;
     if (C.has_factors) ptx::prefetch(factor_of(p, expert, subtile, feature));
-    if (const float* bias = bias_of(p, expert, subtile, feature)) ptx::prefetch(bias);
+    if (const u8* bias = bias_of(p, expert, subtile, feature)) ptx::prefetch(bias);
   }
 
   // Phase 3. A thread takes the token `index` of the row block, and the same `place` of the eight
@@ -151,9 +151,10 @@ template <GemvConfig C> struct JobRunner {
     const int next = first_feature<C>(job.first_panel + panel, 1) + place;
     if (feature >= p.features) return;
     const auto input = [&](int subtile, int at, float total) {
-      const float* bias = C.biased ? bias_of(p, expert, subtile, at) : nullptr;
+      const u8* from = C.biased ? bias_of(p, expert, subtile, at) : nullptr;
+      const float bias = from ? bias_in(*word_around(from), from, p.weights[subtile].bias.type) : 0;
       const float factor = C.has_factors ? *factor_of(p, expert, subtile, at) : 1.f;
-      return scale_and_bias<C>(p, row, total, factor, bias ? *bias : 0.f);
+      return scale_and_bias<C>(p, row, total, factor, bias);
     };
     const Activation<C.activation, C.invariant && C.coarse> activation(p.activation, expert);
     const float x = input(0, feature, sum.x), y = input(1, min(next, p.features - 1), sum.y);

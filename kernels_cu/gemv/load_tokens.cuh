@@ -63,7 +63,7 @@ template <GemvConfig C> class StagedTokens {
       Codes codes;
       if constexpr (C.quantizes) {
         const float amax = C.token_groups ? lanes_max<16>(amax_of(widen(x))) : whole;
-        const float scale = Quantizer<C.rounded>().scale_for(amax);
+        const float scale = Quantizer<C.rounded, FP32, C.power_scales>().scale_for(amax);
         codes = Quantizer<C.rounded>::encode(x, ptx::rcp_rn(scale));
         if (column % 128 == 0) scales[column / 128][index] = scale;
       } else {

@@ -13,6 +13,7 @@
 
 struct CombineConfig {
   Element y, out, addend, x, id;  // the types of those arrays
+  Element weight;                 // the type of both kinds of weights
   bool has_addend, has_identity;  // whether the third and the second term exist
   int wide_vectors;               // the vectors that a lane holds of a wide strip
   bool aligned;                   // all rows are whole vectors, at addresses fit for one access
@@ -21,16 +22,17 @@ struct CombineConfig {
 constexpr CombineConfig C = SETTINGS;
 using Y = Type<C.y>;
 using Out = Type<C.out>;
+using Weight = Type<C.weight>;
 
 struct CombineParams {
   const Y* y;
-  const int* rows;
-  const float* weights;  // or null, for ones
+  const int* rows;        // or null, if each slot's row has the slot's own number
+  const Weight* weights;  // or null, for ones
   Out* out;
   const Type<C.addend>* addend;
   const Type<C.x>* x;
   const Type<C.id>* ids;
-  const float* identity_weights;
+  const Weight* identity_weights;
   i64 y_stride, addend_stride, x_stride;
   i64 identity_start, identity_stop;
   int identity_k;  // the slots of `ids` and `identity_weights`, where `k` is those of `rows`
@@ -110,7 +112,7 @@ DEVICE void add_identity(Eight<float> (&total)[VECTORS], const CombineParams& p,
   for (int first = 0; first < p.identity_k; first += 32) {
     const int j = first + lane_id();
     const i64 slot = token * p.identity_k + min(j, p.identity_k - 1), id = p.ids[slot];
-    const float weight = p.identity_weights[slot];
+    const float weight = float(p.identity_weights[slot]);
     const bool is_identity = j < p.identity_k && id >= p.identity_start && id < p.identity_stop;
     for (u32 live = __ballot_sync(ALL_LANES, is_identity); live; live &= live - 1)
       add(total, __shfl_sync(ALL_LANES, weight, __ffs(live) - 1), x);
@@ -129,8 +131,8 @@ DEVICE void combine_strip(const CombineParams& p, i64 token, int index) {
   NO_UNROLL for (int first = 0; first < p.k; first += 32) {
     const int j = first + lane_id();
     const i64 slot = token * p.k + min(j, p.k - 1);
-    const int row = __ldcg(p.rows + slot);
-    const float weight = p.weights ? __ldcg(p.weights + slot) : 1.f;
+    const int row = p.rows ? __ldcg(p.rows + slot) : slot;
+    const float weight = p.weights ? float(__ldcg(p.weights + slot)) : 1.f;
     add_rows<BATCH>(total, p, strip, j < p.k ? row : -1, weight);
   }
   if (C.has_identity) add_identity(total, p, strip, token);

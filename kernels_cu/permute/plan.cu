@@ -18,6 +18,7 @@ struct PlanConfig {
   IdConfig ids;    // how to read the ids
   bool layer;      // the plan is that of a fused layer
   bool quantizes;  // the layer's input is quantized to FP8_GROUP here
+  bool powers;     // its scales are rounded up to powers of two
   Element input;   // the type of that input
   bool aligned;    // its vectors are aligned, as strip.cuh describes
 };
@@ -158,7 +159,7 @@ DEVICE void quantize_input(const PlanInput& input, int cta) {
   if (!s.exists) return;
   LaneVectors<Type<C.input>> x;
   s.load(input.x, x);
-  quantize_strip<128>(Quantizer<E4M3>(), s, x, input.codes, input.scales);
+  quantize_strip<128>(Quantizer<E4M3, FP32, C.powers>(), s, x, input.codes, input.scales);
 }
 
 // With few tokens, the memory is idle until the GEMM has its tile list. Meanwhile four warps of

@@ -13,7 +13,6 @@ from test_load_schemes import UP, quantized
 
 import cumoe
 from cumoe import FP8_ROW, FP8_TENSOR, INT8_ROW, NVFP4, Format
-from cumoe.formats import LARGEST
 from cumoe.parallel import Share
 
 INT8_STATIC = w.compressed(
@@ -52,7 +51,7 @@ def activations_of(experts):
 def test_scales_that_all_experts_share_stay_static(name, tmp_path):
     writer, format, _ = STATIC[name]
     experts = cumoe.load(quantized(writer).save(tmp_path), LAYER).experts
-    largest = LARGEST[format.element] * (448 if format == NVFP4 else 1)
+    largest = format.code.largest * (448 if format == NVFP4 else 1)
     assert activations_of(experts) == (
         format,
         pytest.approx([5.5 / largest]),
@@ -88,7 +87,7 @@ def test_no_worse_than_each_experts_own_scales(name, device, tmp_path):
     writer, format, _ = STATIC[name]
     model = quantized(writer)
     model.x = model.rng.normal(size=(128, model.hidden)).astype(w.BF16).astype(np.float32)
-    largest = LARGEST[format.element] * (448 if format == NVFP4 else 1)
+    largest = format.code.largest * (448 if format == NVFP4 else 1)
     exact = cumoe.load(model.save(tmp_path), LAYER, act_format=None)
     (ids, weights), theirs = exact.route(model.x), 0
     for e in range(EXPERTS):

@@ -204,9 +204,9 @@ EPILOGUES = {
     "bf16": ("bf16", SECOND),
     "bf16 to float32": ("bf16", Epilogue(FP32, biased=True)),
     "fp16 first": ("fp16", FIRST._replace(result=FP32, biased=True, weighted=True)),
-    "fp16 second": ("fp16", Epilogue(FP16, weighted=True)),
+    "fp16 second": ("fp16", Epilogue(FP32, token_factors=True)),
     "zero points first": ("int4g32_zero_x_fp16", FIRST._replace(result=FP32)),
-    "zero points second": ("int4g32_zero_x_fp16", Epilogue(FP16, weighted=True)),
+    "zero points second": ("int4g32_zero_x_fp16", Epilogue(FP32, token_factors=True)),
     "int4": ("int4g128_x_bf16", SECOND),
     "gpt-oss": ("mxfp4_x_bf16", FIRST._replace(biased=True)),
 }

@@ -13,11 +13,17 @@ from support import ROOT
 pytest.importorskip("cupy")
 
 from cumoe.base.dtypes import BF16, FP16, FP32
-from cumoe.gpu.route import route_kernel
+from cumoe.gpu import route
+from cumoe.reference.route import Rule
 from cumoe.runtime import numba_kernel, toolchain
 from cumoe.runtime.architecture import ARCHITECTURES
 from cumoe.runtime.numba_kernel import NumbaKernel
 from cumoe.runtime.toolchain import link
+
+
+def route_kernel(experts, k, logits=FP32, bias=None, aligned_to=16, **rule):
+    return route.route_kernel(experts, Rule(k, **rule), logits, bias, aligned_to)
+
 
 GROUPED = {"n_groups": 8, "top_groups": 4}
 USUAL = {
@@ -112,8 +118,8 @@ def test_a_cubin_is_compiled_once(compiled):
 def test_a_hit_in_a_new_process_does_not_import_numba(compiled):
     SMALL.cubin()
     script = (
-        "import sys; from cumoe.gpu.route import route_kernel; "
-        "route_kernel(1, 1, score='sigmoid').cubin(); assert 'numba' not in sys.modules"
+        "import sys; from cumoe.gpu.route import Rule, route_kernel; "
+        "route_kernel(1, Rule(1, 'sigmoid')).cubin(); assert 'numba' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 

@@ -9,13 +9,21 @@ pytest.importorskip("cupy")
 from offline import compile_offline
 from sampling import off_hopper
 
+from cumoe.base.dtypes import BF16, E8M0, FP16, FP32, INT32, INT64
 from cumoe.gpu.dispatch import dispatch_kernel
 from cumoe.gpu.ranks import destinations_kernel
+from cumoe.gpu.rowwise.copy import copy_kernel
+from cumoe.gpu.rowwise.mask import mask_kernel
 from cumoe.gpu.rowwise.narrow import narrow_kernel
 
-every_kernel = pytest.mark.parametrize(
-    "kernel", [dispatch_kernel(), destinations_kernel(), narrow_kernel()], ids=lambda k: k.name
-)
+KERNELS = [
+    dispatch_kernel(),
+    destinations_kernel(),
+    narrow_kernel(BF16),
+    mask_kernel(INT64, None, aligned=True),
+    *(copy_kernel(*types) for types in ((FP16, BF16), (E8M0, FP32), (INT64, INT32))),
+]
+every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=str)
 
 
 @every_kernel

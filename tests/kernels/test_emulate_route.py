@@ -7,10 +7,11 @@ pytest.importorskip("cupy")
 
 from emulated_warp import Warp
 
-from cumoe import reference
+import cumoe
 from cumoe.base.dtypes import FP32
 from cumoe.gpu import router_kernel
 from cumoe.gpu.route import route_kernel
+from cumoe.reference.route import Rule
 
 SIGMOID = {"score": "sigmoid"}
 RULES = {
@@ -50,7 +51,7 @@ def test_the_router_matches_the_reference(experts, k, has_bias, rule, monkeypatc
     warp = Warp()
     for name, stand_in in warp.globals().items():
         monkeypatch.setattr(router_kernel, name, stand_in)
-    settings = route_kernel(experts, k, bias=FP32 if has_bias else None, **rule).settings
+    settings = route_kernel(experts, Rule(k, **rule), bias=FP32 if has_bias else None).settings
     kernel, _ = router_kernel.build(settings)
 
     logits = awkward_logits(experts)
@@ -61,7 +62,7 @@ def test_the_router_matches_the_reference(experts, k, has_bias, rule, monkeypatc
         place = divmod(token, settings.warps)
         warp.run(kernel, *place, logits.ravel(), experts, bias, ids, weights, tokens, scale)
 
-    wanted = reference.route(logits, k, bias=bias if has_bias else None, scale=scale, **rule)
+    wanted = cumoe.route(logits, k, bias=bias if has_bias else None, scale=scale, **rule)
     wanted_ids, wanted_weights = (part.ravel() for part in wanted)
     np.testing.assert_array_equal(ids, wanted_ids)
     defined = ~np.isnan(wanted_weights)

@@ -6,7 +6,7 @@ import cases
 import formulas
 import numpy as np
 import pytest
-from support import assert_rows_close, assert_same_bits, dirty, get, is_dirty, put
+from support import assert_rows_close, assert_same_bits, dirty, forget_programs, get, is_dirty, put
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP, INT4, INT8_ROW, MXFP4
@@ -57,7 +57,7 @@ def forced(request, monkeypatch):
 
     monkeypatch.setattr(tiles, "thin_rows", lambda *_: THIN.rows if tile == THIN else 0)
     monkeypatch.setattr(tiles, "choose_tile", force)
-    with cumoe.limited_to(architecture), cumoe.trace():  # a replay would keep an earlier tile
+    with cumoe.limited_to(architecture), forget_programs():
         yield
 
 

@@ -9,8 +9,7 @@ from support import assert_same_bits, dirty, get, put
 
 import cumoe
 from cumoe.base.dtypes import BF16, FP32, INT32
-from cumoe.parallel.messages import Batch, as_sent, pack, plan_ranks
-from cumoe.verbs.boundary import twins
+from cumoe.parallel.messages import Batch, as_sent, pack, plan_ranks, sum_ranks
 
 
 @pytest.mark.parametrize(("ranks", "copies"), [(1, 1), (3, 1), (64, 1), (70, 5)])
@@ -33,7 +32,7 @@ def test_a_token_goes_once_to_each_rank_with_one_of_its_experts(ranks, copies, d
     rows = np.array([t for own in wanted for t in own + [-1] * (80 - len(own))])
     padded = pack(batch, plan_ranks(batch.ids, table, copies, 80))
     assert_same_bits(padded.ids, np.append(ids, np.full((1, 8), -1, INT32), 0)[rows])
-    assert_same_bits(padded.x, np.append(x, np.zeros_like(x[:1]), 0)[rows])
+    assert_same_bits(get(padded.x)[rows >= 0], x[rows[rows >= 0]])
     assert_same_bits(get(padded.weights)[rows >= 0], weights[tokens])
 
 
@@ -64,7 +63,7 @@ def test_sums_are_added_in_rank_order(device):
     y = np.array([2.0**30, -(2.0**30), 1]).repeat(256).reshape(3, 256).astype(BF16)
     rows = np.array([[0, 1, 2], [2, 1, 0], [-1, 2, -1], [-1, -1, -1]], INT32)
     out = dirty((4, 256), BF16, device)
-    twins(out).sum_ranks(*put((y, rows), device), out)
+    sum_ranks(*put((y, rows), device), out=out)
     assert get(out).tolist() == [[total] * 256 for total in (1, 0, 1, 0)]
 
 
@@ -75,5 +74,5 @@ def test_identity_experts_have_a_k_that_is_not_the_number_of_ranks(ranks, device
     ids = np.array([[0, 1, 9], [9, 8, 2], [3, 4, 5]], INT32)
     weights = np.array([[1, 2, 4], [8, 16, 32], [1, 1, 1]], FP32)
     out, identity = dirty((3, 256), BF16, device), (*put((x, ids, weights), device), range(8, 10))
-    twins(out).sum_ranks(*put((y, rows), device), out, identity=identity)
+    sum_ranks(*put((y, rows), device), out=out, identity=identity)
     assert get(out).tolist() == [[total] * 256 for total in (68, 88, 64)]

@@ -9,7 +9,7 @@ import formulas
 import numpy as np
 import pytest
 from cases import FORMAT_ROWS, Row
-from support import ROUNDOFF, assert_rows_close, get, put, relative_error, wide
+from support import ROUNDOFF, assert_rows_close, forget_programs, get, put, relative_error, wide
 
 import cumoe
 from cumoe.base.dtypes import BF16, FP16, FP32, UINT8
@@ -179,7 +179,8 @@ def stepwise(device, *arguments, **layout):
 
 def as_on_ampere(device, *arguments, **options):
     """The `mma.sync` loops, even for so few tokens that a thin kernel would take them."""
-    with cumoe.limited_to(80), mock.patch("cumoe.gpu.gemm.config.thin_rows", return_value=0):
+    no_gemv = mock.patch("cumoe.gpu.gemm.config.thin_rows", return_value=0)
+    with cumoe.limited_to(80), no_gemv, forget_programs():
         return fused(device, *arguments, batch_invariant=True, **options)
 
 

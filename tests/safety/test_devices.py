@@ -19,7 +19,7 @@ def test_calls_go_to_the_gpu_of_their_arrays_and_restore_the_current_one(imagina
     gpu, row = imaginary_gpu, LOOPS["promoted"]
     with gpu.device(1):
         (x, experts, ids, weights), layer = gpu.put((problem(rng, row), layer_of(rng, row)))
-    for _ in range(3):  # in full, recorded and replayed
+    for _ in range(2):  # the first prepares the programs
         plan = cumoe.plan(ids, 4)
         rows = cumoe.dispatch(cumoe.quantize(x, cumoe.FP8_GROUP), plan)
         y = cumoe.matmul(rows, experts.up, plan.groups)
@@ -27,7 +27,6 @@ def test_calls_go_to_the_gpu_of_their_arrays_and_restore_the_current_one(imagina
         made += cumoe.route(x, 2), cumoe.moe(x, experts, ids, weights), layer(x)
         assert {part.data.device_id for part in arrays(made)} == gpu.launched_on == {1}
         assert gpu.current == 0
-    assert gpu.replays >= 3
 
     with pytest.raises(ValueError, match="moe: x is on cuda:0, but experts is on cuda:1"):
         cumoe.moe(gpu.put(x), experts, ids, weights)

@@ -166,7 +166,6 @@ def test_an_input_that_torch_writes_late_and_drops_at_once(row, torch, to_torch,
 @on_gpu
 @every_loop
 def test_a_call_after_one_that_ran_out_of_memory(row, device, cupy, rng):
-    """Calls fail in full, while they are recorded and as replays."""
     arguments = problem(rng, row, 300)
     want, there = formulas.moe(*arguments), put(arguments, device)
     pool = cupy.cuda.MemoryPool()
@@ -188,7 +187,7 @@ def test_a_call_after_the_driver_has_refused_memory(device, cupy, rng):
     assert_layer(cumoe.moe(*put(arguments, device)), formulas.moe(*arguments), None)
 
 
-def test_a_failed_allocation_launches_nothing_and_spoils_no_recording(imaginary_gpu, cupy, rng):
+def test_a_failed_allocation_launches_nothing_and_spoils_no_program(imaginary_gpu, cupy, rng):
     arguments = imaginary_gpu.put(problem(rng, LOOPS["promoted"], 300))
 
     def allocate(size):
@@ -196,12 +195,9 @@ def test_a_failed_allocation_launches_nothing_and_spoils_no_recording(imaginary_
             raise MemoryError
         return imaginary_gpu.allocate(size)
 
-    replayed = []
-    for failures in (2, 1, 1):
+    for _ in range(2):
         imaginary_gpu.started = []
-        for _ in range(failures):
-            with cupy.cuda.using_allocator(allocate), pytest.raises(MemoryError):
-                cumoe.moe(*arguments)
+        with cupy.cuda.using_allocator(allocate), pytest.raises(MemoryError):
+            cumoe.moe(*arguments)
         assert imaginary_gpu.started == []
-        replayed.append(imaginary_gpu.replays_exactly(partial(cumoe.moe, *arguments)))
-    assert replayed == [False, True, True]
+        assert len(imaginary_gpu.launches(partial(cumoe.moe, *arguments))) == 4

@@ -31,11 +31,11 @@ from cumoe import (
     NVFP4,
     Format,
     QArray,
-    reference,
 )
 from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, INT32, UINT8
 from cumoe.formats import ELEMENTS, scale_shape
 from cumoe.qarray import sorted_by_group
+from cumoe.verbs.boundary import prepared
 
 every_format = pytest.mark.parametrize("format", PRESETS, ids=str)
 
@@ -45,7 +45,7 @@ def check(x, format, device, **static):
     out = dirty_qarray(x.shape, format, device)
     there = {name: put(value, device) for name, value in static.items()}
     assert cumoe.quantize(put(x, device), format, **there, out=out) is out
-    assert_same_parts(out, reference.quantize(x, format, **static))
+    assert_same_parts(out, cumoe.quantize(x, format, **static))
     return get(out)
 
 
@@ -268,7 +268,7 @@ def test_dead_rows_are_neither_used_nor_written(format, counts, device, rng):
     x[~live] = np.where(np.arange(656) % 2, np.nan, 1e30).astype(BF16)
     out, want = (dirty_qarray(x.shape, format, where) for where in (device, "cpu"))
     cumoe.quantize(put(x, device), format, groups=put(groups, device), out=out)
-    assert_same_parts(out, reference.quantize(x, format, groups=groups, out=want))
+    assert_same_parts(out, cumoe.quantize(x, format, groups=groups, out=want))
     assert is_dirty(get(out.data)[~live])
     assert format.block[0] != 1 or is_dirty(get(out.scale)[~live])
     if live.any():
@@ -287,7 +287,7 @@ def test_a_static_scale_is_kept_without_live_rows(format, keyword, rows, device)
 @pytest.mark.parametrize("layout", [strided, transposed])
 def test_strided_input(layout, device, rng):
     x = uneven(rng, (9, 256), FP16)
-    assert_same_parts(cumoe.quantize(layout(x, device), MXFP4), reference.quantize(x, MXFP4))
+    assert_same_parts(cumoe.quantize(layout(x, device), MXFP4), cumoe.quantize(x, MXFP4))
 
 
 @every_format
@@ -329,7 +329,7 @@ def test_dequantize(row, dtype, columns, packed, device, rng):
     q = cases.weights(rng, (2, 130, columns), row)
     got = get(cumoe.dequantize(put(sorted_by_group(q) if packed else q, device), dtype))
     assert got.dtype == dtype
-    assert_same_bits(got, reference.dequantize(q, dtype))
+    assert_same_bits(got, cumoe.dequantize(q, dtype))
     want = formulas.values(q).astype(FP32).astype(dtype)  # only the last product is rounded
     np.testing.assert_array_equal(got.astype(FP32), want.astype(FP32))
 
@@ -354,10 +354,10 @@ def test_dequantize_every_code_with_every_scale(format, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", [FP8_TENSOR, FP8_GROUP, INT8_ROW, NVFP4], ids=str)
 def test_padded_buffers_and_one_live_range_as_the_layer_has_them(format, rng):
-    from cumoe import gpu
+    from cumoe.gpu import quantize as gpu
 
     x, groups = uneven(rng, (70, 1168)), cumoe.Groups(np.zeros(1, INT32), np.array([41], INT32))
-    want = reference.quantize(x, format, groups=groups, out=dirty_qarray(x.shape, format, "cpu"))
+    want = cumoe.quantize(x, format, groups=groups, out=dirty_qarray(x.shape, format, "cpu"))
     width, blocks = want.data.shape[1], want.scale.shape[1]
     codes = dirty((70, width // 16 * 16 + 32), UINT8, "cuda")
     scales = dirty((blocks + 1, len(want.scale)), want.scale.dtype, "cuda").T
@@ -365,10 +365,10 @@ def test_padded_buffers_and_one_live_range_as_the_layer_has_them(format, rng):
     out = replace(
         dirty_qarray(x.shape, format, "cuda"), data=codes[:, :width], scale=scales[:, :blocks]
     )
-    gpu.quantize(put(x, "cuda"), format, groups=put(groups, "cuda"), out=out)
-    gpu.dequantize(out, BF16, groups=put(groups, "cuda"), out=y[:, :1168])
+    prepared(gpu.quantize)(put(x, "cuda"), groups=put(groups, "cuda"), out=out)
+    prepared(gpu.dequantize)(out, groups=put(groups, "cuda"), out=y[:, :1168])
     assert_same_parts(out, want)
-    assert_same_bits(get(y)[:41, :1168], reference.dequantize(want[:41], BF16))
+    assert_same_bits(get(y)[:41, :1168], cumoe.dequantize(want[:41], BF16))
     assert all(map(is_dirty, (codes[:, width:], scales[:, blocks:], y[41:], y[:, 1168:])))
 
 

@@ -7,8 +7,11 @@ from support import assert_same_bits, dirty, get, is_dirty, put, strided
 
 pytest.importorskip("cupy")
 
-from cumoe.base.dtypes import BF16, FP16, FP32, INT32
-from cumoe.gpu.rowwise.reorder import reorder
+from cumoe.base.dtypes import BF16, FP16, INT32
+from cumoe.gpu.rowwise import reorder as reordering
+from cumoe.verbs.boundary import prepared
+
+reorder = prepared(reordering.reorder)
 
 
 def orders(rng, experts, columns):
@@ -50,11 +53,3 @@ def test_without_groups_the_rows_are_equal_runs(experts, layout, rng):
     out = dirty(a.shape, FP16, "cuda")
     assert reorder(layout(a, "cuda"), put(order if experts else order[0], "cuda"), out=out) is out
     assert_same_bits(out, np.take_along_axis(a, order.repeat(12 // len(order), 0), 1))
-
-
-def test_what_it_cannot_do_is_refused(rng):
-    a, order = np.zeros((5, 8), BF16), orders(rng, 2, 8)
-    with pytest.raises(ValueError, match="5 rows are not 2 equal runs"):
-        reorder(a, order, out=a.copy())
-    with pytest.raises(TypeError, match="float32"):
-        reorder(a.astype(FP32), order, out=a.astype(FP32))

@@ -4,8 +4,8 @@ known   each model family, as a `Family`
 rules   the readers of config keys that families are made of
 """
 
-from ...base.limits import MAX_EXPERTS
-from ...verbs.boundary import import_gpu
+from ...base.limits import MAX_EXPERTS, check_router
+from ...reference.route import Rule
 from ...verbs.route import check_rule
 from ..config import Config
 from .known import FAMILIES
@@ -35,6 +35,6 @@ class Architecture:
 
         # `Router` would check this too, but only once its weight had been fetched.
         call = f"{config.where}: num_experts_per_tok, n_group and topk_group make no router"
-        rule = check_rule(call, self.num_experts, self.k, **self.routing)
+        rule = check_rule(call, self.num_experts, Rule(self.k, **self.routing))
         if for_gpu:
-            import_gpu().check_router(call, self.k, rule["n_groups"])
+            check_router(call, self.k, rule.n_groups)

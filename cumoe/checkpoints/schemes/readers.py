@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ... import layouts
 from ...base.dtypes import FP32, UINT8
 from ...base.limits import ceil_div
-from ...formats import INT4, MXFP4, SCALES, ZEROS, Format, data_shape, scale_shape
+from ...formats import ELEMENTS, INT4, MXFP4, SCALES, Format, data_shape, scale_shape
 from ...layouts.fields import fields
 from ...layouts.integers import data_of_stream, integer_array, words_for
 from ...packing import pack_codes
@@ -129,7 +129,7 @@ class Narrowed(Converted):
             values, half = signed.view(np.int8), 2 ** (self.bits - 1)
             outside = (values < -half) | (values >= half)
             expert.refuse(suffix, outside, f"a value of more than {self.bits} bits")
-            return (values[0] + ZEROS["int4"]).view(UINT8)
+            return (values[0] + ELEMENTS["int4"].zero).view(UINT8)
 
         wide, zero = self.stored(expert), self.stored.zero
         return QArray(

@@ -20,6 +20,8 @@ class Epilogue(NamedTuple):
     gather: bool = False
     weighted: bool = False
     biased: bool = False
+    token_factors: bool = False
+    power_scales: bool = False
 
 
 def _constants(operands: Operands, epilogue: Epilogue, gpu: Gpu) -> dict[str, DType | int]:
@@ -41,6 +43,8 @@ def _constants(operands: Operands, epilogue: Epilogue, gpu: Gpu) -> dict[str, DT
         "gather": epilogue.gather,
         "weighted": epilogue.weighted,
         "biased": epilogue.biased,
+        "token_factors": epilogue.token_factors,
+        "power_scales": epilogue.power_scales,
     }
 
 

@@ -3,40 +3,38 @@
 from typing import Any, NamedTuple
 
 from ...activations import IDENTITY, Activation
-from ...base.dtypes import DType
+from ...base.dtypes import E4M3, FP32
+from ...interop.core.dlpack import Array
+from ...interop.core.spans import address
+from ...qarray import Operand, QArray, storage
 from ...runtime import device
-from ...runtime.architecture import Gpu, within_limits
-from ...runtime.launch import launch
+from ...runtime.architecture import Gpu
+from ...runtime.builder import buffer, launch
 from ...runtime.sources import struct
-from ...runtime.tensor_map import TensorMap, tensor_map
+from ...runtime.tensor_map import TensorMap
 from ..activate import activation_params
 from ..ids import Ids
-from ..scratch import Scratch
-from . import config as tiles
+from ..rowwise.segments import row_stride
+from ..workspace import integers
+from . import config
 from .config import HALF_ROWS, Operands, Tile
 from .kernels import Epilogue, gemm_kernel, gemv_kernel
-from .operands import Weights
+from .operands import Tokens, Weights, codes
 
-_BAND_BYTES = 16
 _GEMM_THREADS = 384
-
-
-def current_gpu() -> Gpu:
-    index = device.current()
-    return within_limits(Gpu.of(device.architecture(index), device.shared_bytes(index)))
 
 
 class Unplanned(NamedTuple):
     """For the two GEMMs of a layer that has no plan.
 
     Attributes:
-        rows: The address at which the first leaves each slot's row.
-        loading: That of a word for each block: see kernels_cu/gemv/relay.cuh.
+        rows: Where the first leaves each slot's row.
+        loading: A word for each block: see kernels_cu/gemv/relay.cuh.
     """
 
     ids: Ids
-    rows: int
-    loading: int
+    rows: Array
+    loading: Array
 
 
 class Work:
@@ -49,18 +47,16 @@ class Work:
         last_shared: The shared memory of the latest launch of a thin tile.
     """
 
-    def __init__(
-        self, scratch: Scratch, gpu: Gpu, tile: Tile, rows: int, experts: int, gemms: int = 1
-    ) -> None:
+    def __init__(self, gpu: Gpu, tile: Tile, rows: int, experts: int, gemms: int = 1) -> None:
         self.gpu, self.tile, self.rows = gpu, tile, rows
         self.unplanned: Unplanned | None = None
         self.last_shared = 0
         self.blocks = device.multiprocessors(device.current()) // tile.cluster * tile.cluster
         counted = not (tile.thin or tile.team > 1)
         capacity, counters = tile.most_pieces(rows, experts), counted * (1 + self.blocks)
-        bands, pieces = scratch.take(capacity * _BAND_BYTES), scratch.take(4)
-        first = scratch.take(4 * gemms * counters)
-        partials = scratch.take(counted * 4 * self.blocks * tile.rows * 2 * HALF_ROWS)
+        bands, pieces = address(integers(capacity, 4)), address(integers(1))
+        first = address(integers(gemms, counters))
+        partials = address(buffer((counted * self.blocks, tile.rows, 2 * HALF_ROWS), FP32))
         self.tile_list = struct("TileList")(
             bands, pieces, first, gemms * counters, tile.rows, capacity
         )
@@ -76,39 +72,53 @@ class Work:
 def gemm(
     work: Work,
     index: int,
-    operands: Operands,
-    tokens: Any,
+    tokens: Tokens,
     weights: Weights,
-    out: Any,
-    result: DType,
+    out: Operand,
     activation: Activation = IDENTITY,
+    power_scales: bool = False,
 ) -> None:
-    """Launch GEMM `index` of `work`, from a `Tokens` to an `Output` of type `result`."""
+    """Launch GEMM `index` of `work`. `out` is a matrix of floats, or one in `FP8_GROUP`.
+
+    With `power_scales`, it rounds any scale that it makes up to a power of two.
+    """
     tile, gpu, (features, columns) = work.tile, work.gpu, weights.shape
-    gated, gather = len(weights.matrices) == 2, tokens.slots_per_token > 0
+    operands, data = weights.by(storage(tokens.rows), tokens.rounded), codes(out)
+    output = struct("Output")(address(data), stride=row_stride(data))
+    if isinstance(out, QArray):
+        output.scales, output.scale_stride = address(out.scale), row_stride(out.scale)
     epilogue = Epilogue(
-        result, activation.kind, gated, gather, bool(tokens.slot_weights), weights.biased
+        result=E4M3 if isinstance(out, QArray) else out.dtype,
+        activation=activation.kind,
+        gated=len(weights.matrices) == 2,
+        gather=tokens.k > 0,
+        weighted=tokens.slot_weights is not None,
+        token_factors=tokens.factors is not None,
+        biased=weights.biased,
+        power_scales=power_scales and (isinstance(out, QArray) or tokens.rounded is not None),
     )
     params = struct("GemmParams")(
-        tokens,
-        weights.halves,
+        tokens.params(),
+        weights.params(),
         features,
         columns,
         activation_params(activation),
-        out,
+        output,
         work.schedules[index],
     )
     if tile.thin:
         _gemv(work, index, operands, epilogue, params)
         return
 
-    fetched = tiles.fetched_bytes(tile, operands)
+    fetched = config.fetched_bytes(tile, operands)
     maps = (TensorMap * 3)(*weights.maps(operands.weight_bytes, fetched) if gpu.hopper else ())
-    if gpu.hopper and not gather:
+    if gpu.hopper and not epilogue.gather:
         sizes = columns * operands.token.itemsize, work.rows, 1
-        maps[2] = tensor_map(tokens.data, sizes, (tokens.stride,) * 2, (128, tile.box_rows))
+        maps[2] = TensorMap(
+            params.tokens.data, sizes, (params.tokens.stride,) * 2, (128, tile.box_rows), 256
+        )
     kernel = gemm_kernel(operands, epilogue, tile, gpu)
-    shared = tiles.pipeline(tile, operands, gpu).shared_bytes
+    shared = config.pipeline(tile, operands, gpu).shared_bytes
     cluster = tile.cluster * tile.team
     launch(kernel, work.blocks, _GEMM_THREADS, maps, params, shared=shared, cluster=cluster)
 
@@ -120,11 +130,11 @@ def _gemv(work: Work, index: int, operands: Operands, epilogue: Epilogue, params
     invariant team, which may have more blocks than there are SMs.
     """
     unplanned, tile, gpu = work.unplanned, work.tile, work.gpu
-    pipeline = tiles.thin_pipeline(tile, operands, params.columns, gpu)
+    pipeline = config.thin_pipeline(tile, operands, params.columns, gpu)
     pieces = struct("GemvParams")(tile.rows)
     if unplanned is not None:
-        pieces.ids, pieces.rows = unplanned.ids.params(), 0 if index else unplanned.rows
-        pieces.loading = unplanned.loading
+        pieces.ids, pieces.rows = unplanned.ids.params(), 0 if index else address(unplanned.rows)
+        pieces.loading = address(unplanned.loading)
     shared = pipeline.shared_bytes(tile, params.columns)
     beside = unplanned and index > 0 and work.last_shared + shared < gpu.shared_bytes - 1024
     if not (beside or (tile.invariant and tile.team > 1)):

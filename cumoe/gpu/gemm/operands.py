@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...base.dtypes import E2M1, E4M3, E5M2, E8M0, HALVES, INT8, UINT4, DType
+from ...base.dtypes import E2M1, E4M3, E5M2, E8M0, FLOATS, HALVES, INT8, UINT4, DType
 from ...formats import ELEMENTS, SCALES, Format
 from ...interop.core.dlpack import Array
+from ...interop.core.spans import address
 from ...packing.nibbles import TILE_ROWS
 from ...packing.scales import LEAST_GROUP, Scaling, scaling_of
-from ...qarray import Operand, QArray, storage
+from ...qarray import Operand, Packed, QArray, storage
 from ...runtime.architecture import Gpu
-from ...runtime.launch import address
 from ...runtime.sources import struct
-from ...runtime.tensor_map import tensor_map
+from ...runtime.tensor_map import TensorMap
 from .config import HALF_ROWS, WHOLE_ROW, Operands
 
 _FP8 = (E4M3, E5M2)
@@ -38,28 +38,52 @@ def codes(x: Operand) -> Array:
     """Rows of codes or values. A slab of tiled codes counts as one row."""
     if not isinstance(x, QArray):
         return x
-    return x.data.reshape(*x.data.shape[:-2], -1) if x.tiled else x.data
+    *slabs, tiles, size = x.data.shape
+    return x.data.reshape((*slabs, tiles * size)) if isinstance(x, Packed) else x.data
 
 
 def is_plain(q: QArray) -> bool:
     """Whether its values are just `code * scale`."""
-    return all(x is None for x in (q.zero, q.outer_scale, q.group_index, q.order, q.tiled))
+    return all(x is None for x in (q.zero, q.outer_scale, q.group_index, q.order))
 
 
-def tokens_of(x: Operand) -> Any:
-    """The `Tokens` of an aligned matrix, with float32 scales if it has any."""
-    data = codes(x)
-    tokens = struct("Tokens")(address(data), data.strides[0])
-    if isinstance(x, QArray):
-        tokens.scales = _scales(x.scale)
-    return tokens
+class Tokens(NamedTuple):
+    """The side of a GEMM that changes from call to call.
+
+    Attributes:
+        rows: An aligned matrix, with float32 scales if it has any.
+        factors: `float32`, what each of those rows is still to be multiplied by.
+        k: If not 0, the GEMM's row `r` is `rows[slots[r] // k]`.
+        slots: Each row's slot.
+        slot_weights: `float32`, what the row of each slot is multiplied by.
+        rounded: A format that a GEMV quantizes the 16-bit `rows` to as it loads them.
+    """
+
+    rows: Operand
+    factors: Array | None = None
+    k: int = 0
+    slots: Array | None = None
+    slot_weights: Array | None = None
+    rounded: Format | None = None
+
+    def params(self) -> Any:
+        data = codes(self.rows)
+        return struct("Tokens")(
+            data=address(data),
+            stride=data.strides[0],
+            scales=_scales(self.rows.scale if isinstance(self.rows, QArray) else None),
+            slots=address(self.slots),
+            slot_weights=address(self.slot_weights),
+            slots_per_token=self.k,
+            factors=address(self.factors),
+        )
 
 
 def weight_types(w: Operand) -> Operands:
     """The weights' side of `Operands`, for packed weights."""
     if not isinstance(w, QArray):
         return Operands(w.dtype)
-    element, scaling = ELEMENTS[w.format.element], scaling_of(w)
+    element, scaling = w.format.code.dtype, scaling_of(w)
     if scaling == Scaling.NONE:
         return Operands(element, factors=True)
     return Operands(
@@ -78,7 +102,7 @@ def order_of(w: Operand) -> Array | None:
 
 @dataclass(frozen=True)
 class Weights:
-    """One GEMM's packed weights `[E, N, K]` and contiguous float32 biases: gate and up, or one."""
+    """One GEMM's packed weights `[E, N, K]` and their biases, `[E, N]`: gate and up, or one."""
 
     matrices: tuple[tuple[Operand, Array | None], ...]
 
@@ -97,12 +121,12 @@ class Weights:
         """The order that the tokens' columns must be put in."""
         return order_of(self.matrices[0][0])
 
-    @cached_property
+    @property
     def biased(self) -> bool:
         return any(bias is not None for _, bias in self.matrices)
 
-    @cached_property
-    def halves(self) -> tuple[Any, ...]:
+    def params(self) -> tuple[Any, ...]:
+        """The kernel's two `Weights`, which are the same if there is one matrix."""
         return tuple(_half(*self.matrices[i]) for i in (0, -1))
 
     def maps(self, box_bytes: int, fetched: int) -> list[Any]:
@@ -115,7 +139,7 @@ class Weights:
         data = codes(self.matrices[-1][0])
         if not (first := data[0]).flags.c_contiguous:
             return struct("HeadStart")()
-        return struct("HeadStart")(address(data), data.strides[0], first.nbytes)
+        return struct("HeadStart")(address(data), data.strides[0], first.size * first.itemsize)
 
     def half_type(self, preferred: DType) -> DType:
         """The 16-bit type of tokens that these weights are multiplied by."""
@@ -126,11 +150,11 @@ class Weights:
 
         A thin tile that is not invariant `widens` their codes to 16 bits, which suit any weights.
         """
-        if format is None or format.scale != "float32" or self.order is not None:
+        if format is None or format.scale == "e4m3" or self.order is not None:
             return False
         if format.block[0] not in (1, None) or format.block[1] not in (128, None):
             return False
-        token, w = ELEMENTS[format.element], self.types
+        token, w = format.code.dtype, self.types
         if widens:
             return format.bits == 8
         if w.zero is not None or (token in _FP8 and not gpu.fp8):
@@ -140,21 +164,25 @@ class Weights:
         partners = {INT8: (INT8,), E4M3: (*_FP8, UINT4), E5M2: _FP8}.get(token, ())
         return w.weight in partners and w.group >= 128
 
-    def by(self, tokens: Format | DType) -> Operands:
-        """With tokens of a 16-bit type, or of a format that these weights take."""
-        if not isinstance(tokens, Format):
-            return self.types._replace(token=tokens)
-        groups = tokens.block[1] is not None or self.shape[1] > _MOST_INT8_COLUMNS
-        return self.types._replace(token=ELEMENTS[tokens.element], token_groups=groups)
+    def by(self, tokens: Format | DType, rounded: Format | None = None) -> Operands:
+        """With tokens of a 16-bit type, or of a format that these weights take.
 
-    def rounding(self, tokens: DType, format: Format) -> Operands:
-        """With 16-bit tokens that a thin tile quantizes to a format which these weights take."""
-        return self.by(format)._replace(token=tokens, rounded=ELEMENTS[format.element])
+        A GEMV can also take 16-bit tokens, and quantize them to such a format, `rounded`.
+        """
+        format = tokens if isinstance(tokens, Format) else rounded
+        by_group = format and (format.block[1] is not None or self.shape[1] > _MOST_INT8_COLUMNS)
+        return self.types._replace(
+            token=tokens.code.dtype if isinstance(tokens, Format) else tokens,
+            token_groups=bool(by_group),
+            rounded=None if rounded is None else rounded.code.dtype,
+        )
 
 
 def _half(w: Operand, bias: Array | None) -> Any:
     data = codes(w)
-    half = struct("Weights")(address(data), *(0, *data.strides)[-3:-1], bias=address(bias))
+    half = struct("Weights")(address(data), *(0, *data.strides)[-3:-1])
+    if bias is not None:
+        half.bias = address(bias), *(0, *bias.strides)[-2:], FLOATS.index(bias.dtype)
     if isinstance(format := storage(w), Format):
         scales = _scales(w.scale, format.block[0] or w.shape[-2])
         if scaling_of(w) == Scaling.NONE:
@@ -168,7 +196,7 @@ def _weight_map(data: Array, box: tuple[int, int], fetched: int) -> Any:
     experts, features, columns = (1, *data.shape)[-3:]
     strides = data.strides[-2], data.strides[0]
     sizes = columns * data.itemsize, features, experts
-    return tensor_map(address(data), sizes, strides, box, fetched)
+    return TensorMap(address(data), sizes, strides, box, fetched)
 
 
 def _scales(x: Array | None, block_rows: int = 1) -> Any:

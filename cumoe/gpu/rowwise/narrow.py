@@ -1,28 +1,35 @@
-"""Rounding a layer's hidden values to FP16, whose range they may pass."""
+"""Rounding rows to FP16, whose range they may pass."""
 
+from ...base.dtypes import FP16, FP32, DType
 from ...base.limits import ceil_div
+from ...groups import Groups
+from ...interop.core.dlpack import Array
+from ...interop.core.spans import address
+from ...runtime.builder import buffer, launch
 from ...runtime.compile import Kernel, cuda_kernel
-from ...runtime.launch import launch
 from ...runtime.sources import struct
-from ..scratch import Matrix
+from . import segments
+from .copy import padded
 
 _WARP_COLUMNS = 256
 _MAX_WARPS = 32
 
 
-def narrow_kernel() -> Kernel:
-    return cuda_kernel("rowwise/narrow_rows.cu", "narrow_rows")
+def narrow_kernel(source: DType) -> Kernel:
+    return cuda_kernel("rowwise/narrow_rows.cu", "narrow_rows", source=source)
 
 
-def narrow_rows(x: Matrix, out: Matrix, factors: int, slots: int = 0, live: int = 0) -> None:
-    """Fill each FP16 row of `out` with a float32 row of `x`, divided by a factor of its own.
+def narrow_rows(x: Array, live: Groups | None = None) -> tuple[Array, Array]:
+    """Each row of `x` in FP16, divided by a factor of its own; and those factors, in float32.
 
-    Args:
-        factors: The address of `float32 [R]`, to fill with each slot's factor.
-        slots: That of `int32 [R]`, each row's slot. By default a row is its own.
-        live: That of the number of rows in use. By default all are.
+    `live` has one group, of the leading rows that are in use. By default all are.
     """
+    rows, columns = x.shape
+    out, factors = padded(x.shape, FP16, buffer), buffer((rows,), FP32)
+    count = address(None if live is None else live.counts)
     params = struct("NarrowParams")(
-        x.data, out.data, factors, slots, live, x.stride, out.stride, x.width
+        segments.matrices(x), segments.matrices(out), address(factors), count, columns
     )
-    launch(narrow_kernel(), x.rows, 32 * min(ceil_div(x.width, _WARP_COLUMNS), _MAX_WARPS), params)
+    warps = min(ceil_div(columns, _WARP_COLUMNS), _MAX_WARPS)
+    launch(narrow_kernel(x.dtype), rows, 32 * warps, params)
+    return out, factors

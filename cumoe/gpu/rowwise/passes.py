@@ -4,35 +4,28 @@ import math
 from enum import IntEnum
 from typing import Any
 
-import cupy
 import numpy as np
 
 from ...activations import KINDS
-from ...base.dtypes import E4M3, FP32, UINT8, DType
+from ...base.dtypes import E4M3, FP32, DType
 from ...base.limits import MAX_ROWS, ceil_div
 from ...formats import (
     ELEMENTS,
     FP8_TENSOR,
-    LARGEST,
     SCALES,
     Format,
-    data_shape,
     has_outer_scale,
-    outer_shape,
-    scale_dtype,
-    scale_shape,
 )
 from ...groups import Groups
 from ...interop.core.dlpack import Array
-from ...qarray import QArray
+from ...qarray import QArray, Static
 from ...runtime import device
+from ...runtime.builder import launch
 from ...runtime.compile import Kernel, cuda_kernel
-from ...runtime.launch import launch
 from ...runtime.sources import struct
 from . import segments
+from .copy import readable, row_groups, stacked
 from .patches import Patches, patches
-
-Static = Array | float | None
 
 _RUN_WIDTHS = (8, 16, 32, 64, 128, 256)
 """The blocks of one row that lanes of a warp can share."""
@@ -55,7 +48,7 @@ class Step(IntEnum):
 
 def codec_constants(format: Format) -> dict[str, DType]:
     """What names the codecs of a format in kernels_cu/common/codecs.cuh."""
-    return {"code": ELEMENTS[format.element], "scale": SCALES[format.scale]}
+    return {"code": format.code.dtype, "scale": SCALES[format.scale]}
 
 
 def pass_kernel(
@@ -93,7 +86,7 @@ class Passes:
     """The live rows of `up`, or of an activation of `gate` and `up`, ready to be written out.
 
     `activation` is the `ActivationParams` of `kind`. An `out` may have gaps between its rows, and
-    scales with any strides. With one, nothing is allocated unless the inputs' columns are strided.
+    scales with any strides. Nothing is allocated unless the inputs' columns are strided.
     """
 
     def __init__(
@@ -107,29 +100,27 @@ class Passes:
         self.shape, self.dtype, self.kind, self.gated = up.shape, up.dtype, kind, gate is not None
         self.blocks = segments.block_count(up.shape)
         self.params = params = struct("PassParams")(segments.extent(up.shape))
-        self.held = [segments.readable(up)]  # copies among these must outlive the launches
-        params.up = segments.matrices(self.held[-1])
+        params.up = segments.matrices(readable(up))
         if gate is not None:
-            self.held.append(segments.readable(gate))
-            params.gate = segments.matrices(self.held[-1])
-        params.groups = segments.row_groups(groups, self.held)
+            params.gate = segments.matrices(readable(gate))
+        params.groups = row_groups(groups)
         if activation is not None:
             params.activation = activation
 
-    def store(self, out: Array | None) -> Array:
-        out = cupy.empty(self.shape, self.dtype) if out is None else out
-        self.params.out = segments.matrices(segments.stacked(out))
+    def store(self, out: Array) -> Array:
+        self.params.out = segments.matrices(stacked(out))
         self._by_segments(Step.STORE, FP8_TENSOR)
         return out
 
-    def quantize(
-        self, format: Format, scale: Static, outer_scale: Static, out: QArray | None
-    ) -> QArray:
-        out = _empty(self.shape, format) if out is None else out
-        self.params.out = segments.matrices(segments.stacked(out.data))
-        largest = LARGEST[format.element]
+    def quantize(self, out: QArray, static: Static) -> QArray:
+        format, scale = out.format, static
+        self.params.out = segments.matrices(stacked(out.data))
+        largest = format.code.largest
         if has_outer_scale(format):
-            self._find_whole_scale(out.outer_scale, outer_scale, largest * LARGEST[format.scale])
+            self._find_whole_scale(
+                out.outer_scale, static, largest * ELEMENTS[format.scale].largest
+            )
+            scale = None
 
         if scale is None and format.block[0] == 1 and format.block[1] in _RUN_WIDTHS:
             self._aim(out.scale, format, largest)
@@ -158,9 +149,9 @@ class Passes:
         is_readable = isinstance(given, float) or (given is not None and given.dtype == FP32)
         if not is_readable or not self.blocks:
             self._find_scales(kept, FP8_TENSOR, given, largest)
-            whole.given = segments.matrices(segments.stacked(kept))
+            whole.given = segments.matrices(stacked(kept))
         else:
-            whole.kept = segments.matrices(segments.stacked(kept))
+            whole.kept = segments.matrices(stacked(kept))
             whole.given, whole.value = self._given(given, kept.shape)
         self.params.whole = whole
 
@@ -180,7 +171,7 @@ class Passes:
         params = struct("FillScalesParams")(
             math.prod(leading), segments.divisor(rows), segments.divisor(columns)
         )
-        params.scales = segments.matrices(segments.stacked(scales))
+        params.scales = segments.matrices(stacked(scales))
         params.given, params.value = self._given(given, scales.shape)
         if format.block[0] == 1:
             params.groups = self.params.groups
@@ -192,12 +183,11 @@ class Passes:
         """A static scale as `Matrices` of `shape`, or else as a number."""
         if isinstance(given, float):
             return struct("Matrices")(), given
-        self.held.append(segments.stacked(cupy.broadcast_to(given, shape)))
-        return segments.matrices(self.held[-1]), 0.0
+        return segments.matrices(stacked(given.broadcast_to(shape))), 0.0
 
     def _aim(self, scales: Array, format: Format, largest: float) -> None:
         """Name the scales of the next pass, and what they map an amax to."""
-        self.params.scales = segments.blocks(segments.stacked(scales), format.block[0])
+        self.params.scales = segments.blocks(stacked(scales), format.block[0])
         self.params.block_columns = segments.divisor(segments.block_width(format) or MAX_ROWS)
         self.params.unit = 1 / np.float32(largest)
 
@@ -209,7 +199,7 @@ class Passes:
         launch(kernel, blocks, segments.THREADS, self.params)
 
     def _by_patches(self, step: Step, format: Format, cut: Patches) -> None:
-        self.params.patches = cut.params
+        self.params.tiling = cut.params
         columns = math.gcd(self.shape[-1], cut.params.columns)
         kernel = self._kernel(step, format, cut.segment_columns, columns)
         launch(kernel, cut.blocks, cut.threads, self.params)
@@ -221,13 +211,3 @@ class Passes:
         return pass_kernel(
             self.dtype, self.kind, self.gated, step, format, width, aligned, striding
         )
-
-
-def _empty(shape: tuple[int, ...], format: Format) -> QArray:
-    outer = outer_shape(format, shape)
-    return QArray(
-        cupy.empty(data_shape(format, shape), UINT8),
-        cupy.empty(scale_shape(format, shape), scale_dtype(format)),
-        format,
-        outer_scale=None if outer is None else cupy.empty(outer, FP32),
-    )

@@ -56,13 +56,13 @@ def patches(shape: tuple[int, ...], block: Block) -> Patches:
     down = max(ceil_div(height, rows), block[0] is None)
     across = max(ceil_div(width, columns), block[1] is None)
     rounds = ceil_div(threads_for(rows), MAX_THREADS)
-    params = struct("Patches")(
+    params = struct("CtaTiling")(
         matrix_rows=height,
         rows=rows,
         columns=columns,
         down=divisor(down),
         across=divisor(across),
-        segments=divisor(ceil_div(columns, segment)),
+        strips=divisor(ceil_div(columns, segment)),
         rounds=rounds,
         split=split,
         rows_own_scales=block[0] == 1,

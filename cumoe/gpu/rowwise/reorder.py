@@ -1,16 +1,15 @@
 """Putting the columns of tokens in the order of act-order weights."""
 
-from ... import packing
-from ...base.dtypes import HALVES, INT32
 from ...base.limits import ceil_div
 from ...groups import Groups
 from ...interop.core.dlpack import Array
+from ...interop.core.spans import address
 from ...runtime import device
+from ...runtime.builder import launch
 from ...runtime.compile import Kernel, cuda_kernel
-from ...runtime.launch import address, launch
 from ...runtime.sources import struct
-from ..strides import unit_stride
 from . import segments
+from .copy import contiguous, row_groups, unit_stride
 
 _MAX_WARPS = 32
 _LEAST_PART = 4
@@ -42,19 +41,10 @@ def reorder(
     """
     rows, columns = out.shape
     experts = len(order) if order.ndim == 2 else 1
-    if a.dtype not in HALVES or out.dtype != a.dtype or order.dtype != INT32:
-        raise TypeError(
-            f"reorder: a, order and out are {a.dtype}, {order.dtype} and {out.dtype}; a and out "
-            "must both be bfloat16 or float16, and order int32"
-        )
     if not out.size or not a.size:
         return out
-    if groups is None and rows % experts:
-        raise ValueError(f"reorder: {rows} rows are not {experts} equal runs; pass groups")
-
-    held = [unit_stride(a), unit_stride(order)]  # copies among these must outlive the launch
-    slots = None if slots is None else packing.contiguous(slots)
-    order_stride = held[1].strides[0] if experts > 1 else 0
+    a, order, slots = unit_stride(a), unit_stride(order), contiguous(slots)
+    order_stride = order.strides[0] if experts > 1 else 0
 
     # Few rows are shared out in parts, since one SM's shared memory would be the limit.
     row_segments = ceil_div(columns, segments.SEGMENT_COLUMNS)
@@ -64,16 +54,16 @@ def reorder(
     staged = row_segments <= _MAX_WARPS
 
     params = struct("ReorderParams")(
-        a=segments.matrices(held[0]),
-        order=struct("Matrices")(address(held[1]), order_stride, 0, order.itemsize),
+        a=segments.matrices(a),
+        order=struct("Matrices")(address(order), order_stride, 0, order.itemsize),
         out=segments.matrices(out),
         slots=address(slots),
         k=segments.divisor(k),
         parts=segments.divisor(parts),
         expert_rows=segments.divisor(rows // experts),
         columns=columns,
-        part_segments=part_segments,
-        groups=segments.row_groups(groups, held),
+        part_strips=part_segments,
+        groups=row_groups(groups),
     )
     kernel = reorder_kernel(
         staged, segments.is_aligned(columns, params.a, params.order, params.out)

@@ -7,28 +7,16 @@ from typing import Any
 from ... import packing
 from ...base.limits import MAX_ROWS, ceil_div
 from ...formats import Format
-from ...groups import Groups
 from ...interop.core.dlpack import Array
-from ...runtime.launch import address
+from ...interop.core.spans import address
 from ...runtime.sources import struct
-from ..strides import unit_stride
 
 SEGMENT_COLUMNS = 1024
 THREADS = 256
 
 
-def stacked(x: Array) -> Array:
-    """`x` with at most one leading axis: a view, where its strides allow one."""
-    return x if x.ndim <= 3 else x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
-
-
-def readable(x: Array) -> Array:
-    """`x` stacked, and with contiguous columns."""
-    return stacked(unit_stride(x))
-
-
 def matrices(x: Array) -> Any:
-    """The `Matrices` of a stacked array, which the caller keeps alive until the launch."""
+    """The `Matrices` of a stacked array."""
     return struct("Matrices")(address(x), *(0, *x.strides)[-3:])
 
 
@@ -80,9 +68,12 @@ def block_width(format: Format) -> int:
     return min(format.block[1] or 0, MAX_ROWS)
 
 
-def row_groups(groups: Groups | None, held: list[Array]) -> Any:
-    """The `RowGroups`. Its arrays join `held`, which must outlive the launch."""
-    if groups is None:
-        return struct("RowGroups")()
-    held += packing.contiguous(groups.starts), packing.contiguous(groups.counts)
-    return struct("RowGroups")(*map(address, held[-2:]), len(groups))
+def alignment(*arrays: Array | None) -> int:
+    """The widest access, in bytes, for which every row of these arrays starts aligned."""
+    steps = (step for x in arrays if x is not None for step in (address(x), *x.strides[:-1]))
+    return math.gcd(packing.ALIGNMENT, *steps)
+
+
+def row_stride(x: Array | None) -> int:
+    """The elements from one row of a matrix to the next; 0 for None."""
+    return 0 if x is None else int(x.strides[0] // x.itemsize)

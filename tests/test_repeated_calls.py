@@ -1,9 +1,10 @@
-"""A call like an earlier one repeats its launches, and gives the bits of a call made in full."""
+"""A call like an earlier one reuses its program, and gives the bits of one prepared anew."""
 
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import cases
 import pytest
@@ -13,6 +14,7 @@ import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP
 from cumoe.base.dtypes import BF16, UINT8
 from cumoe.base.values import arrays
+from cumoe.verbs import boundary
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"])]
 bf16_and_fp8 = pytest.mark.parametrize("storage", [BF16, FP8_BLOCK], ids=str)
@@ -31,30 +33,15 @@ def place(request, device):
     return request.getfixturevalue("to_torch")
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """A list that grows with each call that is replayed."""
-    from cumoe.runtime.recording import Recording
-
-    made, replay = [], Recording.replay
-
-    def counted(self, addresses):
-        if (results := replay(self, addresses)) is not None:
-            made.append(addresses)
-        return results
-
-    monkeypatch.setattr(Recording, "replay", counted)
-    return made
-
-
-def in_full(call, *args, **kwargs):
-    with cumoe.trace():
+def afresh(call, *args, **kwargs):
+    """A call with a program of its own, which no other call has used or will."""
+    with mock.patch.object(boundary, "prepare", boundary.prepare.__wrapped__):
         return call(*args, **kwargs)
 
 
 def check(call, *args):
     got = call(*args)
-    for part, want in zip(arrays(got), arrays(in_full(call, *args)), strict=True):
+    for part, want in zip(arrays(got), arrays(afresh(call, *args)), strict=True):
         assert (type(part), part.dtype) == (type(want), want.dtype)
         assert_same_bits(part, want)
     return got
@@ -66,16 +53,16 @@ def batch(rng, tokens):
 
 @bf16_and_fp8
 @few_and_many
-def test_new_arrays(tokens, storage, place, replays, rng):
+def test_new_arrays(tokens, storage, place, rng):
     experts = place(cases.experts(rng, storage))
     batches = [place(batch(rng, tokens)) for _ in range(4)]
-    results = [check(cumoe.moe, x, experts, *routing) for x, *routing in batches]
-    assert len(replays) == len(results) - 2
+    for x, *routing in batches:
+        check(cumoe.moe, x, experts, *routing)
 
 
 @bf16_and_fp8
 @few_and_many
-def test_new_out_and_workspace(tokens, storage, place, replays, rng):
+def test_new_out_and_workspace(tokens, storage, place, rng):
     experts, kept = place(cases.experts(rng, storage)), []
     size = cumoe.workspace_size(experts, tokens, 2)
     for shift in (0, 0, 0, 3, 3, 3):
@@ -83,9 +70,8 @@ def test_new_out_and_workspace(tokens, storage, place, replays, rng):
         out, workspace = place((dirty(x.shape, BF16, "cpu"), dirty(size + 3, UINT8, "cpu")))
         workspace = workspace[shift : shift + size]
         assert cumoe.moe(x, experts, *routing, out=out, workspace=workspace) is out
-        assert_same_bits(out, in_full(cumoe.moe, x, experts, *routing))
+        assert_same_bits(out, afresh(cumoe.moe, x, experts, *routing))
         kept.append((out, workspace))
-    assert len(replays) == 2
 
 
 def test_an_out_that_overlaps_a_later_input(place, rng):
@@ -102,7 +88,7 @@ def test_other_strides_and_inputs_that_are_copied(storage, device, rng):
     experts = put(cases.experts(rng, storage), device)
     for _ in range(4):
         x, ids, weights = batch(rng, 37)
-        want = in_full(cumoe.moe, put(x, device), experts, *put((ids, weights), device))
+        want = afresh(cumoe.moe, put(x, device), experts, *put((ids, weights), device))
         padded = dirty((37, 512), BF16, device)[:, 256:]
         padded[...] = put(x, device)
         for layout in (put, strided, transposed):
@@ -113,16 +99,15 @@ def test_other_strides_and_inputs_that_are_copied(storage, device, rng):
 
 
 @few_and_many
-def test_quantized_inputs(tokens, place, replays, rng):
+def test_quantized_inputs(tokens, place, rng):
     experts = place(cases.experts(rng, FP8_BLOCK))
     batches = [place(batch(rng, tokens)) for _ in range(4)]
     for x, *routing in [(cumoe.quantize(x, FP8_GROUP), *routing) for x, *routing in batches]:
         check(cumoe.moe, x, experts, *routing)
-    assert len(replays) == 2
 
 
 @few_and_many
-def test_route_matmul_and_a_layer(tokens, place, replays, rng):
+def test_route_matmul_and_a_layer(tokens, place, rng):
     router = cumoe.Router(cases.matrix(rng, (4, 256), BF16, 0.1), 2)
     layer = place(cumoe.MoE(router, cases.experts(rng)))
     shapes = (1, tokens, 256), (tokens, 4), (64, 256)
@@ -131,11 +116,10 @@ def test_route_matmul_and_a_layer(tokens, place, replays, rng):
         check(cumoe.matmul, x[0], w)
         check(layer.route, x)
         check(layer, x)
-    assert len(replays) >= 8  # an earlier test may have recorded `route` and `matmul`
 
 
 @bf16_and_fp8
-def test_refresh(storage, place, replays, rng):
+def test_refresh(storage, place, rng):
     experts, other = place(tuple(cases.experts(rng, storage, inner=100, biases=True) for _ in "ab"))
     x, *routing = place(batch(rng, 37))
     for _ in range(2):
@@ -143,44 +127,38 @@ def test_refresh(storage, place, replays, rng):
     for target, source in zip(arrays(experts), arrays(other), strict=True):
         target[...] = source
     experts.refresh()
-    replays.clear()
-    assert_same_bits(cumoe.moe(x, experts, *routing), in_full(cumoe.moe, x, other, *routing))
-    assert replays
+    assert_same_bits(cumoe.moe(x, experts, *routing), afresh(cumoe.moe, x, other, *routing))
 
 
-def test_a_replay_runs_on_cupys_stream(device, cupy, replays, rng):
+def test_a_call_runs_on_cupys_stream(device, cupy, rng):
     experts, (x, *routing) = put((cases.experts(rng), batch(rng, 37)), device)
     want = get([cumoe.moe(x, experts, *routing) for _ in range(2)][-1])
     late, ballast = cupy.zeros_like(x), cupy.empty(2**26, UINT8)
     cupy.cuda.Device().synchronize()
-    replays.clear()
     with cupy.cuda.Stream(non_blocking=True):
         for _ in range(200):  # Work on any other stream would read the zeros.
             ballast.fill(0)
         late[...] = x
         assert_same_bits(cumoe.moe(late, experts, *routing), want)
-    assert replays
 
 
-def test_a_replay_runs_on_torchs_stream(torch, to_torch, replays, rng):
+def test_a_call_runs_on_torchs_stream(torch, to_torch, rng):
     experts, (x, *routing) = to_torch((cases.experts(rng), batch(rng, 37)))
     want = [cumoe.moe(x, experts, *routing) for _ in range(2)][-1]
     torch.cuda.synchronize()
-    replays.clear()
     with torch.cuda.stream(torch.cuda.Stream()):
         late = torch.zeros_like(x)
         torch.cuda._sleep(100_000_000)  # Work on any other stream would read the zeros.
         late.copy_(x)
         got = cumoe.moe(late, experts, *routing)
     torch.cuda.synchronize()
-    assert replays
     assert torch.equal(got, want)
 
 
-def test_threads(place, replays, rng):
+def test_threads(place, rng):
     experts = place(cases.experts(rng))
     batches = [place(batch(rng, 37)) for _ in range(4)]
-    wanted = [in_full(cumoe.moe, x, experts, *routing) for x, *routing in batches]
+    wanted = [afresh(cumoe.moe, x, experts, *routing) for x, *routing in batches]
 
     def repeat(x, *routing):
         return [cumoe.moe(x, experts, *routing) for _ in range(50)]
@@ -190,7 +168,6 @@ def test_threads(place, replays, rng):
     for future, want in zip(futures, wanted, strict=True):
         for got in future.result():
             assert_same_bits(got, want)
-    assert len(replays) >= 4 * 48  # more, if one thread took two batches
 
 
 def test_weights_and_tensors_are_freed(place, rng):
@@ -200,27 +177,3 @@ def test_weights_and_tensors_are_freed(place, rng):
     del x, experts, ids, weights, results
     gc.collect()
     assert not any(ref() is not None for ref in watched)
-
-
-@pytest.mark.parametrize("row", cases.FORMAT_ROWS.values(), ids=cases.FORMAT_ROWS)
-def test_a_layer_gives_cupy_no_work(row, device, cupy, rng):
-    """A replay would miss such work, if it allocated nothing. A dry run leaves only that work."""
-    from cuda.bindings import driver
-
-    scales = {"input_scale": 0.1, "hidden_scale": 0.1} if row.static else {}
-    parts = (cases.weights(rng, (4, 256, 256), row) for _ in range(3))
-    experts = put(cumoe.Experts(*parts, act_format=row.act_format, **scales), device)
-    dtype = BF16 if row.act_format else row.activations
-    batches = [batch(rng, tokens) for tokens in (1, 20, 300)]
-    batches = [put((x.astype(dtype), *routing), device) for x, *routing in batches]
-    marker = cupy.ones(1, UINT8)
-    with cupy.cuda.Stream(non_blocking=True) as stream, cumoe.trace(dry_run=True):
-        stream.begin_capture()
-        try:
-            marker.fill(1)  # the one node
-            for x, *routing in batches:
-                cumoe.moe(x, experts, *routing)
-        finally:
-            graph = stream.end_capture()
-    status, _, nodes = driver.cuGraphGetNodes(driver.CUgraph(graph.graph))
-    assert (status, nodes) == (driver.CUresult.CUDA_SUCCESS, 1)

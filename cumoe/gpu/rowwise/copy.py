@@ -1,0 +1,91 @@
+"""Arrays as a kernel can read them. One that fits is returned as it is, and any other is copied."""
+
+import math
+from typing import Any
+
+from ... import packing
+from ...base.dtypes import DType
+from ...base.limits import round_up
+from ...groups import Groups
+from ...interop.core.dlpack import Array
+from ...interop.core.spans import address
+from ...runtime.builder import empty, launch
+from ...runtime.compile import Kernel, cuda_kernel
+from ...runtime.sources import struct
+from . import segments
+
+
+def copy_kernel(source: DType, target: DType) -> Kernel:
+    return cuda_kernel("rowwise/copy.cu", "copy", source=source, target=target)
+
+
+def copy(x: Array, out: Array) -> Array:
+    """Fill `out` with `x`, converted to its type. Both may have any strides."""
+    if x.ndim < 3:
+        shape = (1, 1, 1, *x.shape)[-3:]
+        copy(x.broadcast_to(shape), out.broadcast_to(shape))
+    elif (source := x.merged(2)) is None or (target := out.merged(2)) is None:
+        for index in range(len(x)):
+            copy(x[index], out[index])
+    else:
+        parts = segments.extent(source.shape), segments.matrices(source), segments.matrices(target)
+        blocks = segments.block_count(source.shape)
+        launch(
+            copy_kernel(x.dtype, out.dtype), blocks, segments.THREADS, struct("CopyParams")(*parts)
+        )
+    return out
+
+
+def contiguous(x: Any, dtype: DType | None = None) -> Array:
+    """`x` in C order, and in `dtype` if one is given. None stays None."""
+    if x is None or (x.flags.c_contiguous and dtype in (None, x.dtype)):
+        return x
+    return copy(x, empty(x.shape, dtype or x.dtype))
+
+
+def unit_stride(x: Any) -> Array:
+    """`x` with the elements of each row next to each other. None stays None."""
+    return x if x is None or x.strides[-1] == x.itemsize else contiguous(x)
+
+
+def aligned(x: Array, dtype: DType | None = None) -> Array:
+    """`x` with rows as the GEMM loads them, and in `dtype` if one is given."""
+    if packing.has_aligned_rows(x) and dtype in (None, x.dtype):
+        return x
+    return copy(x, padded(x.shape, dtype or x.dtype))
+
+
+def padded(shape: tuple[int, ...], dtype: DType, allocate: Any = empty) -> Array:
+    """A new array whose rows are aligned."""
+    *leading, columns = shape
+    whole = allocate((*leading, round_up(columns, packing.ALIGNMENT // dtype.itemsize)), dtype)
+    return whole[(*[slice(None)] * len(leading), slice(columns))]
+
+
+def as_matrix(x: Array) -> Array:
+    """`[..., K]` as `[R, K]`."""
+    if x.ndim == 2:
+        return x
+    merged = None if x.flags.c_contiguous else x.merged(1)
+    shape = math.prod(x.shape[:-1]), x.shape[-1]
+    return contiguous(x).reshape(shape) if merged is None else merged
+
+
+def stacked(x: Array) -> Array:
+    """`x` with at most one axis before its last two."""
+    if x.ndim <= 3:
+        return x
+    return contiguous(x).merged(2) if (merged := x.merged(2)) is None else merged
+
+
+def readable(x: Array) -> Array:
+    """`x` as the kernels that stream over rows take it: stacked, with contiguous columns."""
+    return stacked(unit_stride(x))
+
+
+def row_groups(groups: Groups | None) -> Any:
+    """The `RowGroups` of kernels_cu/common/row_groups.cuh."""
+    if groups is None:
+        return struct("RowGroups")()
+    starts, counts = contiguous(groups.starts), contiguous(groups.counts)
+    return struct("RowGroups")(address(starts), address(counts), len(groups))

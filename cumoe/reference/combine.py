@@ -1,0 +1,41 @@
+"""`combine`, with the further terms that end a layer."""
+
+import numpy as np
+
+from ..base.dtypes import FP32
+from ..interop.core.dlpack import Array
+from ..qarray import Operand
+from .quantize import as_float32
+from .rows import store
+
+
+def combine(
+    y: Array,
+    rows: Array,
+    weights: Array | None,
+    out: Array,
+    addend: Array | None = None,
+    identity: tuple[Operand, Array, Array, range] | None = None,
+) -> Array:
+    """Fill `out[t]` with the sum of `weights[t, j] * y[rows[t, j]]`, in float32 and in that order.
+
+    Args:
+        rows: `int32 [T, k]`. A row of -1 is skipped, and its weight is not used.
+        weights: `[T, k]`, or None for ones.
+        addend: `[T, H]`, which joins the sum last, with no weight.
+        identity: `(x, ids, identity_weights, id_range)`. A slot whose id is in the range adds
+            `identity_weights[t, j] * x[t]`. These have a `k` of their own.
+    """
+    total = np.zeros(out.shape, FP32)
+    weights = np.ones(rows.shape, FP32) if weights is None else weights.astype(FP32)
+    for own, weight in zip(rows.T, weights.T, strict=True):
+        live = own >= 0
+        total[live] += weight[live, None] * y[own[live]].astype(FP32)
+    if identity is not None:
+        x, ids, weights, id_range = identity
+        for own, weight in zip(ids.T, weights.astype(FP32).T, strict=True):
+            live = (own >= id_range.start) & (own < id_range.stop)
+            total[live] += weight[live, None] * as_float32(x)[live]
+    if addend is not None:
+        total += addend.astype(FP32)
+    return store(total, out)

@@ -1,0 +1,37 @@
+"""`plan`."""
+
+import numpy as np
+
+from ..base.dtypes import INT32
+from ..groups import Plan
+from ..interop.core.dlpack import Array
+
+
+def plan(
+    ids: Array,
+    out: Plan,
+    expert_offset: int = 0,
+    expert_map: Array | None = None,
+    align: int = 1,
+    capacity: int | None = None,
+) -> Plan:
+    """See `cumoe.plan`."""
+    num_experts = len(out.groups)
+    local = ids.ravel().astype(np.int64) - expert_offset
+    if expert_map is not None:
+        known = (local >= 0) & (local < len(expert_map))
+        local = np.append(expert_map, -1)[np.where(known, local, -1)]
+    members = [np.flatnonzero(local == expert) for expert in range(num_experts)]
+    wanted = np.array([len(own) for own in members], INT32)
+    if capacity is None:
+        counts, sizes = wanted, -(-wanted // align) * align
+    else:
+        counts, sizes = np.minimum(wanted, capacity), np.full(num_experts, capacity)
+    starts = np.cumsum(sizes) - sizes
+
+    out.groups.starts[...], out.groups.counts[...] = starts, counts
+    out.rows[...], out.slots[...], out.overflow[...] = -1, -1, wanted - counts
+    for own, start, count in zip(members, starts, counts, strict=True):
+        out.rows.flat[own[:count]] = np.arange(start, start + count)
+        out.slots[start : start + count] = own[:count]
+    return out

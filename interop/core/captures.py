@@ -1,0 +1,59 @@
+"""Memory for a CUDA graph that CuPy captures, which lives exactly as long as the graph.
+
+A graph keeps the addresses that it captured, but CuPy's pool would hand them out again. So each
+capture draws on a pool of its own. torch's graphs do the same by themselves.
+"""
+
+import ctypes
+from contextlib import AbstractContextManager, nullcontext
+from threading import Thread
+from typing import Any
+
+from .dlpack import import_cupy
+
+_pools: dict[int, Any] = {}
+
+
+def is_capturing() -> bool:
+    """Whether a graph is capturing CuPy's current stream."""
+    stream = import_cupy().cuda.get_current_stream()
+    return bool(stream.ptr and stream.is_capturing())
+
+
+def cupy_allocations() -> AbstractContextManager[None]:
+    """Within it, CuPy allocates for any capture under way, unless the caller chose an allocator."""
+    cupy = import_cupy()
+    if not is_capturing() or cupy.cuda.get_allocator() != cupy.get_default_memory_pool().malloc:
+        return nullcontext()
+    from cuda.bindings import driver
+
+    _, _, number, graph, *_ = driver.cuStreamGetCaptureInfo(cupy.cuda.get_current_stream().ptr)
+    if (capture := int(number)) not in _pools:
+        _pools[capture] = cupy.cuda.MemoryPool(cupy.get_default_memory_pool().malloc)
+        _drop_pool_with(graph, capture)
+    return cupy.cuda.using_allocator(_pools[capture].malloc)  # type: ignore[no-any-return]
+
+
+def _drop_pool_with(graph: Any, capture: int) -> None:
+    """The driver calls a user object's destructor once a graph and all its instances are gone.
+
+    It does so on a thread of its own, perhaps while Python shuts down, so the destructor only posts
+    a semaphore. The pool's memory goes back to the default pool, which takes no call of CUDA that
+    could disturb another capture.
+    """
+    from cuda.bindings import driver
+
+    libc, semaphore = ctypes.CDLL(None), (ctypes.c_int64 * 8)()
+    libc.sem_init(semaphore, 0, 0)
+
+    def wait() -> None:
+        while libc.sem_wait(semaphore):  # a signal interrupted it
+            pass
+        del _pools[capture]
+
+    post = driver.CUhostFn(ctypes.cast(libc.sem_post, ctypes.c_void_p).value)
+    no_sync = int(driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+    move = int(driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+    _, owner = driver.cuUserObjectCreate(ctypes.addressof(semaphore), post, 1, no_sync)
+    driver.cuGraphRetainUserObject(graph, owner, 1, move)
+    Thread(target=wait, name="cumoe graph memory", daemon=True).start()

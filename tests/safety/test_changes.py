@@ -1,0 +1,220 @@
+"""Weights that change or move are followed, memory that is not there is refused, and none leaks."""
+
+import gc
+import time
+from dataclasses import replace
+
+import cases
+import formulas
+import numpy as np
+import pytest
+from support import assert_same_bits, capture, get, put, transposed
+
+import cumoe
+from cumoe import FP8_BLOCK, INT4
+from cumoe.base.dtypes import BF16, FP16, FP32
+from cumoe.base.values import arrays, map_arrays
+
+
+def gpu_only(test):
+    return pytest.mark.gpu(pytest.mark.parametrize("device", ["cuda"])(test))
+
+
+def layer_of(rng, storage):
+    """A GPU reads copies of its router, of its unaligned `down`, and of any 4-bit codes."""
+    return cumoe.MoE(
+        cumoe.Router(cases.matrix(rng, (4, 256), FP32, 0.1), 2),
+        cases.experts(rng, storage, inner=100, biases=True, act_format=None),
+        shared=cases.experts(rng, count=1),
+        shared_gate=cases.matrix(rng, (1, 256), FP32, 0.1),
+    )
+
+
+def copy_(old, new):
+    old.copy_(new)
+
+
+def repoint(old, new):
+    old.data = new.clone()
+
+
+def free_and_restore(old, new):
+    """As FSDP does. The other tensor takes the memory that was freed."""
+    size = old.untyped_storage().nbytes()
+    old.untyped_storage().resize_(0)
+    other = new.new_ones(new.shape)
+    old.untyped_storage().resize_(size)
+    old.copy_(new)
+    return other
+
+
+@pytest.mark.parametrize("storage", [BF16, FP8_BLOCK, INT4], ids=str)
+@pytest.mark.parametrize("change", [copy_, repoint, free_and_restore])
+def test_a_call_follows_what_torch_did(change, storage, torch, to_torch, rng):
+    layer, other = (map_arrays(torch.clone, to_torch(layer_of(rng, storage))) for _ in range(2))
+    x = to_torch(cases.tokens(rng, 20, 256))
+    before = layer(x)
+    kept = [change(*pair) for pair in zip(arrays(layer), arrays(other), strict=True)]
+    assert not torch.equal(layer(x), before)
+    assert torch.equal(layer(x), other(x)), len(kept)
+
+
+@pytest.mark.parametrize("tokens", [1, 20, 300])
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+def test_biases_of_any_type_and_strides_are_read_in_place(dtype, tokens, device, rng):
+    """So a write that leaves no record reaches them. Gate and up take turns, as in GPT-OSS."""
+    x, experts, *routing = cases.problem(rng, BF16, tokens, inner=136)
+    both = put(np.zeros((4, 2 * 136 + 1), dtype), device)[:, 1:]
+    down = transposed(np.zeros((4, 256), dtype), device)
+    biases = {"gate_bias": both[:, 0::2], "up_bias": both[:, 1::2], "down_bias": down}
+    there = replace(put(experts, device), **biases)
+    for bias in (both, down):
+        bias[...] = put(cases.matrix(rng, bias.shape, dtype), device)
+    got = cumoe.moe(put(x, device), there, *put(tuple(routing), device))
+    cases.assert_layer_close(got, formulas.moe(x, get(there), *routing), experts, device)
+
+
+@pytest.mark.parametrize("framework", ["own", "torch"])
+def test_a_call_follows_what_cumoe_wrote(framework, device, request, rng):
+    place = (
+        request.getfixturevalue("to_torch") if framework == "torch" else lambda x: put(x, device)
+    )
+    old, new = (place(cases.experts(rng)) for _ in range(2))
+    x, *routing = place((cases.tokens(rng, 20, 256), *cases.routing(rng, 20, 4, 2)))
+
+    def quantized(experts):
+        return cumoe.Experts(*(cumoe.quantize(w, INT4) for w in arrays(experts)))
+
+    experts = quantized(old)
+    cumoe.moe(x, experts, *routing)
+    for w, out in zip(arrays(new), (experts.gate, experts.up, experts.down), strict=True):
+        cumoe.quantize(w, INT4, out=out)
+    assert_same_bits(cumoe.moe(x, experts, *routing), cumoe.moe(x, quantized(new), *routing))
+
+
+@gpu_only
+def test_reload_reaches_the_graph_of_another_value_of_the_same_arrays(device, rng):
+    layer, source = (put(layer_of(rng, INT4), device) for _ in range(2))
+    alias = replace(layer, experts=replace(layer.experts), router=replace(layer.router))
+    x = put(cases.tokens(rng, 20, 256), device)
+    want = get(source(x))
+    y, replay = capture(lambda: alias(x))
+    cumoe.reload(layer, source)
+    replay()
+    assert_same_bits(y, want)
+
+
+@gpu_only
+def test_a_call_that_follows_a_change_keeps_graphs_valid(torch, to_torch, rng):
+    layer, other = (to_torch(layer_of(rng, INT4)) for _ in range(2))
+    x = to_torch(cases.tokens(rng, 20, 256))
+    want = other(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = layer(x)
+    for old, new in zip(arrays(layer), arrays(other), strict=True):
+        old.copy_(new)
+    layer(x)
+    graph.replay()
+    assert torch.equal(y, want)
+
+
+def test_a_weight_that_was_given_another_shape_is_refused(torch, to_torch, rng):
+    x, experts, *routing = to_torch(cases.problem(rng, BF16))
+    cumoe.moe(x, experts, *routing)
+    experts.down.data = experts.down.data[:2]
+    with pytest.raises(ValueError, match=r"Experts: down is \[2, 256, 128\], but must be"):
+        cumoe.moe(x, experts, *routing)
+
+
+@pytest.mark.parametrize("left", [0, 64])
+@pytest.mark.parametrize("name", ["x", "experts"])
+def test_a_storage_that_was_freed_is_refused(name, left, torch, to_torch, rng):
+    x, experts, *routing = to_torch(cases.problem(rng, BF16))
+    x, experts = torch.cat([x, x])[len(x) :], replace(experts, down=experts.down.clone())
+    cumoe.moe(x, experts, *routing)
+    (x if name == "x" else experts.down).untyped_storage().resize_(left)
+    with pytest.raises(TypeError, match=f"moe: {name} cannot be read: its storage has been freed"):
+        cumoe.moe(x, experts, *routing)
+
+
+@pytest.mark.parametrize("first", [0, 32])
+def test_a_tensor_that_only_wraps_another_is_refused(first, torch, to_torch, rng):
+    """A DTensor is one. It has a plain tensor's shape, type and strides, but no memory."""
+
+    class Wrapper(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise NotImplementedError
+
+    x, w = to_torch((cases.matrix(rng, (64, 256)), cases.matrix(rng, (8, 256))))
+    cumoe.matmul(x, w)
+    layout = {"dtype": x.dtype, "device": x.device, "storage_offset": first * 256}
+    wrapper = torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, x.stride(), **layout)
+    with pytest.raises(TypeError, match="matmul: a cannot be read"):
+        cumoe.matmul(wrapper, w)
+
+
+def test_a_producer_from_before_dlpack_1(rng):
+    class Old:
+        def __dlpack__(self, stream=None):
+            return logits.__dlpack__()
+
+        def __dlpack_device__(self):
+            return logits.__dlpack_device__()
+
+    logits = cases.matrix(rng, (5, 8), FP32)
+    assert_same_bits(cumoe.route(Old(), 2)[0], cumoe.route(logits, 2)[0])
+
+
+@gpu_only
+def test_memory_goes_when_a_tensor_or_a_layer_drops_it(torch, to_torch, rng):
+    x, _, *routing = to_torch(cases.problem(rng, BF16))
+    gc.collect()
+    gc.disable()
+    try:
+        base = torch.cuda.memory_allocated()
+        for storage in (INT4, BF16):
+            experts = to_torch(cases.experts(rng, storage, act_format=None))
+            cumoe.moe(x, experts, *routing)
+            if storage == INT4:
+                del experts
+                assert torch.cuda.memory_allocated() == base
+        for w in arrays(experts):
+            w.data = w.data.cpu()  # as `Module.to` does
+        assert torch.cuda.memory_allocated() == base
+    finally:
+        gc.enable()
+
+
+@gpu_only
+def test_temporaries_on_torch_tensors_go_as_they_do_on_cupy(torch, to_torch, rng):
+    """Act-order columns are sorted a matrix at a time."""
+    q = cumoe.quantize(cases.matrix(rng, (32, 256, 512)), cumoe.INT8_GROUP)
+    groups = rng.permuted(np.tile(np.arange(512, dtype="i4") // 128, (32, 1)), axis=1)
+    q = to_torch(replace(q, group_index=groups))
+    base = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    q.packed()
+    assert torch.cuda.max_memory_allocated() - base < 1.5 * q.data.nbytes
+
+
+@gpu_only
+def test_the_memory_of_a_cupy_graph_goes_with_the_graph(device, rng):
+    import cupy
+
+    arguments, pool = put(cases.problem(rng, BF16, 2000), device), cupy.get_default_memory_pool()
+    want = get(cumoe.moe(*arguments))
+    gc.collect()
+    base = pool.used_bytes()
+    graphs = [capture(lambda: cumoe.moe(*arguments)) for _ in range(5)]
+    assert pool.used_bytes() > base + 5 * 2 * want.nbytes
+    for y, replay in graphs:
+        replay()
+        assert_same_bits(y, want)
+    del graphs, y, replay
+    deadline = time.monotonic() + 30  # The driver reports it from a thread of its own.
+    while pool.used_bytes() > base and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert pool.used_bytes() <= base
