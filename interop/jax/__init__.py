@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import cumoe
 
 from ...base import checks
-from ...base.values import Value, view
+from ...base.values import Value, unchecked, view
 from ...qarray import Operand, QArray
 from ..core import dlpack
 from ..core.dlpack import Array
-from .pytrees import Strided, unchecked
+from .pytrees import Strided
 from .xla import stage
 
 __all__ = ["build", "matmul", "moe", "packed", "quantize", "ragged_dot", "route"]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 
 from ...base.resident import Resident
-from ...base.values import Value
+from ...base.values import Value, unchecked
 from ...qarray import Packed
 from ..core import dlpack
 from ..core.dlpack import Array
@@ -40,13 +40,6 @@ class Strided:
                 "a leaf of a packed QArray was sliced or cast; do that first, and then pack it"
             )
         return x
-
-
-def unchecked(kind: type[V], parts: dict[str, Any]) -> V:
-    """A value with these fields. Its constructor is not called, since it cannot read a tracer."""
-    value = object.__new__(kind)
-    vars(value).update(parts)
-    return value
 
 
 def checked(x: Any) -> Any:

@@ -440,6 +440,17 @@ def test_a_cuda_graph_follows_a_state_in_the_other_layout(into, x, device, torch
 
 
 @gpu_only
+def test_a_cuda_graph_follows_a_reload_of_the_modules_layer(x, device, torch, rng):
+    layer, source = (a_layer(rng, MXFP4).to(device) for _ in range(2))
+    (module := MoE(layer))(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = module(x)
+    cumoe.reload(layer, source)
+    graph.replay()
+    assert torch.equal(y, source(x))
+
+
+@gpu_only
 def test_the_compilers_own_cuda_graphs(x, device, torch, compiled, rng):
     module = MoE(a_layer(rng)).to(device)
     run = compiled(module, mode="reduce-overhead")
