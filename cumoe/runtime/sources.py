@@ -11,8 +11,10 @@ import numpy as np
 
 from ..base import dtypes
 from ..base.dtypes import DType
+from ..interop.core import dlpack
 
-FOLDER = Path(__file__).parent.parent / "kernels_cu"
+FOLDER = Path(dlpack.__file__).parents[2] / "kernels_cu"
+"""Beside `interop` in a wheel and in a checkout, whether or not that has its links."""
 
 _ELEMENTS = {value: name for name, value in vars(dtypes).items() if isinstance(value, np.dtype)}
 """kernels_cu/common/types.cuh has the same names."""
