@@ -58,6 +58,9 @@ OPERANDS = {
     "mxfp4_x_fp8row": Operands(E2M1, TABLE, E8M0, 32, factors=True, token=E4M3),
 }
 
+ALIKE = {"fp16", "e5m2_x_fp8row", "int4g128_x_bf16", "mxfp4_x_fp8row"}
+"""Other cases have their loops and decoders too."""
+
 FIRST = Epilogue(BF16, "swiglu", gated=True, gather=True)
 SECOND = Epilogue(BF16)
 HOPPER = Gpu.of(90)
@@ -117,24 +120,21 @@ def pairs(architectures, sample):
 @pairs(
     ARCHITECTURES,
     {
-        80: ["bf16", "int4g128_x_bf16", "int8row_x_int8row"],
-        86: ["bf16"],
+        80: ["bf16", "int4g128_x_bf16"],
         89: ["fp8block_x_fp8group"],
         90: ["bf16", "int4g128_x_bf16", "mxfp4_x_fp8row"],
-        100: ["mxfp4_x_bf16"],
-        120: ["fp8block_x_fp8group"],
     },
 )
 def test_the_widest_tile(operands, architecture):
     assert_gemm_clean(operands, FIRST, architecture=architecture)
 
 
-@pairs([80, 90, 120], {90: OPERANDS, 120: ["int4g128_x_fp8row"]})
+@pairs([80, 90, 120], {80: ["int8row_x_int8row"], 90: set(OPERANDS) - ALIKE, 120: ["mxfp4_x_bf16"]})
 def test_the_narrow_tile(operands, architecture):
     assert_gemm_clean(operands, SECOND, tiles.NARROW, architecture)
 
 
-@pairs(ARCHITECTURES, {80: ["fp8block_x_bf16"], 90: OPERANDS, 120: ["mxfp4_x_fp8row"]})
+@pairs(ARCHITECTURES, {86: ["fp8block_x_bf16"], 90: set(OPERANDS) - ALIKE, 100: ["mxfp4_x_bf16"]})
 def test_gemv(operands, architecture):
     assert_clean(thin_kernel(operands, FIRST, gpu=Gpu.of(architecture)), architecture)
 
@@ -186,7 +186,7 @@ def test_invariant_gemv(operands, architecture):
 
 @pytest.mark.parametrize(
     "operands",
-    sampled({name: (x,) for name, x in OPERANDS.items()}, ["bf16", "fp8block_x_fp8group"]),
+    sampled({name: (x,) for name, x in OPERANDS.items()}, ["bf16"]),
 )
 def test_cluster_split_k(operands):
     for tile in tiles.Tile(32, team=8), tiles.Tile(64, team=3):
@@ -212,7 +212,8 @@ EPILOGUES = {
 }
 
 
-@pytest.mark.parametrize(("name", "epilogue"), sampled(EPILOGUES, ["fp16 first"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "epilogue"), EPILOGUES.values(), ids=EPILOGUES)
 def test_epilogues_leave_the_main_loops_clean(name, epilogue):
     assert_gemm_clean(OPERANDS[name], epilogue)
 
@@ -231,9 +232,14 @@ def test_16_bit_results_are_stored_16_bytes_at_a_time():
     assert set(re.findall(r"STG\.E(\.128|\.64|\.U16)?", sass)) == {".128", ".U16"}  # or at an edge
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", sampled({kind: (kind,) for kind in KINDS}, ["relu2"]))
 def test_every_activation_with_no_gate(kind):
     assert_gemm_clean(OPERANDS["bf16"], Epilogue(BF16, kind), tiles.NARROW)
+
+
+def test_a_narrow_tile_with_all_that_an_epilogue_can_have():
+    epilogue = FIRST._replace(result=FP32, biased=True, weighted=True)
+    assert_gemm_clean(OPERANDS["fp16"], epilogue, tiles.NARROW)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
