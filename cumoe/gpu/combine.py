@@ -10,13 +10,13 @@ from ..runtime.builder import launch
 from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.sources import struct
 from .rowwise.copy import contiguous, unit_stride
-from .rowwise.segments import alignment, row_stride
+from .rowwise.strips import alignment, row_stride
 
 _WARPS = 4
 _NARROW_COLUMNS = 256
 
 _WIDE_ELEMENTS = 2**21
-"""Results of this size take wide spans: narrow ones would fill an H100 twice over."""
+"""Results of this size take wide strips: narrow ones would fill an H100 twice over."""
 
 
 def combine(
@@ -49,7 +49,7 @@ def combine(
         aligned=columns % 8 == 0 and alignment(y, out, addend, x) == packing.ALIGNMENT,
     )
     is_wide = out.size >= _WIDE_ELEMENTS
-    spans = ceil_div(columns, _NARROW_COLUMNS * (_wide_vectors(y.dtype) if is_wide else 1))
+    strips = ceil_div(columns, _NARROW_COLUMNS * (_wide_vectors(y.dtype) if is_wide else 1))
     params = struct("CombineParams")(
         y=address(y),
         rows=address(rows),
@@ -69,11 +69,11 @@ def combine(
         k=len(y) // tokens if rows is None else rows.shape[1],
         columns=columns,
         y_rows=len(y),
-        strips=spans,
+        strips=strips,
         is_wide=is_wide,
         early=early,
     )
-    launch(kernel, ceil_div(tokens * spans, _WARPS), 32 * _WARPS, params)
+    launch(kernel, ceil_div(tokens * strips, _WARPS), 32 * _WARPS, params)
     return out
 
 
@@ -105,5 +105,5 @@ def combine_kernel(
 
 
 def _wide_vectors(y: DType) -> int:
-    """A lane of a wide span reads 64 bytes of each row, in vectors of eight elements."""
+    """A lane of a wide strip reads 64 bytes of each row, in vectors of eight elements."""
     return 8 // y.itemsize

@@ -10,7 +10,7 @@ from ..runtime.builder import launch
 from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.sources import struct
 from .rowwise.copy import contiguous, unit_stride
-from .rowwise.segments import alignment
+from .rowwise.strips import alignment
 
 _WARPS = 8
 _LANE_WORDS = 4
@@ -28,9 +28,9 @@ def dispatch(
     for index, (x, out) in enumerate(pairs):
         row_bytes = x.shape[1] * x.itemsize
         word_bytes = math.gcd(alignment(x, out), row_bytes)
-        spans = ceil_div(row_bytes, 32 * _LANE_WORDS * word_bytes)
-        params.pairs[index] = address(x), address(out), x.strides[0], row_bytes, word_bytes, spans
-        params.strips, params.out_rows = params.strips + spans, len(out)
+        strips = ceil_div(row_bytes, 32 * _LANE_WORDS * word_bytes)
+        params.pairs[index] = address(x), address(out), x.strides[0], row_bytes, word_bytes, strips
+        params.strips, params.out_rows = params.strips + strips, len(out)
     launch(dispatch_kernel(), ceil_div(len(rows) * params.strips, _WARPS), 32 * _WARPS, params)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 from ..base.dtypes import BF16, E8M0, FP16, FP32, HALVES, DType
 from ..groups import Groups
@@ -15,7 +14,7 @@ from ..runtime.launch import resident_clusters
 from ..runtime.sources import struct
 from .combine import combine
 from .gemm import config
-from .gemm.launch import Work, gemm
+from .gemm.launch import Schedule, gemm
 from .gemm.operands import Tokens, Weights, check_pair, is_plain
 from .quantize import dequantize
 from .rowwise.copy import aligned, as_matrix, contiguous, padded, row_groups
@@ -38,40 +37,38 @@ def matmul(
     rows, experts, gpu = math.prod(a.shape[:-1]), math.prod(w.shape[:-2]), current_gpu()
     weights = Weights(((w if isinstance(w, QArray) else aligned(w), bias),))
     most_rows = rows // experts if groups is None else rows
-    thin = config.thin_rows(most_rows, invariant, gpu, (weights.types, a.shape[-1]))
-    widens = thin > 0 and not invariant
-    if isinstance(a, QArray) and not (is_plain(a) and weights.takes(a.format, gpu, widens)):
-        a = dequantize(a, empty(a.shape, BF16), groups)
-    suits_any_tile = not isinstance(a, QArray) or weights.takes(a.format, gpu, widens=False)
     half = weights.half_type(BF16 if isinstance(a, QArray) else a.dtype)
+    format = a.format if isinstance(a, QArray) and is_plain(a) else None
+    is_taken = weights.takes(format, gpu, widens=False)
+    problem = config.Problem(
+        experts,
+        rows,
+        most_rows,
+        (weights.gemm(format, half, gpu),),
+        invariant,
+        is_batch=groups is None,
+        is_dense=w.ndim == 2,
+        needs_widening=not is_taken and weights.takes(format, gpu, widens=True),
+    )
+    tile = config.choose_tile(problem, gpu, clusters_at_once)
+
+    if isinstance(a, QArray) and not weights.takes(format, gpu, tile.widens):
+        a = dequantize(a, empty(a.shape, BF16), groups)
     tokens = as_tokens(a, half)
     if weights.order is not None:
         sorted_rows = padded(tokens.rows.shape, half)
         tokens = Tokens(reorder(tokens.rows, weights.order, groups, out=sorted_rows))
 
-    operands = weights.by(storage(tokens.rows))
-    problem = config.Problem(experts, rows, most_rows, (operands,), thin, invariant)
-    tile, batch = config.choose_tile(problem, gpu), (experts, most_rows, *weights.shape)
-    if gpu.hopper and invariant and w.ndim == 2:
-        tile = config.invariant_team(operands, rows, weights.shape, gpu) or tile
-    elif gpu.hopper and not invariant and groups is None and suits_any_tile:
-        clusters = partial(resident_clusters, tile_list_kernel(), device.current())
-        tile = config.teamed_tile(operands, batch, gpu, clusters) or tile
-    listed = groups is not None or not (tile.thin or tile.team > 1)  # a batch needs only counters
-    work = Work(gpu, tile, rows, experts)
+    schedule = Schedule(gpu, tile, rows, experts)
     if groups is None:
-        schedule = work.schedules[0]
-        schedule.experts, schedule.rows, schedule.early = experts, most_rows, listed
-    if tile.team > 1:
-        work.blocks = tile.team * tile.jobs(experts, most_rows, weights.shape[0])
-    if listed:
-        launch(
-            tile_list_kernel(),
-            1,
-            256,
-            struct("ListParams")(work.tile_list, row_groups(groups), rows),
-        )
-    gemm(work, 0, tokens, weights, as_matrix(out))
+        params = schedule.params[0]
+        params.experts, params.rows, params.early = experts, most_rows, tile.draws_tickets
+    if tile.cluster_k > 1:
+        schedule.ctas = tile.cluster_k * tile.jobs(experts, most_rows, weights.shape[0])
+    if groups is not None or tile.draws_tickets:  # A batch needs no list, but only the counters.
+        listing = struct("ListParams")(schedule.tile_list, row_groups(groups), rows)
+        launch(tile_list_kernel(), 1, 256, listing)
+    gemm(schedule, 0, tokens, weights, as_matrix(out))
     return out
 
 
@@ -107,6 +104,11 @@ def as_tokens(a: Operand, half: DType, live: Groups | None = None) -> Tokens:
         format = replace(format, block=(1, format.block[1]))
     scale = scale if scale.dtype == FP32 else contiguous(scale, FP32)
     return Tokens(QArray(aligned(as_matrix(a.data)), scale, format))
+
+
+def clusters_at_once(size: int) -> int:
+    """How many clusters of a size the current GPU runs at once. Any kernel will do to ask."""
+    return resident_clusters(tile_list_kernel(), device.current(), size)
 
 
 def tile_list_kernel() -> CudaKernel:

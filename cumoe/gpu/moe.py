@@ -15,10 +15,10 @@ from ..runtime.builder import BUFFER_ALIGNMENT, building, current_gpu, empty, us
 from .activate import activate
 from .combine import combine
 from .gemm import config
-from .gemm.launch import Unplanned, Work, gemm
+from .gemm.launch import Schedule, Unplanned, gemm
 from .gemm.operands import Tokens, Weights, check_pair, is_plain, order_of, weight_types
 from .ids import FEW_SLOTS, Ids
-from .matmul import as_tokens
+from .matmul import as_tokens, clusters_at_once
 from .plan import plan_layer
 from .quantize import dequantize, quantize
 from .rowwise.copy import contiguous
@@ -115,22 +115,23 @@ class _Layer:
         self.is_fusable = self.format in (FP8_GROUP, replace(FP8_GROUP, scale="e8m0"))
         gpu, count, (tokens, k) = current_gpu(), len(experts), ids.shape
 
-        thin = config.thin_rows(tokens, invariant, gpu, *((w.types, w.shape[1]) for w in gemms))
-        widens = thin > 0 and not invariant
-        self.takes_input = all(w.takes(self.format, gpu, widens) for w in self.firsts)
-        self.takes_hidden = self.second.takes(self.format, gpu, widens)
-        takes = *[self.takes_input] * len(self.firsts), self.takes_hidden
-        operands = tuple(
-            w.by(self.format if self.format and taken else w.half_type(self.half))
-            for w, taken in zip(gemms, takes, strict=True)
+        # Gate and up read the same tokens, so if either cannot take them in `format`, neither does.
+        is_shared = all(w.takes(self.format, gpu, widens=False) for w in self.firsts)
+        formats = *[self.format if is_shared else None] * len(self.firsts), self.format
+        described = tuple(
+            w.gemm(format, w.half_type(self.half), gpu)
+            for w, format in zip(gemms, formats, strict=True)
         )
-        problem = config.Problem(count, tokens * k, tokens, operands, thin, invariant)
-        self.work = Work(gpu, config.choose_tile(problem, gpu), tokens * k, count, len(gemms))
+        problem = config.Problem(count, tokens * k, tokens, described, invariant)
+        tile = config.choose_tile(problem, gpu, clusters_at_once)
+        self.schedule = Schedule(gpu, tile, tokens * k, count, len(gemms))
+        takes = [w.takes(self.format, gpu, tile.widens) for w in gemms]
+        self.takes_input, self.takes_hidden = all(takes[:-1]), takes[-1]
 
         is_dynamic = experts.input_scale is None and experts.hidden_scale is None
         rounds = self.format is None or (all(takes) and is_dynamic and self.format.block[0] == 1)
         is_simple = len(gemms) == 2 and all(w.order is None for w in gemms)
-        self.planless = thin > 0 and tokens * k <= FEW_SLOTS and is_simple and rounds
+        self.planless = tile.is_gemv and tokens * k <= FEW_SLOTS and is_simple and rounds
 
         self.rows, self.slots = integers(tokens, k), integers(tokens * k)
         starts, counts = integers(count + 1), integers(count + 1)
@@ -153,18 +154,18 @@ class _Layer:
         """Sort the slots. Returns what the first GEMM reads, and what it must quantize that to."""
         format = None if isinstance(x, QArray) else self.format
         if self.planless:
-            self.work.unplanned = Unplanned(self.ids, self.rows, integers(self.work.blocks))
+            self.schedule.unplanned = Unplanned(self.ids, self.rows, integers(self.schedule.ctas))
             return self._multipliable(x, spare), format
         in_plan = format is not None and self.is_fusable and self.takes_input
         in_plan = in_plan and self.experts.input_scale is None
         source = rows_buffer(x.shape, FP8_GROUP) if in_plan else self._quantized(x, format, spare)
-        is_short = self.work.tile.rows <= config.NARROW.rows
+        is_short = self.schedule.tile.rows <= config.NARROW.rows
         plan_layer(
             self.ids,
             self.rows,
             self.slots,
             self.groups,
-            self.work.tile_list,
+            self.schedule.tile_list,
             quantize=(x, source, self.powers) if in_plan else None,
             head_start=self.firsts[0].head_start() if is_short else None,
         )
@@ -190,7 +191,7 @@ class _Layer:
         """The hidden values: the activation of gate and up."""
         fused, experts, k = len(self.firsts) == 1, self.experts, self.ids.shape[1]
         quantizes = self.is_fusable and self.takes_hidden and experts.hidden_scale is None
-        quantizes = quantizes and fused and not self.work.tile.thin
+        quantizes = quantizes and fused and not self.schedule.tile.is_gemv
         kind = FP8_GROUP if quantizes else self.second.half_type(self.half)
         outputs = [self._rows_for(w.shape[0], kind) for w in self.firsts]
         for index, (w, out) in enumerate(zip(self.firsts, outputs, strict=True)):
@@ -202,7 +203,7 @@ class _Layer:
                 tokens = Tokens(reorder(x, w.order, self.groups, slots=self.slots, k=k, out=rows))
             tokens = tokens._replace(slots=self.slots, slot_weights=weights, rounded=rounded)
             activation = experts.activation if fused else IDENTITY
-            gemm(self.work, index, tokens, w, out, activation, self.powers)
+            gemm(self.schedule, index, tokens, w, out, activation, self.powers)
         if not fused:
             gate, up = (None, *outputs)[-2:]
             activate(gate, up, experts.activation, up, groups=self.groups)
@@ -219,7 +220,7 @@ class _Layer:
             rows = rows_buffer(hidden.shape, storage(tokens.rows))
             tokens = tokens._replace(rows=reorder(tokens.rows, w.order, self.groups, out=rows))
         tokens = tokens._replace(rounded=format if self.planless else None)
-        gemm(self.work, len(self.firsts), tokens, w, y, IDENTITY, self.powers)
+        gemm(self.schedule, len(self.firsts), tokens, w, y, IDENTITY, self.powers)
 
 
 def _number(scale: Static) -> Static:

@@ -13,37 +13,37 @@ from ..runtime.builder import current_gpu, launch
 from ..runtime.compile import Kernel, cuda_kernel
 from ..runtime.sources import struct
 from .ids import FEW_SLOTS, Ids, id_constants
-from .rowwise import segments
+from .rowwise import strips
 from .rowwise.copy import readable
 
 MAX_SORTERS = 64
-"""Each sorting block reads every id, so more of them would be bound by the bandwidth of L2."""
+"""Each sorting CTA reads every id, so more of them would be bound by the bandwidth of L2."""
 
 MAX_COUNTERS = 27 * 1024
-"""108 KB of shared memory, so that an SM holds two blocks."""
+"""108 KB of shared memory, so that an SM holds two CTAs."""
 
 _STATIC_SHARED_BYTES = 1024
 """Room for what the kernel declares beside its counters."""
 
-HEAD_START_BLOCKS = 64
+HEAD_START_CTAS = 64
 """Each fetches 128 KB. An H100 reads those 8 MB in the time that a short plan takes."""
 
 USUAL_THREADS = 256
-"""While there are sorters to spare. A larger block takes longer to add up its counters."""
+"""While there are sorters to spare. A larger CTA takes longer to add up its counters."""
 
 MAX_THREADS = 1024
 
 MAX_QUANTIZING_THREADS = 512
-"""An SM holds two such blocks, so one loads while the other stores."""
+"""An SM holds two such CTAs, so one loads while the other stores."""
 
 
 class Split(NamedTuple):
-    """The threads of a block, then the members of `PlanSplit` in kernels_cu/permute/plan.cu."""
+    """The threads of a CTA, then the members of `PlanSplit` in kernels_cu/permute/plan.cu."""
 
     threads: int
     sorters: int
     rankers: int
-    run: int
+    ranker_slots: int
     pitch: int
 
 
@@ -55,8 +55,8 @@ def divide(slots: int, rows: int, num_experts: int, max_threads: int, gpu: Gpu) 
     counters = min(MAX_COUNTERS, (gpu.shared_bytes - _STATIC_SHARED_BYTES) // INT32.itemsize)
     rankers = min(threads // 32, counters // (num_experts + 1) - 3, ceil_div(max(slots, 1), 32))
     sorters = min(ceil_div(work, threads), MAX_SORTERS)
-    run = round_up(ceil_div(slots, sorters * rankers), 32)
-    return Split(threads, sorters, rankers, run, (rankers + 2) | 1)
+    ranker_slots = round_up(ceil_div(slots, sorters * rankers), 32)
+    return Split(threads, sorters, rankers, ranker_slots, (rankers + 2) | 1)
 
 
 def plan_kernel(
@@ -99,7 +99,7 @@ def plan(
     outputs = address(out.rows), address(out.slots), (align, capacity or 0, row_count, *counters)
     if ids.size <= FEW_SLOTS:
         params = struct("FewParams")(local.params(), *outputs)
-        launch(few_kernel(*local.types), num_experts + 1, segments.THREADS, params)
+        launch(few_kernel(*local.types), num_experts + 1, strips.THREADS, params)
     else:
         split = divide(ids.size, row_count, num_experts, MAX_THREADS, current_gpu())
         params = struct("PlanParams")(local.params(), split[1:], *outputs)
@@ -134,23 +134,23 @@ def plan_layer(
     )
     params.layout.starts, params.layout.counts = address(groups.starts), address(groups.counts)
     if head_start is not None:
-        params.head_start, params.fetchers = head_start, HEAD_START_BLOCKS
+        params.head_start, params.fetchers = head_start, HEAD_START_CTAS
     if quantize is None:
         _launch(plan_kernel(*ids.types, True), split, params)
         return
     x, out = readable(quantize[0]), quantize[1]
     params.input = struct("PlanInput")(
-        segments.extent(x.shape),
-        segments.matrices(x),
-        segments.matrices(out.data),
-        segments.matrices(out.scale),
+        strips.extent(x.shape),
+        strips.matrices(x),
+        strips.matrices(out.data),
+        strips.matrices(out.scale),
     )
-    aligned = segments.is_aligned(x.shape[1], params.input.x, params.input.codes)
+    aligned = strips.is_aligned(x.shape[1], params.input.x, params.input.codes)
     kernel = plan_kernel(*ids.types, True, x.dtype, aligned, quantize[2])
-    _launch(kernel, split, params, segments.block_count(x.shape, split.threads))
+    _launch(kernel, split, params, strips.cta_count(x.shape, split.threads))
 
 
 def _launch(kernel: Kernel, split: Split, params: Any, quantizers: int = 0) -> None:
     shared = (params.ids.experts + 1) * split.pitch * INT32.itemsize
-    blocks = split.sorters + params.fetchers + quantizers
-    launch(kernel, blocks, split.threads, params, shared=shared)
+    ctas = split.sorters + params.fetchers + quantizers
+    launch(kernel, ctas, split.threads, params, shared=shared)

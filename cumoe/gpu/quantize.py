@@ -10,7 +10,7 @@ from ..qarray import Packed, QArray, Static, WrongLayout
 from ..runtime.builder import launch
 from ..runtime.compile import Kernel, cuda_kernel
 from ..runtime.sources import struct
-from .rowwise import segments
+from .rowwise import strips
 from .rowwise.copy import contiguous, readable, row_groups, stacked
 from .rowwise.passes import Passes, codec_constants
 
@@ -48,7 +48,7 @@ def dequantize_kernel(
         out=out,
         has_zeros=zero is not None,
         act_order=int(act_order),
-        width=segments.block_width(format),
+        width=strips.block_width(format),
         aligned=aligned,
     )
 
@@ -57,20 +57,20 @@ def dequantize(q: QArray, out: Array, groups: Groups | None = None) -> Array:
     """See `cumoe.dequantize`. The dead rows of `groups` are skipped; `out` may have padded rows."""
     if isinstance(q, Packed):
         raise WrongLayout("q", Packed.unpacked)
-    params = struct("DequantizeParams")(segments.extent(q.shape))
-    params.codes = segments.matrices(readable(q.data))
-    params.out = segments.matrices(stacked(out))
-    params.scales = segments.blocks(stacked(q.scale), q.format.block[0])
+    params = struct("DequantizeParams")(strips.extent(q.shape))
+    params.codes = strips.matrices(readable(q.data))
+    params.out = strips.matrices(stacked(out))
+    params.scales = strips.blocks(stacked(q.scale), q.format.block[0])
     params.groups = row_groups(groups)
     if q.zero is not None:
-        params.zeros = segments.blocks(stacked(q.zero), q.format.block[0])
+        params.zeros = strips.blocks(stacked(q.zero), q.format.block[0])
     if q.outer_scale is not None:
-        params.outer = segments.matrices(stacked(q.outer_scale.broadcast_to((*q.shape[:-1], 1))))
+        params.outer = strips.matrices(stacked(q.outer_scale.broadcast_to((*q.shape[:-1], 1))))
     act_order = ActOrder.NONE
     for kind, columns in ((ActOrder.GROUP_INDEX, q.group_index), (ActOrder.ORDER, q.order)):
         if columns is not None:
             one_row = contiguous(columns, INT32).reshape((*q.shape[:-2], 1, q.shape[-1]))
-            act_order, params.columns = kind, segments.matrices(stacked(one_row))
+            act_order, params.columns = kind, strips.matrices(stacked(one_row))
             params.columns.row_stride = 0
 
     kernel = dequantize_kernel(
@@ -80,7 +80,7 @@ def dequantize(q: QArray, out: Array, groups: Groups | None = None) -> Array:
         zero=None if q.zero is None else q.zero.dtype,
         outer=FP32 if q.outer_scale is None else q.outer_scale.dtype,
         act_order=act_order,
-        aligned=segments.is_aligned(q.shape[-1], params.codes, params.out, params.columns),
+        aligned=strips.is_aligned(q.shape[-1], params.codes, params.out, params.columns),
     )
-    launch(kernel, segments.block_count(q.shape), segments.THREADS, params)
+    launch(kernel, strips.cta_count(q.shape), strips.THREADS, params)
     return out

@@ -14,7 +14,7 @@ from ..reference.route import Choice, Rule
 from ..runtime.builder import launch
 from ..runtime.numba_kernel import NumbaKernel
 from .rowwise.copy import contiguous, unit_stride
-from .rowwise.segments import alignment, row_stride
+from .rowwise.strips import alignment, row_stride
 
 _MAX_WARPS = 4
 _SHARED_BYTES = 47 * 1024

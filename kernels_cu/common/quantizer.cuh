@@ -25,10 +25,18 @@ template <int LANES> DEVICE float lanes_max(float amax) {
   return amax;
 }
 
-// Quantizes to codes of type CODE, with scales that are stored as SCALE. With POWERS, a float32 scale
-// has the value of an E8M0 one: the GEMM then multiplies such codes as it does any others.
-template <Element CODE, Element SCALE = FP32, bool POWERS = false>
-struct Quantizer {
+// The largest of all threads' magnitudes, in every thread. A kernel may call it only once.
+DEVICE float cta_max(float magnitude) {
+  __shared__ u32 by_warp[32];  // Positive floats order as their bits do.
+  by_warp[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, __float_as_uint(magnitude));
+  __syncthreads();
+  const u32 own = lane_id() < blockDim.x / 32 ? by_warp[lane_id()] : 0;
+  return __uint_as_float(__reduce_max_sync(ALL_LANES, own));
+}
+
+// Quantizes to codes of type CODE, with scales that are stored as SCALE. With POWERS, a float32
+// scale has the value of an E8M0 one: the GEMM then multiplies such codes as it does any others.
+template <Element CODE, Element SCALE = FP32, bool POWERS = false> struct Quantizer {
   using Scale = ScaleCodec<SCALE>;
   using Stored = decltype(Scale::encode(0));
 

@@ -16,26 +16,26 @@ enum class Scaling { none, block, table };
 
 // What is computed, whichever kernel and tile compute it.
 struct MatmulConfig {
-  Element token;      // of the tokens in memory
-  Element weight;     // of the weights in memory
-  Element result;     // of the output. An E4M3 output gets a scale for each 128 features of a row
-  bool token_groups;  // 8-bit tokens have a scale for each 128 columns, not one for the whole row
-  Scaling scaling;    // how the weights' scales change along K
-  Element scale;      // of those scales
-  int group;          // the columns that share one of them
-  bool has_zeros;     // the weights have a zero point beside each scale
-  Element zero;       // of those zero points
-  bool has_factors;   // each row of weights also has a float32 factor, which the epilogue applies
-  bool promoted;      // products leave the tensor core after each k-block: see mainloop.cuh
-  bool hopper;        // if not, no instruction is newer than sm_80, or than sm_89 for FP8
-  Kind activation;    // what the epilogue applies last
-  bool gated;         // the two subtiles are gate and up, and the activation joins them
-  bool gather;        // a row's token is found through the row's slot
-  bool planless;      // there is no plan, and each row is its own slot: see gemv/row_blocks.cuh
-  bool weighted;      // each row is multiplied by its slot's routing weight
-  bool token_factors; // each token has a float32 factor, which the epilogue applies
-  bool power_scales;  // the scales that it gives FP8 tokens or results are powers of two
-  bool biased;        // at least one of the matrices has a bias
+  Element token;       // of the tokens in memory
+  Element weight;      // of the weights in memory
+  Element result;      // of the output. If E4M3, each 128 features of a row get a scale
+  bool token_groups;   // 8-bit tokens have a scale for each 128 columns, not one for the whole row
+  Scaling scaling;     // how the weights' scales change along K
+  Element scale;       // of those scales
+  int group;           // the columns that share one of them
+  bool has_zeros;      // the weights have a zero point beside each scale
+  Element zero;        // of those zero points
+  bool has_factors;    // each row of weights has a float32 factor, which the epilogue applies
+  bool promoted;       // products leave the tensor core after each k-block: see mainloop.cuh
+  bool hopper;         // if not, no instruction is newer than sm_80, or than sm_89 for FP8
+  Kind activation;     // what the epilogue applies last
+  bool gated;          // the two subtiles are gate and up, and the activation joins them
+  bool gather;         // a row's token is found through the row's slot
+  bool planless;       // with no plan, each row is its own slot: see gemv/row_blocks.cuh
+  bool weighted;       // each row is multiplied by its slot's routing weight
+  bool biased;         // at least one of the matrices has a bias
+  bool power_scales;   // the scales that it gives FP8 tokens or results are powers of two
+  bool token_factors;  // each token has a float32 factor, which the epilogue applies
 
   bool block_scales = scaling == Scaling::block, table_scales = scaling == Scaling::table;
 
@@ -65,7 +65,7 @@ struct Tokens {
   const int* slots;           // if `gather`, row r is token slots[r] / slots_per_token
   const float* slot_weights;  // if `weighted`, row r is multiplied by slot_weights[slots[r]]
   int slots_per_token;
-  const float* factors;       // if `token_factors`, one for each row of `data`
+  const float* factors;  // if `token_factors`, one for each row of `data`
 };
 
 // The caller's own array, [experts, features], or null. Its strides count bytes.

@@ -29,7 +29,7 @@ using Id = Type<C.ids.id>;
 // The division of the sort, from `divide` in cumoe/gpu/plan.py.
 struct PlanSplit {
   int sorters, rankers;  // the CTAs that sort, and the warps of each that place slots
-  int range;             // the slots of each ranker: a multiple of 32
+  int ranker_slots;      // the length of each ranker's range: a multiple of 32
   int pitch;             // an expert's counters: at least rankers + 2, and odd, to spread the banks
 };
 
@@ -179,7 +179,7 @@ DEVICE void fetch_head_start(const Ids& ids, const HeadStart& weights, int cta) 
 
 extern "C" __global__ void __launch_bounds__(1024, 1) plan(const PlanParams p) {
   ptx::griddep_launch_dependents();
-  const auto [sorters, rankers, range_length, pitch] = p.split;
+  const auto [sorters, rankers, ranker_slots, pitch] = p.split;
   if (const int cta = blockIdx.x - sorters; C.layer && cta >= 0) {
     ptx::griddep_wait();
     if (cta < p.fetchers) fetch_head_start(p.ids, p.head_start, cta);
@@ -197,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) plan(const PlanParams p) {
 
   const int warp = uniform(threadIdx.x / 32);
   const auto first_slot = [&](int ranker) {
-    return min(int(blockIdx.x * p.split.rankers + ranker) * p.split.range, p.ids.count);
+    return min(int(blockIdx.x * p.split.rankers + ranker) * p.split.ranker_slots, p.ids.count);
   };
   const Range range = {first_slot(min(warp, rankers)), first_slot(min(warp + 1, rankers))};
 

@@ -33,12 +33,3 @@ struct CtaTile {
     return s;
   }
 };
-
-// The largest of all threads' magnitudes, in every thread. A kernel may call it only once.
-DEVICE float cta_max(float magnitude) {
-  __shared__ u32 by_warp[32];  // Positive floats order as their bits do.
-  by_warp[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, __float_as_uint(magnitude));
-  __syncthreads();
-  const u32 own = lane_id() < blockDim.x / 32 ? by_warp[lane_id()] : 0;
-  return __uint_as_float(__reduce_max_sync(ALL_LANES, own));
-}

@@ -18,7 +18,6 @@ struct NarrowParams {
 };
 
 extern "C" __global__ void __launch_bounds__(1024) narrow_rows(const NarrowParams p) {
-  __shared__ float found[32];
   const int row = blockIdx.x;
   ptx::griddep_launch_and_wait();
   if (p.live && row >= *p.live) return;
@@ -26,10 +25,7 @@ extern "C" __global__ void __launch_bounds__(1024) narrow_rows(const NarrowParam
   const auto x = [&](int i) { return float(element<Type<C.source>>(p.x, 0, row, i)); };
   float amax = 0;
   for (int i = threadIdx.x; i < p.columns; i += blockDim.x) amax = fmaxf(amax, fabsf(x(i)));
-  amax = lanes_max<32>(amax);
-  if (lane_id() == 0) found[threadIdx.x / 32] = amax;
-  __syncthreads();
-  amax = lanes_max<32>(lane_id() < blockDim.x / 32 ? found[lane_id()] : 0.f);
+  amax = cta_max(amax);
 
   const int exponent = max((__float_as_int(amax) >> 23) - 14, 1);  // biased
   const float inverse = __int_as_float((254 - exponent) << 23);

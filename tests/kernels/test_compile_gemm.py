@@ -29,7 +29,7 @@ from cumoe.base.dtypes import (
     UINT4,
     UINT8,
 )
-from cumoe.formats import ELEMENTS, LARGEST
+from cumoe.formats import ELEMENTS
 from cumoe.gpu.gemm import config as tiles
 from cumoe.gpu.gemm.config import Operands
 from cumoe.gpu.gemm.kernels import Epilogue, gemm_kernel, gemv_kernel
@@ -64,7 +64,7 @@ ALIKE = {"fp16", "e5m2_x_fp8row", "int4g128_x_bf16", "mxfp4_x_fp8row"}
 FIRST = Epilogue(BF16, "swiglu", gated=True, gather=True)
 SECOND = Epilogue(BF16)
 HOPPER = Gpu.of(90)
-THIN = tiles.Tile(tiles.FEW_ROWS)
+GEMV = tiles.Tile(tiles.FEW_ROWS)
 MMA = re.compile(r"[HIQ]G?MMA\.")
 
 
@@ -100,8 +100,8 @@ def assert_gemm_clean(operands, epilogue, tile=None, architecture=90):
     return loops
 
 
-def thin_kernel(operands, epilogue, tile=THIN, gpu=HOPPER, ids=None, k=4096):
-    pipeline = tiles.thin_pipeline(tile, operands, k, gpu)
+def make_gemv(operands, epilogue, tile=GEMV, gpu=HOPPER, ids=None, k=4096):
+    pipeline = tiles.gemv_pipeline(tile, operands, k, gpu)
     return gemv_kernel(operands, epilogue, tile, gpu, pipeline, ids)
 
 
@@ -136,7 +136,7 @@ def test_the_narrow_tile(operands, architecture):
 
 @pairs(ARCHITECTURES, {86: ["fp8block_x_bf16"], 90: set(OPERANDS) - ALIKE, 100: ["mxfp4_x_bf16"]})
 def test_gemv(operands, architecture):
-    assert_clean(thin_kernel(operands, FIRST, gpu=Gpu.of(architecture)), architecture)
+    assert_clean(make_gemv(operands, FIRST, gpu=Gpu.of(architecture)), architecture)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_gemv(operands, architecture):
     sampled({name: (x,) for name, x in OPERANDS.items() if x.weight_bits > 4}, ["bf16"]),
 )
 def test_gemv_with_a_short_k(operands):
-    assert_clean(thin_kernel(operands, SECOND, k=256))
+    assert_clean(make_gemv(operands, SECOND, k=256))
 
 
 @pytest.mark.parametrize(
@@ -156,8 +156,8 @@ def test_gemv_with_a_short_k(operands):
 )
 def test_gemv_that_quantizes_its_tokens(operands):
     rounding = operands._replace(token=BF16, rounded=operands.token)
-    assert_clean(thin_kernel(rounding, FIRST, ids=(INT64, INT32)))
-    assert_clean(thin_kernel(rounding, SECOND, THIN._replace(invariant=True), ids=(INT32, None)))
+    assert_clean(make_gemv(rounding, FIRST, ids=(INT64, INT32)))
+    assert_clean(make_gemv(rounding, SECOND, GEMV._replace(invariant=True), ids=(INT32, None)))
 
 
 @pytest.mark.parametrize("architecture", [80, 86, 90])
@@ -166,7 +166,7 @@ def test_gemv_that_quantizes_its_tokens(operands):
 )
 def test_gemv_with_no_plan_spills_nothing(name, epilogue, architecture):
     """It has half the registers, since two CTAs share an SM."""
-    kernel = thin_kernel(OPERANDS[name], epilogue, gpu=Gpu.of(architecture), ids=(INT32, None))
+    kernel = make_gemv(OPERANDS[name], epilogue, gpu=Gpu.of(architecture), ids=(INT32, None))
     assert " 0 bytes spill stores" in compile_offline(kernel, architecture=architecture).log
 
 
@@ -178,10 +178,10 @@ def test_gemv_with_no_plan_spills_nothing(name, epilogue, architecture):
     },
 )
 def test_invariant_gemv(operands, architecture):
-    tile, gpu = THIN._replace(invariant=True), Gpu.of(architecture)
-    assert_clean(thin_kernel(operands, FIRST, tile, gpu), architecture)
+    tile, gpu = GEMV._replace(invariant=True), Gpu.of(architecture)
+    assert_clean(make_gemv(operands, FIRST, tile, gpu), architecture)
     if operands.weight_bits == 16 and architecture == 90:
-        assert_clean(thin_kernel(operands, SECOND, tile._replace(rows=16, team=8)))
+        assert_clean(make_gemv(operands, SECOND, tile._replace(rows=16, cluster_k=8)))
 
 
 @pytest.mark.parametrize(
@@ -189,10 +189,10 @@ def test_invariant_gemv(operands, architecture):
     sampled({name: (x,) for name, x in OPERANDS.items()}, ["bf16"]),
 )
 def test_cluster_split_k(operands):
-    for tile in tiles.Tile(32, team=8), tiles.Tile(64, team=3):
+    for tile in tiles.Tile(32, cluster_k=8), tiles.Tile(64, cluster_k=3):
         assert_gemm_clean(operands, SECOND, tile)
     if operands.token.itemsize == 2:
-        assert_clean(thin_kernel(operands, SECOND, tiles.Tile(16, team=5)))
+        assert_clean(make_gemv(operands, SECOND, tiles.Tile(16, cluster_k=5)))
 
 
 EPILOGUES = {
@@ -270,7 +270,7 @@ def test_a_file_can_hold_two_gemms():
 
 
 def test_settings_that_break_a_precondition_do_not_compile():
-    tile = tiles.Tile(32, cluster=2)
+    tile = tiles.Tile(32, multicast=2)
     with pytest.raises(AssertionError, match="clusters need Hopper"):
         compile_offline(gemm_kernel(OPERANDS["bf16"], SECOND, tile, Gpu.of(80)))
 
@@ -282,8 +282,8 @@ def test_a_setting_that_the_kernel_lacks_is_refused():
 
 def test_elements_have_the_traits_that_the_host_gives_them():
     claims = [
-        f"static_assert({literal(dtype)}.largest == {LARGEST[name]});"
-        for name, dtype in ELEMENTS.items()
+        f"static_assert({literal(code.dtype)}.largest == {code.largest});"
+        for code in ELEMENTS.values()
     ]
     for dtype in FP32, BF16, FP16, E5M2, E4M3, E2M1, E8M0:
         name, info = literal(dtype), ml_dtypes.finfo(dtype)
@@ -305,8 +305,8 @@ def layout_assertions(name):
 @pytest.mark.parametrize(
     ("kernel", "name"),
     [
-        (thin_kernel(OPERANDS["bf16"], SECOND), "GemmParams"),
-        (thin_kernel(OPERANDS["bf16"], SECOND), "GemvParams"),
+        (make_gemv(OPERANDS["bf16"], SECOND), "GemmParams"),
+        (make_gemv(OPERANDS["bf16"], SECOND), "GemvParams"),
         (tile_list_kernel(), "ListParams"),
     ],
     ids=["GemmParams", "GemvParams", "ListParams"],

@@ -9,6 +9,7 @@ from sampling import off_hopper
 
 from cumoe.base.dtypes import BF16, FP16, INT32, INT64
 from cumoe.gpu.plan import MAX_COUNTERS, divide, few_kernel, plan_kernel
+from cumoe.runtime.architecture import Gpu
 
 KERNELS = [
     few_kernel(INT32, None),
@@ -34,9 +35,12 @@ def test_compiles_off_hopper(architecture):
 
 @pytest.mark.parametrize("experts", [1, 32, 1025, 4096])
 @pytest.mark.parametrize("slots", [0, 1, 8, 1025, 113_000, 2**31 - 2**20])
-def test_the_runs_cover_every_slot(slots, experts):
-    split = divide(slots, slots, experts, 1024)
-    assert slots <= split.sorters * split.rankers * split.run < 2**31
+@pytest.mark.parametrize("architecture", [86, 90])
+def test_the_ranges_cover_every_slot(slots, experts, architecture):
+    gpu = Gpu.of(architecture)
+    split = divide(slots, slots, experts, 1024, gpu)
+    assert 4 * (experts + 1) * split.pitch < gpu.shared_bytes
+    assert slots <= split.sorters * split.rankers * split.ranker_slots < 2**31
     assert 1 <= split.rankers <= split.threads // 32 <= 32
-    assert split.run % 32 == split.threads % 32 == 0
+    assert split.ranker_slots % 32 == split.threads % 32 == 0
     assert split.rankers + 2 <= split.pitch <= MAX_COUNTERS // (experts + 1)

@@ -12,46 +12,46 @@ from sampling import off_hopper
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, INT4, INT8_ROW, MXFP4, MXFP8, NVFP4, Format
 from cumoe.base.dtypes import BF16, FP16, FP32, INT8, UINT8
 from cumoe.gpu.quantize import ActOrder, dequantize_kernel
-from cumoe.gpu.rowwise.passes import Step, fill_scales_kernel, pass_kernel
+from cumoe.gpu.rowwise.passes import Mode, fill_scales_kernel, pass_kernel
 from cumoe.gpu.rowwise.reorder import reorder_kernel
 
 E5M2_TENSOR = Format("e5m2", (None, None))
 
 
-def quantizer(step, format, width):
-    return pass_kernel(BF16, "identity", False, step, format, width, True)
+def quantizer(mode, format, width):
+    return pass_kernel(BF16, "identity", False, mode, format, width, True)
 
 
 # The instructions and registers within which each keeps up with an H100's memory. A thread has 32
 # elements, and that memory leaves it time for over 700 instructions.
 BUDGETS = {
-    "FP8_GROUP": (quantizer(Step.RUNS, FP8_GROUP, 128), 360, 48),
-    "INT4": (quantizer(Step.RUNS, INT4, 128), 480, 48),
-    "MXFP4": (quantizer(Step.RUNS, MXFP4, 32), 600, 48),
-    "NVFP4": (quantizer(Step.RUNS, NVFP4, 16), 640, 48),
-    "INT8_ROW": (quantizer(Step.PATCHES, INT8_ROW, 1024), 520, 40),
-    "FP8_BLOCK": (quantizer(Step.PATCHES, FP8_BLOCK, 128), 400, 40),
-    "amax": (quantizer(Step.MEASURE, FP8_TENSOR, 1024), 320, 32),
+    "FP8_GROUP": (quantizer(Mode.LANES, FP8_GROUP, 128), 360, 48),
+    "INT4": (quantizer(Mode.LANES, INT4, 128), 480, 48),
+    "MXFP4": (quantizer(Mode.LANES, MXFP4, 32), 600, 48),
+    "NVFP4": (quantizer(Mode.LANES, NVFP4, 16), 640, 48),
+    "INT8_ROW": (quantizer(Mode.TILES, INT8_ROW, 1024), 520, 40),
+    "FP8_BLOCK": (quantizer(Mode.TILES, FP8_BLOCK, 128), 400, 40),
+    "amax": (quantizer(Mode.MEASURE, FP8_TENSOR, 1024), 320, 32),
 }
 
 # Between them these have every instruction that an architecture might lack.
 PORTABLE = [
-    pass_kernel(BF16, "swiglu", True, Step.RUNS, NVFP4, 16, True),
-    pass_kernel(FP16, "identity", False, Step.LONG_PATCHES, E5M2_TENSOR, 1024, True),
-    quantizer(Step.MEASURE, MXFP8, 128),
+    pass_kernel(BF16, "swiglu", True, Mode.LANES, NVFP4, 16, True),
+    pass_kernel(FP16, "identity", False, Mode.LONG_TILES, E5M2_TENSOR, 1024, True),
+    quantizer(Mode.MEASURE, MXFP8, 128),
     dequantize_kernel(MXFP8, UINT8, BF16),
     fill_scales_kernel(BF16, MXFP4),
     reorder_kernel(True, True),
 ]
 
 OTHERS = [
-    pass_kernel(BF16, "swiglu", True, Step.RUNS, FP8_GROUP, 128, True, striding=True),
-    pass_kernel(BF16, "identity", False, Step.RUNS, NVFP4, 16, True, striding=True),
-    quantizer(Step.ENCODE_WHOLE, FP8_TENSOR, 0),
-    pass_kernel(FP16, "identity", False, Step.RUNS, NVFP4, 16, True),
-    pass_kernel(FP32, "swiglu_step", True, Step.ENCODE, INT4, 3, False),
-    pass_kernel(BF16, "swiglu", True, Step.PATCHES, INT8_ROW, 1024, True),
-    pass_kernel(FP16, "geglu", True, Step.STORE, FP8_TENSOR, 0, False),
+    pass_kernel(BF16, "swiglu", True, Mode.LANES, FP8_GROUP, 128, True, striding=True),
+    pass_kernel(BF16, "identity", False, Mode.LANES, NVFP4, 16, True, striding=True),
+    quantizer(Mode.ENCODE_WHOLE, FP8_TENSOR, 0),
+    pass_kernel(FP16, "identity", False, Mode.LANES, NVFP4, 16, True),
+    pass_kernel(FP32, "swiglu_step", True, Mode.ENCODE, INT4, 3, False),
+    pass_kernel(BF16, "swiglu", True, Mode.TILES, INT8_ROW, 1024, True),
+    pass_kernel(FP16, "geglu", True, Mode.STORE, FP8_TENSOR, 0, False),
     dequantize_kernel(NVFP4, UINT8, FP16, outer=BF16),
     dequantize_kernel(INT4, FP16, BF16, zero=UINT8, act_order=ActOrder.GROUP_INDEX),
     dequantize_kernel(INT8_ROW, FP32, FP32, zero=INT8, act_order=ActOrder.ORDER, aligned=False),

@@ -24,11 +24,11 @@ PAIRS = {
     "w4a8": (MXFP4, FP8_GROUP),
 }
 
-THIN = Tile(tiles.FEW_ROWS)
+GEMV = Tile(tiles.FEW_ROWS)
 
 # A tile, or None for the widest, and the GPU whose limits hold.
 TILES = {
-    "thin": (THIN, 90),
+    "gemv": (GEMV, 90),
     "narrow": (tiles.NARROW, 90),
     "wide": (None, 90),
     "wide mma.sync": (None, 89),
@@ -37,10 +37,10 @@ TILES = {
 # The rows of each expert, then N and K.
 SHAPES = {
     "every width": ([*range(1, 170, 8), *range(8, 170, 8)], 264, 224),
-    "pairs and odd pieces": ([161, 255, 257, 321, 384, 385, 481, 0, 640], 768, 128),
-    "parted pairs": ([385, 464, 465, 720], 520, 1184),
-    "the last step starts a run of scales": ([40, 130], 264, 1152),
-    "several bands": ([5200, 3], 520, 256),
+    "pairs and odd row blocks": ([161, 255, 257, 321, 384, 385, 481, 0, 640], 768, 128),
+    "broken pairs": ([385, 464, 465, 720], 520, 1184),
+    "the last k-block starts a batch of scales": ([40, 130], 264, 1152),
+    "several L2 groups": ([5200, 3], 520, 256),
     "split k": ([3, 100, 0, 128], 256, 6400),
     "split k in pairs": ([250, 19], 130, 6528),
     "a whole wave, then split k": ([9] * 35, 770, 3072),
@@ -52,10 +52,9 @@ def forced(request, monkeypatch):
     tile, architecture = request.param
     choose = tiles.choose_tile
 
-    def force(problem, gpu):
-        return tile or choose(problem._replace(rows=10**9, most_rows=10**9), gpu)
+    def force(problem, *arguments):
+        return tile or choose(problem._replace(rows=10**9, most_rows=10**9), *arguments)
 
-    monkeypatch.setattr(tiles, "thin_rows", lambda *_: THIN.rows if tile == THIN else 0)
     monkeypatch.setattr(tiles, "choose_tile", force)
     with cumoe.limited_to(architecture), forget_programs():
         yield
@@ -77,66 +76,73 @@ def test_grouped_matmul(counts, n, k, storage, activations, forced, rng):
     assert_same_bits(get(cumoe.matmul(*arguments))[live], got[live])
 
 
-def teams():
-    """Each tile with the rows of a matrix: as many as it holds, and too few for some blocks."""
+def clusters():
+    """Each tile with the rows of a matrix: as many as it holds, and too few for some CTAs."""
     for name, pair in PAIRS.items():
-        found = {Tile(32, team=8): (32, 3), Tile(64, team=3): (100, 17)}
+        found = {Tile(32, cluster_k=8): (32, 3), Tile(64, cluster_k=3): (100, 17)}
         if pair[1] == BF16:
-            found |= {Tile(3, team=8): (3,), Tile(7, team=5): (7,), Tile(16, team=2): (16,)}
+            found |= {
+                Tile(3, cluster_k=8): (3,),
+                Tile(7, cluster_k=5): (7,),
+                Tile(16, cluster_k=2): (16,),
+            }
         for tile, sizes in found.items():
             for m in sizes:
-                yield pytest.param(*pair, tile, m, id=f"{name}-{tile.rows}x{tile.team}-{m}")
+                yield pytest.param(*pair, tile, m, id=f"{name}-{tile.rows}x{tile.cluster_k}-{m}")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("storage", "activations", "tile", "m"), list(teams()))
+@pytest.mark.parametrize(("storage", "activations", "tile", "m"), list(clusters()))
 @pytest.mark.parametrize(("count", "n", "k"), [(1, 40, 4128), (2, 264, 2048)])
-def test_teams(storage, activations, tile, m, count, n, k, monkeypatch, rng):
-    monkeypatch.setattr(tiles, "teamed_tile", lambda *_: tile)
+def test_cluster_split_k(storage, activations, tile, m, count, n, k, monkeypatch, rng):
+    monkeypatch.setattr(tiles, "choose_tile", lambda *_: tile)
     a, w = cases.matrix(rng, (count, m, k), activations), cases.matrix(rng, (count, n, k), storage)
     want, arguments = cumoe.matmul(a, w, dtype=np.float32), put((a, w), "cuda")
     with cumoe.limited_to(90), cumoe.trace() as kernels:
         got = get(cumoe.matmul(*arguments, out=dirty(want.shape, BF16, "cuda")))
         assert_same_bits(cumoe.matmul(*arguments), got)
-    assert f"TEAM={tile.team}" in kernels[-1]
+    assert f"cluster_k={tile.cluster_k}" in kernels[-1].split()
     assert_rows_close(got, want, (3 if storage == INT4 else 1) * 2.0**-8)
 
 
+def tile_for(storage, count, rows, n, k, invariant=False):
+    """For a batch, on a Hopper GPU that has 128 SMs."""
+    gemms = (tiles.Gemm(tiles.Operands(storage), n, k),)
+    problem = tiles.Problem(count, count * rows, rows, gemms, invariant, True, count == 1)
+    return tiles.choose_tile(problem, tiles.Gpu.of(90), lambda size: 128 // size)
+
+
 @pytest.mark.parametrize("storage", [BF16, UINT4], ids=str)
-def test_all_teams_of_a_batch_run_at_once(storage, rng):
-    operands, gpu, found = tiles.Operands(storage), tiles.Gpu.of(90), 0
+def test_all_clusters_of_a_batch_run_at_once(storage, rng):
+    found = 0
     for batch in (2 ** rng.uniform(0, (3, 8, 14, 15), (300, 4))).astype(int).tolist():
-        if tile := tiles.teamed_tile(operands, batch, gpu, lambda size: 128 // size):
+        if (tile := tile_for(storage, *batch)).cluster_k > 1:
             found += 1
-            assert tile.jobs(*batch[:3]) * tile.team <= 128
-            assert tile.team <= 8
-            assert 2 * tile.team * operands.step_columns <= batch[3]
+            assert tile.jobs(*batch[:3]) * tile.cluster_k <= 128
+            assert tile.cluster_k <= 8 and tile.multicast == 1
+            assert 2 * tile.cluster_k * tiles.Operands(storage).block_k <= batch[3]
     assert found > 30
 
 
 @pytest.mark.parametrize("storage", [BF16, UINT4], ids=str)
-def test_each_team_serves_one_range_of_batches(storage, rng):
+def test_each_tile_serves_one_range_of_batches(storage, rng):
     """`warm_up` finds every kernel only if that holds."""
-    operands, gpu = tiles.Operands(storage), tiles.Gpu.of(90)
     for n, k in (2 ** rng.uniform((5, 8), (13, 14), (100, 2))).astype(int).tolist():
-        more_rows = [(1, m) for m in range(tiles.THIN_ROWS + 1, 2000, 8)]
+        more_rows = [(1, m) for m in range(tiles.GEMV_ROWS + 1, 2000, 8)]
         for batches in more_rows, *([(count, m) for count in range(1, 70)] for m in (64, 128)):
-            chosen = (
-                tiles.teamed_tile(operands, (*batch, n, k), gpu, lambda size: 128 // size)
-                for batch in batches
-            )
-            runs = [tile for tile, _ in groupby(chosen) if tile]
+            runs = [tile for tile, _ in groupby(tile_for(storage, *each, n, k) for each in batches)]
             assert len(runs) == len(set(runs)), (n, k)
 
 
-def test_an_invariant_team_is_the_same_for_any_rows(rng):
-    operands, gpu, found = tiles.Operands(BF16), tiles.Gpu.of(90), 0
+def test_an_invariant_cluster_is_the_same_for_any_rows(rng):
+    found = 0
     for n, k in (2 ** rng.uniform((0, 8), (11, 17), (100, 2))).astype(int).tolist():
-        shape, sizes = (n, k // 16 * 16), (1, 4, 5, 16, 17, 33, 10**6)
-        chosen = [tiles.invariant_team(operands, rows, shape, gpu) for rows in sizes]
-        assert len({tile and tile.team for tile in chosen}) == 1
-        assert not chosen[-1] or tiles.pipeline(chosen[-1], operands, gpu).stages >= 3
-        found += any(chosen)
+        sizes = 1, 4, 5, 16, 17, 33, 10**6
+        chosen = [tile_for(BF16, 1, rows, n, k // 16 * 16, invariant=True) for rows in sizes]
+        assert len({tile.cluster_k for tile in chosen}) == 1
+        assert all(tile.invariant for tile in chosen)
+        assert tiles.pipeline(chosen[-1], tiles.Operands(BF16), tiles.Gpu.of(90)).stages >= 3
+        found += chosen[0].cluster_k > 1
     assert found > 30
 
 
@@ -154,9 +160,9 @@ def test_layer(inner, hidden, storage, forced, rng):
     cases.assert_layer_close(got, formulas.moe(x, experts, ids, weights), experts, "cuda")
 
 
-@pytest.mark.parametrize("tile", [THIN, tiles.NARROW, Tile(128)], ids=str)
+@pytest.mark.parametrize("tile", [GEMV, tiles.NARROW, Tile(128)], ids=str)
 def test_the_list_has_room_for_any_routing(tile, rng):
     for _ in range(200):
         counts = rng.integers(0, 3, 8) * tile.rows + rng.integers(0, 2, 8)
-        pieces = (-(-counts // tile.rows)).sum()
-        assert pieces <= tile.most_pieces(counts.sum(), len(counts))
+        blocks = (-(-counts // tile.rows)).sum()
+        assert blocks <= tile.most_row_blocks(counts.sum(), len(counts))

@@ -55,9 +55,9 @@ def test_the_same_on_two_real_gpus(rng):
 @pytest.mark.parametrize(
     ("name", "architecture", "weight"),
     [
-        ("fp8block_x_fp8group", 80, "e4m3"),
-        ("mxfp4_x_bf16", 80, "e2m1"),
-        ("mxfp4_x_bf16", 90, "e2m1"),
+        ("fp8block_x_fp8group", 80, "E4M3"),
+        ("mxfp4_x_bf16", 80, "E2M1"),
+        ("mxfp4_x_bf16", 90, "E2M1"),
     ],
 )
 def test_a_gpu_without_the_type_reads_packed_weights_and_says_so(name, architecture, weight, rng):
@@ -67,7 +67,7 @@ def test_a_gpu_without_the_type_reads_packed_weights_and_says_so(name, architect
         y = cumoe.moe(*there)
     assert_layer(y, formulas.moe(*arguments), arguments[1].act_format)
     gemms = [set(line.split()) for line in lines if line.startswith("gemm ")]
-    said = {"Token=bf16", f"Weight={weight}"} | ({"HOPPER=false"} if architecture == 80 else set())
+    said = {"token=BF16", f"weight={weight}"} | ({"hopper=false"} if architecture == 80 else set())
     assert [said <= words for words in gemms] == [True, True]
 
 

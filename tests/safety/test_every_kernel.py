@@ -62,7 +62,7 @@ def test_no_kernel_is_left_out():
 
 @every_loop
 def test_a_layer(row, device, unpooled, rng):
-    """Thin tiles with no plan and with one, then narrow and wide tiles. Each is invariant too."""
+    """GEMVs with no plan and with one, then narrow and wide tiles. Each is invariant too."""
     for tokens, k in (1, 2), (3, 11), (21, 2), (201, 2):
         x, experts, _, _ = problem(rng, row, tokens, **ODD)
         logits = rng.standard_normal((tokens, 13), FP32)
@@ -95,7 +95,7 @@ def test_act_order(device, unpooled, rng):
 
 @every_loop
 def test_sums_that_blocks_share(row, device, unpooled, rng):
-    """A long K is split among the blocks of a team, or in a grouped product among any."""
+    """A long K is split among the CTAs of a cluster, or in a grouped product among any."""
     w = weights_of(rng, row, (1, 72, 3104))
     dtype = FP32 if device == "cpu" else None
     for rows, grouped in (3, False), (21, False), (21, True), (131, True):
@@ -106,7 +106,7 @@ def test_sums_that_blocks_share(row, device, unpooled, rng):
 
 @every_loop
 def test_invariant_sums(row, device, unpooled, rng):
-    """A router's product has a team of its own. In others, two blocks share the weights."""
+    """A router's product has cluster split-K. In others, two CTAs share the weights."""
     w = weights_of(rng, row, (1, 72, 3104))
     options = {"dtype": FP32 if device == "cpu" else None, "batch_invariant": True}
     for rows, grouped in (3, False), (7, True), (41, False):

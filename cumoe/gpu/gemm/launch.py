@@ -14,10 +14,10 @@ from ...runtime.sources import struct
 from ...runtime.tensor_map import TensorMap
 from ..activate import activation_params
 from ..ids import Ids
-from ..rowwise.segments import row_stride
+from ..rowwise.strips import row_stride
 from ..workspace import integers
 from . import config
-from .config import HALF_ROWS, Operands, Tile
+from .config import SUBTILE_ROWS, Operands, Tile
 from .kernels import Epilogue, gemm_kernel, gemv_kernel
 from .operands import Tokens, Weights, codes
 
@@ -29,7 +29,7 @@ class Unplanned(NamedTuple):
 
     Attributes:
         rows: Where the first leaves each slot's row.
-        loading: A word for each block: see kernels_cu/gemv/relay.cuh.
+        loading: A word for each CTA: see kernels_cu/gemv/prefetch_gate.cuh.
     """
 
     ids: Ids
@@ -37,40 +37,41 @@ class Unplanned(NamedTuple):
     loading: Array
 
 
-class Work:
-    """The scratch through which `gemms` GEMMs over the same rows, one after another, find work.
+class Schedule:
+    """The scratch through which `gemms` GEMMs over the same rows, one after another, find tiles.
 
     Attributes:
         tile_list: The `TileList` that a kernel must build before the first of them.
-        schedules: The `Schedule` of each.
-        unplanned: What a thin tile reads in place of that list, if anything.
-        last_shared: The shared memory of the latest launch of a thin tile.
+        params: The kernel's `Schedule` for each.
+        ctas: The size of their grid.
+        unplanned: What a GEMV reads in place of that list, if anything.
+        last_shared: The shared memory of the latest launch of a GEMV.
     """
 
     def __init__(self, gpu: Gpu, tile: Tile, rows: int, experts: int, gemms: int = 1) -> None:
         self.gpu, self.tile, self.rows = gpu, tile, rows
         self.unplanned: Unplanned | None = None
         self.last_shared = 0
-        self.blocks = device.multiprocessors(device.current()) // tile.cluster * tile.cluster
-        counted = not (tile.thin or tile.team > 1)
-        capacity, counters = tile.most_pieces(rows, experts), counted * (1 + self.blocks)
-        bands, pieces = address(integers(capacity, 4)), address(integers(1))
+        self.ctas = device.multiprocessors(device.current()) // tile.multicast * tile.multicast
+        counted = tile.draws_tickets
+        capacity, counters = tile.most_row_blocks(rows, experts), counted * (1 + self.ctas)
+        l2_groups, row_blocks = address(integers(capacity, 4)), address(integers(1))
         first = address(integers(gemms, counters))
-        partials = address(buffer((counted * self.blocks, tile.rows, 2 * HALF_ROWS), FP32))
+        partials = address(buffer((counted * self.ctas, tile.rows, 2 * SUBTILE_ROWS), FP32))
         self.tile_list = struct("TileList")(
-            bands, pieces, first, gemms * counters, tile.rows, capacity
+            l2_groups, row_blocks, first, gemms * counters, tile.rows, capacity
         )
         splits = 1 if tile.invariant else tile.max_splits
-        self.schedules = [
+        self.params = [
             struct("Schedule")(
-                bands, pieces, first + 4 * i * counters, partials, splits, i > 0, capacity
+                l2_groups, row_blocks, first + 4 * i * counters, partials, splits, i > 0, capacity
             )
             for i in range(gemms)
         ]
 
 
 def gemm(
-    work: Work,
+    schedule: Schedule,
     index: int,
     tokens: Tokens,
     weights: Weights,
@@ -78,11 +79,11 @@ def gemm(
     activation: Activation = IDENTITY,
     power_scales: bool = False,
 ) -> None:
-    """Launch GEMM `index` of `work`. `out` is a matrix of floats, or one in `FP8_GROUP`.
+    """Launch GEMM `index` of `schedule`. `out` is a matrix of floats, or one in `FP8_GROUP`.
 
     With `power_scales`, it rounds any scale that it makes up to a power of two.
     """
-    tile, gpu, (features, columns) = work.tile, work.gpu, weights.shape
+    tile, gpu, (features, columns) = schedule.tile, schedule.gpu, weights.shape
     operands, data = weights.by(storage(tokens.rows), tokens.rounded), codes(out)
     output = struct("Output")(address(data), stride=row_stride(data))
     if isinstance(out, QArray):
@@ -104,43 +105,45 @@ def gemm(
         columns,
         activation_params(activation),
         output,
-        work.schedules[index],
+        schedule.params[index],
     )
-    if tile.thin:
-        _gemv(work, index, operands, epilogue, params)
+    if tile.is_gemv:
+        _gemv(schedule, index, operands, epilogue, params)
         return
 
     fetched = config.fetched_bytes(tile, operands)
     maps = (TensorMap * 3)(*weights.maps(operands.weight_bytes, fetched) if gpu.hopper else ())
     if gpu.hopper and not epilogue.gather:
-        sizes = columns * operands.token.itemsize, work.rows, 1
+        sizes = columns * operands.token.itemsize, schedule.rows, 1
         maps[2] = TensorMap(
             params.tokens.data, sizes, (params.tokens.stride,) * 2, (128, tile.box_rows), 256
         )
     kernel = gemm_kernel(operands, epilogue, tile, gpu)
     shared = config.pipeline(tile, operands, gpu).shared_bytes
-    cluster = tile.cluster * tile.team
-    launch(kernel, work.blocks, _GEMM_THREADS, maps, params, shared=shared, cluster=cluster)
+    cluster = tile.multicast * tile.cluster_k
+    launch(kernel, schedule.ctas, _GEMM_THREADS, maps, params, shared=shared, cluster=cluster)
 
 
-def _gemv(work: Work, index: int, operands: Operands, epilogue: Epilogue, params: Any) -> None:
-    """No SM may get two blocks of one launch, so each takes over half of its shared memory.
+def _gemv(
+    schedule: Schedule, index: int, operands: Operands, epilogue: Epilogue, params: Any
+) -> None:
+    """No SM may get two CTAs of one launch, so each takes over half of its shared memory.
 
     The second GEMM of a layer with no plan takes less, to start beside the first. So does an
-    invariant team, which may have more blocks than there are SMs.
+    invariant cluster split-K, which may have more CTAs than there are SMs.
     """
-    unplanned, tile, gpu = work.unplanned, work.tile, work.gpu
-    pipeline = config.thin_pipeline(tile, operands, params.columns, gpu)
-    pieces = struct("GemvParams")(tile.rows)
+    unplanned, tile, gpu = schedule.unplanned, schedule.tile, schedule.gpu
+    pipeline = config.gemv_pipeline(tile, operands, params.columns, gpu)
+    more = struct("GemvParams")(tile.rows)
     if unplanned is not None:
-        pieces.ids, pieces.rows = unplanned.ids.params(), 0 if index else address(unplanned.rows)
-        pieces.loading = address(unplanned.loading)
-    shared = pipeline.shared_bytes(tile, params.columns)
-    beside = unplanned and index > 0 and work.last_shared + shared < gpu.shared_bytes - 1024
-    if not (beside or (tile.invariant and tile.team > 1)):
+        more.ids, more.rows = unplanned.ids.params(), 0 if index else address(unplanned.rows)
+        more.loading = address(unplanned.loading)
+    shared = config.gemv_shared_bytes(tile, operands, params.columns, gpu)
+    beside = unplanned and index > 0 and schedule.last_shared + shared < gpu.shared_bytes - 1024
+    if not (beside or (tile.invariant and tile.cluster_k > 1)):
         shared = max(shared, gpu.shared_bytes // 2)
-    work.last_shared = shared
+    schedule.last_shared = shared
     ids = unplanned and unplanned.ids.types
     kernel = gemv_kernel(operands, epilogue, tile, gpu, pipeline, ids)
-    threads, team = 32 * pipeline.warps, tile.team
-    launch(kernel, work.blocks, threads, params, pieces, shared=shared, cluster=team)
+    threads = 32 * pipeline.warps
+    launch(kernel, schedule.ctas, threads, params, more, shared=shared, cluster=tile.cluster_k)

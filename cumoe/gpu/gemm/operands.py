@@ -14,7 +14,7 @@ from ...qarray import Operand, Packed, QArray, storage
 from ...runtime.architecture import Gpu
 from ...runtime.sources import struct
 from ...runtime.tensor_map import TensorMap
-from .config import HALF_ROWS, WHOLE_ROW, Operands
+from .config import SUBTILE_ROWS, WHOLE_ROW, Gemm, Operands
 
 _FP8 = (E4M3, E5M2)
 _MOST_INT8_COLUMNS = 2**17 - 1
@@ -35,11 +35,11 @@ def check_pair(call: str, names: str, a: Format | DType, w: Format | DType) -> N
 
 
 def codes(x: Operand) -> Array:
-    """Rows of codes or values. A slab of tiled codes counts as one row."""
+    """Rows of codes or values. Eight rows of interleaved 4-bit codes count as one."""
     if not isinstance(x, QArray):
         return x
-    *slabs, tiles, size = x.data.shape
-    return x.data.reshape((*slabs, tiles * size)) if isinstance(x, Packed) else x.data
+    *leading, tiles, size = x.data.shape
+    return x.data.reshape((*leading, tiles * size)) if isinstance(x, Packed) else x.data
 
 
 def is_plain(q: QArray) -> bool:
@@ -127,11 +127,11 @@ class Weights:
 
     def params(self) -> tuple[Any, ...]:
         """The kernel's two `Weights`, which are the same if there is one matrix."""
-        return tuple(_half(*self.matrices[i]) for i in (0, -1))
+        return tuple(_matrix(*self.matrices[i]) for i in (0, -1))
 
     def maps(self, box_bytes: int, fetched: int) -> list[Any]:
         rows = TILE_ROWS if self.types.weight_bits == 4 else 1
-        box = rows * box_bytes, HALF_ROWS // rows
+        box = rows * box_bytes, SUBTILE_ROWS // rows
         return [_weight_map(codes(self.matrices[i][0]), box, fetched) for i in (0, -1)]
 
     def head_start(self) -> Any:
@@ -148,7 +148,7 @@ class Weights:
     def takes(self, format: Format | None, gpu: Gpu, widens: bool) -> bool:
         """Whether tokens in `format` reach the tensor cores as they are. Others are dequantized.
 
-        A thin tile that is not invariant `widens` their codes to 16 bits, which suit any weights.
+        A tile that `widens` their codes to 16 bits makes them suit any weights.
         """
         if format is None or format.scale == "e4m3" or self.order is not None:
             return False
@@ -164,6 +164,11 @@ class Weights:
         partners = {INT8: (INT8,), E4M3: (*_FP8, UINT4), E5M2: _FP8}.get(token, ())
         return w.weight in partners and w.group >= 128
 
+    def gemm(self, format: Format | None, half: DType, gpu: Gpu) -> Gemm:
+        """As gemm.cu multiplies tokens in `format`, which become `half` unless it takes them."""
+        tokens = format if format and self.takes(format, gpu, widens=False) else half
+        return Gemm(self.by(tokens), *self.shape)
+
     def by(self, tokens: Format | DType, rounded: Format | None = None) -> Operands:
         """With tokens of a 16-bit type, or of a format that these weights take.
 
@@ -178,18 +183,19 @@ class Weights:
         )
 
 
-def _half(w: Operand, bias: Array | None) -> Any:
+def _matrix(w: Operand, bias: Array | None) -> Any:
     data = codes(w)
-    half = struct("Weights")(address(data), *(0, *data.strides)[-3:-1])
+    params = struct("Weights")(address(data), *(0, *data.strides)[-3:-1])
     if bias is not None:
-        half.bias = address(bias), *(0, *bias.strides)[-2:], FLOATS.index(bias.dtype)
+        params.bias = address(bias), *(0, *bias.strides)[-2:], FLOATS.index(bias.dtype)
     if isinstance(format := storage(w), Format):
         scales = _scales(w.scale, format.block[0] or w.shape[-2])
         if scaling_of(w) == Scaling.NONE:
-            half.factors = scales
+            params.factors = scales
         else:
-            half.scales, half.zeros, half.factors = scales, _scales(w.zero), _scales(w.outer_scale)
-    return half
+            params.scales, params.zeros = scales, _scales(w.zero)
+            params.factors = _scales(w.outer_scale)
+    return params
 
 
 def _weight_map(data: Array, box: tuple[int, int], fetched: int) -> Any:

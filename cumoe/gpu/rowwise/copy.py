@@ -12,7 +12,7 @@ from ...interop.core.spans import address
 from ...runtime.builder import empty, launch
 from ...runtime.compile import Kernel, cuda_kernel
 from ...runtime.sources import struct
-from . import segments
+from . import strips
 
 
 def copy_kernel(source: DType, target: DType) -> Kernel:
@@ -28,11 +28,9 @@ def copy(x: Array, out: Array) -> Array:
         for index in range(len(x)):
             copy(x[index], out[index])
     else:
-        parts = segments.extent(source.shape), segments.matrices(source), segments.matrices(target)
-        blocks = segments.block_count(source.shape)
-        launch(
-            copy_kernel(x.dtype, out.dtype), blocks, segments.THREADS, struct("CopyParams")(*parts)
-        )
+        parts = strips.extent(source.shape), strips.matrices(source), strips.matrices(target)
+        ctas = strips.cta_count(source.shape)
+        launch(copy_kernel(x.dtype, out.dtype), ctas, strips.THREADS, struct("CopyParams")(*parts))
     return out
 
 

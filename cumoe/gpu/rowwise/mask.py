@@ -6,7 +6,7 @@ from ...runtime.builder import launch
 from ...runtime.compile import Kernel, cuda_kernel
 from ...runtime.sources import struct
 from ..ids import Ids, id_constants
-from . import segments
+from . import strips
 from .copy import unit_stride
 
 
@@ -17,8 +17,8 @@ def mask_kernel(ids: DType, expert_map: DType | None, aligned: bool) -> Kernel:
 
 def mask_rows(x: Array, ids: Ids, out: Array) -> Array:
     """Fill `out` with the 16-bit `x`, but with zeros for each token that has no local expert."""
-    source, target = segments.matrices(unit_stride(x)), segments.matrices(out)
-    params = struct("MaskParams")(segments.extent(x.shape), source, target, ids.params())
-    kernel = mask_kernel(*ids.types, segments.is_aligned(x.shape[1], source, target))
-    launch(kernel, segments.block_count(x.shape), segments.THREADS, params)
+    source, target = strips.matrices(unit_stride(x)), strips.matrices(out)
+    params = struct("MaskParams")(strips.extent(x.shape), source, target, ids.params())
+    kernel = mask_kernel(*ids.types, strips.is_aligned(x.shape[1], source, target))
+    launch(kernel, strips.cta_count(x.shape), strips.THREADS, params)
     return out

@@ -8,7 +8,7 @@ from ...interop.core.spans import address
 from ...runtime.builder import buffer, launch
 from ...runtime.compile import Kernel, cuda_kernel
 from ...runtime.sources import struct
-from . import segments
+from . import strips
 from .copy import padded
 
 _WARP_COLUMNS = 256
@@ -28,7 +28,7 @@ def narrow_rows(x: Array, live: Groups | None = None) -> tuple[Array, Array]:
     out, factors = padded(x.shape, FP16, buffer), buffer((rows,), FP32)
     count = address(None if live is None else live.counts)
     params = struct("NarrowParams")(
-        segments.matrices(x), segments.matrices(out), address(factors), count, columns
+        strips.matrices(x), strips.matrices(out), address(factors), count, columns
     )
     warps = min(ceil_div(columns, _WARP_COLUMNS), _MAX_WARPS)
     launch(narrow_kernel(x.dtype), rows, 32 * warps, params)

@@ -8,12 +8,12 @@ from ...runtime import device
 from ...runtime.builder import launch
 from ...runtime.compile import Kernel, cuda_kernel
 from ...runtime.sources import struct
-from . import segments
+from . import strips
 from .copy import contiguous, row_groups, unit_stride
 
 _MAX_WARPS = 32
 _LEAST_PART = 4
-"""The segments of a part: one for each of an SM's schedulers."""
+"""The strips of a part: one for each of an SM's schedulers."""
 
 
 def reorder_kernel(staged: bool, aligned: bool) -> Kernel:
@@ -47,28 +47,26 @@ def reorder(
     order_stride = order.strides[0] if experts > 1 else 0
 
     # Few rows are shared out in parts, since one SM's shared memory would be the limit.
-    row_segments = ceil_div(columns, segments.SEGMENT_COLUMNS)
+    row_strips = ceil_div(columns, strips.STRIP_COLUMNS)
     wanted_parts = max(device.multiprocessors(device.current()) // rows, 1)
-    part_segments = min(max(ceil_div(row_segments, wanted_parts), _LEAST_PART), _MAX_WARPS)
-    parts = ceil_div(row_segments, part_segments)
-    staged = row_segments <= _MAX_WARPS
+    part_strips = min(max(ceil_div(row_strips, wanted_parts), _LEAST_PART), _MAX_WARPS)
+    parts = ceil_div(row_strips, part_strips)
+    staged = row_strips <= _MAX_WARPS
 
     params = struct("ReorderParams")(
-        a=segments.matrices(a),
+        a=strips.matrices(a),
         order=struct("Matrices")(address(order), order_stride, 0, order.itemsize),
-        out=segments.matrices(out),
+        out=strips.matrices(out),
         slots=address(slots),
-        k=segments.divisor(k),
-        parts=segments.divisor(parts),
-        expert_rows=segments.divisor(rows // experts),
+        k=strips.divisor(k),
+        parts=strips.divisor(parts),
+        expert_rows=strips.divisor(rows // experts),
         columns=columns,
-        part_strips=part_segments,
+        part_strips=part_strips,
         groups=row_groups(groups),
     )
-    kernel = reorder_kernel(
-        staged, segments.is_aligned(columns, params.a, params.order, params.out)
-    )
-    warps = row_segments if staged else part_segments
-    shared = staged * row_segments * segments.SEGMENT_COLUMNS * a.itemsize
-    launch(kernel, segments.countable(rows * parts, out.shape), 32 * warps, params, shared=shared)
+    kernel = reorder_kernel(staged, strips.is_aligned(columns, params.a, params.order, params.out))
+    warps = row_strips if staged else part_strips
+    shared = staged * row_strips * strips.STRIP_COLUMNS * a.itemsize
+    launch(kernel, strips.countable(rows * parts, out.shape), 32 * warps, params, shared=shared)
     return out

@@ -1,4 +1,4 @@
-"""Arrays as the kernels that stream over rows take them: see kernels_cu/rowwise/segment.cuh."""
+"""Arrays as the kernels that stream over rows take them: see kernels_cu/rowwise/strip.cuh."""
 
 import math
 from functools import lru_cache
@@ -11,7 +11,7 @@ from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
 from ...runtime.sources import struct
 
-SEGMENT_COLUMNS = 1024
+STRIP_COLUMNS = 1024
 THREADS = 256
 
 
@@ -30,8 +30,8 @@ def divisor(value: int) -> Any:
 
 def extent(shape: tuple[int, ...]) -> Any:
     *leading, rows, columns = shape
-    segments = ceil_div(columns, SEGMENT_COLUMNS)
-    return struct("Extent")(math.prod(leading), columns, divisor(rows), divisor(segments))
+    strips = ceil_div(columns, STRIP_COLUMNS)
+    return struct("Extent")(math.prod(leading), columns, divisor(rows), divisor(strips))
 
 
 def countable(count: int, shape: tuple[int, ...]) -> int:
@@ -43,10 +43,10 @@ def countable(count: int, shape: tuple[int, ...]) -> int:
     return count
 
 
-def block_count(shape: tuple[int, ...], threads: int = THREADS) -> int:
-    """The thread blocks that give each segment a warp."""
-    segments = math.prod(shape[:-1]) * ceil_div(shape[-1], SEGMENT_COLUMNS)
-    return ceil_div(countable(segments, shape), threads // 32)
+def cta_count(shape: tuple[int, ...], threads: int = THREADS) -> int:
+    """The CTAs that give each strip a warp."""
+    strips = math.prod(shape[:-1]) * ceil_div(shape[-1], STRIP_COLUMNS)
+    return ceil_div(countable(strips, shape), threads // 32)
 
 
 def is_aligned(columns: int, *arrays: Any) -> bool:

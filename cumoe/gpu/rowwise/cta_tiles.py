@@ -1,4 +1,4 @@
-"""Cutting matrices into one patch for each thread block: see kernels_cu/rowwise/patch.cuh."""
+"""Cutting matrices into one tile for each CTA: see kernels_cu/rowwise/cta_tile.cuh."""
 
 import math
 from functools import lru_cache
@@ -6,44 +6,44 @@ from typing import Any, NamedTuple
 
 from ...base.limits import ceil_div, round_up
 from ...runtime.sources import struct
-from .segments import SEGMENT_COLUMNS, countable, divisor
+from .strips import STRIP_COLUMNS, countable, divisor
 
 Block = tuple[int | None, int | None]
 
 MAX_THREADS = 1024
-LANE_COLUMNS = SEGMENT_COLUMNS // 32
+LANE_COLUMNS = STRIP_COLUMNS // 32
 
-_NARROW_SEGMENT = 128
-"""Tall blocks of up to four such segments put four lanes on a row, and eight rows in a warp."""
+_NARROW_STRIP = 128
+"""Tall blocks of up to four such strips put four lanes on a row, and eight rows in a warp."""
 
 _MOST_ROUNDS = 2
 """One SM reads and rereads so many rounds in about the time that two more launches take."""
 
 _SHARED_THREADS = 512
-"""Patches that share a scale are this large, so that their atomics are few."""
+"""Tiles that share a scale are this large, so that their atomics are few."""
 
 
-class Patches(NamedTuple):
-    """A launch by patches. If they are `split`, several share the scale of one block."""
+class CtaTiles(NamedTuple):
+    """A launch by tiles. If they are `split`, several share the scale of one block."""
 
     params: Any
-    blocks: int
+    ctas: int
     threads: int
-    segment_columns: int
+    strip_columns: int
     split: bool
     may_take_rounds: bool  # with some number of rows, so that this does not change the kernel
 
 
 @lru_cache(4096)
-def patches(shape: tuple[int, ...], block: Block) -> Patches:
-    """A patch for each block, unless the blocks span all rows and are large."""
+def cta_tiles(shape: tuple[int, ...], block: Block) -> CtaTiles:
+    """A tile for each block, unless the blocks span all rows and are large."""
     *leading, height, width = shape
     rows, columns = block[0] or max(height, 1), max(min(block[1] or width, width), 1)
-    is_narrow = block[0] != 1 and columns <= 4 * _NARROW_SEGMENT
-    segment = _NARROW_SEGMENT if is_narrow else SEGMENT_COLUMNS
+    is_narrow = block[0] != 1 and columns <= 4 * _NARROW_STRIP
+    strip = _NARROW_STRIP if is_narrow else STRIP_COLUMNS
 
     def threads_for(rows: int) -> int:
-        return rows * ceil_div(columns, segment) * segment // LANE_COLUMNS
+        return rows * ceil_div(columns, strip) * strip // LANE_COLUMNS
 
     may_take_rounds = block[0] is None or threads_for(rows) > MAX_THREADS
     if split := block[0] is None and threads_for(rows) > _MOST_ROUNDS * MAX_THREADS:
@@ -62,11 +62,11 @@ def patches(shape: tuple[int, ...], block: Block) -> Patches:
         columns=columns,
         down=divisor(down),
         across=divisor(across),
-        strips=divisor(ceil_div(columns, segment)),
+        strips=divisor(ceil_div(columns, strip)),
         rounds=rounds,
         split=split,
         rows_own_scales=block[0] == 1,
     )
     count = countable(math.prod(leading) * down * across, shape)
     threads = round_up(ceil_div(threads_for(rows), rounds), 32)
-    return Patches(params, count, threads, segment, split, may_take_rounds)
+    return CtaTiles(params, count, threads, strip, split, may_take_rounds)
