@@ -97,7 +97,7 @@ def test_a_broken_weight_that_one_rank_reads_ends_the_job(tmp_path):
     path.write_bytes(content)
     job = mpiexec(2, "-m", "cumoe", "run", folder, "--tensor-parallel", "--device", "cpu")
     assert job.returncode == 1
-    assert job.stderr.count(f"cumoe: {path}: {name} holds a NaN\n") == 1
+    assert job.stderr.count(f"cumoe: {path}: {name} holds a NaN or an infinity\n") == 1
 
 
 def test_the_script_in_the_docs_runs_and_its_assertion_holds():

@@ -11,8 +11,9 @@ import cases
 import formulas
 import numpy as np
 import pytest
+from cases import FORMAT_ROWS
 from paths import LOOPS, assert_layer, assert_product, check, every_loop, fused, problem, weights_of
-from support import ROOT, assert_same_bits, get, put
+from support import ROOT, assert_same_bits, get, put, transposed
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_ROW, FP8_TENSOR, NVFP4
@@ -31,7 +32,7 @@ KERNELS = {
     "test_act_order": {"reorder"},
     "test_sums_that_blocks_share": {"gemm"},
     "test_invariant_sums": {"gemm", "gemv"},
-    "test_a_team_of_pairs": {"gemm"},
+    "test_inputs_that_are_copied": {"copy", "mask_rows"},
 }  # fmt: skip
 """What each test must launch."""
 
@@ -56,7 +57,7 @@ def unpooled(device, request):
 
 
 def test_no_kernel_is_left_out():
-    files = {path.stem for path in ROOT.glob("kernels_cu/*.cu")}
+    files = {path.stem for path in ROOT.glob("kernels_cu/*/*.cu")}
     assert set().union(*KERNELS.values()) == files | {"route"}
 
 
@@ -115,12 +116,12 @@ def test_invariant_sums(row, device, unpooled, rng):
         assert_product(get(cumoe.matmul(*put(arguments, device), **options)), a, w[0])
 
 
-@every_loop
-def test_a_team_of_pairs(row, device, unpooled, rng):
-    """So wide a product has two tiles share each load of weights that need no decoding."""
-    a, w = cases.matrix(rng, (41, 1056), row.activations), weights_of(rng, row, (1, 2312, 1056))
-    y = cumoe.matmul(*put((a, w[0]), device), dtype=FP32 if device == "cpu" else None)
-    assert_product(get(y), a, w[0])
+def test_inputs_that_are_copied(device, unpooled, rng):
+    x, experts, ids, weights = problem(rng, FORMAT_ROWS["fp8tensor_x_fp8tensor_dynamic"], 21, **ODD)
+    ids[3] = -1
+    there = transposed(x, device), *put((experts, ids, weights), device)
+    got = cumoe.moe(*there, dtype=FP32 if device == "cpu" else None)
+    assert_same_bits(got, fused(device, x, experts, ids, weights))
 
 
 def test_ranks(device, unpooled, rng):

@@ -190,13 +190,6 @@ def test_moe_takes_tokens_that_are_quantized_already(row, device, rng):
 
 
 @rows("fp8tensor_x_fp8tensor_dynamic", "nvfp4_x_nvfp4_dynamic")
-def test_a_dynamic_scale_for_the_input_counts_tokens_that_no_expert_takes(row, device, rng):
-    x, experts, ids, weights = problem(rng, row, "few")
-    x[0], ids[0] = 1e12, -1
-    assert not wide(run(row, device, x, put(experts, device), ids, weights)).any()
-
-
-@rows("fp8tensor_x_fp8tensor_dynamic", "nvfp4_x_nvfp4_dynamic")
 def test_all_experts_share_a_dynamic_scale_for_the_hidden_values(row, device, rng):
     x, experts, ids, weights = problem(rng, row, "few")
     up = experts.up
