@@ -166,10 +166,11 @@ def _apart(*rankings):
 def moe(x, experts, ids, weights):
     """The layer, for ids that are local already."""
     format = experts.act_format
-    tokens = values(x)
+    tokens, is_local = values(x), (ids >= 0) & (ids < len(experts))
     if not isinstance(x, QArray):
-        tokens = round_trip(tokens, format, experts.input_scale)
-    token, slot = np.nonzero((ids >= 0) & (ids < len(experts)))
+        taken = np.where(is_local.any(1, keepdims=True), tokens, 0)
+        tokens = round_trip(taken, format, experts.input_scale)
+    token, slot = np.nonzero(is_local)
     owners, weight = ids[token, slot].astype(int), values(weights)[token, slot, None]
     before, after = (weight, 1) if experts.weight_on_input else (1, weight)
     rows = before * tokens[token]

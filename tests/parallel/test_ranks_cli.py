@@ -93,9 +93,9 @@ def test_a_broken_weight_that_one_rank_reads_ends_the_job(tmp_path):
     content = bytearray(path.read_bytes())
     data = 8 + int.from_bytes(content[:8], "little")
     _, stop = json.loads(content[8:data])[name]["data_offsets"]
-    content[data + stop - 1] = 0x7F  # A NaN, in the last rank's rows.
+    content[data + stop - 1] = 0x7F  # A NaN, in one of the last rank's experts.
     path.write_bytes(content)
-    job = mpiexec(2, "-m", "cumoe", "run", folder, "--tensor-parallel", "--device", "cpu")
+    job = mpiexec(2, "-m", "cumoe", "run", folder, "--expert-parallel", "--device", "cpu")
     assert job.returncode == 1
     assert job.stderr.count(f"cumoe: {path}: {name} holds a NaN or an infinity\n") == 1
 
