@@ -1,66 +1,12 @@
-"""What the layouts of integer weights share: their checks, and the `QArray` that they end in."""
+"""What the layouts of integer weights share: the `QArray` that they end in."""
 
-from collections.abc import Collection
-from typing import Any
-
-from ..base import checks
-from ..base.dtypes import FLOATS, FP32, INDICES, INT8, INT32, UINT8, DType
+from ..base.dtypes import FP32, INT8, UINT8
 from ..base.limits import ceil_div
 from ..formats import ELEMENTS, Format
 from ..interop.core.dlpack import Array, namespace
 from ..packing import contiguous, pack_codes
 from ..qarray import QArray
 from .fields import as_bytes, fields
-
-WIDTHS = (2, 3, 4, 8)
-
-
-def check_bits(call: str, bits: Any, known: Collection[int] = WIDTHS) -> int:
-    if checks.integer(call, "bits", bits, 1) not in known:
-        raise ValueError(f"{call}: bits is {bits}, but must be {checks.one_of(known)}")
-    return int(bits)
-
-
-def check_group_size(call: str, group_size: Any, columns: int) -> int:
-    """The columns of a group. -1 and None stand for a whole row."""
-    if group_size is None or group_size == -1:
-        return columns
-    return checks.integer(call, "group_size", group_size, 1)
-
-
-def check_matrices(
-    call: str, name: str, value: Any, dtypes: Collection[DType] = FLOATS
-) -> tuple[int, ...]:
-    """Check for matrices that are not empty. Returns their shape."""
-    shape: tuple[int, ...] = checks.array(call, name, value, dtypes).shape
-    if len(shape) < 2 or 0 in shape:
-        raise ValueError(f"{call}: {name} is {list(shape)}, but must be one or more matrices")
-    return shape
-
-
-def check_part(
-    call: str, name: str, value: Any, shape: tuple[int, ...], dtypes: Collection[DType] = FLOATS
-) -> None:
-    """Check an array whose shape follows from the other arguments."""
-    if checks.array(call, name, value, dtypes).shape != shape:
-        raise ValueError(
-            f"{call}: {name} is {list(value.shape)}, but the other arguments need {list(shape)}"
-        )
-
-
-def check_columns(call: str, name: str, index: Any, shape: tuple[int, ...]) -> Array | None:
-    """An optional index over the columns, in int32. An empty one stands for none."""
-    if index is None or checks.array(call, name, index, INDICES).size == 0:
-        return None
-    check_part(call, name, index, shape, INDICES)
-    return contiguous(index, INT32)
-
-
-def equal_groups(call: str, name: str, groups: int, columns: int) -> int:
-    """The size of a group, in a layout whose groups all have one size."""
-    if columns % groups:
-        raise ValueError(f"{call}: {name} has {groups} groups, which do not divide K = {columns}")
-    return columns // groups
 
 
 def words_for(count: int, bits: int) -> int:

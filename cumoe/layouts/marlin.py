@@ -4,23 +4,15 @@ import math
 
 import numpy as np
 
-from ..base import checks
 from ..base.dtypes import BF16, E4M3, FLOATS, FP16, FP32, HALVES, UINT8
 from ..formats import NVFP4, Format
 from ..interop.core.dlpack import Array, namespace
 from ..packing import pack_codes
 from ..qarray import QArray
-from ..verbs.boundary import verb
+from . import checks
+from .checks import named_verb
 from .fields import WORDS, as_bytes, fields, interleaved_fields, rearrange
-from .integers import (
-    check_bits,
-    check_columns,
-    check_matrices,
-    check_part,
-    data_of_codes,
-    equal_groups,
-    integer_array,
-)
+from .integers import data_of_codes, integer_array
 
 # A digit is named for its index and its place value: n8 is n // 8, modulo its radix.
 _TILES = {4: "k16, n64 n1 k2 n16 k1 n8 k8", 8: "k16, n64 n1 k2 n16 n8 k1 k8"}
@@ -30,7 +22,7 @@ _LIFTS = {FP16: 8, BF16: 120}
 """The exponent bias of each type less that of E4M3, which Marlin folds into its scales."""
 
 
-@verb
+@named_verb
 def from_marlin(
     qweight: Array,
     scales: Array,
@@ -49,24 +41,22 @@ def from_marlin(
         perm: `[..., K]`, the indices that sorted the columns. It becomes the result's `order`.
         bits: 4 or 8.
     """
-    call = "from_marlin"
-    bits = check_bits(call, bits, _TILES)
-    codes = _codes(call, qweight, bits)
+    bits = checks.bits(bits, _TILES)
+    codes = _codes(qweight, bits)
     *leading, rows, columns = codes.shape
-    scale = _scales(call, scales, codes.shape)
+    scale = _scales(scales, codes.shape)
     groups = scale.shape[-1]
-    perm = check_columns(call, "perm", perm, (*leading, columns))
-    if zeros is not None and checks.array(call, "zeros", zeros, (*WORDS, *FLOATS)).dtype in FLOATS:
-        check_part(call, "zeros", zeros, scales.shape)
-        zeros = _scales(call, zeros, codes.shape)
+    perm = checks.column_index("perm", perm, (*leading, columns))
+    if zeros is not None and checks.array("zeros", zeros, (*WORDS, *FLOATS)).dtype in FLOATS:
+        zeros = _scales(checks.part("zeros", zeros, scales.shape), codes.shape)
     elif zeros is not None:
-        check_part(call, "zeros", zeros, (*leading, groups, rows * bits // 32), WORDS)
+        checks.part("zeros", zeros, (*leading, groups, rows * bits // 32), WORDS)
         zeros = _by_group(interleaved_fields(zeros, bits))
     data = data_of_codes(codes, bits)
     return integer_array(data, scale, zeros, bits, columns // groups, order=perm)
 
 
-@verb
+@named_verb
 def from_marlin_fp8(qweight: Array, scales: Array) -> QArray:
     """Marlin's E4M3 weights as `[..., N, K]`.
 
@@ -74,15 +64,14 @@ def from_marlin_fp8(qweight: Array, scales: Array) -> QArray:
         qweight: `int32 [..., K / 16, 4 * N]`, with N a multiple of 64.
         scales: `[..., groups, N]`, in Marlin's order: FP16 times 2^8, or BF16 times 2^120.
     """
-    call = "from_marlin_fp8"
-    codes = _codes(call, qweight, 8)
-    scale = _scales(call, checks.array(call, "scales", scales, HALVES), codes.shape)
+    codes = _codes(qweight, 8)
+    scale = _scales(checks.array("scales", scales, HALVES), codes.shape)
     groups = scale.shape[-1]
     format = Format("e4m3", (1, codes.shape[-1] // groups if groups > 1 else None))
     return QArray(codes, scale.astype(FP32) * 2.0 ** -_LIFTS[scale.dtype], format)
 
 
-@verb
+@named_verb
 def from_marlin_nvfp4(qweight: Array, scales: Array, global_scale: Array) -> QArray:
     """Marlin's NVFP4 weights as `[..., N, K]`.
 
@@ -92,13 +81,12 @@ def from_marlin_nvfp4(qweight: Array, scales: Array, global_scale: Array) -> QAr
             in FP16.
         global_scale: One number for each matrix: FP16 times 2^7, or BF16 times 2^119.
     """
-    call = "from_marlin_nvfp4"
-    codes = _codes(call, qweight, 4)
+    codes = _codes(qweight, 4)
     *leading, rows, columns = codes.shape
-    check_part(call, "scales", scales, (*leading, columns // 16, rows), (UINT8, E4M3))
-    if checks.array(call, "global_scale", global_scale, HALVES).size != math.prod(leading):
+    checks.part("scales", scales, (*leading, columns // 16, rows), (UINT8, E4M3))
+    if checks.array("global_scale", global_scale, HALVES).size != math.prod(leading):
         raise ValueError(
-            f"{call}: global_scale is {list(global_scale.shape)}, but must have one number for "
+            f"global_scale is {list(global_scale.shape)}, but must have one number for "
             f"each of the {math.prod(leading)} matrices"
         )
     pattern = "group, n64 n1 n32 n8 n16", "n64 n32 n16 n8 n1, group"
@@ -110,29 +98,27 @@ def from_marlin_nvfp4(qweight: Array, scales: Array, global_scale: Array) -> QAr
     return QArray(pack_codes(codes, 4), scale, NVFP4, outer_scale=outer.reshape(*leading, 1, 1))
 
 
-def _codes(call: str, qweight: Array, bits: int) -> Array:
+def _codes(qweight: Array, bits: int) -> Array:
     """`[..., N, K]`, one to a byte."""
-    if check_matrices(call, "qweight", qweight, WORDS)[-1] % (32 * bits):
+    if checks.matrices("qweight", qweight, WORDS)[-1] % (32 * bits):
         raise ValueError(
-            f"{call}: qweight is {list(qweight.shape)}, but must be [..., K / 16, N * {bits // 2}] "
+            f"qweight is {list(qweight.shape)}, but must be [..., K / 16, N * {bits // 2}] "
             "with N a multiple of 64"
         )
     target = "n64 n16 n8 n1, k16 k8 k2 k1"
     return rearrange(fields(qweight, bits), _TILES[bits], target, **_RADICES)
 
 
-def _scales(call: str, scales: Array, shape: tuple[int, ...]) -> Array:
+def _scales(scales: Array, shape: tuple[int, ...]) -> Array:
     """`[..., N, groups]`, for weights of this shape."""
-    *leading, rows, columns = shape
-    groups = check_matrices(call, "scales", scales)[-2]
-    check_part(call, "scales", scales, (*leading, groups, rows))
-    equal_groups(call, "scales", groups, columns)
-    return _by_group(scales) if groups > 1 else _by_channel(scales)
+    is_grouped = checks.equal_groups("scales", scales, shape) < shape[-1]
+    return _by_group(scales) if is_grouped else by_channel(scales)
 
 
 def _by_group(x: Array) -> Array:
     return rearrange(x, "group, n64 n1 n8", "n64 n8 n1, group", n8=8, n1=8)
 
 
-def _by_channel(x: Array) -> Array:
+def by_channel(x: Array) -> Array:
+    """`[..., N, rows]`, from the order that Marlin gives one row of scales, or a bias."""
     return rearrange(x, "group, n32 n2 n8 n1", "n32 n8 n2 n1, group", n8=4, n2=4, n1=2)

@@ -1,28 +1,17 @@
 """Integer weights as AWQ, compressed-tensors and W4AFP8 checkpoints hold them."""
 
-from ..base import checks
 from ..base.dtypes import INT8, UINT8
 from ..base.limits import ceil_div
 from ..formats import INT4, scale_shape
 from ..interop.core.dlpack import Array
 from ..qarray import QArray
-from ..verbs.boundary import verb
+from . import checks
+from .checks import named_verb
 from .fields import WORDS, as_bytes, fields, interleaved_fields, transposed
-from .integers import (
-    check_bits,
-    check_columns,
-    check_group_size,
-    check_matrices,
-    check_part,
-    data_of_codes,
-    data_of_stream,
-    equal_groups,
-    integer_array,
-    words_for,
-)
+from .integers import data_of_codes, data_of_stream, integer_array, words_for
 
 
-@verb
+@named_verb
 def from_awq(qweight: Array, qzeros: Array | None, scales: Array) -> QArray:
     """AWQ's 4-bit "gemm" weights as INT4, `[..., N, K]`.
 
@@ -31,21 +20,18 @@ def from_awq(qweight: Array, qzeros: Array | None, scales: Array) -> QArray:
         qzeros: `int32 [..., groups, N / 8]`, or None for symmetric codes.
         scales: `[..., groups, N]`.
     """
-    call = "from_awq"
-    *leading, columns, words = check_matrices(call, "qweight", qweight, WORDS)
-    groups = check_matrices(call, "scales", scales)[-2]
-    check_part(call, "scales", scales, (*leading, groups, 8 * words))
-    group_size = equal_groups(call, "scales", groups, columns)
-    _check_even(call, columns)
+    *leading, columns, words = checks.matrices("qweight", qweight, WORDS)
+    group_size = checks.equal_groups("scales", scales, (*leading, 8 * words, columns))
+    _check_even(columns)
     zero = None
     if qzeros is not None:
-        check_part(call, "qzeros", qzeros, (*leading, groups, words), WORDS)
+        checks.part("qzeros", qzeros, (*scales.shape[:-1], words), WORDS)
         zero = transposed(interleaved_fields(qzeros, 4))
     data = data_of_codes(transposed(interleaved_fields(qweight, 4)), 4)
     return integer_array(data, transposed(scales), zero, 4, group_size)
 
 
-@verb
+@named_verb
 def from_compressed_tensors(
     packed: Array,
     scale: Array,
@@ -67,25 +53,24 @@ def from_compressed_tensors(
         columns: K, the second entry of `weight_shape`.
         group_size: The columns that share a scale; -1 or None for a whole row.
     """
-    call = "from_compressed_tensors"
-    bits, columns = check_bits(call, bits), checks.integer(call, "columns", columns, 1)
+    bits, columns = checks.bits(bits), checks.integer("columns", columns, 1)
     if bits != 8:
-        _check_even(call, columns)
-    group_size = check_group_size(call, group_size, columns)
-    *leading, rows, _ = check_matrices(call, "packed", packed, WORDS)
+        _check_even(columns)
+    group_size = checks.group_size(group_size, columns)
+    *leading, rows, _ = checks.matrices("packed", packed, WORDS)
     groups = ceil_div(columns, group_size)
-    check_part(call, "packed", packed, (*leading, rows, words_for(columns, bits)), WORDS)
-    check_part(call, "scale", scale, (*leading, rows, groups))
-    g_idx = check_columns(call, "g_idx", g_idx, (*leading, columns))
+    checks.part("packed", packed, (*leading, rows, words_for(columns, bits)), WORDS)
+    checks.part("scale", scale, (*leading, rows, groups))
+    g_idx = checks.column_index("g_idx", g_idx, (*leading, columns))
     zero = None
     if zero_point is not None:
-        check_part(call, "zero_point", zero_point, (*leading, words_for(rows, bits), groups), WORDS)
+        checks.part("zero_point", zero_point, (*leading, words_for(rows, bits), groups), WORDS)
         zero = transposed(fields(transposed(zero_point), bits, rows))
     data = data_of_stream(packed, bits, columns)
     return integer_array(data, scale, zero, bits, group_size, group_index=g_idx)
 
 
-@verb
+@named_verb
 def from_w4afp8(weight: Array, scale: Array) -> QArray:
     """SGLang's W4AFP8 weights as INT4, `[..., N, K]`.
 
@@ -93,11 +78,11 @@ def from_w4afp8(weight: Array, scale: Array) -> QArray:
         weight: `int8 [..., N, K / 2]`, two's-complement nibbles.
         scale: `[..., N, ceil(K / 128)]`, the checkpoint's `weight_scale_inv`.
     """
-    *outer, width = check_matrices("from_w4afp8", "weight", weight, (INT8, UINT8))
-    check_part("from_w4afp8", "scale", scale, scale_shape(INT4, (*outer, 2 * width)))
+    *outer, width = checks.matrices("weight", weight, (INT8, UINT8))
+    checks.part("scale", scale, scale_shape(INT4, (*outer, 2 * width)))
     return QArray(as_bytes(weight) ^ 0x88, scale, INT4)
 
 
-def _check_even(call: str, columns: int) -> None:
+def _check_even(columns: int) -> None:
     if columns % 2:
-        raise ValueError(f"{call}: K is {columns}, but must be even for two codes to a byte")
+        raise ValueError(f"K is {columns}, but must be even for two codes to a byte")

@@ -5,14 +5,15 @@ from typing import Any
 from ..base.dtypes import FP16, FP32, INT8, INT32, UINT8
 from ..interop.core.dlpack import Array, namespace
 from ..qarray import QArray
-from ..verbs.boundary import verb
+from . import checks
+from .checks import named_verb
 from .fields import as_bytes, fields, rearrange
-from .integers import check_matrices, check_part, data_of_codes, equal_groups, integer_array
+from .integers import data_of_codes, integer_array
 
 _BYTES = (INT8, UINT8)
 
 
-@verb
+@named_verb
 def from_qserve_channels(qweight: Array, wscales: Array, w_szs: Array) -> QArray:
     """QServe's per-channel weights, `code * wscales - w_szs`, as INT4 `[..., N, K]`.
 
@@ -22,18 +23,17 @@ def from_qserve_channels(qweight: Array, wscales: Array, w_szs: Array) -> QArray
         w_szs: `[..., N]`, each zero point times its scale. Whole zero points are recovered exactly
             from the rounding of that product to FP16; any others stay fractional.
     """
-    call = "from_qserve_channels"
-    codes = _codes(call, qweight, wscales)
-    check_part(call, "w_szs", w_szs, codes.shape[:-1])
+    codes = _codes(qweight, wscales)
+    checks.part("w_szs", w_szs, codes.shape[:-1])
     xp, scale, product = namespace(codes), wscales.astype(FP32), w_szs.astype(FP32)
-    zero = _quotient(call, product, scale)
+    zero = _quotient(product, scale)
     whole = xp.rint(zero)
     zero = xp.where(abs(whole * scale - product) <= abs(product) * 2**-10 + 2**-24, whole, zero)
     data = data_of_codes(codes, 4)
     return integer_array(data, wscales[..., None], zero[..., None], 4, codes.shape[-1])
 
 
-@verb
+@named_verb
 def from_qserve_groups(qweight: Array, wscales: Array, scales_i8: Array, zeros: Array) -> QArray:
     """QServe's per-group weights, `(code * scales_i8 + zeros) * wscales`, as INT4 `[..., N, K]`.
 
@@ -43,13 +43,9 @@ def from_qserve_groups(qweight: Array, wscales: Array, scales_i8: Array, zeros: 
         scales_i8: `int8 [..., groups, N]`, in QServe's order.
         zeros: Like `scales_i8`: minus each zero point times its scale, modulo 256.
     """
-    call = "from_qserve_groups"
-    codes = _codes(call, qweight, wscales)
-    *leading, rows, columns = codes.shape
-    groups = check_matrices(call, "scales_i8", scales_i8, _BYTES)[-2]
-    check_part(call, "scales_i8", scales_i8, (*leading, groups, rows), _BYTES)
-    check_part(call, "zeros", zeros, (*leading, groups, rows), _BYTES)
-    group_size = equal_groups(call, "scales_i8", groups, columns)
+    codes = _codes(qweight, wscales)
+    group_size = checks.equal_groups("scales_i8", scales_i8, codes.shape, _BYTES)
+    checks.part("zeros", zeros, scales_i8.shape, _BYTES)
     scale, offset = (
         rearrange(as_bytes(x), "group, n32 n1 n8", "n32 n8 n1, group", n8=4, n1=8).astype(INT32)
         for x in (scales_i8, zeros)
@@ -57,20 +53,20 @@ def from_qserve_groups(qweight: Array, wscales: Array, scales_i8: Array, zeros: 
     # The first level fits int8, so any code of a group shows which multiple of 256 was dropped.
     scaled = codes[..., ::group_size] * scale
     product = scaled - ((scaled + offset + 128) % 256 - 128)
-    zero = _quotient(call, product.astype(FP32), scale.astype(FP32))
+    zero = _quotient(product.astype(FP32), scale.astype(FP32))
     data, outer = data_of_codes(codes, 4), wscales[..., None]
     return integer_array(data, scale.astype(FP16), zero, 4, group_size, outer_scale=outer)
 
 
-def _codes(call: str, qweight: Any, wscales: Any) -> Array:
+def _codes(qweight: Any, wscales: Any) -> Array:
     """Check what both layouts have. Returns the codes, `[..., N, K]`."""
-    *leading, rows, width = check_matrices(call, "qweight", qweight, _BYTES)
+    *leading, rows, width = checks.matrices("qweight", qweight, _BYTES)
     if rows % 32 or width % 16:
         raise ValueError(
-            f"{call}: qweight is {list(qweight.shape)}, but must be [..., N, K / 2] "
+            f"qweight is {list(qweight.shape)}, but must be [..., N, K / 2] "
             "with N and K multiples of 32"
         )
-    check_part(call, "wscales", wscales, (*leading, rows))
+    checks.part("wscales", wscales, (*leading, rows))
     tiles = fields(qweight.reshape(*leading, rows // 32, 32 * width), 4)
     # A digit is named for its index and its place value: n8 is n // 8, modulo its radix.
     radices = {"n16": 2, "n8": 2, "n1": 8, "k16": 2, "k4": 4, "k1": 4}
@@ -79,8 +75,8 @@ def _codes(call: str, qweight: Any, wscales: Any) -> Array:
     )
 
 
-def _quotient(call: str, product: Array, scale: Array) -> Array:
+def _quotient(product: Array, scale: Array) -> Array:
     """The zero points whose products with `scale` are given."""
     if ((scale == 0) & (product != 0)).any():
-        raise ValueError(f"{call}: a scale is 0 but its offset is not, which no zero point gives")
+        raise ValueError("a scale is 0 but its offset is not, which no zero point gives")
     return product / (scale + (scale == 0))

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from ...base.dtypes import E4M3, FP32, UINT8, DType
+from ...layouts import checks
 from ...packing import contiguous
+from ...verbs.outputs import check_out
 from ..core.changes import wrote
 from ..core.dlpack import Array, is_array, namespace
-from . import checks
 
 FP8 = (E4M3, UINT8)
 """E4M3 codes may come as bytes, since CuPy cannot allocate their own type."""
@@ -71,7 +72,7 @@ def rows_to_fill(
 ) -> Array:
     """`flat_rows` of a buffer that is about to be written, so they must be a view of it."""
     out = checks.array(name, out, dtypes)
-    checks.out(out, out.shape, out.dtype, name)
+    check_out("", out, out.shape, out.dtype, name)
     wrote([out])
     return flat_rows(name, out, dtypes, width, count)
 

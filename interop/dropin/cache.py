@@ -16,14 +16,14 @@ import numpy as np
 
 from ... import Experts, QArray
 from ...base.values import arrays, map_arrays, on_gpu
+from ...layouts import checks
 from ..core import dlpack
+from ..core.captures import is_capturing
 from ..core.changes import Watch
 from ..core.dlpack import Array
 from ..core.scopes import scope
 from ..core.spans import overlap, span
-from . import checks
 from .arguments import any_array, bits, store
-from .calls import named
 
 T = TypeVar("T")
 
@@ -48,16 +48,16 @@ class _Conversion:
     def has_moved(self) -> bool:
         return self.extents != [_extent(owner()) for owner in self.owners]
 
-    def renew(self, stream: Any, tensors: list[Array | None]) -> bool:
+    def renew(self, tensors: list[Array | None]) -> bool:
         """Convert, into the same arrays if the result fits. Returns whether graphs stay valid."""
-        if _is_capturing(stream):
+        if is_capturing():
             raise ValueError(
                 "these weights are new or have changed, and a CUDA graph cannot capture their "
                 "conversion; make one call before capturing"
             )
         new = self.convert()
         value = _updated(self.value, new.packed() if isinstance(new, QArray) else new)
-        stream.synchronize()  # so that any other stream may read it
+        _synchronize()  # so that any other stream may read it
         if all(x is not None for x in tensors):
             self.tensors, self.watch = [*map(weakref.ref, tensors)], Watch(tensors)
         breaks_graphs = self.is_captured and value is not self.value
@@ -81,7 +81,7 @@ def converted(convert: Callable[..., T], **arguments: Any) -> T:
     """
     views = {name: map_arrays(partial(checks.view, name), x) for name, x in arguments.items()}
     tensors = list(arrays(tuple(arguments.values())))
-    if not tensors or (stream := _stream(tensors[0])) is None:
+    if not tensors or not on_gpu(tensors[0]):
         return convert(**views)
 
     key = convert, *(id(_owner(x)) for x in tensors), _identity(tuple(views.values()))
@@ -90,15 +90,15 @@ def converted(convert: Callable[..., T], **arguments: Any) -> T:
             _conversions.pop(moved, None)
         borrowed = {name: map_arrays(_borrowed, x) for name, x in views.items()}
         found = _Conversion(key, partial(convert, **borrowed), tensors)
-        found.renew(stream, tensors)
+        found.renew(tensors)
         _conversions[key] = found
-    elif found.watch.changed(tensors) and not found.renew(stream, tensors):
+    elif found.watch.changed(tensors) and not found.renew(tensors):
         raise ValueError(_BROKEN_GRAPHS)
-    found.is_captured |= _is_capturing(stream)
+    found.is_captured |= is_capturing()
     return cast(T, found.value)
 
 
-@named
+@checks.named
 def refresh(tensor: Array, *others: Array) -> None:
     """Convert again whatever was converted from these tensors. Captured graphs stay valid.
 
@@ -114,20 +114,14 @@ def refresh(tensor: Array, *others: Array) -> None:
         if conversion.has_moved():  # the next call will find the tensors where they now are
             _conversions.pop(key, None)
         elif shared := changed.keys() & map(id, owners):
-            with scope(like := changed[shared.pop()]):
-                tensors = [x() for x in conversion.tensors]
-                are_valid.append(conversion.renew(_stream(like), tensors))
+            with scope(changed[shared.pop()]):
+                are_valid.append(conversion.renew([x() for x in conversion.tensors]))
     if not all(are_valid):
         raise ValueError(_BROKEN_GRAPHS)
 
 
-def _stream(x: Array) -> Any:
-    """The current stream, if `x` is on a GPU."""
-    return dlpack.import_cupy().cuda.get_current_stream() if on_gpu(x) else None
-
-
-def _is_capturing(stream: Any) -> bool:
-    return bool(stream.ptr and stream.is_capturing())
+def _synchronize() -> None:
+    dlpack.import_cupy().cuda.get_current_stream().synchronize()
 
 
 def _updated(old: T, new: T) -> T:

@@ -3,34 +3,15 @@
 import inspect
 from collections.abc import Callable, Collection
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from ...base.values import common_array
-from ...verbs.boundary import verb
+from ...layouts.checks import P, R, named, named_verb
 from ..core.dlpack import is_array
 from ..core.scopes import Scope, scope
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-
-def named(function: Callable[P, R]) -> Callable[P, R]:
-    """Start each refusal with the function's name, whichever check or verb it came from."""
-
-    @wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return function(*args, **kwargs)
-        except (TypeError, ValueError) as error:
-            error.args = (f"{function.__name__}: {str(error).removeprefix(': ')}",)
-            raise
-
-    return wrapper
-
-
-def stand_in(function: Callable[P, R]) -> Callable[P, R]:
-    """Let a function of NumPy or CuPy arrays take any framework's tensors."""
-    return verb(named(function))
+stand_in = named_verb
+"""Lets a function of NumPy or CuPy arrays take any framework's tensors."""
 
 
 def scoped(function: Callable[P, R]) -> Callable[P, R]:

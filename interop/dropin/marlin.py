@@ -5,10 +5,10 @@ from typing import Any
 
 from ... import dequantize, layouts
 from ...base.dtypes import BF16, FP16, FP32, HALVES
+from ...layouts import checks
 from ...layouts.fields import WORDS
 from ...qarray import Operand
 from ..core.dlpack import Array, namespace
-from . import checks
 from .arguments import numbers
 from .weights import by_column, has_equal_groups, scaled
 

@@ -6,8 +6,8 @@ from typing import Any
 from ... import SWIGLU, Groups, QArray, activate, quantize
 from ...base.dtypes import INDICES, INT32, UINT8
 from ...formats import Format, scale_dtype, scale_shape
+from ...layouts import checks
 from ..core.dlpack import Array, namespace
-from . import checks
 from .arguments import filling, store
 
 

@@ -9,12 +9,12 @@ from ...base.dtypes import INDICES, INT32
 from ...base.limits import round_up
 from ...base.values import on_gpu
 from ...formats import NVFP4, scale_shape
+from ...layouts import checks
 from ...layouts.fields import as_bytes, transposed
 from ...packing import take_columns
 from ...packing.scales import LEAST_GROUP
 from ...qarray import Operand, QArray, packed
 from ..core.dlpack import Array, namespace
-from . import checks
 from .arguments import FP8, bits
 
 

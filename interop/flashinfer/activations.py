@@ -4,8 +4,8 @@ from enum import IntEnum
 from typing import Any
 
 from ... import Activation
+from ...layouts import checks
 from ..core.dlpack import Array
-from ..dropin import checks
 
 
 class ActivationType(IntEnum):

@@ -2,8 +2,8 @@
 
 from ... import FP8_BLOCK, FP8_GROUP, QArray, moe, route
 from ...base.limits import ceil_div
+from ...layouts import checks
 from ..core.dlpack import Array
-from ..dropin import checks
 from ..dropin.arguments import FP8
 from ..dropin.calls import scoped
 from .modes import read_experts

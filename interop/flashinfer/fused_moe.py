@@ -6,10 +6,10 @@ from typing import Any
 from ... import FP8_TENSOR, NVFP4, moe
 from ...base.dtypes import FP32, INDICES, UINT8
 from ...base.limits import ceil_div
+from ...layouts import checks
 from ...qarray import Operand, QArray
 from ..core.dlpack import Array, namespace
 from ..core.spans import overlap, span
-from ..dropin import checks
 from ..dropin.arguments import FP8, any_array, bits, flat_rows
 from ..dropin.calls import scoped
 from ..dropin.weights import from_swizzled

@@ -12,10 +12,10 @@ from typing import Any
 from ... import Experts
 from ...base.dtypes import FLOATS, FP32, INT32, INT64, UINT8
 from ...formats import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, MXFP4, NVFP4, Format, scale_shape
+from ...layouts import checks
 from ...layouts.fields import as_bytes
 from ...qarray import Operand, QArray
 from ..core.dlpack import Array, namespace
-from ..dropin import checks
 from ..dropin.arguments import FP8, numbers
 from ..dropin.cache import converted
 from ..dropin.weights import experts_of, from_swizzled, scaled

@@ -1,8 +1,8 @@
 """What callers apply to MXFP4 weights at load time. cumoe reads the checkpoint's own layout."""
 
 from ...base.dtypes import E8M0, UINT8
+from ...layouts import checks
 from ..core.dlpack import Array
-from ..dropin import checks
 from ..dropin.arguments import bits
 from ..dropin.calls import stand_in
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from ... import Format, dequantize, layouts, matmul
 from ...base.dtypes import HALVES
+from ...layouts import checks
 from ...layouts.fields import WORDS, interleaved_fields
 from ...packing import pack_codes
 from ...qarray import Operand, QArray
 from ..core.dlpack import Array
-from ..dropin import checks
 from ..dropin.arguments import optional, store
 from ..dropin.cache import converted
 from ..dropin.calls import scoped, stand_in
@@ -58,10 +58,8 @@ def awq_dequantize(qweight: Array, scales: Array, qzeros: Array) -> Array:
     and never waits for the device.
     """
     rows, words = checks.array("qweight", qweight, WORDS, K=None, words=None).shape
-    groups = checks.matrices("scales", scales)[0]
-    checks.part("scales", scales, (groups, 8 * words))
-    checks.part("qzeros", qzeros, (groups, words), WORDS)
-    format = Format("int4", (checks.equal_groups("scales", groups, rows), 1))
+    format = Format("int4", (checks.equal_groups("scales", scales, (8 * words, rows)), 1))
+    checks.part("qzeros", qzeros, (len(scales), words), WORDS)
     data = pack_codes(interleaved_fields(qweight, 4), 4)
     q = QArray(data, scales, format, zero=interleaved_fields(qzeros, 4))
     return dequantize(q, scales.dtype)
@@ -71,11 +69,11 @@ def _weights(
     qweight: Any, qzeros: Any, scales: Any, index: Any, is_shuffled: bool, bits: int
 ) -> Operand:
     """`[N, K]`. Weights with ragged groups become 16-bit floats."""
-    words = len(checks.array("b_q_weight", qweight, WORDS, words=None, N=None))
+    words, rows = checks.array("b_q_weight", qweight, WORDS, words=None, N=None).shape
     columns, groups = 32 * words // bits, checks.matrices("b_gptq_scales", scales)[-2]
     if is_shuffled or index is None or has_equal_groups(index, (columns,), scales):
         read = layouts.from_shuffled_gptq if is_shuffled else layouts.from_gptq
-        size = checks.equal_groups("b_gptq_scales", groups, columns)
+        size = checks.equal_groups("b_gptq_scales", scales, (rows, columns))
         return read(qweight, qzeros, scales, index, bits=bits, group_size=size)
     checks.array("b_gptq_qzeros", qzeros, WORDS, groups=groups, words=None)
     qzeros, scales = by_column(qzeros, index), by_column(scales, index)

@@ -5,9 +5,9 @@ from typing import Any
 
 from ... import matmul
 from ...base.dtypes import FLOATS, HALVES
+from ...layouts import checks
 from ...layouts.fields import WORDS
 from ..core.dlpack import Array
-from ..dropin import checks
 from ..dropin.arguments import optional
 from ..dropin.cache import converted
 from ..dropin.calls import scoped

@@ -6,8 +6,8 @@ from typing import Any
 from ... import NVFP4, SWIGLU, QArray, activate, layouts, matmul, quantize
 from ...base.dtypes import E4M3, FP32, INDICES, INT64, UINT8
 from ...base.limits import round_up
+from ...layouts import checks
 from ..core.dlpack import Array, namespace
-from ..dropin import checks
 from ..dropin.arguments import each, numbers
 from ..dropin.cache import converted
 from ..dropin.calls import scoped, stand_in

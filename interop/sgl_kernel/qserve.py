@@ -7,8 +7,8 @@ from typing import Any
 
 from ... import QArray, layouts, matmul
 from ...base.dtypes import FP16, FP32, INT8, UINT8
+from ...layouts import checks
 from ..core.dlpack import Array, namespace
-from ..dropin import checks
 from ..dropin.arguments import each, store
 from ..dropin.cache import converted
 from ..dropin.calls import scoped

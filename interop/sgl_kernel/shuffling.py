@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from ...base.dtypes import INDICES
+from ...layouts import checks
 from ..core.dlpack import Array, namespace
-from ..dropin import checks
 from ..dropin.arguments import any_array, bits
 from ..dropin.calls import stand_in
-from ..dropin.rows import gather, row_numbers
+from ..dropin.rows import row_numbers, scatter
 
 
 @stand_in
@@ -26,5 +26,7 @@ def shuffle_rows(
             f"output_tensor_shape is {output_tensor_shape!r}, but the result is {shape}"
         )
     out = namespace(x).zeros(shape, bits(x).dtype)
-    gather(x, row_numbers(dst2src_map, count), out)
+    sources = row_numbers(dst2src_map, count)
+    rows = row_numbers(namespace(x).arange(len(out)), len(out), sources >= 0)
+    scatter(x, rows[:, None], out, sources)
     return out.view(x.dtype)

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from ...base.dtypes import BF16
+from ...layouts import checks
 from ...layouts.fields import pad
 from ...verbs.boundary import verb
 from ..core.dlpack import Array, is_array
 from ..core.scopes import scope
-from ..dropin import checks
 from ..dropin.arguments import times_factor
 from ..dropin.cache import converted
-from ..dropin.calls import named
 from ..flashinfer import ActivationType, cutlass_fused_moe
 from .runners import RANKS, CombineInput, read_config, read_info, read_tokens
 
@@ -80,7 +79,7 @@ class FlashInferCutlassMxfp4MoeQuantInfo:
     use_swiglu_step: bool = False
 
 
-@named
+@checks.named
 def fused_experts_none_to_flashinfer_cutlass(
     dispatch_output: Any, quant_info: FlashInferCutlassMoeQuantInfo, runner_config: Any
 ) -> CombineInput:
@@ -120,7 +119,7 @@ def fused_experts_none_to_flashinfer_cutlass(
 fused_experts_flashinfer_to_flashinfer_cutlass = fused_experts_none_to_flashinfer_cutlass
 
 
-@named
+@checks.named
 def fused_experts_none_to_flashinfer_mxfp4(
     dispatch_output: Any, quant_info: FlashInferCutlassMxfp4MoeQuantInfo, runner_config: Any
 ) -> CombineInput:

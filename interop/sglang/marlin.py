@@ -5,12 +5,12 @@ from typing import Any
 
 from ... import Experts, moe
 from ...base.dtypes import E8M0, HALVES
-from ...layouts.fields import rearrange
+from ...layouts import checks
+from ...layouts.marlin import by_channel
 from ..core.dlpack import Array
-from ..dropin import checks
 from ..dropin.arguments import any_array, optional, store, times_factor
 from ..dropin.cache import converted
-from ..dropin.calls import named, scoped
+from ..dropin.calls import scoped
 from ..dropin.marlin import BITS, check_parts, from_marlin, with_global_scale
 from ..dropin.weights import experts_of
 from .runners import CombineInput, read_config, read_info, read_tokens
@@ -140,7 +140,7 @@ def fused_marlin_moe(
     return hidden_states
 
 
-@named
+@checks.named
 def fused_experts_none_to_marlin(
     dispatch_output: Any, quant_info: MarlinMoeQuantInfo, runner_config: Any
 ) -> CombineInput:
@@ -200,5 +200,4 @@ def _experts(kind: str, w1: Any, w2: Any) -> Experts:
 
 def _bias(name: str, stored: Array, count: int, width: int) -> Array:
     """`[E, N]`, from the order that Marlin also gives a row of scales."""
-    stored = checks.array(name, stored, E=count, N=width)
-    return rearrange(stored, "e, n32 n2 n8 n1", "e, n32 n8 n2 n1", n8=4, n2=4, n1=2)
+    return by_channel(checks.array(name, stored, E=count, N=width)[:, None])[..., 0]

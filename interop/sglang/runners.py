@@ -10,8 +10,8 @@ from dataclasses import MISSING, fields
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from ...layouts import checks
 from ..core.dlpack import Array
-from ..dropin import checks
 from ..dropin.arguments import optional
 
 RANKS = ["moe_tp_size", "moe_tp_rank", "moe_ep_size", "moe_ep_rank"]

@@ -27,9 +27,11 @@ on_cpu = pytest.mark.parametrize("device", ["cpu"])
 @pytest.fixture
 def stream(device, monkeypatch):
     """Has the CPU keep its conversions as a GPU does, by giving it a stream."""
-    stream = SimpleNamespace(ptr=1, is_capturing=lambda: False, synchronize=lambda: None)
+    stream = SimpleNamespace(is_capturing=lambda: False)
     if device == "cpu":
-        monkeypatch.setattr(cache, "_stream", lambda x: stream)
+        monkeypatch.setattr(cache, "on_gpu", lambda x: True)
+        monkeypatch.setattr(cache, "is_capturing", lambda: stream.is_capturing())
+        monkeypatch.setattr(cache, "_synchronize", lambda: None)
     monkeypatch.setattr(cache, "_conversions", {})
     return stream
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import cache
 
 from ...formats import INT8_ROW, Format
+from ...layouts.checks import WIDTHS
 from ...qarray import QArray
 from ..config import Config
 from ..linear import Linear
-from .integers import BITS
 from .patterns import Patterns
 from .readers import InputScale, Narrowed, Number, PackQuantized, Plain
 from .scheme import Method, Scheme
@@ -63,7 +63,7 @@ def refuse_rotations(config: Config) -> None:
 def unpacked(weights: Config) -> Plain | Narrowed:
     """A byte for each code, however few bits it has."""
     kind = weights.choice("type", ELEMENTS)
-    bits = weights.choice("num_bits", [8] if kind == "float" else BITS, 8)
+    bits = weights.choice("num_bits", [8] if kind == "float" else WIDTHS, 8)
     format = Format(ELEMENTS[kind][8], block_of(weights, "tensor", "channel", "group", "block"))
     has_zero = kind == "int" and not weights.flag("symmetric", True)
     stored = Plain(format, zero="weight_zero_point" if has_zero else None)
@@ -73,7 +73,7 @@ def unpacked(weights: Config) -> Plain | Narrowed:
 def pack_quantized(weights: Config) -> PackQuantized:
     weights.choice("type", ["int"], "int")
     return PackQuantized(
-        weights.choice("num_bits", BITS),
+        weights.choice("num_bits", WIDTHS),
         block_of(weights, "channel", "group")[1],
         act_order=weights.values.get("actorder") in (True, "group", "dynamic"),
         symmetric=weights.flag("symmetric", True),

@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ...formats import FP8_TENSOR
+from ...layouts.checks import WIDTHS
 from ..config import Config
 from ..linear import Linear
 from .floats import block_fp8
@@ -15,7 +16,6 @@ from .patterns import Patterns
 from .readers import Awq, Gptq, InputScale, W4afp8
 from .scheme import Method, Scheme
 
-BITS = (2, 3, 4, 8)
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
@@ -36,7 +36,7 @@ def gptq(config: Config) -> Method:
 
 
 def gptq_scheme(config: Config) -> Scheme:
-    bits, group = config.choice("bits", BITS), group_size(config, "group_size")
+    bits, group = config.choice("bits", WIDTHS), group_size(config, "group_size")
     act_order, symmetric = config.flag("desc_act", False), config.flag("sym", False)
     return Scheme(Gptq(bits, group, act_order, symmetric, subtracted_from_zeros(config, bits)))
 

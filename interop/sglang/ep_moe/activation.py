@@ -3,8 +3,8 @@
 from .... import FP8_ROW, FP8_TENSOR, Format
 from ....base.dtypes import FLOATS, FP32, INDICES
 from ....base.values import view
+from ....layouts import checks
 from ...core.dlpack import Array, namespace
-from ...dropin import checks
 from ...dropin.arguments import FP8, each, flat_rows, numbers, rows_to_fill
 from ...dropin.calls import scoped, stand_in
 from ...dropin.quantizing import check_mask, quantize_into, result_shape, store_scales

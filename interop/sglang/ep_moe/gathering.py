@@ -3,8 +3,8 @@
 from typing import Any
 
 from ....base.dtypes import FLOATS, INDICES
+from ....layouts import checks
 from ...core.dlpack import Array, namespace
-from ...dropin import checks
 from ...dropin.arguments import bits, flat_rows, rows_to_fill, times_factor
 from ...dropin.calls import stand_in
 from ...dropin.rows import row_numbers, slot_rows, weighted_sum

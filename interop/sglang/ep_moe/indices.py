@@ -5,8 +5,8 @@ from typing import Any
 from .... import Plan, plan
 from ....base.dtypes import INDICES, INT32, INT64
 from ....base.limits import MAX_EXPERTS
+from ....layouts import checks
 from ...core.dlpack import Array, is_array, namespace
-from ...dropin import checks
 from ...dropin.arguments import flat_rows, rows_to_fill
 from ...dropin.calls import stand_in
 from .launch import Kernel

@@ -6,8 +6,8 @@ from typing import Any
 from .... import FP8_TENSOR, Format, dispatch, plan, quantize
 from ....base.dtypes import E4M3, FLOATS, FP32, INDICES, INT32
 from ....base.limits import ceil_div
+from ....layouts import checks
 from ...core.dlpack import Array, namespace
-from ...dropin import checks
 from ...dropin.arguments import FP8, any_array, flat_rows, numbers, rows_to_fill
 from ...dropin.calls import stand_in
 from ...dropin.quantizing import result_shape

@@ -3,14 +3,14 @@
 from .... import layouts
 from ....base.dtypes import INDICES, INT32
 from ....base.limits import round_up
+from ....layouts import checks
 from ....packing import ALIGNMENT
 from ...core.dlpack import Array
-from ...dropin import checks
 from ...dropin.arguments import any_array, flat_rows, rows_to_fill
-from ...dropin.calls import named, scoped, stand_in
+from ...dropin.calls import scoped, stand_in
 
 
-@named
+@checks.named
 def get_tma_aligned_size(x: int, element_size: int) -> int:
     """`x` elements, rounded up to a multiple of 16 bytes."""
     if ALIGNMENT % checks.integer("element_size", element_size, 1):
