@@ -8,8 +8,8 @@ Each module builds only on those below it:
     schemes    one reader for each way of quantizing a projection
     slicing    one rank's slice of each expert's width
     parts      the bytes that a rank needs, if it holds only some experts
-    stacking   experts that are converted one at a time, gathered into one `QArray`
-    linear     a projection's tensors, stacked over the experts
+    stacking   experts that are read one at a time, gathered into one array or `QArray`
+    linear     the tensors of one expert's projection
     config     checked access to config.json
     storage    tensors, from safetensors files in a folder or on Hugging Face
 """

@@ -2,21 +2,19 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
-from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..base.values import check_device, first_array, map_arrays, move
+from ..base.values import check_device, first_array, move
 from ..experts import Experts
 from ..formats import Format, has_outer_scale
 from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
 from ..layer import MoE
-from ..qarray import Operand, QArray, packed
+from ..qarray import Operand, packed
 from ..router import Router
 from ..shares import WHOLE, Share, columns_of, ids_of, placement_of
 from ..verbs import dequantize, quantize
@@ -29,16 +27,21 @@ from .slicing import slice_experts
 from .stacking import stack_experts
 from .storage.tensors import FLOATS, Tensors
 
+ALL_ROWS = (slice(None),)
+
 
 class Projection(NamedTuple):
-    """Gate, up, down, or gate and up as one. It has no scheme if it is stored unquantized."""
+    """Gate, up, down, or gate and up as one.
 
-    linear: Linear
+    Attributes:
+        linears: That of each expert.
+        scheme: None if it is stored unquantized.
+        rows: Those of each matrix that it holds.
+    """
+
+    linears: Sequence[Linear]
     scheme: Scheme | None
-    fused: bool = False
-
-    def select(self, experts: Sequence[int]) -> "Projection":
-        return self._replace(linear=self.linear.select(experts))
+    rows: Sequence[slice]
 
 
 @dataclass(frozen=True)
@@ -57,16 +60,19 @@ class Block:
         # Found first, so that an unknown scheme is refused before a weight is downloaded.
         routed = self.routed()
         shared = self.separate([family.shared], width) if width else None
-        gate = family.shared_gate if shared else None
+        gate = None
+        if shared and family.shared_gate:
+            gate = Linear(self.tensors, family.shared_gate, (1, self.model.hidden))
         count = self.model.num_experts
-        parts = needed_parts(self.tensors, [p.linear for p in routed], ids_of(share, count))
+        ids = ids_of(share, count)
+        parts = needed_parts(self.tensors, [p.linears[0] for p in routed], count, ids)
         columns_of(share, self.model.width)  # Raises before the download, if it is to.
         with self.tensors.reading(parts):
             return MoE(
                 self.router().to(self.device),
                 self.experts(routed, family.weight_on_input, share),
                 shared=self.experts(shared, False, WHOLE) if shared else None,
-                shared_gate=move(self.scores(self.scorer(gate, 1)), self.device) if gate else None,
+                shared_gate=move(self.scores(gate), self.device) if gate else None,
                 **placement_of(share, count, self.device),
             )
 
@@ -87,7 +93,7 @@ class Block:
         hidden = self.model.hidden
         shapes = (width, hidden), (width, hidden), (hidden, width)
         return [
-            self.projection(Linear(self.tensors, [f"{module}.{name}" for module in modules], shape))
+            self.projection([Linear(self.tensors, f"{module}.{name}", shape) for module in modules])
             for name, shape in zip(self.model.family.projections, shapes, strict=True)
         ]
 
@@ -97,63 +103,66 @@ class Block:
         renamed = any(name.startswith(STACKS[0]) for name in self.tensors)
         shapes = (2 * width, hidden), (hidden, width)
         gate_up, down = (
-            StackedLinear(self.tensors, [module], shape, count, family.transposed)
+            [
+                StackedLinear(self.tensors, module, shape, e, count, family.transposed)
+                for e in range(count)
+            ]
             for module, shape in zip(STACKS if renamed else family.stacks, shapes, strict=True)
         )
-        return [self.projection(gate_up, fused=True), self.projection(down)]
+        halves = np.s_[0::2, 1::2] if family.interleaved else np.s_[:width, width:]
+        return [self.projection(gate_up, halves), self.projection(down)]
 
-    def scorer(self, module: str, rows: int) -> Projection:
-        """The router, or a shared expert's gate."""
-        return self.projection(Linear(self.tensors, [module], (rows, self.model.hidden)))
-
-    def projection(self, linear: Linear, *, fused: bool = False) -> Projection:
+    def projection(self, linears: Sequence[Linear], rows: Sequence[slice] = ALL_ROWS) -> Projection:
         """All the experts are compared, so that every rank refuses what one would."""
-        first, *others = linear.modules
-        scheme, prefix = self.scheme(linear, first), self.tensors.prefix
-        for other in others:
-            if self.scheme(linear, other) != scheme:
+        first, prefix = linears[0], self.tensors.prefix
+        scheme = self.scheme(first)
+        for other in linears[1:]:
+            if self.scheme(other) != scheme:
                 raise ValueError(
-                    f"{self.tensors.source}: {prefix}{other} is not quantized as {prefix}{first} "
-                    "is, but all the experts of a layer must be alike"
+                    f"{self.tensors.source}: {prefix}{other.module} is not quantized as "
+                    f"{prefix}{first.module} is, but all the experts of a layer must be alike"
                 )
-        if scheme is None and self.format is None:
-            for name in linear.names("weight"):
-                self.tensors.type_of(name, [linear.type_of("weight", FLOATS)])
-        return Projection(linear, scheme, fused)
+            if scheme is None and self.format is None:
+                other.type_of("weight", [first.type_of("weight", FLOATS)])
+        return Projection(linears, scheme, rows)
 
-    def scheme(self, linear: Linear, module: str) -> Scheme | None:
-        if self.method is None or replace(linear, modules=[module]).is_unquantized:
+    def scheme(self, linear: Linear) -> Scheme | None:
+        if self.method is None or linear.is_unquantized:
             return None
-        return self.method(self.tensors.prefix + module)
+        return self.method(self.tensors.prefix + linear.module)
 
     # The router.
 
     def router(self) -> Router:
         model, family, count = self.model, self.model.family, self.model.num_experts
-        scorer = self.scorer(ROUTER if f"{ROUTER}.weight" in self.tensors else family.router, count)
-        weight, bias = self.scores(scorer), None
-        linear_bias = map_arrays(itemgetter(0), self.bias(scorer.linear))
+        module = ROUTER if f"{ROUTER}.weight" in self.tensors else family.router
+        linear = Linear(self.tensors, module, (count, model.hidden))
+        weight, bias = self.scores(linear), None
+        [linear_bias] = self.biases(self.projection([linear]), [0])
+        linear_bias = None if linear_bias is None else linear_bias[0]
         if family.correction_bias:
-            bias = scorer.linear.read_floats("e_score_correction_bias", (count,))[0]
+            bias = linear.read_floats("e_score_correction_bias", (count,))
         return Router(weight, model.k, linear_bias=linear_bias, bias=bias, **model.routing)
 
-    def scores(self, scorer: Projection) -> Array:
-        """The `[rows, H]` weight of a scorer. It is small, so a quantized one is decoded."""
-        if scorer.scheme is None:
-            return scorer.linear.read_unquantized(self.for_gpu)[0]
-        return dequantize(scorer.scheme.read(scorer.linear))[0]
+    def scores(self, linear: Linear) -> Array:
+        """The weight of the router or of a shared gate. It is small, so it is decoded."""
+        if (scheme := self.scheme(linear)) is None:
+            return linear.read_unquantized(self.for_gpu)
+        return dequantize(scheme.read(linear))
 
     # The experts.
 
     def experts(
         self, projections: Sequence[Projection], weight_on_input: bool, share: Share
     ) -> Experts:
-        ids = ids_of(share, len(projections[0].linear))
-        own = [p.select(ids) for p in projections]
-        weights: Iterable[Any] = (part for p in own for part in self.weights(p))
-        biases: Iterable[Any] = (part for p in own for part in self.unfuse(p, self.bias(p.linear)))
+        ids = ids_of(share, len(projections[0].linears))
+        weights: Iterable[Any] = chain.from_iterable(
+            stack_experts(len(ids), (self.matrices(p, e) for e in ids)) for p in projections
+        )
+        biases: Iterable[Any] = [bias for p in projections for bias in self.biases(p, ids)]
         if share.tensor_parallel > 1:
-            weights, biases = slice_experts(len(ids), self.each_expert(own), biases, share)
+            each = (self.down_gate_up(projections, e) for e in ids)
+            weights, biases = slice_experts(len(ids), each, biases, share)
         gate, up, down = map(self.place, weights)
         gate_bias, up_bias, down_bias = (move(part, self.device) for part in biases)
         act_format, input_scale, hidden_scale = self.activations(projections, weight_on_input)
@@ -171,26 +180,19 @@ class Block:
             weight_on_input=weight_on_input,
         )
 
-    def each_expert(self, projections: Sequence[Projection]) -> Iterator[Iterator[Operand]]:
-        """Down, gate and up, `[N, K]`, of each expert. Each is read only when it is asked for."""
-        for expert in range(len(projections[0].linear)):
-            *firsts, down = (p.select([expert]) for p in projections)
-            # Unlike a generator, `map` keeps no hold on a matrix once it has handed it over.
-            yield map(itemgetter(0), chain.from_iterable(map(self.weights, [down, *firsts])))
+    def down_gate_up(self, projections: Sequence[Projection], expert: int) -> Iterator[Operand]:
+        """Each is read only when it is asked for, and is not held once it has been handed over."""
+        *firsts, down = projections
+        return chain.from_iterable(self.matrices(p, expert) for p in (down, *firsts))
 
-    def weights(self, projection: Projection) -> Sequence[Operand]:
-        linear, format = projection.linear, self.format
-        if projection.scheme is not None:
-            return self.unfuse(projection, projection.scheme.read(linear))
+    def matrices(self, projection: Projection, expert: int) -> list[Operand]:
+        """Gate and up are parted before they are quantized, so that they share no scale."""
+        linear, scheme, format = projection.linears[expert], projection.scheme, self.format
+        w = scheme.read(linear) if scheme else linear.read_unquantized(self.for_gpu and not format)
+        parts = [w[rows] for rows in projection.rows]
         if format is None:
-            return self.unfuse(projection, linear.read_unquantized(self.for_gpu))
-
-        def quantized(expert: Linear) -> list[QArray]:
-            """Gate and up are parted first, so that they share no scale."""
-            parts = self.unfuse(projection, expert.read_unquantized())
-            return [quantize(move(part[0], self.device), format).to("cpu") for part in parts]
-
-        return stack_experts(len(linear), map(quantized, linear))
+            return parts
+        return [quantize(move(part, self.device), format).to("cpu") for part in parts]
 
     def place(self, weights: Operand) -> Operand:
         """On the device, and there only in the layout that the kernels read."""
@@ -198,24 +200,14 @@ class Block:
         with scope(first_array(weights)):
             return packed(weights) if self.for_gpu else weights
 
-    def bias(self, linear: Linear) -> NDArray[Any] | None:
-        """`[E, N]`. AutoGPTQ writes zeros for modules that have no bias, and those are dropped."""
-        required = self.model.family.biases
-        if not (required or linear.has("bias")):
-            return None
-        bias = linear.read_floats("bias", linear.shape[:1])
-        return bias if required or bias.any() else None
-
-    def unfuse(self, projection: Projection, rows: Any) -> Sequence[Any]:
-        """A projection's `[E, N, ...]` as it is, or as views of gate and up if it has both."""
-        if not projection.fused:
-            return [rows]
-        if rows is None:
-            return [None, None]
-        if self.model.family.interleaved:
-            return [rows[:, 0::2], rows[:, 1::2]]
-        width = rows.shape[1] // 2
-        return [rows[:, :width], rows[:, width:]]
+    def biases(self, projection: Projection, ids: Sequence[int]) -> list[Array | None]:
+        """`[E, N]` for each matrix. AutoGPTQ writes zeros in place of none, which are dropped."""
+        linears, required = [projection.linears[e] for e in ids], self.model.family.biases
+        if required or linears[0].has("bias"):
+            bias = np.stack([linear.read_floats("bias", linear.shape[:1]) for linear in linears])
+            if required or bias.any():
+                return [bias[:, rows] for rows in projection.rows]
+        return [None] * len(projection.rows)
 
     def activations(
         self, projections: Sequence[Projection], weight_on_input: bool
@@ -246,10 +238,10 @@ def common_scale(projections: Sequence[Projection]) -> Array | None:
 
     It is an array, since a graph would capture a number and `reload` could not change it.
     """
-    scales = []
-    for linear, scheme, _ in projections:
-        if scheme is None or scheme.input_scales is None:
+    scales: list[Array] = []
+    for linears, scheme, _ in projections:
+        if scheme is None or scheme.input_scale is None:
             return None
-        scales.append(scheme.input_scales(linear))
+        scales += map(scheme.input_scale, linears)
     distinct = np.unique(scales)
     return distinct if len(distinct) == 1 and distinct[0] > 0 else None

@@ -10,17 +10,16 @@ from .storage.tensors import STATIC_INPUT_SUFFIXES, Tensors
 
 
 def needed_parts(
-    tensors: Tensors, routed: Sequence[Linear], ids: Sequence[int]
+    tensors: Tensors, routed: Sequence[Linear], count: int, ids: Sequence[int]
 ) -> dict[str, list[Span]]:
     """For each tensor that has other experts than `ids`, the spans that are needed even so.
 
     The static input scales of all experts are needed, so that every rank chooses the same
     format for the activations.
     """
-    count = len(routed[0])
     others = set(range(count)) - set(ids)
     stacks = tuple(
-        linear.modules[0].removesuffix("weight")
+        linear.module.removesuffix("weight")
         for linear in routed
         if isinstance(linear, StackedLinear)
     )

@@ -1,4 +1,4 @@
-"""Gathers experts that are converted one at a time, so that the codes are never held twice."""
+"""Gathers experts that are read one at a time, so that the codes are never held twice."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

@@ -16,7 +16,7 @@ from writers import BF16, Writer, arguments, compressed, gptq_writer, packed_wri
 import cumoe
 from cumoe import FP8_GROUP, FP8_ROW, FP8_TENSOR, INT8_ROW, MXFP8, NVFP4, Format
 from cumoe.base.values import arrays
-from cumoe.checkpoints.linear import are_finite
+from cumoe.checkpoints.linear import is_finite
 from cumoe.checkpoints.storage.tensors import DTYPES
 from cumoe.formats import PRESETS
 
@@ -548,7 +548,7 @@ def test_every_float_is_seen_to_be_finite_or_not(name, rng):
     stack = np.stack([rng.permutation(every) for _ in range(3)], 1)
     with np.errstate(invalid="ignore"):
         want = np.isfinite(stack.astype(np.float32)).all(1)
-    np.testing.assert_array_equal(are_finite(stack), want)
+    np.testing.assert_array_equal(list(map(is_finite, stack)), want)
 
 
 def test_a_nan_among_stacked_fp8_weights_names_its_expert(tmp_path):

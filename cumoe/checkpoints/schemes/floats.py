@@ -23,7 +23,7 @@ def fp8(config: Config) -> Method:
     elif config.choice("activation_scheme", ["dynamic", "static"], "dynamic") == "static":
         scheme = STATIC_FP8
     else:
-        scheme = replace(STATIC_FP8, input_scales=None)
+        scheme = replace(STATIC_FP8, input_scale=None)
     return lambda module: scheme
 
 

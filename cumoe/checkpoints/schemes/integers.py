@@ -13,7 +13,7 @@ from ..config import Config
 from ..linear import Linear
 from .floats import block_fp8
 from .patterns import Patterns
-from .readers import Awq, Gptq, InputScale, W4afp8
+from .readers import Awq, Gptq, InputScale, read_w4afp8
 from .scheme import Method, Scheme
 
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
@@ -68,16 +68,15 @@ def group_size(config: Config, key: str) -> int | None:
     return None if config.values.get(key) == -1 else config.integer(key)
 
 
-def w4afp8_input_scales(linear: Linear) -> NDArray[Any]:
-    """They are under Mixtral's names for the projections, whatever the weights are under."""
+def w4afp8_input_scale(linear: Linear) -> NDArray[Any]:
+    """It is under Mixtral's names for the projections, whatever the weights are under."""
     if not linear.has("input_scale"):
-        parts = (module.rpartition(".") for module in linear.modules)
-        modules = [f"{expert}.{MIXTRAL_NAMES.get(name, name)}" for expert, _, name in parts]
-        linear = replace(linear, modules=modules)
+        expert, _, name = linear.module.rpartition(".")
+        linear = replace(linear, module=f"{expert}.{MIXTRAL_NAMES.get(name, name)}")
     return InputScale("input_scale")(linear)
 
 
-W4AFP8 = Scheme(W4afp8(), FP8_TENSOR, w4afp8_input_scales)
+W4AFP8 = Scheme(read_w4afp8, FP8_TENSOR, w4afp8_input_scale)
 
 
 def w4afp8(config: Config) -> Method:

@@ -1,6 +1,5 @@
-"""Readers of one projection's tensors. Each is a value, so that schemes can be compared."""
+"""Readers of one expert's projection. Each is a value, so that schemes can be compared."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -16,7 +15,6 @@ from ...layouts.integers import data_of_stream, integer_array, words_for
 from ...packing import pack_codes
 from ...qarray import QArray
 from ..linear import Linear, Shape
-from ..stacking import stack_experts
 from ..storage.tensors import ALL_FLOATS
 
 CODE_TYPES = {"e4m3": ["F8_E4M3"], "int8": ["I8"], "e2m1": ["U8"]}
@@ -25,15 +23,15 @@ SCALE_BYTES = {"e8m0": ["U8", "F8_E8M0"], "e4m3": ["U8", "F8_E4M3"]}
 
 @dataclass(frozen=True)
 class Number:
-    """One scale for a whole matrix, read as `float32 [E]`. One that `divides` is inverted."""
+    """One scale for a whole matrix, read as `float32 [1, 1]`. One that `divides` is inverted."""
 
     suffix: str
     divides: bool = False
 
     def __call__(self, linear: Linear) -> NDArray[Any]:
-        numbers = linear.read_floats(self.suffix, ())
-        linear.refuse(self.suffix, numbers < np.finfo(numbers.dtype).tiny, "a scale of 0 or less")
-        return 1 / numbers if self.divides else numbers
+        number = linear.read_floats(self.suffix, ()).reshape(1, 1)
+        linear.refuse(self.suffix, number < np.finfo(FP32).tiny, "a scale of 0 or less")
+        return 1 / number if self.divides else number
 
 
 class InputScale(Number):
@@ -68,11 +66,11 @@ class Plain:
         if format.element == "e4m3":
             linear.finite(self.codes, codes)
         return QArray(
-            codes.view(UINT8),
+            codes,
             read_scales(linear, self.scale, format),
             format,
             zero=linear.read(self.zero, blocks, ["I8"]) if self.zero else None,
-            outer_scale=self.outer_scale(linear)[:, None, None] if self.outer_scale else None,
+            outer_scale=self.outer_scale(linear) if self.outer_scale else None,
         )
 
 
@@ -80,68 +78,55 @@ def read_scales(linear: Linear, suffix: str, format: Format) -> NDArray[Any]:
     """The scale of each block, as a `QArray` of `format` holds it."""
     blocks = scale_shape(format, linear.shape)
     if format.scale in SCALE_BYTES:
-        return np.concatenate([read_narrow_scales(e, suffix, blocks, format.scale) for e in linear])
+        return read_narrow_scales(linear, suffix, blocks, format.scale)
     if format.block == (None, None):
-        return Number(suffix)(linear)[:, None, None]
+        return Number(suffix)(linear)
     return linear.read_floats(suffix, blocks)
 
 
-def read_narrow_scales(expert: Linear, suffix: str, blocks: Shape, kind: str) -> NDArray[Any]:
-    """One expert's 8-bit scales. Other floats must convert exactly, as the codes depend on them."""
-    if expert.type_of(suffix, ["U8", *ALL_FLOATS]) in SCALE_BYTES[kind]:
-        scales = expert.read(suffix, blocks, SCALE_BYTES[kind]).view(SCALES[kind])
-        expert.refuse(suffix, np.isnan(scales), "a NaN")
+def read_narrow_scales(linear: Linear, suffix: str, blocks: Shape, kind: str) -> NDArray[Any]:
+    """8-bit scales. Other floats must convert exactly, as the codes depend on them."""
+    if linear.type_of(suffix, ["U8", *ALL_FLOATS]) in SCALE_BYTES[kind]:
+        scales = linear.read(suffix, blocks, SCALE_BYTES[kind]).view(SCALES[kind])
+        linear.refuse(suffix, np.isnan(scales), "a NaN")
     else:
-        wide = expert.read_floats(suffix, blocks)
+        wide = linear.read_floats(suffix, blocks)
         scales = wide.astype(SCALES[kind])
-        expert.refuse(suffix, scales.astype(wide.dtype) != wide, f"a scale that is no {kind} value")
+        linear.refuse(suffix, scales.astype(wide.dtype) != wide, f"a scale that is no {kind} value")
     return scales.view(UINT8)
 
 
 def read_mxfp4_blocks(linear: Linear) -> QArray:
     """GPT-OSS's layout, which gives the bytes of each block an axis."""
     blocks = linear.read("blocks", (*scale_shape(MXFP4, linear.shape), 16), ["U8"])
-    data = blocks.reshape(len(linear), linear.shape[0], -1)
-    return QArray(data, read_scales(linear, "scales", MXFP4), MXFP4)
-
-
-class Converted(ABC):
-    """The base of the layouts that `cumoe.layouts` converts, which it does an expert at a time."""
-
-    def __call__(self, linear: Linear) -> QArray:
-        stack: QArray = stack_experts(len(linear), ([self.convert(e)] for e in linear))[0]
-        return stack
-
-    @abstractmethod
-    def convert(self, expert: Linear) -> QArray:
-        """One expert's weights, [N, K]."""
+    return QArray(blocks.reshape(len(blocks), -1), read_scales(linear, "scales", MXFP4), MXFP4)
 
 
 @dataclass(frozen=True)
-class Narrowed(Converted):
+class Narrowed:
     """Signed codes of up to 4 bits that are stored in a byte each, as INT4."""
 
     stored: Plain
     bits: int
 
-    def convert(self, expert: Linear) -> QArray:
+    def __call__(self, linear: Linear) -> QArray:
         def unsigned(suffix: str, signed: Any) -> Any:
             values, half = signed.view(np.int8), 2 ** (self.bits - 1)
             outside = (values < -half) | (values >= half)
-            expert.refuse(suffix, outside, f"a value of more than {self.bits} bits")
-            return (values[0] + ELEMENTS["int4"].zero).view(UINT8)
+            linear.refuse(suffix, outside, f"a value of more than {self.bits} bits")
+            return (values + ELEMENTS["int4"].zero).view(UINT8)
 
-        wide, zero = self.stored(expert), self.stored.zero
+        wide, zero = self.stored(linear), self.stored.zero
         return QArray(
             pack_codes(unsigned(self.stored.codes, wide.data), 4),
-            wide.scale[0],
+            wide.scale,
             replace(wide.format, element="int4"),
             zero=unsigned(zero, wide.zero) if zero else None,
         )
 
 
 @dataclass(frozen=True)
-class Grouped(Converted):
+class Grouped:
     """Integers that are packed into words. A `group_size` of None is the whole row."""
 
     bits: int
@@ -155,16 +140,16 @@ class Grouped(Converted):
     def words(self, count: int) -> int:
         return words_for(count, self.bits)
 
-    def group_index(self, expert: Linear) -> NDArray[Any] | None:
+    def group_index(self, linear: Linear) -> NDArray[Any] | None:
         """Required under act-order. Other checkpoints may have it too, in order."""
         suffix = self.index_suffix
-        if suffix is None or not (self.act_order or expert.has(suffix)):
+        if suffix is None or not (self.act_order or linear.has(suffix)):
             return None
-        columns = expert.shape[1]
-        index = expert.read(suffix, (columns,), ["I32", "I64"])
+        columns = linear.shape[1]
+        index = linear.read(suffix, (columns,), ["I32", "I64"])
         outside = (index < 0) | (index >= self.groups(columns))
-        expert.refuse(suffix, outside, f"a group outside 0 to {self.groups(columns) - 1}")
-        return index.reshape(columns).astype(np.int32)
+        linear.refuse(suffix, outside, f"a group outside 0 to {self.groups(columns) - 1}")
+        return index.astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -181,27 +166,27 @@ class Gptq(Grouped):
     subtracted: tuple[int, ...] | None = (0,)
     index_suffix = "g_idx"
 
-    def convert(self, expert: Linear) -> QArray:
-        rows, columns = expert.shape
+    def __call__(self, linear: Linear) -> QArray:
+        rows, columns = linear.shape
         if columns * self.bits % 32:
             raise ValueError(
-                f"{expert.where('qweight')} is for {columns} columns, whose {self.bits}-bit codes "
+                f"{linear.where('qweight')} is for {columns} columns, whose {self.bits}-bit codes "
                 "do not fill whole words, as they must in GPTQ"
             )
-        qweight = expert.read("qweight", (self.words(columns), rows), ["I32"])[0]
+        qweight = linear.read("qweight", (self.words(columns), rows), ["I32"])
         return integer_array(
             data_of_stream(qweight.T, self.bits, columns),
-            expert.read_floats("scales", (self.groups(columns), rows), widen=False)[0].T,
-            self.zero_points(expert).T,
+            linear.read_floats("scales", (self.groups(columns), rows), widen=False).T,
+            self.zero_points(linear).T,
             self.bits,
             self.group_size or columns,
-            group_index=self.group_index(expert),
+            group_index=self.group_index(linear),
         )
 
-    def zero_points(self, expert: Linear) -> NDArray[Any]:
+    def zero_points(self, linear: Linear) -> NDArray[Any]:
         """`[groups, N]`. Adding to whole words also returns what a zero point of 0 borrowed."""
-        rows, columns = expert.shape
-        words = expert.read("qzeros", (self.groups(columns), self.words(rows)), ["I32"])
+        rows, columns = linear.shape
+        words = linear.read("qzeros", (self.groups(columns), self.words(rows)), ["I32"])
         if self.subtracted is None:
             zero: NDArray[Any] = (fields(words, self.bits, rows) + 1) % 2**self.bits
         else:
@@ -209,23 +194,23 @@ class Gptq(Grouped):
             zero = fields(words.view(np.uint32) + subtracted, self.bits, rows)
         if self.symmetric:
             cause = "zero points that contradict config.json's sym or its checkpoint_format"
-            expert.refuse("qzeros", zero != 2 ** (self.bits - 1), cause)
-        return zero.reshape(-1, rows)
+            linear.refuse("qzeros", zero != 2 ** (self.bits - 1), cause)
+        return zero
 
 
 class Awq(Grouped):
-    def convert(self, expert: Linear) -> QArray:
-        rows, columns = expert.shape
+    def __call__(self, linear: Linear) -> QArray:
+        rows, columns = linear.shape
         groups = self.groups(columns)
         if groups > 1 and groups * (self.group_size or columns) != columns:
             raise ValueError(
-                f"{expert.where('scales')} is for {columns} columns, which config.json's "
+                f"{linear.where('scales')} is for {columns} columns, which config.json's "
                 f"group_size of {self.group_size} does not divide, as it must in AWQ"
             )
         return layouts.from_awq(
-            expert.read("qweight", (columns, self.words(rows)), ["I32"])[0],
-            expert.read("qzeros", (groups, self.words(rows)), ["I32"])[0],
-            expert.read_floats("scales", (groups, rows), widen=False)[0],
+            linear.read("qweight", (columns, self.words(rows)), ["I32"]),
+            linear.read("qzeros", (groups, self.words(rows)), ["I32"]),
+            linear.read_floats("scales", (groups, rows), widen=False),
         )
 
 
@@ -234,31 +219,29 @@ class PackQuantized(Grouped):
     symmetric: bool = True
     index_suffix = "weight_g_idx"
 
-    def convert(self, expert: Linear) -> QArray:
-        rows, columns = expert.shape
+    def __call__(self, linear: Linear) -> QArray:
+        rows, columns = linear.shape
         groups = self.groups(columns)
-        if expert.has("weight_shape"):
-            shape = expert.read("weight_shape", (2,), ["I64", "I32"])
-            expert.refuse("weight_shape", shape != expert.shape, "another shape than config.json's")
+        if linear.has("weight_shape"):
+            shape = linear.read("weight_shape", (2,), ["I64", "I32"])
+            linear.refuse("weight_shape", shape != linear.shape, "another shape than config.json's")
         zero_point = None
         if not self.symmetric:
-            zero_point = expert.read("weight_zero_point", (self.words(rows), groups), ["I32"])[0]
+            zero_point = linear.read("weight_zero_point", (self.words(rows), groups), ["I32"])
         return layouts.from_compressed_tensors(
-            expert.read("weight_packed", (rows, self.words(columns)), ["I32"])[0],
-            expert.read_floats("weight_scale", (rows, groups), widen=False)[0],
+            linear.read("weight_packed", (rows, self.words(columns)), ["I32"]),
+            linear.read_floats("weight_scale", (rows, groups), widen=False),
             zero_point,
-            self.group_index(expert),
+            self.group_index(linear),
             bits=self.bits,
             columns=columns,
             group_size=self.group_size,
         )
 
 
-@dataclass(frozen=True)
-class W4afp8(Converted):
-    def convert(self, expert: Linear) -> QArray:
-        rows, columns = expert.shape
-        return layouts.from_w4afp8(
-            expert.read("weight", (rows, ceil_div(columns, 2)), ["I8"])[0],
-            expert.read_floats("weight_scale_inv", scale_shape(INT4, expert.shape), widen=False)[0],
-        )
+def read_w4afp8(linear: Linear) -> QArray:
+    rows, columns = linear.shape
+    return layouts.from_w4afp8(
+        linear.read("weight", (rows, ceil_div(columns, 2)), ["I8"]),
+        linear.read_floats("weight_scale_inv", scale_shape(INT4, linear.shape), widen=False),
+    )

@@ -16,15 +16,14 @@ class Scheme:
     """How a projection is quantized. Experts can be stacked only if their schemes are equal.
 
     Attributes:
-        read: Reads the weights of every expert.
+        read: Reads one expert's weights.
         act_format: What the projection's input is meant to be quantized to.
-        input_scales: If the input's scale is static, reads that of every expert: 0 for one that
-            was never calibrated.
+        input_scale: If the input's scale is static, reads it: 0 if it was never calibrated.
     """
 
     read: Callable[[Linear], QArray]
     act_format: Format | None = None
-    input_scales: Callable[[Linear], NDArray[Any]] | None = None
+    input_scale: Callable[[Linear], NDArray[Any]] | None = None
 
 
 Method = Callable[[str], Scheme]

@@ -1,38 +1,38 @@
-"""The tensors of one block of a checkpoint, read straight into the caller's arrays."""
+"""The tensors of one block of a checkpoint, checked and read as arrays."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from ...base.dtypes import BF16, E4M3, E5M2, E8M0, FP16, FP32, INT8, INT32, INT64, UINT8, DType
 from .folder import Folder, Span
 from .safetensors import Entry, locate
 
 BAND_ROWS = 256
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
+DTYPES: dict[str, DType] = {
+    "BF16": BF16,
+    "F16": FP16,
+    "F32": FP32,
     "F64": np.dtype(np.float64),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    "I8": np.dtype(np.int8),
-    "I32": np.dtype(np.int32),
-    "I64": np.dtype(np.int64),
-    "U8": np.dtype(np.uint8),
+    "F8_E4M3": E4M3,
+    "F8_E5M2": E5M2,
+    "F8_E8M0": E8M0,
+    "I8": INT8,
+    "I32": INT32,
+    "I64": INT64,
+    "U8": UINT8,
 }
 FLOATS = ("BF16", "F16", "F32")
 ALL_FLOATS = (*FLOATS, "F64", "F8_E4M3", "F8_E5M2", "F8_E8M0")
 STATIC_INPUT_SUFFIXES = ("input_scale", "input_global_scale", "input_zero_point")
 
 
-class Tensors:
+class Tensors(dict[str, Entry]):
     """The tensors under the first of `prefixes` that the checkpoint uses, named without it.
 
     Only the shards that hold them are opened.
@@ -40,19 +40,12 @@ class Tensors:
 
     def __init__(self, files: Folder, prefixes: Sequence[str]) -> None:
         self._files, self.source = files, files.source
-        self.prefix, self._entries = locate(files, prefixes)
-        self._unread = set(self._entries)
+        self.prefix, entries = locate(files, prefixes)
+        super().__init__(entries)
+        self._unread = set(entries)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._entries
-
-    def __getitem__(self, name: str) -> Entry:
-        if name not in self._entries:
-            raise ValueError(f"{self.source} has no tensor {self.prefix}{name}")
-        return self._entries[name]
+    def __missing__(self, name: str) -> Entry:
+        raise ValueError(f"{self.source} has no tensor {self.prefix}{name}")
 
     def where(self, name: str) -> str:
         """What messages call a tensor."""
@@ -82,7 +75,7 @@ class Tensors:
 
     @contextmanager
     def reading(self, parts: Mapping[str, Sequence[Span]]) -> Iterator[None]:
-        """Fetches the block for `read_into`, and on the way out checks that all of it was used.
+        """Fetches the block for `read`, and on the way out checks that all of it was used.
 
         Of the tensors that `parts` names, only those spans are fetched, which may be none.
         """
@@ -105,22 +98,25 @@ class Tensors:
                 f"{self.where(unread[0])} has no place in the layer that config.json describes"
             )
 
-    def read_into(self, name: str, out: NDArray[Any], expert: int = 0) -> None:
-        """Fills `out`, of the shape that passed `check`, and of any type and strides.
-
-        Of a stack, `out` is one `expert`.
-        """
-        entry, out = self[name], np.atleast_1d(out)
-        dtype = DTYPES[entry.dtype]
-        direct = out.dtype == dtype and out.flags.c_contiguous
-        stored = out if direct else np.empty(out.shape, dtype)
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: DType | None,
+        expert: int = 0,
+        transposed: bool = False,
+    ) -> NDArray[Any]:
+        """A tensor that has passed `check`, or one `expert` of a stack, in any `dtype`."""
+        entry = self[name]
+        stored = np.empty(shape[::-1] if transposed else shape, DTYPES[entry.dtype])
         start = entry.span.start + expert * stored.nbytes
         span = Span(entry.span.file, start, start + stored.nbytes)
-        self._files.read_into(span, stored.reshape(-1).view(np.uint8).data)
-        if not direct:
-            copy_in_bands(stored, out)
+        self._files.read_into(span, stored.reshape(-1).view(UINT8).data)
         self._bar.update(span.size)
         self._unread.discard(name)
+        with np.errstate(over="ignore"):  # What it cannot hold is refused later, as an infinity.
+            stored = stored if dtype is None else stored.astype(dtype, copy=False)
+        return transpose(stored) if transposed else stored
 
 
 def without_last_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -129,8 +125,9 @@ def without_last_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-@np.errstate(over="ignore")  # What float32 cannot hold is refused later, as an infinity.
-def copy_in_bands(source: NDArray[Any], out: NDArray[Any]) -> None:
-    """`out[...] = source`. A band stays in cache, which makes transposing four times as fast."""
-    for row in range(0, len(source), BAND_ROWS):
-        out[row : row + BAND_ROWS] = source[row : row + BAND_ROWS]
+def transpose(matrix: NDArray[Any]) -> NDArray[Any]:
+    """A copy, made in bands. A band stays in cache, which makes it four times as fast."""
+    out = np.empty(matrix.shape[::-1], matrix.dtype)
+    for row in range(0, len(matrix), BAND_ROWS):
+        out.T[row : row + BAND_ROWS] = matrix[row : row + BAND_ROWS]
+    return out
