@@ -20,7 +20,7 @@ from .experts import Experts, matrices
 from .formats import PRESETS, Format
 from .groups import Plan
 from .interop.core.scopes import scope
-from .qarray import QArray
+from .qarray import Operand, QArray
 from .verbs import dequantize, quantize
 
 __all__ = ["errors", "layout", "load", "times"]
@@ -76,7 +76,8 @@ def errors(
     for format in formats:
         checks.instance("plot.errors", "a format", format, Format)
     with scope(first_array(experts)):
-        table = np.array([_errors(view(experts), e, formats) for e in range(len(experts))])
+        stacks = view(matrices(experts))
+        table = np.array([_errors(stacks, e, formats) for e in range(len(experts))])
 
     ax = _axes(ax, "Quantization error of each expert", "expert", "relative error of the weights")
     lines = ax.plot(table, markersize=3, linewidth=1)
@@ -119,9 +120,9 @@ def times(
     return _legend(ax, drawn, [name for name, _ in series])
 
 
-def _errors(experts: Experts, expert: int, formats: Sequence[Format]) -> list[float]:
+def _errors(stacks: Sequence[Operand], expert: int, formats: Sequence[Format]) -> list[float]:
     """One expert's error in each format."""
-    parts = (w[expert] for w in matrices(experts))
+    parts = (w[expert] for w in stacks)
     weights = [dequantize(w) if isinstance(w, QArray) else w.astype(FP32) for w in parts]
     energy = sum(float((w * w).sum()) for w in weights)
     if not np.isfinite(energy):

@@ -123,3 +123,10 @@ def test_a_mistake_is_named_and_leaves_no_figure(function, arguments, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         function(*arguments)
     assert pyplot.get_fignums() == before
+
+
+def test_errors_builds_no_experts_again(torch, monkeypatch):
+    """On a GPU each would pack its weights."""
+    experts = cumoe.Experts(*torch.ones(3, 2, 32, 32))
+    monkeypatch.setattr(cumoe.Experts, "refresh", lambda _: pytest.fail("built again"))
+    assert len(plot.errors(experts, [cumoe.MXFP4]).lines) == 1

@@ -11,6 +11,7 @@ from ..base.values import Value, first_array, on_gpu
 from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
+from ..serving import trace
 
 REPLAYS = 20
 
@@ -56,8 +57,6 @@ def compile_together(layer: Value, calls: Iterable[Callable[[], object]]) -> Non
 
 
 def _replay(layer: Callable[[Array], Array], x: Array, cold: bool) -> Measurement:
-    from ..runtime.launch import trace
-
     cupy = dlpack.import_cupy()
     cuda = cupy.cuda
     flush = cupy.ones(FLUSH_BYTES // FP32.itemsize, FP32) if cold else None
@@ -80,4 +79,4 @@ def _replay(layer: Callable[[Array], Array], x: Array, cold: bool) -> Measuremen
         stream.synchronize()
     milliseconds = statistics.median(cuda.get_elapsed_time(*span) for span in spans[1:])
     method = f"the median of {REPLAYS} graph replays{', each from a cold cache' if cold else ''}"
-    return Measurement(output, [str(kernel) for kernel in kernels], milliseconds / 1e3, method)
+    return Measurement(output, kernels, milliseconds / 1e3, method)

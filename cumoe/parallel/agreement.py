@@ -61,7 +61,7 @@ def _facts(local: MoE, sliced: bool) -> dict[str, Any]:
         "batch_invariant": bool(local.batch_invariant),
         **_expert_facts(experts, sliced),
         **{f"the router's {name}": _summary(value) for name, value in router._fields.items()},
-        "the shared expert's shape": None if shared is None else shared.up.shape,
+        "the shared expert's shape": None if shared is None else list(shared.up.shape),
         **{f"{name}, in the shared expert": fact for name, fact in shared_facts.items()},
         "shared_gate": _summary(local.shared_gate),
     }

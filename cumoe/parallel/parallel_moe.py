@@ -71,7 +71,7 @@ class ParallelMoE:
         self._copies = checks.integer(call, "tensor_parallel", tensor_parallel, 1, engine.size)
         holds = agree(
             engine,
-            view(local),
+            local,
             self._copies,
             replicated=self._replicated,
             capacity=capacity,
@@ -88,7 +88,7 @@ class ParallelMoE:
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         """The output, `[..., H]`, for this rank's tokens, `[..., H]`. There may be none."""
         local = self._local
-        tokens = self._checked(local, x)
+        tokens = self._checked(x)
         check_out("ParallelMoE", out, x.shape, self._dtype)
         if local.expert_map is not None:
             held = self._holds[: len(local.expert_map), self._engine.rank]
@@ -103,9 +103,9 @@ class ParallelMoE:
         stamps.compare()
         return y
 
-    def _checked(self, local: MoE, x: Array) -> Array:
+    def _checked(self, x: Array) -> Array:
         """`x` as `[T, H]`."""
-        call = "ParallelMoE"
+        call, local = "ParallelMoE", self._local
         if checks.array(call, "x", x).dtype != self._dtype:
             raise TypeError(
                 f"{call}: x is {x.dtype}, but the ranks agreed on {self._dtype}; convert it, or "
@@ -123,14 +123,20 @@ class ParallelMoE:
         return x
 
     def _action(self, tokens: Array) -> str:
-        """What all ranks must say of this call. NCCL needs all or none of them to capture it."""
-        captured = on_gpu(tokens) and is_capturing()
-        if captured and (self._engine._gpu is None or not (self._capacity or self._replicated)):
+        """What all ranks must say of this call. All or none must capture it, or run it dry."""
+        manner = _manner() if on_gpu(tokens) else "calls"
+        has_known_size = self._capacity or self._replicated
+        if manner == "captures" and not (has_known_size and self._engine._gpu is not None):
             raise ValueError(
                 "ParallelMoE: this call waits for the GPU, so a graph cannot capture it; use "
                 '"nccl" and give the layer a capacity'
             )
-        action = f"{'captures' if captured else 'calls'} layer {self._number}"
+        if manner == "dry-runs" and not has_known_size:
+            raise ValueError(
+                "ParallelMoE: this call reads the sizes of its messages from the GPU, and a dry "
+                "run finds none; give the layer a capacity"
+            )
+        action = f"{manner} layer {self._number}"
         return f"{action} on {len(tokens)} replicated tokens" if self._replicated else action
 
     def _run_own(self, local: MoE, batch: Batch, stamps: Stamps, out: Array) -> None:
@@ -178,6 +184,15 @@ class ParallelMoE:
             receives += enumerate(stamps.by_rank)
         self._engine._exchange(sends, receives)
         return results
+
+
+def _manner() -> str:
+    """What a call on a GPU does with its kernels."""
+    from ..runtime.launch import note
+
+    if note([]):
+        return "dry-runs"
+    return "captures" if is_capturing() else "calls"
 
 
 def _partial_sums(local: MoE, batch: Batch, dtype: DType) -> Array:

@@ -1,6 +1,6 @@
 """cumoe's values as JAX pytrees: their arrays are the leaves, and all else is static."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -47,7 +47,7 @@ def checked(x: Any) -> Any:
     if isinstance(x, Strided):
         return x.array()
     if isinstance(x, Value):
-        return type(x)(**checked(_fields(x)))
+        return type(x)(**checked(x._fields))
     if isinstance(x, dict):
         return {name: checked(part) for name, part in x.items()}
     return tuple(map(checked, x)) if isinstance(x, tuple) else x
@@ -62,12 +62,8 @@ def _as_strided(x: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> A
     return dlpack.namespace(x).lib.stride_tricks.as_strided(bits, shape, strides).view(x.dtype)
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in fields(value)}
-
-
 def _flatten(value: Value) -> tuple[list[tuple[Any, Any]], Any]:
-    parts = _fields(value)
+    parts = dict(value._fields)
     names = vars(value).get(_CHILDREN) or tuple(
         name for name, part in parts.items() if is_array(part) or isinstance(part, Value | Strided)
     )

@@ -157,6 +157,27 @@ def test_a_layer_follows_its_weights_and_refuses_what_it_cannot_follow():
     assert on_ranks(2, outlive_and_change) == ["done", "done"]
 
 
+def run_dry(_):
+    """The hosts take the arrays for a GPU's, where alone a dry run differs from a call."""
+    from cumoe.parallel import lockstep, parallel_moe
+    from cumoe.runtime.launch import trace
+
+    lockstep._abort_at_exit = lambda status: None
+    parallel_moe.on_gpu, parallel_moe.is_capturing = lambda x: True, lambda: False
+    with pytest.raises(ValueError, match=r"out of step.*1 dry-runs"), connect("mpi") as engine:
+        exact, padded = Rank(engine, {}), Rank(engine, MODES["capacity"])
+        with trace(dry_run=True), pytest.raises(ValueError, match="give the layer a capacity"):
+            exact.call(0)
+        with trace(dry_run=engine.rank == 1):
+            padded.call(0)
+    return "done"
+
+
+def test_a_dry_run_needs_all_ranks_and_messages_of_a_known_size():
+    pytest.importorskip("cupy")
+    assert on_ranks(2, run_dry) == ["done", "done"]
+
+
 def overflow(_):
     with connect("mpi") as engine:
         Rank(engine, MODES["capacity"]).call(0, x=np.tile(tokens(), (1 + engine.rank, 1)))
