@@ -20,9 +20,13 @@ from ..verbs.outputs import check_out
 from .agreement import agree
 from .engines import Engine, to_host
 from .messages import Batch, as_sent, pack, plan_ranks, sum_ranks
-from .stamps import Stamps, checksums, layer_key, require_equal
+from .stamps import checksums, layer_key, require_equal
 
 _EXPERTS_MOVED = "ParallelMoE: expert_map names other experts than it did; build the layer again"
+_STAMPS_DIFFER = (
+    "ParallelMoE: the ranks passed different tokens with replicated=True, or replayed the graphs "
+    "of different layers"
+)
 
 
 class ParallelMoE:
@@ -96,11 +100,10 @@ class ParallelMoE:
         y = dlpack.namespace(x).empty(x.shape, x.dtype) if out is None else out
         batch = Batch(tokens, *local.route(tokens))
         stamp = checksums(tokens, self._key) if self._replicated else self._key[:1]
-        stamps = Stamps(stamp, self._engine.size)
         run = self._run_replicated if self._replicated else self._run_own
         with self._engine._step(self._action(tokens)):
-            run(local, batch, stamps, y.reshape(tokens.shape))
-        stamps.compare()
+            stamps = run(batch, stamp, y.reshape(tokens.shape))
+        require_equal(stamps, stamp, _STAMPS_DIFFER)
         return y
 
     def _checked(self, x: Array) -> Array:
@@ -139,9 +142,12 @@ class ParallelMoE:
         action = f"{manner} layer {self._number}"
         return f"{action} on {len(tokens)} replicated tokens" if self._replicated else action
 
-    def _run_own(self, local: MoE, batch: Batch, stamps: Stamps, out: Array) -> None:
-        """Send this rank's tokens to their experts, and add up what comes back."""
-        engine = self._engine
+    def _run_own(self, batch: Batch, stamp: Array, out: Array) -> Array:
+        """Send this rank's tokens to their experts, and add up what comes back.
+
+        Like `_run_replicated`, it returns every rank's stamp.
+        """
+        engine, local = self._engine, self._local
         order = plan_ranks(batch.ids, self._holds, self._copies, self._capacity)
         tokens = batch._replace(x=as_sent(batch.x, local.experts))
         if self._capacity is None:
@@ -153,35 +159,37 @@ class ParallelMoE:
             rows = pack(tokens, order)
         guests = rows.with_arrays(self._all_to_all(rows.arrays(), sent, received))
         partial = _partial_sums(local, guests, self._dtype)
-        (sums,) = self._all_to_all([partial], received, sent, stamps)
+        sums, stamps = self._all_to_all([partial], received, sent, stamp)
         _finish(local, batch, sums, order.rows, out)
+        return stamps
 
-    def _run_replicated(self, local: MoE, batch: Batch, stamps: Stamps, out: Array) -> None:
+    def _run_replicated(self, batch: Batch, stamp: Array, out: Array) -> Array:
         """Add up all ranks' sums for a run of the tokens, then hand the totals round."""
-        engine = self._engine
+        engine, local = self._engine, self._local
         runs = [part(len(out), engine.size, rank) for rank in range(engine.size)]
         sizes, own = [run.stop - run.start for run in runs], runs[engine.rank]
         size, partial = sizes[engine.rank], _partial_sums(local, batch, self._dtype)
-        (sums,) = self._all_to_all([partial], sizes, [size] * engine.size, stamps)
+        sums, stamps = self._all_to_all([partial], sizes, [size] * engine.size, stamp)
         rows = dlpack.namespace(out).arange(len(sums), dtype=INT32).reshape(engine.size, size)
         _finish(local, Batch(*(x[own] for x in batch)), sums, rows.T.copy(), out[own])
         peers = [rank for rank in range(engine.size) if rank != engine.rank]
         engine._exchange([(r, out[own]) for r in peers], [(r, out[runs[r]]) for r in peers])
+        return stamps
 
     def _all_to_all(
-        self,
-        arrays: list[Array],
-        sent: list[int],
-        received: list[int],
-        stamps: Stamps | None = None,
+        self, arrays: list[Array], sent: list[int], received: list[int], stamp: Array | None = None
     ) -> list[Array]:
-        """Send each rank its `sent` rows of each array. Returns the rows `received`, by rank."""
+        """Send each rank its `sent` rows of each array, and any `stamp`.
+
+        Returns the rows `received`, by rank, and then the stamps, `[ranks, n]`.
+        """
         xp = dlpack.namespace(arrays[0])
         results = [xp.empty((sum(received), x.shape[1]), x.dtype) for x in arrays]
         sends, receives = _by_rank(arrays, sent), _by_rank(results, received)
-        if stamps is not None:
-            sends += [(rank, stamps.own) for rank in range(self._engine.size)]
-            receives += enumerate(stamps.by_rank)
+        if stamp is not None:
+            results.append(xp.empty((len(sent), len(stamp)), stamp.dtype))
+            sends += [(rank, stamp) for rank in range(len(sent))]
+            receives += enumerate(results[-1])
         self._engine._exchange(sends, receives)
         return results
 

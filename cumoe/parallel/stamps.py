@@ -14,22 +14,6 @@ from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 
 
-class Stamps:
-    """This rank's stamp, `[n]`, and room for those of all ranks."""
-
-    def __init__(self, own: Array, ranks: int) -> None:
-        self.own = own
-        self.by_rank = dlpack.namespace(own).empty((ranks, len(own)), own.dtype)
-
-    def compare(self) -> None:
-        require_equal(
-            self.by_rank,
-            self.own,
-            "ParallelMoE: the ranks passed different tokens with replicated=True, or replayed the "
-            "graphs of different layers",
-        )
-
-
 def layer_key(number: int, hidden: int) -> Array:
     """`uint32 [H]`: odd random numbers, which every rank draws alike for the same layer."""
     return np.random.default_rng(number).integers(2**32, size=hidden, dtype=np.uint32) | 1

@@ -14,7 +14,7 @@ from ...layouts.fields import fields
 from ...layouts.integers import data_of_stream, integer_array, words_for
 from ...packing import pack_codes
 from ...qarray import QArray
-from ..linear import Linear, Shape
+from ..linear import Linear
 from ..storage.tensors import ALL_FLOATS
 
 CODE_TYPES = {"e4m3": ["F8_E4M3"], "int8": ["I8"], "e2m1": ["U8"]}
@@ -75,25 +75,23 @@ class Plain:
 
 
 def read_scales(linear: Linear, suffix: str, format: Format) -> NDArray[Any]:
-    """The scale of each block, as a `QArray` of `format` holds it."""
-    blocks = scale_shape(format, linear.shape)
-    if format.scale in SCALE_BYTES:
-        return read_narrow_scales(linear, suffix, blocks, format.scale)
+    """The scale of each block, as a `QArray` of `format` holds it.
+
+    Where scales have 8 bits, other floats must convert exactly, as the codes depend on them.
+    """
+    blocks, kind = scale_shape(format, linear.shape), format.scale
     if format.block == (None, None):
         return Number(suffix)(linear)
-    return linear.read_floats(suffix, blocks)
-
-
-def read_narrow_scales(linear: Linear, suffix: str, blocks: Shape, kind: str) -> NDArray[Any]:
-    """8-bit scales. Other floats must convert exactly, as the codes depend on them."""
+    if kind == "float32":
+        return linear.read_floats(suffix, blocks)
     if linear.type_of(suffix, ["U8", *ALL_FLOATS]) in SCALE_BYTES[kind]:
         scales = linear.read(suffix, blocks, SCALE_BYTES[kind]).view(SCALES[kind])
         linear.refuse(suffix, np.isnan(scales), "a NaN")
     else:
         wide = linear.read_floats(suffix, blocks)
         scales = wide.astype(SCALES[kind])
-        linear.refuse(suffix, scales.astype(wide.dtype) != wide, f"a scale that is no {kind} value")
-    return scales.view(UINT8)
+        linear.refuse(suffix, scales.astype(FP32) != wide, f"a scale that is no {kind} value")
+    return scales
 
 
 def read_mxfp4_blocks(linear: Linear) -> QArray:

@@ -51,10 +51,8 @@ class Hub(Folder):
         self._pieces: list[Span] = []
 
     def find(self, *patterns: str) -> str | None:
-        if file := super().find(*patterns):
-            return file
         matches = (file for glob in patterns for file in self._sizes if fnmatchcase(file, glob))
-        return next(matches, None)
+        return super().find(*patterns) or next(matches, None)
 
     def size(self, file: str) -> int:
         is_remote = not self._is_whole(file) and file in self._sizes
