@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from typing import Any
 
 from .base import checks
 from .base.descriptions import Description, Found, describe_value
@@ -10,6 +11,7 @@ from .base.limits import check_weights
 from .base.values import Value, first_array, footprint
 from .experts import Experts
 from .interop.core.dlpack import Array
+from .reference.combine import Addend
 from .router import Router, check_tokens, choose
 from .verbs.boundary import backend, prepared
 from .verbs.moe import check_invariance
@@ -126,14 +128,19 @@ class MoE(Value, Summarized):
     def _identity_ids(self) -> range:
         return range(len(self.router) - self.identity_experts, len(self.router))
 
-    def _describe(self, found: Found) -> Description:
-        return describe_value(MoE, self._fields | {"_gate": self._gate}, found)
+    @cached_property
+    def _parts(self) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+        """What a call describes, by name. To save it time, that leaves out the defaults."""
+        parts = self._fields | {"_gate": self._gate}
+        given = {k: v for k, v in parts.items() if v is not None and v is not getattr(MoE, k, ...)}
+        return tuple(given), tuple(given.values())
 
-    @prepared
-    def _shared_output(self, x: Array) -> Array | None:
-        """The shared expert's weighted output for checked tokens, if there is such an expert."""
+    def _describe(self, found: Found) -> Description:
+        return describe_value(MoE, *self._parts, found)
+
+    def _shared_output(self, x: Array) -> Addend | None:
+        """That of the shared expert for checked tokens, within a prepared function."""
         if self.shared is None:
             return None
-        machine, invariant, gate = backend(x), self.batch_invariant, self._gate
-        ids, weights = (None, None) if gate is None else choose(gate, x, invariant)
-        return machine.moe(x, self.shared, ids, weights, machine.empty(x.shape, x.dtype), invariant)
+        weights = None if self._gate is None else choose(self._gate, x, self.batch_invariant)[1]
+        return backend(x).shared_expert(x, self.shared, weights, self.batch_invariant)

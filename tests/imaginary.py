@@ -58,8 +58,7 @@ class ImaginaryGpu:
     def put(self, x):
         return map_arrays(lambda array: cupy.empty(array.shape, array.dtype), x)
 
-    def start(self, prepared, stream, table, extra):
-        pointers = (ctypes.c_void_p * len(prepared.arguments)).from_address(table)
+    def start(self, prepared, stream, pointers):
         arguments = [
             type(like).from_buffer_copy(ctypes.string_at(pointer, ctypes.sizeof(like)))
             for like, pointer in zip(prepared.arguments, pointers, strict=True)
@@ -76,7 +75,7 @@ class ImaginaryGpu:
 
 
 def encode(layout, pointer):
-    return np.array([pointer, *np.frombuffer(layout, np.int64)[1:]])
+    return pointer.to_bytes(8, "little") + layout[8:]
 
 
 @contextmanager

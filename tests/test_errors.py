@@ -139,7 +139,9 @@ WRONG_VALUES = {
     "quantize: x has 6 rows": lambda a: cumoe.quantize(a.x, FP8_ROW, groups=a.plan.groups),
     "activate: up has 6 rows": lambda a: cumoe.activate(a.x, a.x, SWIGLU, groups=a.plan.groups),
     "route: out overlaps out": lambda a: cumoe.route(a.x, 2, out=(a.ids, a.ids.view(FP32))),
-    "moe: workspace overlaps x": lambda a: a.moe(workspace=a.x.view(UINT8).ravel()),
+    "moe: workspace overlaps x": lambda a: a.moe(
+        x=(big := a.zeros(2**14, 256))[:6], workspace=big.view(UINT8).ravel()
+    ),
     "Activation: limit is -1": lambda a: cumoe.Activation(limit=-1),
     "Activation: alpha is nan": lambda a: cumoe.Activation(alpha=np.nan),
     "matmul: w is [0, 256]": lambda a: cumoe.matmul(a.x, a.x[:0]),

@@ -15,9 +15,8 @@ from .dtypes import FLOATS, DType
 
 def instance(call: str, name: str, value: Any, kind: type) -> None:
     if not isinstance(value, kind):
-        raise TypeError(
-            f"{call}: {name} is a {type(value).__name__}, but must be a cumoe.{kind.__name__}"
-        )
+        found = "ndarray" if dlpack.is_array(value) else type(value).__name__
+        raise TypeError(f"{call}: {name} is a {found}, but must be a cumoe.{kind.__name__}")
 
 
 def integer(call: str, name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:

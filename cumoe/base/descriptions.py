@@ -48,9 +48,11 @@ def describe(parts: Iterable[Any], found: Found) -> Description:
     return _tuple, *[_describer(part.__class__)(part, found) for part in parts]
 
 
-def describe_value(kind: type, parts: dict[str, Any], found: Found) -> Description:
+def describe_value(
+    kind: type, names: Iterable[str], parts: Iterable[Any], found: Found
+) -> Description:
     """That of a value with these fields. A name that begins with `_` is a cached property's."""
-    return _value, kind, tuple(parts), describe(parts.values(), found)
+    return _value, kind, tuple(names), describe(parts, found)
 
 
 def rebuild(description: Description, make: Maker) -> Any:
@@ -85,11 +87,11 @@ def _describer(kind: type) -> Callable[[Any, Found], Description]:
 
 
 def _describe_fields(x: Value, found: Found) -> Description:
-    return describe_value(type(x), x._fields, found)
+    return describe_value(type(x), x._fields, x._fields.values(), found)
 
 
 def _describe_array(framework: Framework | None, x: Array, found: Found) -> Description:
-    place = framework and framework.locate(x)
+    place = None if framework is None else framework.locate(x)
     if place is None:
         if found.views is None:
             raise Indirect

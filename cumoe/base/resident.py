@@ -19,7 +19,7 @@ class _Packing(NamedTuple):
     """What kernels read of a value.
 
     Attributes:
-        tensors: Its torch tensors, the only arrays that can be given other memory.
+        tensors: The value's own arrays, which `watch` is of.
         addresses: Of each array in the description.
         copies: Each of those arrays if it is a copy, or None if it is read in place.
         views: Of tensors from other frameworks, whose memory a view keeps in place.
@@ -79,7 +79,8 @@ class Resident(Value):
     def _pack(self) -> _Packing:
         views = {name: view(part) for name, part in self._fields.items()}
         sources, parts, found = list(arrays(self)), views | self._for_kernels(views), Found()
-        watch, description = Watch(sources), interned(describe_value(type(self), parts, found))
+        watch = Watch(sources)
+        description = interned(describe_value(type(self), parts, parts.values(), found))
         read = list(arrays(tuple(parts.values())))
         copies = [None if watch.covers(span(x)) else x for x in read]
         if self._packing and self._packing.description == description:
@@ -88,9 +89,8 @@ class Resident(Value):
                     old[...] = new
                     copies[i], found.addresses[i] = old, address(old)
         pairs = list(zip(sources, arrays(tuple(views.values())), strict=True))
-        tensors = [x for x in sources if dlpack.framework(x) == "torch"]
         kept = [own for x, own in pairs if dlpack.framework(x) != "torch"]
-        return _Packing(watch, tensors, description, found.addresses, copies, kept)
+        return _Packing(watch, sources, description, found.addresses, copies, kept)
 
 
 def refresh_written() -> None:

@@ -10,6 +10,7 @@ class GpuBackend(Backend):
     """Its functions take placeholders."""
 
     logits = staticmethod(matmul.logits)
+    shared_expert = staticmethod(moe.shared_expert)
     workspace_size = staticmethod(moe.workspace_size)
     destinations = staticmethod(ranks.destinations)
     empty = staticmethod(builder.empty)

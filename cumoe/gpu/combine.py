@@ -6,6 +6,7 @@ from ..base.limits import ceil_div
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
 from ..qarray import Operand
+from ..reference.combine import Addend
 from ..runtime.builder import launch
 from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.sources import struct
@@ -24,7 +25,7 @@ def combine(
     rows: Array | None,
     weights: Array | None,
     out: Array,
-    addend: Array | None = None,
+    addend: Addend | None = None,
     identity: tuple[Operand, Array, Array, range] | None = None,
     early: bool = False,
 ) -> Array:
@@ -37,16 +38,17 @@ def combine(
         return out
     tokens, columns = out.shape
     x, ids, identity_weights, id_range = identity or (None, None, None, range(0))
-    y, addend, x = map(unit_stride, (y, addend, x))
+    added, added_weights = addend or (None, None)
+    y, added, x = map(unit_stride, (y, added, x))
     rows, ids, weights, identity_weights = map(contiguous, (rows, ids, weights, identity_weights))
     given = identity_weights if weights is None else weights
     kernel = combine_kernel(
         y.dtype,
         out.dtype,
         weights=FP32 if given is None else given.dtype,
-        addend=None if addend is None else addend.dtype,
+        addend=None if added is None else added.dtype,
         identity=None if x is None or ids is None else (x.dtype, ids.dtype),
-        aligned=columns % 8 == 0 and alignment(y, out, addend, x) == packing.ALIGNMENT,
+        aligned=columns % 8 == 0 and alignment(y, out, added, x) == packing.ALIGNMENT,
     )
     is_wide = out.size >= _WIDE_ELEMENTS
     strips = ceil_div(columns, _NARROW_COLUMNS * (_wide_vectors(y.dtype) if is_wide else 1))
@@ -55,12 +57,13 @@ def combine(
         rows=address(rows),
         weights=address(weights),
         out=address(out),
-        addend=address(addend),
+        addend=address(added),
+        addend_weights=address(added_weights),
         x=address(x),
         ids=address(ids),
         identity_weights=address(identity_weights),
         y_stride=row_stride(y),
-        addend_stride=row_stride(addend),
+        addend_stride=row_stride(added),
         x_stride=row_stride(x),
         identity_start=id_range.start,
         identity_stop=id_range.stop,

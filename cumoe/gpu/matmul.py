@@ -82,9 +82,8 @@ def logits(
     products = empty((2 * len(x), len(weight)), FP32)
     side_by_side = products.reshape((len(x), 2 * len(weight)))
     matmul(x, parts[HALVES.index(x.dtype)], None, None, invariant, side_by_side)
-    return combine(
-        products, None, None, out, None if bias is None else bias.broadcast_to(out.shape)
-    )
+    addend = None if bias is None else (bias.broadcast_to(out.shape), None)
+    return combine(products, None, None, out, addend)
 
 
 def as_tokens(a: Operand, half: DType, live: Groups | None = None) -> Tokens:

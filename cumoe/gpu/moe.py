@@ -11,6 +11,7 @@ from ..formats import FP8_GROUP, Format, shares_scales
 from ..groups import Groups
 from ..interop.core.dlpack import Array
 from ..qarray import Operand, Packed, QArray, Static, WrongLayout, storage
+from ..reference.combine import Addend
 from ..runtime.builder import BUFFER_ALIGNMENT, building, current_gpu, empty, use_workspace
 from .activate import activate
 from .combine import combine
@@ -30,14 +31,14 @@ from .workspace import integers, rows_buffer
 def moe(
     x: Operand,
     experts: Experts,
-    ids: Array | None,
-    weights: Array | None,
+    ids: Array,
+    weights: Array,
     out: Array,
     batch_invariant: bool,
     expert_offset: int = 0,
     expert_map: Array | None = None,
     workspace: Array | None = None,
-    addend: Array | None = None,
+    addend: Addend | None = None,
     identity: range = range(0),
 ) -> Array:
     """See `cumoe.reference.moe`."""
@@ -49,9 +50,7 @@ def moe(
     if not out.size:
         return out
     ids, weights = contiguous(ids), contiguous(weights)
-    local = Ids(
-        ids, (len(x), 1) if ids is None else ids.shape, len(experts), expert_offset, expert_map
-    )
+    local = Ids(ids, ids.shape, len(experts), expert_offset, expert_map)
     layer = _Layer(experts, gemms, local, x_type, batch_invariant)
     y = layer.expert_outputs(x, weights if experts.weight_on_input else None)
     if workspace is not None and not use_workspace(workspace):
@@ -62,6 +61,15 @@ def moe(
     on_output = None if experts.weight_on_input else weights
     identities = (x, ids, weights, identity) if identity else None
     return combine(y, layer.rows, on_output, out, addend, identities, early=True)
+
+
+def shared_expert(x: Array, expert: Experts, weights: Array | None, invariant: bool) -> Addend:
+    """See `cumoe.reference.shared_expert`. With one expert, each token's row is its own number."""
+    gemms, ids = layer_gemms(expert), Ids(None, (len(x), 1), 1)
+    if not len(x):
+        return x, None
+    on_input, on_output = (weights, None) if expert.weight_on_input else (None, weights)
+    return _Layer(expert, gemms, ids, x.dtype, invariant).expert_outputs(x, on_input), on_output
 
 
 def workspace_size(experts: Experts, tokens: int, k: int, x_dtype: DType) -> int:
@@ -75,8 +83,9 @@ def workspace_size(experts: Experts, tokens: int, k: int, x_dtype: DType) -> int
             _Layer(experts, gemms, ids, dtype, invariant).expert_outputs(x, None)
         return builder.buffer_bytes + BUFFER_ALIGNMENT
 
-    counts = max(tokens, 1), *range(1, min(tokens, config.FEW_ROWS + 1))
-    return max(size(*each) for each in product(counts, {x_dtype, BF16}, (False, True)))
+    few = product(range(1, min(tokens, config.FEW_ROWS) + 1), (False, True))
+    calls = product([(max(tokens, 1), False), *few], {x_dtype, BF16})
+    return max(size(count, dtype, invariant) for (count, invariant), dtype in calls)
 
 
 def layer_gemms(experts: Experts) -> tuple[Weights, ...]:

@@ -11,6 +11,7 @@ from ..formats import shares_scales, static_keyword
 from ..groups import Plan
 from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
+from ..layer import MoE
 from ..qarray import Operand, QArray
 from ..verbs.boundary import backend, prepared
 from ..verbs.dispatch import copy_rows
@@ -78,7 +79,15 @@ def pack(batch: Batch, order: Plan, live: int | None = None) -> Batch:
 
 @prepared
 def sum_ranks(
-    y: Array, rows: Array, addend: Array | None = None, identity: Any = None, *, out: Array
+    y: Array, rows: Array, layer: MoE | None = None, batch: Any = None, *, out: Array
 ) -> Array:
-    """Add up what the ranks sent back for each token: see `cumoe.reference.combine`."""
-    return backend(y).combine(y, rows, None, out, addend, identity)
+    """Add up what the ranks sent back for each token, in rank order.
+
+    With a `layer`, its shared and identity experts for the `Batch` join the sum. One rank does this
+    for each token, so they count once.
+    """
+    if layer is None:
+        return backend(y).combine(y, rows, None, out)
+    x, ids, weights = batch
+    identity = (x, ids, weights, layer._identity_ids) if layer.identity_experts else None
+    return backend(y).combine(y, rows, None, out, layer._shared_output(x), identity)

@@ -160,7 +160,7 @@ class ParallelMoE:
         guests = rows.with_arrays(self._all_to_all(rows.arrays(), sent, received))
         partial = _partial_sums(local, guests, self._dtype)
         sums, stamps = self._all_to_all([partial], received, sent, stamp)
-        _finish(local, batch, sums, order.rows, out)
+        sum_ranks(sums, order.rows, local, batch, out=out)
         return stamps
 
     def _run_replicated(self, batch: Batch, stamp: Array, out: Array) -> Array:
@@ -171,7 +171,7 @@ class ParallelMoE:
         size, partial = sizes[engine.rank], _partial_sums(local, batch, self._dtype)
         sums, stamps = self._all_to_all([partial], sizes, [size] * engine.size, stamp)
         rows = dlpack.namespace(out).arange(len(sums), dtype=INT32).reshape(engine.size, size)
-        _finish(local, Batch(*(x[own] for x in batch)), sums, rows.T.copy(), out[own])
+        sum_ranks(sums, rows.T.copy(), local, Batch(*(x[own] for x in batch)), out=out[own])
         peers = [rank for rank in range(engine.size) if rank != engine.rank]
         engine._exchange([(r, out[own]) for r in peers], [(r, out[runs[r]]) for r in peers])
         return stamps
@@ -215,12 +215,6 @@ def _partial_sums(local: MoE, batch: Batch, dtype: DType) -> Array:
         dtype=dtype,
         batch_invariant=local.batch_invariant,
     )
-
-
-def _finish(local: MoE, batch: Batch, sums: Array, rows: Array, out: Array) -> None:
-    """One rank does this for each token, so shared and identity experts count once."""
-    identity = (*batch, local._identity_ids) if local.identity_experts else None
-    sum_ranks(sums, rows, local._shared_output(batch.x), identity, out=out)
 
 
 def _by_rank(arrays: list[Array], counts: list[int]) -> list[tuple[int, Array]]:

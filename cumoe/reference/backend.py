@@ -11,6 +11,7 @@ class Backend:
     """
 
     logits = staticmethod(matmul.logits)
+    shared_expert = staticmethod(moe.shared_expert)
     workspace_size = staticmethod(moe.workspace_size)
     destinations = staticmethod(ranks.destinations)
     empty = staticmethod(rows.empty)

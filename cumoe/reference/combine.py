@@ -8,13 +8,16 @@ from ..qarray import Operand
 from .quantize import as_float32
 from .rows import store
 
+Addend = tuple[Array, Array | None]
+"""`[T, H]`, and its contiguous `float32 [T, 1]` weights or None for ones."""
+
 
 def combine(
     y: Array,
     rows: Array,
     weights: Array | None,
     out: Array,
-    addend: Array | None = None,
+    addend: Addend | None = None,
     identity: tuple[Operand, Array, Array, range] | None = None,
 ) -> Array:
     """Fill `out[t]` with the sum of `weights[t, j] * y[rows[t, j]]`, in float32 and in that order.
@@ -22,7 +25,7 @@ def combine(
     Args:
         rows: `int32 [T, k]`. A row of -1 is skipped, and its weight is not used.
         weights: `[T, k]`, or None for ones.
-        addend: `[T, H]`, which joins the sum last, with no weight.
+        addend: What joins the sum last, such as a shared expert's output.
         identity: `(x, ids, identity_weights, id_range)`. A slot whose id is in the range adds
             `identity_weights[t, j] * x[t]`. These have a `k` of their own.
     """
@@ -37,5 +40,5 @@ def combine(
             live = (own >= id_range.start) & (own < id_range.stop)
             total[live] += weight[live, None] * as_float32(x)[live]
     if addend is not None:
-        total += addend.astype(FP32)
+        total += addend[0].astype(FP32) * (1 if addend[1] is None else addend[1])
     return store(total, out)

@@ -8,7 +8,7 @@ from ..groups import Plan, empty_plan
 from ..interop.core.dlpack import Array
 from ..qarray import Operand, QArray, Static, empty_quantized
 from .activate import activate
-from .combine import combine
+from .combine import Addend, combine
 from .dispatch import dispatch
 from .matmul import matmul
 from .plan import plan
@@ -19,28 +19,34 @@ from .rows import empty
 def moe(
     x: Operand,
     experts: Experts,
-    ids: Array | None,
-    weights: Array | None,
+    ids: Array,
+    weights: Array,
     out: Array,
     batch_invariant: bool,
     expert_offset: int = 0,
     expert_map: Array | None = None,
     workspace: Array | None = None,
-    addend: Array | None = None,
+    addend: Addend | None = None,
     identity: range = range(0),
 ) -> Array:
     """See `cumoe.moe`. `workspace` concerns the kernels alone.
 
-    The rest serves `MoE`. With no `ids`, each token goes to expert 0, and with no `weights` each
-    slot weighs 1. `addend`, `[T, H]`, joins the sum with no weight. A slot whose id is in
-    `identity`, before any offset or map, adds its weight times its token.
+    The last two serve `MoE`. `addend` joins the sum. A slot whose id is in `identity`, before any
+    offset or map, adds its weight times its token.
     """
-    ids = np.zeros((len(x), 1), INT32) if ids is None else ids
     order = plan(ids, empty_plan(ids, len(experts), empty), expert_offset, expert_map)
     on_input, on_output = (weights, None) if experts.weight_on_input else (None, weights)
     y = _expert_outputs(x, experts, order, on_input, batch_invariant)
     identities = (x, ids, weights, identity) if identity else None
     return combine(y, order.rows, on_output, out, addend, identities)
+
+
+def shared_expert(x: Array, expert: Experts, weights: Array | None, invariant: bool) -> Addend:
+    """The output of one expert for every token. `weights` are `[T, 1]`, or None for ones."""
+    ids = np.zeros((len(x), 1), INT32)
+    order = plan(ids, empty_plan(ids, 1, empty))
+    on_input, on_output = (weights, None) if expert.weight_on_input else (None, weights)
+    return _expert_outputs(x, expert, order, on_input, invariant), on_output
 
 
 def workspace_size(experts: Experts, tokens: int, k: int, x_dtype: DType) -> int:

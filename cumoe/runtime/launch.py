@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from cuda.bindings import driver
 
 from . import device
@@ -37,15 +38,14 @@ class Launch(NamedTuple):
         return str(self.kernel)
 
 
-Starter = Callable[[int, int], tuple[Any, ...]]
-"""Takes the address of a table of pointers to the arguments, and 0. Returns the driver's status."""
-
-
-def bind(launch: Launch, stream: int) -> Starter:
-    """Load its kernel on the current GPU, ready to start on `stream`."""
+def bind(launch: Launch, stream: int, arguments: list[int]) -> Callable[[], tuple[Any, ...]]:
+    """What starts it on the current GPU, with arguments at these addresses, and gives a status."""
     index, much_shared = device.current(), launch.grid.shared_bytes > _MUCH_SHARED_BYTES
     function = _function(launch.kernel, index, much_shared)
-    return partial(driver.cuLaunchKernelEx, _config(index, launch.grid, stream), function)
+    config, table = _config(index, launch.grid, stream), np.array(arguments, np.int64)
+    start = partial(driver.cuLaunchKernelEx, config, function, table.ctypes.data, 0)
+    vars(start)["table"] = table  # which the driver reads through its address
+    return start
 
 
 _trace: ContextVar[tuple[list[Launch], bool] | None] = ContextVar("trace", default=None)

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from functools import cache, lru_cache
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,11 @@ _WORD = 8
 
 
 class Program:
-    """It holds no arrays and never changes, so layers, streams and threads all share it.
+    """It holds no arrays, so all layers of one shape and format share it.
 
-    The arguments of all its kernels lie in one block of words, each kernel's followed by the table
-    of pointers to them that the driver takes. A launch copies that block, and adds an address to
-    each word that holds an offset. The addresses are numbered: those of the arguments, of the
-    results, of one allocation for all temporaries, of the buffers, and of the block itself.
+    The arguments of all its kernels lie in one block of words. A launch fills each word that is a
+    pointer with an address plus an offset. The addresses are numbered: those of the arguments, of
+    the results, of one allocation for all temporaries, and of the buffers.
     """
 
     def __init__(self, builder: Builder, result: Any) -> None:
@@ -55,59 +55,63 @@ class Program:
 
     def _lay_out_arguments(self) -> None:
         block, patches = bytearray(), {}
-        self._maps: list[tuple[int, bytes]] = []
-        self._tables: list[int] = []
+        self._maps: list[tuple[int, bytes, int, int]] = []
+        self._starts: list[list[int]] = []
         for each in self.launches:
-            starts = []
+            self._starts.append([])
             for argument in each.arguments:
-                starts.append(len(block))
+                self._starts[-1].append(start := len(block))
                 block += bytes(argument).ljust(round_up(ctypes.sizeof(argument), _WORD), b"\0")
                 for at, kind in _pointers(argument.__class__):
-                    at += starts[-1]
+                    at += start
                     if pointer := int.from_bytes(block[at : at + _WORD], "little"):
                         number, shift = self._places[base_of(pointer)]
                         patches[at // _WORD] = number, pointer + shift
                         if kind is TensorMap:
                             layout = bytes(_WORD) + block[at + _WORD : at + ctypes.sizeof(kind)]
-                            self._maps.append((at // _WORD, layout))
-            self._tables.append(len(block))
-            for start in starts:
-                patches[len(block) // _WORD] = self._temporaries + 2, start
-                block += bytes(_WORD)
-        self._words = np.frombuffer(block, np.int64)
-        self._patched = np.array([*patches], np.intp)
-        self._numbers, self._offsets = np.array([*patches.values()], np.int64).reshape(-1, 2).T
+                            self._maps.append((at, layout, number, pointer + shift))
+        self._block, self._patched = bytes(block), np.array([*patches], np.intp)
+        self._numbers, self._offsets = (
+            np.array([*patches.values()], np.int64).reshape(-1, 2).T.copy()
+        )
 
     def run(self, addresses: list[int], framework: Framework) -> Any:
         """Launch on the arrays at `addresses`, on the stream and in the memory of `framework`."""
         previous = device.switch(self._device)
         try:
-            made = framework.allocate(self._allocations, self._device)
-            if not launch.note(self.launches):
-                addresses += map(framework.address, made)
-                self._start(addresses, framework.stream(self._device))
+            stream, is_dry = framework.stream(self._device), launch.note(self.launches)
+            allocators, block, words, starters = _bind(self, framework, stream, is_dry, get_ident())
+            made = [allocate() for allocate in allocators]
+            addresses += map(framework.address, made)
+            addresses += [0] * (len(addresses) == self._temporaries)
+            addresses.append(round_up(addresses[self._buffers], self._alignment))
+            words[self._patched] = np.array(addresses).take(self._numbers) + self._offsets
+            for at, layout, number, offset in self._maps:
+                block[at : at + 128] = tensor_map.encode(layout, addresses[number] + offset)
+            for start in starters:
+                if (status := start())[0]:
+                    device.ok(status)
         finally:
             if previous != self._device:
                 device.switch(previous)
         return _filled(self._result, iter(made))
 
-    def _start(self, addresses: list[int], stream: int) -> None:
-        kernels, words = _bound(self, stream), self._words.copy()
-        if len(addresses) == self._temporaries:
-            addresses.append(0)
-        block = words.ctypes.data
-        addresses += round_up(addresses[self._buffers], self._alignment), block
-        words[self._patched] = np.array(addresses)[self._numbers] + self._offsets
-        for at, layout in self._maps:
-            words[at : at + 16] = tensor_map.encode(layout, words.item(at))
-        for start, table in zip(kernels, self._tables, strict=True):
-            device.ok(start(block + table, 0))
-
 
 @lru_cache(4096)
-def _bound(program: Program, stream: int) -> list[launch.Starter]:
-    """Every kernel is compiled here, before any of them starts."""
-    return [launch.bind(each, stream) for each in program.launches]
+def _bind(program: Program, framework: Framework, stream: int, is_dry: bool, thread: int) -> Any:
+    """A thread's own block of arguments, as bytes and as words, between allocating and starting.
+
+    Every kernel is compiled here, before any of them starts. The driver copies the arguments of a
+    launch, so the next call may overwrite them at once.
+    """
+    block = bytearray(program._block)
+    words = np.frombuffer(block, np.int64)
+    starters = [
+        launch.bind(each, stream, [words.ctypes.data + start for start in starts])
+        for each, starts in zip(program.launches, program._starts, strict=True)
+        if not is_dry
+    ]
+    return [framework.allocator(*layout) for layout in program._allocations], block, words, starters
 
 
 def _filled(x: Any, made: Iterator[Array]) -> Any:

@@ -3,10 +3,8 @@
 import ctypes
 from functools import lru_cache
 
-import numpy as np
 from cuda.bindings import driver
 
-from ..interop.core.dlpack import Array
 from .device import ok
 
 _SWIZZLES = {
@@ -46,8 +44,8 @@ class TensorMap(ctypes.Structure):
 
 
 @lru_cache(16384)
-def encode(layout: bytes, pointer: int) -> Array:
-    """The driver's form of a `TensorMap`, given as bytes, whose data is at `pointer`: 16 words."""
+def encode(layout: bytes, pointer: int) -> bytes:
+    """The driver's form of a `TensorMap`, given as bytes, whose data is at `pointer`."""
     given, types = TensorMap.from_buffer_copy(layout), driver.CUtensorMapDataType
     (width, *sizes), (box_bytes, box_rows) = given.sizes, given.box
     item = 4 if box_bytes == 512 else 1
@@ -64,4 +62,4 @@ def encode(layout: bytes, pointer: int) -> Array:
         _PROMOTIONS[given.fetched],
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return np.frombuffer(ctypes.string_at(ok(encoded).getPtr(), 128), np.int64)
+    return ctypes.string_at(ok(encoded).getPtr(), 128)

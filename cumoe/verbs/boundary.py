@@ -91,7 +91,7 @@ class _Boundary:
         self.function, self.call = function, function.__qualname__.removesuffix(".__call__")
         parameters = inspect.signature(function).parameters.values()
         self._positional = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
-        self._order = sorted((p.name for p in parameters), key=lambda name: name == "self")
+        self.order = sorted((p.name for p in parameters), key=lambda name: name == "self")
 
     def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
         """The arguments by name."""
@@ -131,12 +131,11 @@ class _Boundary:
 
     def launch(self, given: Arguments, found: Found) -> Any:
         description = describe(given.values(), found)
-        first = self._first_array(given)
-        framework = (
-            CUPY if found.views is not None else FRAMEWORKS.get(dlpack.framework(first), CUPY)
-        )
-        device, addresses = dlpack.device_of(first), found.addresses
-        program, clashes = prepare(self, tuple(given), description, device, limits())
+        if not (addresses := found.addresses):
+            raise Indirect
+        program, clashes, first = prepare(self, tuple(given), description, limits())
+        own = dlpack.framework(first_array(given[first]))
+        framework = FRAMEWORKS.get(own, CUPY) if found.views is None else CUPY
         for message, written, other, distances in clashes:
             if addresses[written] - addresses[other] in distances:
                 raise ValueError(message)
@@ -148,13 +147,7 @@ class _Boundary:
 
     def common_array(self, given: Arguments) -> Array | None:
         """The first array, once all are known to be on one device."""
-        return common_array(self.call, {name: given[name] for name in self._order if name in given})
-
-    def _first_array(self, given: Arguments) -> Array:
-        for name in self._order:
-            if (first := first_array(given.get(name))) is not None:
-                return first
-        raise Indirect
+        return common_array(self.call, {name: given[name] for name in self.order if name in given})
 
     def _each(self, function: Callable[[Any], Any], given: Arguments) -> Arguments:
         results = {}
@@ -177,18 +170,22 @@ class _Clash(NamedTuple):
 
 @lru_cache(4096)
 def prepare(
-    boundary: _Boundary, names: tuple[str, ...], description: Description, gpu: int, _: Gpu | None
-) -> tuple[Any, list[_Clash]]:
-    """The `Program` of a call. It sees no array, so layers of one shape and format share it."""
+    boundary: _Boundary, names: tuple[str, ...], description: Description, _: Gpu | None
+) -> tuple[Any, list[_Clash], str]:
+    """A call's `Program`, what must not overlap, and the name of its first array.
+
+    This sees no array, so layers of one shape and format share the result. The last argument is
+    what `limited_to` has set.
+    """
     _gpu_backend()  # which says what to install, if anything is missing
     from ..runtime.builder import base_of, building
     from ..runtime.program import Program
 
-    with dlpack.import_cupy().cuda.Device(gpu), building() as builder:
+    with building() as builder:
         given = dict(zip(names, rebuild(description, builder.argument), strict=True))
-        boundary.common_array(given)
-        result = boundary.function(**given)
-        program = Program(builder, result if given.get("out") is None else None)
+        with dlpack.import_cupy().cuda.Device(dlpack.device_of(boundary.common_array(given))):
+            result = boundary.function(**given)
+            program = Program(builder, result if given.get("out") is None else None)
     clashes = []
     for message, written, other in _pairs_to_keep_apart(boundary.call, given):
         a, b, apart = span(written), span(other), written.address - other.address
@@ -197,7 +194,8 @@ def prepare(
             clashes.append(
                 _Clash(message, base_of(written.address), base_of(other.address), distances)
             )
-    return program, clashes
+    first = next(name for name in boundary.order if first_array(given.get(name)) is not None)
+    return program, clashes, first
 
 
 def _pairs_to_keep_apart(call: str, given: Arguments) -> Iterator[tuple[str, Array, Array]]:

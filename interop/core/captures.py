@@ -45,11 +45,13 @@ def _drop_pool_with(graph: Any, capture: int) -> None:
 
     libc, semaphore = ctypes.CDLL(None), (ctypes.c_int64 * 8)()
     libc.sem_init(semaphore, 0, 0)
+    device = import_cupy().cuda.Device()
 
     def wait() -> None:
         while libc.sem_wait(semaphore):  # a signal interrupted it
             pass
-        del _pools[capture]
+        with device:
+            _pools.pop(capture).free_all_blocks()  # or its blocks would wait for the collector
 
     post = driver.CUhostFn(ctypes.cast(libc.sem_post, ctypes.c_void_p).value)
     no_sync = int(driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)

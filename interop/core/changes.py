@@ -7,6 +7,7 @@ CuPy array, to a torch tensor's `.data` or to an inference tensor leaves no trac
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from itertools import compress
 from threading import Lock
 from weakref import WeakSet
 
@@ -31,7 +32,8 @@ class Watch:
 
     def __init__(self, tensors: Iterable[Array]) -> None:
         tensors = list(tensors)
-        self.written, self._stamps = False, _stamps(tensors)
+        self._is_torch = [dlpack.framework(x) == "torch" for x in tensors]
+        self.written, self._stamps = False, self._stamp(tensors)
         self._spans = [span(x) for x in tensors]
         with _lock:
             for region in {region for own in self._spans for region in _regions(own)}:
@@ -39,7 +41,14 @@ class Watch:
 
     def changed(self, tensors: Iterable[Array]) -> bool:
         """Whether the same tensors have since been written, or given other memory."""
-        return self.written or self._stamps != _stamps(tensors)
+        return self.written or self._stamps != self._stamp(tensors)
+
+    def _stamp(self, tensors: Iterable[Array]) -> list[Hashable]:
+        """Only torch can give a tensor other memory, or count the writes to it."""
+        return [
+            (x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_inference() or x._version)
+            for x in compress(tensors, self._is_torch)
+        ]
 
     def covers(self, addresses: range) -> bool:
         """Whether any of these addresses belonged to the tensors."""
@@ -60,11 +69,3 @@ def wrote(tensors: Iterable[Array]) -> None:
 
 def _regions(addresses: range) -> range:
     return range(addresses.start // _REGION_BYTES, addresses.stop // _REGION_BYTES + 1)
-
-
-def _stamps(tensors: Iterable[Array]) -> list[Hashable]:
-    return [
-        (x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_inference() or x._version)
-        for x in tensors
-        if dlpack.framework_of(x.__class__) == "torch"
-    ]

@@ -4,15 +4,18 @@ A DLPack view and a `Scope` each cost more than a launch does.
 """
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from operator import methodcaller
+from typing import Any
 
 import numpy as np
 
 from . import dlpack
 from .captures import cupy_allocations
 from .dlpack import Array
+from .placeholder import c_strides
 
 Shape = tuple[int, ...]
 
@@ -20,31 +23,35 @@ Layout = tuple[int, np.dtype[Any], Shape, Shape, int]
 """The index of a GPU, a dtype, a shape, strides, and the bytes in a unit of those strides."""
 
 
-class Framework(NamedTuple):
+Allocator = Callable[[], Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Framework:
     """
     Attributes:
         locate: A tensor's address and layout, or None unless it is a plain one on a GPU.
         address: That of a tensor's first element.
         stream: The current stream of a GPU.
-        allocate: New tensors of some shapes and types, on a GPU that is the current one.
+        allocator: What makes a contiguous tensor of a shape and type, on the current GPU.
     """
 
     locate: Callable[[Array], tuple[int, Layout] | None]
     address: Callable[[Array], int]
     stream: Callable[[int], int]
-    allocate: Callable[[Sequence[tuple[Shape, np.dtype[Any]]], int], list[Array]]
+    allocator: Callable[[Shape, np.dtype[Any]], Allocator]
 
 
-def _cupy_allocate(layouts: Sequence[tuple[Shape, np.dtype[Any]]], device: int) -> list[Array]:
+def _cupy_empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
     with cupy_allocations():
-        return [sys.modules["cupy"].ndarray(shape, dtype) for shape, dtype in layouts]
+        return sys.modules["cupy"].ndarray(shape, dtype)
 
 
 CUPY = Framework(
     lambda x: (x.data.ptr, (x.data.device_id, x.dtype, x.shape, x.strides, 1)),
     lambda x: x.data.ptr,
     lambda device: sys.modules["cupy"].cuda.get_current_stream().ptr,
-    _cupy_allocate,
+    lambda shape, dtype: partial(_cupy_empty, shape, dtype),
 )
 
 
@@ -55,30 +62,26 @@ def _torch_locate(x: Array) -> tuple[int, Layout] | None:
 
 
 @cache
-def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
+def _numpy_dtype(dtype: Any) -> Any:
     try:
-        return dlpack.view(sys.modules["torch"].empty(0, dtype=dtype, device="cpu")).dtype  # type: ignore[no-any-return]
+        return dlpack.view(sys.modules["torch"].empty(0, dtype=dtype, device="cpu")).dtype
     except dlpack.Unreadable:
         return None
 
 
-@cache
-def _torch_empty(dtype: np.dtype[Any], device: int) -> dict[str, Any]:
-    torch = sys.modules["torch"]
-    return {"dtype": getattr(torch, dtype.name), "device": torch.device("cuda", device)}
+def _torch_allocator(shape: Shape, dtype: np.dtype[Any]) -> Allocator:
+    torch, strides = sys.modules["torch"], c_strides(shape, np.dtype(np.uint8))
+    empty = torch._C._dynamo.guards._empty_strided_cuda
+    return partial(empty, shape, strides, getattr(torch, dtype.name))
 
 
-def _torch_allocate(layouts: Sequence[tuple[Shape, np.dtype[Any]]], device: int) -> list[Array]:
-    empty = sys.modules["torch"].empty
-    return [empty(shape, **_torch_empty(dtype, device)) for shape, dtype in layouts]
-
-
+# The two private functions are those that Inductor's programs call. The public ones take
+# microseconds longer.
 TORCH = Framework(
     _torch_locate,
-    lambda x: x.data_ptr(),
-    # Triton's launcher asks in this way too: `current_stream` takes microseconds.
+    methodcaller("data_ptr"),
     lambda device: sys.modules["torch"]._C._cuda_getCurrentRawStream(device),
-    _torch_allocate,
+    _torch_allocator,
 )
 
 FRAMEWORKS: dict[str | None, Framework] = {"cupy": CUPY, "torch": TORCH}

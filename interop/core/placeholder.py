@@ -45,6 +45,9 @@ class Placeholder:
         axes = zip(self.shape, self.strides, c_strides(self.shape, self.dtype), strict=True)
         return Flags(not self.size or all(n == 1 or own == dense for n, own, dense in axes))
 
+    def __repr__(self) -> str:
+        return f"an array, {self.dtype} {list(self.shape)}"
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -88,4 +91,5 @@ class Placeholder:
 
 def c_strides(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
     """Those of a contiguous array."""
-    return tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    sides = [max(side, 1) for side in shape]
+    return tuple(dtype.itemsize * math.prod(sides[axis + 1 :]) for axis in range(len(shape)))

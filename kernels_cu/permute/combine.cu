@@ -1,6 +1,6 @@
 // out[t] = sum over j of weights[t, j] * y[rows[t, j]], skipping rows that y lacks
 //        + sum over j of identity_weights[t, j] * x[t], where ids[t, j] is an identity expert
-//        + addend[t].
+//        + addend_weights[t] * addend[t].
 // Reference: cumoe.reference.combine.
 //
 // One warp owns a strip of one token's columns, and sums in float32 in this order. So there are no
@@ -30,6 +30,7 @@ struct CombineParams {
   const Weight* weights;  // or null, for ones
   Out* out;
   const Type<C.addend>* addend;
+  const float* addend_weights;  // or null, for ones
   const Type<C.x>* x;
   const Type<C.id>* ids;
   const Weight* identity_weights;
@@ -126,6 +127,8 @@ DEVICE void combine_strip(const CombineParams& p, i64 token, int index) {
   Eight<Type<C.addend>> addend[VECTORS];
   if (!p.early) ptx::griddep_wait();
   if (C.has_addend) strip.load(addend, p.addend + token * p.addend_stride);
+  const bool is_gated = C.has_addend && p.addend_weights;
+  const float addend_weight = is_gated ? __ldcg(p.addend_weights + token) : 1.f;
 
   Eight<float> total[VECTORS] = {};
   NO_UNROLL for (int first = 0; first < p.k; first += 32) {
@@ -136,7 +139,7 @@ DEVICE void combine_strip(const CombineParams& p, i64 token, int index) {
     add_rows<BATCH>(total, p, strip, j < p.k ? row : -1, weight);
   }
   if (C.has_identity) add_identity(total, p, strip, token);
-  if (C.has_addend) add(total, 1.f, addend);
+  if (C.has_addend) add(total, addend_weight, addend);
   ptx::griddep_wait();
   strip.store(p.out + token * p.columns, total);
 }

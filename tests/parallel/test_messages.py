@@ -73,6 +73,8 @@ def test_identity_experts_have_a_k_that_is_not_the_number_of_ranks(ranks, device
     rows = np.pad(np.zeros((3, 1), INT32), ((0, 0), (0, ranks - 1)), constant_values=-1)
     ids = np.array([[0, 1, 9], [9, 8, 2], [3, 4, 5]], INT32)
     weights = np.array([[1, 2, 4], [8, 16, 32], [1, 1, 1]], FP32)
-    out, identity = dirty((3, 256), BF16, device), (*put((x, ids, weights), device), range(8, 10))
-    sum_ranks(*put((y, rows), device), out=out, identity=identity)
+    experts = cumoe.Experts(*np.zeros((3, 8, 256, 256), BF16))
+    layer = cumoe.MoE(cumoe.Router(x[:1].repeat(10, 0), 3), experts, identity_experts=2)
+    out = dirty((3, 256), BF16, device)
+    sum_ranks(*put((y, rows, layer, (x, ids, weights)), device), out=out)
     assert get(out).tolist() == [[total] * 256 for total in (68, 88, 64)]

@@ -49,3 +49,16 @@ def test_tokens_may_pass_the_range_of_fp16_weights(storage, tokens, device, rng)
     assert_rows_close(
         cumoe.moe(*put(arguments, device), dtype=FP32), formulas.moe(*arguments), 2.0**-8
     )
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_shared_experts_output_may_pass_the_range_of_fp16(tokens, device, rng):
+    x, experts, _, _ = cases.problem(rng, FP16, tokens)
+    shared, router = cases.experts(rng, FP16, count=1), cases.matrix(rng, (4, 256), FP16, 0.1)
+    for w, factor in zip(arrays(shared), (20, 20, 400), strict=True):
+        w *= factor
+    layer = cumoe.MoE(cumoe.Router(router, 2), experts, shared=shared)
+    want = layer(x, out=np.empty(x.shape, FP32))
+    assert np.abs(want).max() > 65504
+    got = put(layer, device)(put(x, device), out=put(np.empty(x.shape, FP32), device))
+    assert_rows_close(got, want, 0.0027)
