@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from functools import partial
 
 from ..base import checks
 from ..qarray import storage
@@ -9,7 +10,7 @@ from . import floor, machine
 from .models import MODELS, random_tokens
 from .report import progress, say, say_json, say_table
 from .sources import Source, from_checkpoint, from_shape
-from .timing import measure
+from .timing import compile_together, measure
 
 
 def bench(args: Namespace) -> None:
@@ -17,12 +18,16 @@ def bench(args: Namespace) -> None:
     checks.integer("bench", "--tokens", min(args.tokens), 1)
     device, about_device = machine.choose(args.device)
     source = _find(args.model, args.layer, device)
-    with progress(len(args.tokens) + 2, "Making the layer") as step:
+    with progress(len(args.tokens) + 3, "Making the layer") as step:
         moe = source.open(device=device, format=args.format, act_format=args.act_format)
+        batches = [random_tokens(moe, count, device) for count in args.tokens]
+
+        step("Compiling")
+        compile_together(moe, [partial(moe, x) for x in batches])
+
         rows = []
-        for count in args.tokens:
-            step(f"Timing {count} tokens")
-            x = random_tokens(moe, count, device)
+        for x in batches:
+            step(f"Timing {len(x)} tokens")
             result = measure(moe, x, cold=True)
             rows.append({"tokens": len(x), **floor.least_work(moe, x), "us": result.seconds * 1e6})
 

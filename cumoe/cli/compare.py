@@ -22,7 +22,7 @@ from . import accuracy, machine
 from .models import random_tokens, token_type
 from .report import progress, say, say_json, say_table
 from .sources import from_checkpoint
-from .timing import measure
+from .timing import compile_together, measure
 
 CHECKED_TOKENS = 256
 """The reference runs on NumPy, so of a larger batch it gets a sample."""
@@ -51,6 +51,7 @@ def compare(args: Namespace) -> None:
         x = move(x, device)
         for moe in layers():
             step(f"Timing {storage(moe.experts.up)}")
+            compile_together(moe, [partial(moe, x)])
             y, _, seconds, method = measure(moe, x, cold=True)
             row: dict[str, Any] = {
                 "format": storage(moe.experts.up),

@@ -2,11 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ..base.dtypes import FP32
-from ..base.values import first_array, on_gpu
+from ..base.values import Value, first_array, on_gpu
 from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
@@ -33,6 +34,26 @@ def measure(layer: Callable[[Array], Array], x: Array, *, cold: bool = False) ->
     start = time.perf_counter()
     output = layer(x)
     return Measurement(output, ["none: cumoe.reference"], time.perf_counter() - start, "one call")
+
+
+def compile_together(layer: Value, calls: Iterable[Callable[[], object]]) -> None:
+    """Compile the calls' CUDA kernels side by side, for the GPU of `layer` if it is on one."""
+    if not on_gpu(layer):
+        return
+    from ..runtime import device, launch
+    from ..runtime.compile import CudaKernel
+
+    with launch.trace(dry_run=True) as launches:
+        for call in calls:
+            call()
+    like = first_array(layer)
+
+    def load(kernel: CudaKernel) -> None:
+        with scope(like):
+            kernel.load(device.architecture(device.current()))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(load, {x.kernel for x in launches if isinstance(x.kernel, CudaKernel)}))
 
 
 def _replay(layer: Callable[[Array], Array], x: Array, cold: bool) -> Measurement:
