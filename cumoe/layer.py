@@ -131,7 +131,7 @@ class MoE(Value, Summarized):
     @cached_property
     def _parts(self) -> tuple[tuple[str, ...], tuple[Any, ...]]:
         """What a call describes, by name. To save it time, that leaves out the defaults."""
-        parts = self._fields | {"_gate": self._gate}
+        parts = self._fields | {"shared_gate": None, "_gate": self._gate}
         given = {k: v for k, v in parts.items() if v is not None and v is not getattr(MoE, k, ...)}
         return tuple(given), tuple(given.values())
 
@@ -142,5 +142,8 @@ class MoE(Value, Summarized):
         """That of the shared expert for checked tokens, within a prepared function."""
         if self.shared is None:
             return None
-        weights = None if self._gate is None else choose(self._gate, x, self.batch_invariant)[1]
+        weights = None
+        if (gate := self._gate) is not None:
+            checks.shape("MoE", "shared_gate", gate.weight, E=1, H=x.shape[1])  # as it is today
+            weights = choose(gate, x, self.batch_invariant)[1]
         return backend(x).shared_expert(x, self.shared, weights, self.batch_invariant)
