@@ -84,7 +84,7 @@ class Router(Resident):
 
 def _split(weight: Array, dtype: DType) -> Array:
     """A float32 weight as `[2E, H]` in a 16-bit type: its high parts, then what those leave."""
-    parts = packing.empty_aligned((2 * len(weight), weight.shape[1]), dtype)
+    parts = packing.empty_aligned(weight, (2 * len(weight), weight.shape[1]), dtype)
     parts[: len(weight)] = high = weight.astype(dtype)
     parts[len(weight) :] = (weight - high.astype(FP32)).astype(dtype)
     return parts

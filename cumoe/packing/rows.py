@@ -4,7 +4,7 @@ import numpy as np
 
 from ..base.dtypes import FP32, UINT8, DType
 from ..base.limits import round_up
-from ..interop.core.dlpack import Array, import_cupy, namespace
+from ..interop.core.dlpack import Array, namespace
 from ..interop.core.spans import address
 
 ALIGNMENT = 16
@@ -14,10 +14,10 @@ MAX_ROW_STRIDE = 2**31 - 1
 """The GEMM holds the bytes from one row to the next in 32 bits."""
 
 
-def empty_aligned(shape: tuple[int, ...], dtype: DType) -> Array:
-    """An uninitialised GPU array whose rows are aligned."""
+def empty_aligned(like: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+    """An uninitialised array whose rows are aligned, on the device of `like`."""
     width = round_up(shape[-1], ALIGNMENT // dtype.itemsize)
-    return import_cupy().empty((*shape[:-1], width), dtype)[..., : shape[-1]]
+    return namespace(like).empty((*shape[:-1], width), dtype)[..., : shape[-1]]
 
 
 def has_aligned_rows(x: Array) -> bool:
@@ -32,7 +32,7 @@ def aligned(x: Array) -> Array:
     """`x` with contiguous, aligned rows."""
     if has_aligned_rows(x):
         return x
-    copy = empty_aligned(x.shape, x.dtype)
+    copy = empty_aligned(x, x.shape, x.dtype)
     copy[...] = x
     return copy
 

@@ -63,8 +63,7 @@ def with_gemm_scales(q: QArray) -> QArray:
         zero = None if q.zero is None else _column_major(q.zero)
         return replace(q, scale=_column_major(q.scale), zero=zero, outer_scale=outer)
     if q.format.scale == "e8m0":
-        scale = (q.scale.astype("uint32") << 23).view(FP32)
-        return replace(q, scale=scale, format=replace(q.format, scale="float32"), outer_scale=outer)
+        q = replace(q, scale=_powers(q.scale), format=replace(q.format, scale="float32"))
     return replace(q, scale=packing.float32(q.scale), outer_scale=outer)
 
 
@@ -96,10 +95,16 @@ def _lowered(q: QArray) -> QArray:
     """With each row's largest power of two in the outer scale, so that FP8 can hold the others."""
     tops = q.scale.max(-1, keepdims=True).clip(1, None)
     scale = (q.scale.astype("int16") - tops + 127).clip(0, None).astype(UINT8)
-    outer = (tops.astype("uint32") << 23).view(FP32)
+    outer = _powers(tops)
     if q.outer_scale is not None:
         outer = outer * packing.float32(q.outer_scale)
     return replace(q, scale=scale, outer_scale=outer)
+
+
+def _powers(exponents: Array) -> Array:
+    """E8M0 scales in float32. The largest is NaN, which needs a bit in the mantissa."""
+    bits = exponents.astype("uint32")
+    return (bits << 23 | bits // 255 << 22).view(FP32)
 
 
 def _column_major(x: Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...formats import PRESETS, SCALES, block_shape
 from ...packing import nibbles, take_columns
+from ...packing.scales import with_gemm_scales
 from ...qarray import Packed, QArray, sorted_by_group
 from ..core.dlpack import Array, export, view
 from .settings import ARRAY, Tree, field_path, join
@@ -76,16 +77,14 @@ def _repacked(path: str, q: QArray, like: QArray) -> Arrays:
     if _outline(q) != _outline(like) or (are_presets and q.format != like.format):
         _refuse(path, f"{q.format}, {_outline(q)}", f"{like.format}, {_outline(like)}")
     q = q.to("cpu")
-    if isinstance(like, Packed):  # On a GPU this chooses the outer scales.
-        q = q.to(str(like.data.device)).packed().to("cpu")
+    if isinstance(like, Packed):  # whose outer scales must be those that packing chooses
+        q = with_gemm_scales(q)
     columns = math.gcd(*(block_shape(x.format, x.shape)[1] for x in (q, like)))
     scales = _spread(q.scale.view(_number_type(q, "scale")), q, columns)
     outer = 1 if q.outer_scale is None else q.outer_scale.astype(np.float64)
     parts, wanted = _codes(q, like), {"scale": scales * outer}
     if like.outer_scale is not None:
-        # With none in the state, take out each row's largest power of two, as packing does.
-        is_lowered = q.outer_scale is None and q.format.scale == "e8m0"
-        taken = np.broadcast_to(scales if is_lowered else abs(outer), scales.shape)
+        taken = np.broadcast_to(abs(outer), scales.shape)
         parts["outer_scale"] = _largest(taken, view(like.outer_scale))
         wanted["scale"] /= parts["outer_scale"]
     if q.zero is not None:

@@ -15,7 +15,7 @@ import pytest
 from support import ROOT, assert_same_bits, put
 
 import cumoe
-from cumoe import FP8_BLOCK, INT4, MXFP4, packing, qarray
+from cumoe import FP8_BLOCK, INT4, MXFP4, qarray
 from cumoe.base.dtypes import BF16, FP32, INT32
 from cumoe.base.values import map_arrays
 from cumoe.experts import matrices
@@ -63,15 +63,6 @@ def no_collector():
     gc.disable()
     yield
     gc.enable()
-
-
-@pytest.fixture
-def pack(device, monkeypatch):
-    """Packs a `QArray` as a GPU does, on either device."""
-    if device == "cuda":
-        return lambda q: q.to(device).packed()
-    monkeypatch.setattr(packing, "aligned", lambda x: x)
-    return qarray.packed
 
 
 @pytest.fixture
@@ -233,9 +224,9 @@ WEIGHTS = {
 
 @pytest.mark.parametrize("into", ["packed", "rows"])
 @pytest.mark.parametrize("row", WEIGHTS)
-def test_a_state_in_the_other_layout_is_repacked_in_place(row, into, device, torch, pack, rng):
+def test_a_state_in_the_other_layout_is_repacked_in_place(row, into, device, torch, rng):
     def module_of(w, is_packed):
-        w = pack(w) if is_packed else w.to(device)
+        w = qarray.packed(w.to(device)) if is_packed else w.to(device)
         return Experts(cumoe.Experts(None, w, put(np.ones((2, 256, 24), BF16), device)))
 
     old, new = (cases.weights(rng, (2, 24, 256), WEIGHTS[row]) for _ in range(2))
