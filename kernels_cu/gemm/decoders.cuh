@@ -11,32 +11,37 @@
 template <int N> constexpr float POWER = __builtin_bit_cast(float, (127 + N) << 23);
 
 // A Decoder gives 2^-SHRINK times each value, which the epilogue undoes. In BF16 that lets the
-// scale and the restoring power of two fit one factor: scales may reach 2^42, and sums under 2^-78
-// vanish. In FP16 nothing is shrunk, and scales must stay under 2^7.
+// scale and the restoring power of two fit one factor. A scale of 2^42 or more may then give
+// infinity, and what is under 2^-78 vanishes.
 template <Element TO> constexpr int SHRINK = TO == BF16 ? 48 : 0;
 
-// Decodes codes of type CODE that share a scale and a zero point to pairs of the 16-bit type TO.
-// Unless ANY_ZERO, the zero point is CODE.zero.
-template <Element TO, Element CODE, bool ANY_ZERO = false> class Decoder {
+// Decodes weights that share a scale and a zero point to pairs of the 16-bit type TO. FP16 holds
+// every code exactly, but few scaled ones, so most weights get a scale of 1 and are promoted.
+template <Element TO, MatmulConfig C> class Decoder {
   using Half = Type<TO>;
+  static constexpr Element CODE = C.weight;
   static constexpr bool TO_BF16 = TO == BF16;
 
-  // The bit pattern 1 reads as 2^-LEAST. Integers are multiplied by 2^FIRST first, which is the
-  // largest power that is of use.
-  static constexpr int LEAST = TO.bias - 1 + TO.mantissa;
-  static constexpr int FIRST = TO_BF16 ? LEAST - SHRINK<TO> : TO.bias;
+  // What turns an integer in the low bits of a BF16 into its shrunk value.
+  static constexpr float RESTORE = POWER<133 - SHRINK<BF16>>;
+
+  // FP16 cannot hold such a factor. There the integer n gets these bits, and reads as 1024 + n.
+  static constexpr u32 EXPONENTS = TO_BF16 ? 0 : 0x64006400;
 
   // Signed codes are made unsigned by flipping their top bit, which adds so much to them.
   static constexpr int EXCESS = CODE.is_signed ? 128 : 0;
 
-  // In FP16 the factor takes this power of two from the codes, or FP8's scales would be subnormal.
-  static constexpr int LIFT = CODE.bits == 8 ? 8 : 0;
-
   // Where the zero point times the scale is exact, integers take one FMA instead of two.
-  static constexpr bool FUSED = TO_BF16 && !ANY_ZERO;
+  static constexpr bool FUSED = TO_BF16 && !C.has_zeros;
 
-  u32 factor, offset;  // each is one value twice
-  u32 high_factor;     // if FUSED: for a high nibble, which reads as 16 times its code
+  // A float code reads as 2^-GAP times its value. FP16 restores E2M1 before it applies the scale,
+  // since their product would overflow.
+  static constexpr int GAP = TO.bias - CODE.bias;
+  static constexpr bool RESTORES_FIRST = !TO_BF16 && CODE == E2M1;
+
+  // Each is one value twice. A high nibble reads as 16 times its code, so it has a factor of its
+  // own if FUSED, and otherwise an offset. `fraction` is for what a zero point has beside a whole.
+  u32 factor, offset, for_high, fraction = 0x80008000;
 
   static DEVICE u32 both(float x) { return pack<Half>(x, x); }
 
@@ -45,21 +50,26 @@ template <Element TO, Element CODE, bool ANY_ZERO = false> class Decoder {
 
   DEVICE Decoder(float scale, float zero = CODE.zero) {
     if constexpr (!CODE.is_integer) {
-      factor = both(scale * POWER<TO_BF16 ? TO.bias - CODE.bias - SHRINK<TO> : LIFT>);
+      factor = both(scale * POWER<RESTORES_FIRST ? 0 : GAP - SHRINK<TO>>);
     } else if constexpr (FUSED) {
-      factor = both(scale * POWER<FIRST>);
-      high_factor = ptx::fma2<Half>(factor, both(POWER<-4>));
+      factor = both(scale * RESTORE);
+      for_high = ptx::fma2<Half>(factor, both(POWER<-4>));
       offset = ptx::fma2<Half>(factor, 0x10001u * (0x8000 | CODE.zero + EXCESS));
     } else {
-      factor = both(scale * POWER<LEAST - FIRST - SHRINK<TO>>);
-      offset = both((zero + EXCESS) * -POWER<FIRST - LEAST>);
+      float whole = zero + EXCESS;
+      if (!C.zero.is_integer) whole = fminf(fmaxf(rintf(whole), 0), 255);
+      factor = both(scale);
+      offset = both(TO_BF16 ? whole * -POWER<-SHRINK<TO>> : -1024 - whole);
+      for_high = TO_BF16 ? offset : both(-64 - whole);
+      if (C.zero.is_integer) return;
+      fraction = both((whole - EXCESS - zero) * float(Half(scale)) * POWER<-SHRINK<TO>>);
     }
   }
 
   // A scale that is a power of two goes straight into the exponent. Too large a one gives infinity.
   DEVICE Decoder(e8m0 scale) : Decoder(float(scale)) {
     if constexpr (TO_BF16 && !CODE.is_integer)
-      factor = min(scale.exponent + TO.bias - CODE.bias - SHRINK<TO>, 255) * 0x00800080u;
+      factor = min(scale.exponent + GAP - SHRINK<TO>, 255) * 0x00800080u;
   }
 
   // Returns pair j of a word of codes. Of 8-bit codes, that is bytes 2j and 2j + 1. Of 4-bit codes,
@@ -67,11 +77,14 @@ template <Element TO, Element CODE, bool ANY_ZERO = false> class Decoder {
   DEVICE u32 operator()(u32 word, int j) const {
     if constexpr (CODE.is_integer) {
       const bool high = CODE.bits == 4 && j >= 2;
-      const u32 bits = CODE.bits == 4 ? word >> j % 2 * 8 & (high ? 0x00f000f0 : 0x000f000f)
-                                      : ptx::prmt(word ^ 0x80808080, 0, 0x4140 + 0x0202 * j);
-      if (FUSED) return ptx::fma2<Half>(bits, high ? high_factor : factor, offset);
-      const u32 power = both(high ? POWER<FIRST - 4> : POWER<FIRST>);
-      return ptx::fma2<Half>(ptx::fma2<Half>(bits, power, offset), factor);
+      const u32 mask = high ? 0x00f000f0 : 0x000f000f, nibbles = word >> j % 2 * 8;
+      u32 bits;
+      if (CODE.bits == 8) bits = ptx::prmt(word ^ 0x80808080, EXPONENTS >> 8, 0x4140 + 0x0202 * j);
+      else bits = TO_BF16 ? nibbles & mask : ptx::blend(mask, nibbles, EXPONENTS);
+      if (FUSED) return ptx::fma2<Half>(bits, high ? for_high : factor, offset);
+      const u32 power = both((TO_BF16 ? RESTORE : 1) / (high ? 16 : 1));
+      bits = ptx::fma2<Half>(bits, power, high ? for_high : offset);
+      return ptx::fma2<Half>(bits, factor, fraction);
     } else {
       // The sign goes to bit 15, and the rest to where the two types' binary points line up. SHIFT
       // is that distance, for a code at the top of the low byte.
@@ -84,9 +97,11 @@ template <Element TO, Element CODE, bool ANY_ZERO = false> class Decoder {
       else if (TO_BF16) bits = ptx::blend(0x88008800, top, top >> 6) << lift;  // serves two pairs
       else bits = ptx::blend(0x80008000, top << lift, top << lift >> 3);
       bits &= MASK;
-      constexpr int REST = TO_BF16 ? 0 : TO.bias - CODE.bias - LIFT;
-      if constexpr (REST != 0) bits = ptx::fma2<Half>(bits, both(POWER<REST>));
-      return ptx::fma2<Half>(bits, factor);
+      if constexpr (RESTORES_FIRST) bits = ptx::fma2<Half>(bits, both(POWER<GAP>));
+      if constexpr (CODE.bits == 4 || GAP == 0) return ptx::fma2<Half>(bits, factor);
+      // FP8's infinities and NaNs read as numbers now. They get all ones added, which is a NaN.
+      constexpr u32 NOT_FINITE = 0x10001u * ((CODE == E4M3 ? 0x7f : 0x7c) << SHIFT);
+      return ptx::fma2<Half>(bits, factor, ptx::at_least(bits, NOT_FINITE));
     }
   }
 };

@@ -54,12 +54,12 @@ template <GemmConfig C> struct WeightReader {
   }
 };
 
-// By 16-bit tokens, narrower weights are decoded to the tokens' type and fully scaled. The four
-// threads that share a row each take every fourth pair of its columns.
+// By 16-bit tokens, narrower weights are decoded to the tokens' type, and scaled unless they are
+// promoted. The four threads that share a row each take every fourth pair of its columns.
 template <GemmConfig C> requires(C.decoded && C.token.bits == 16) struct WeightReader<C> {
   static constexpr int GROUPS = C.group < C.slice_k ? C.slice_k / C.group : 1;  // in a k-slice
-  using Scale = Type<C.scale == E8M0 && !C.has_zeros ? E8M0 : FP32>;
-  Decoder<C.token, C.weight, C.has_zeros> decoders[2][GROUPS];
+  using Scale = Type<C.scale == E8M0 && !C.promoted && !C.has_zeros ? E8M0 : FP32>;
+  Decoder<C.token, C> decoders[2][GROUPS];
   Fragment interleaved;  // 4-bit codes: one ldmatrix brings two k-slices
 
   DEVICE void read(Slice& to, Shared<C>& s, const PipelineState<C>& pipe, int subtile, int slice) {
@@ -71,7 +71,8 @@ template <GemmConfig C> requires(C.decoded && C.token.bits == 16) struct WeightR
       if (slice * C.slice_k % C.group == 0)  // A group begins, or the k-block does.
         UNROLL for (int i = 0; i < GROUPS; ++i) {
           const int group = slice * C.slice_k / C.group + i;
-          const Scale scale = weight_scale<Scale>(s, pipe, subtile, lower, group);
+          Scale scale = {1};
+          if constexpr (!C.promoted) scale = weight_scale<Scale>(s, pipe, subtile, lower, group);
           if constexpr (!C.has_zeros) decoders[lower][i] = {scale};
           else decoders[lower][i] = {scale, float(s.zeros[pipe.stage].at[group][subtile][row])};
         }

@@ -3,6 +3,7 @@
 //   add_from_shared      16-bit pairs, and INT8 with one scale a row, on Hopper
 //   add_from_registers   weights that are decoded; 16-bit pairs off Hopper
 //   add_promoted         8-bit tokens, if C.promoted; and add_promoted_unswapped for full FP8 tiles
+//   add_promoted_groups  FP16 tokens by weights that FP16 could not hold once they are scaled
 //
 // Promotion means that each k-block's MMAs start from zero, and that the CUDA cores then scale the
 // products and add them to the accumulators in float32. It applies scales that change along K. It
@@ -31,6 +32,7 @@ struct Mainloop {
       if (rows > N) return Mainloop<C, true, 2, WIDER>{s, acc}.run(pipe, k_blocks, rows);
     if (!C.hopper) __builtin_assume(k_blocks > 0);
     if constexpr (C.promoted && !SWAP_AB) add_promoted_unswapped(pipe, k_blocks);
+    else if constexpr (C.promoted && C.token == FP16) add_promoted_groups(pipe, k_blocks);
     else if constexpr (C.promoted) add_promoted(pipe, k_blocks);
     else if constexpr (C.in_registers) add_from_registers(pipe, k_blocks);
     else add_from_shared(pipe, k_blocks);
@@ -244,6 +246,35 @@ struct Mainloop {
       add(1);
     }
     s.release(previous);
+  }
+
+  // Promotion for FP16 tokens, after each C.span columns. Codes are multiplied as they are, which
+  // is exact, so the scales may be of any size.
+  DEVICE void add_promoted_groups(Pipe& pipe, int k_blocks) {
+    constexpr int STEP = C.span == 16 ? 16 : C.slice_k;  // the columns of one MMA, or of two
+    NO_UNROLL for (int left = k_blocks; left > 0; --left, pipe.advance()) {
+      wait_for_stage(pipe);
+      UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile) {
+        WeightReader<C> reader;
+        Slice weights[C.k_slices];
+        float products[1][N / 2];
+        UNROLL for (int column = 0; column < C.block_k; column += STEP) {
+          const int slice = column / C.slice_k, first = column / 16 % 2;
+          if (first == 0) reader.read(weights[slice], s, pipe, subtile, slice);
+          mma_from_registers<N, 1>(products, &weights[slice], s.ring[pipe.stage], slice,
+                                   column % C.span > 0, first, first + STEP / 16 - 1);
+          if ((column + STEP) % C.span > 0) continue;
+          if (C.hopper) ptx::wgmma_commit();
+          const float scales[2] = {weight_scale(s, pipe, subtile, 0, column / C.span),
+                                   weight_scale(s, pipe, subtile, 1, column / C.span)};
+          C.hopper ? ptx::wgmma_wait<0>() : __syncwarp();  // Or ptxas overlaps spans, and spills.
+          pin<N>(products);
+          UNROLL for (int i = 0; i < N / 2; ++i)
+            acc.at[subtile][i] += scales[i / 2 % 2] * products[0][i];
+        }
+      }
+      s.release(pipe.stage);
+    }
   }
 
   // With swap-AB: multiplies a subtile's accumulators by a factor for the upper and the lower row.

@@ -29,26 +29,28 @@ DEVICE void mma_from_shared(auto& d, const SharedOperands<C, SWAP_AB>& at, int s
   }
 }
 
-// Multiplies one k-slice of SUBTILES subtiles with swap-AB, their weights being in registers.
+// Multiplies one k-slice of SUBTILES subtiles with swap-AB, their weights being in registers. Of the
+// slice's two MMAs it takes those from `first` to `last`.
 template <int N, int SUBTILES, GemmConfig C>
-DEVICE void mma_from_registers(auto* d, const Slice* w, Stage<C>& stage, int slice, bool add) {
+DEVICE void mma_from_registers(auto* d, const Slice* w, Stage<C>& stage, int slice, bool add,
+                               int first = 0, int last = 1) {
   if constexpr (C.hopper) {
     ptx::wgmma_fence();
     const int offset = slice / 2 * sizeof(stage.tokens[0]) + slice % 2 * 64;
     const u64 tokens = ptx::descriptor(ptx::place_of(stage.tokens[0])) + offset / 16;
-    UNROLL for (int k = 0; k < 2; ++k)
+    UNROLL for (int k = first; k <= last; ++k)
       UNROLL for (int i = 0; i < SUBTILES; ++i)
-        ptx::wgmma<C.mma_weight, C.token, N>(d[i], w[i][k], tokens + 2 * k, add || k);
+        ptx::wgmma<C.mma_weight, C.token, N>(d[i], w[i][k], tokens + 2 * k, add || k > first);
   } else {  // An mma.sync takes eight tokens, and one ldmatrix brings their whole k-slice.
     const u32 lane = lane_id();
-    const uint4* first = &stage.token_chunk(lane % 8, 4 * slice + lane / 8);
+    const uint4* start = &stage.token_chunk(lane % 8, 4 * slice + lane / 8);
     UNROLL for (int row = 0; row < N; row += 8) {
       Fragment tokens;
-      ptx::ldmatrix(tokens, first + row * (SLAB_BYTES / 16));
+      ptx::ldmatrix(tokens, start + row * (SLAB_BYTES / 16));
       UNROLL for (int i = 0; i < SUBTILES; ++i) {
         auto* four = d[i] + row / 2;
         if (!add) four[0] = four[1] = four[2] = four[3] = 0;
-        UNROLL for (int k = 0; k < 2; ++k)
+        UNROLL for (int k = first; k <= last; ++k)
           ptx::mma<C.mma_weight, C.token>(four, w[i][k], tokens + 2 * k);
       }
     }

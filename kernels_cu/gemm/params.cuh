@@ -26,7 +26,7 @@ struct MatmulConfig {
   bool has_zeros;      // the weights have a zero point beside each scale
   Element zero;        // of those zero points
   bool has_factors;    // each row of weights has a float32 factor, which the epilogue applies
-  bool promoted;       // products leave the tensor core after each k-block: see mainloop.cuh
+  bool promoted;       // products leave the tensor core to be scaled: see mainloop.cuh
   bool hopper;         // if not, no instruction is newer than sm_80, or than sm_89 for FP8
   Kind activation;     // what the epilogue applies last
   bool gated;          // the two subtiles are gate and up, and the activation joins them
@@ -38,6 +38,9 @@ struct MatmulConfig {
   bool token_factors;  // each token has a float32 factor, which the epilogue applies
 
   bool block_scales = scaling == Scaling::block, table_scales = scaling == Scaling::table;
+
+  // If FP16 products are promoted, that is after so many columns: a group, or a k-block of gemm.cu.
+  int span = group < 512 / weight.bits ? group : 512 / weight.bits;
 
   // The result has so few bits that an approximate sigmoid will do.
   bool coarse = result.mantissa <= BF16.mantissa;

@@ -32,9 +32,11 @@ struct GemvConfig : MatmulConfig {
   // Whether the kernel quantizes the tokens, and whether they have 8 bits and scales by then.
   bool quantizes = rounded.bits != token.bits, token_scales = rounded.bits == 8;
 
-  // Weights are scaled as they are decoded, which is what gemm.cu does, if the bits must match or a
-  // k-block has several scales. Otherwise each k-block's products are scaled, in float32.
-  bool prescaled = invariant || table_scales && group < block_k;
+  // Where gemm.cu promotes FP16 products, so does this. Other weights are scaled as they are
+  // decoded, which is what gemm.cu does, if the bits must match or a k-block has several scales.
+  // Otherwise each k-block's products are scaled, in float32.
+  bool promotes_spans = promoted && !token_scales;
+  bool prescaled = !promotes_spans && (invariant || table_scales && group < block_k);
 
   // FP8 weights that need no scaling become FP16 by one instruction a pair. So they are multiplied
   // in FP16 if that holds the tokens exactly, as it does all 8-bit codes.

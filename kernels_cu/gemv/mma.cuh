@@ -7,6 +7,8 @@
 // decodes them, and adds all of K in order, in the tensor core. Both are kept because the invariant
 // one is slower where it matters most. At one token on an H100 it costs DeepSeek-V3 in FP8 5.9%,
 // and Mixtral in INT4 4.1% with BF16 tokens and 7.4% with FP8.
+//
+// Where gemm.cu promotes FP16 products, both do as it does, after each C.span columns.
 #pragma once
 #include "gemm/decoders.cuh"
 #include "gemv/load_tokens.cuh"
@@ -74,7 +76,7 @@ template <GemvConfig C> class PanelMma {
       const auto pair = __nv_cvt_fp8x2_to_halfraw2(word >> 16 * j, kind);
       return reinterpret_cast<const u32&>(pair);
     } else {
-      using Decode = Decoder<C.multiplied, C.weight, C.has_zeros>;
+      using Decode = Decoder<C.multiplied, C>;
       using Scale = Type<C.scale == E8M0 && C.prescaled && !C.has_zeros ? E8M0 : FP32>;
       Scale scale = {1};
       if constexpr (C.prescaled) scale = scale_in<Scale>(rings, stage, group, subtile, row);
@@ -116,11 +118,18 @@ template <GemvConfig C> class PanelMma {
       UNROLL for (int k = 0; k < 2; ++k)
         UNROLL for (int tile = 0; tile < C.mma_tiles; ++tile) {
           float* chain = C.invariant ? acc[tile] : products[C.mma_tiles > 1 ? tile : k];
+          if (C.promotes_spans) chain = products[tile];
           ptx::mma<C.multiplied, C.multiplied>(chain, weights[k], tokens[tile] + 2 * k);
+          const int at = 32 * slice + 16 * k;
+          if (C.promotes_spans && (at + 16) % C.span == 0)
+            UNROLL for (int i = 0; i < 4; ++i) {
+              acc[tile][i] += scale_in(rings, stage, at / C.group, i / 2, row) * chain[i];
+              chain[i] = 0;
+            }
         }
     }
 
-    if constexpr (!C.invariant)
+    if constexpr (!C.invariant && !C.promotes_spans)
       UNROLL for (int tile = 0; tile < C.mma_tiles; ++tile)
         UNROLL for (int i = 0; i < 4; ++i) {
           float factor = WEIGHT_UNIT;

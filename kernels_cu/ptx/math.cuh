@@ -71,4 +71,11 @@ template <class T> DEVICE u32 fma2(u32 a, u32 b, u32 c = 0x80008000) {
   return a;
 }
 
+// All ones in each half of `a` whose magnitude, as an FP16, is at least that half of `least`.
+DEVICE u32 at_least(u32 a, u32 least) {
+  asm("abs.f16x2 %0, %0;" : "+r"(a));
+  asm("set.ge.u32.f16x2 %0, %0, %1;" : "+r"(a) : "r"(least));
+  return a;
+}
+
 }  // namespace ptx

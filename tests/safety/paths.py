@@ -219,14 +219,18 @@ def assert_layer(got, want, act_format, dtype=None):
         assert relative_error(got, want) < np.hypot(rounding, moved)
 
 
-def assert_product(got, a, w):
-    """Each sum errs by the rounding of the result, and by a share of its terms' magnitudes."""
-    is_exact = got.dtype == FP32 or not any(isinstance(x, cumoe.QArray) for x in (a, w))
+def assert_product(got, a, w, dtype=None):
+    """Each sum errs by the rounding of the result, and by a share of its terms' magnitudes.
+
+    `dtype` is the `result_type`, if `got` has another.
+    """
+    dtype = dtype or got.dtype
+    is_exact = dtype == FP32 or not any(isinstance(x, cumoe.QArray) for x in (a, w))
     a, w = formulas.values(a), formulas.values(w)
-    want, share = a @ w.mT, 2.0**-19 if is_exact else 3 * ROUNDOFF[got.dtype]
+    want, share = a @ w.mT, 2.0**-19 if is_exact else 3 * ROUNDOFF[dtype]
     limit = ROUNDOFF[got.dtype] * np.abs(want) + share * (np.abs(a) @ np.abs(w).mT)
-    if got.dtype == FP16:  # whose subnormals, as results and as decoded weights, are 2^-24 apart
-        limit += 2.0**-24 * (1 + np.abs(a).sum(-1, keepdims=True))
+    if got.dtype == FP16:  # whose subnormals are so far apart
+        limit += 2.0**-24
     assert got.shape == want.shape
     wrong = ~(np.abs(wide(got) - want) <= limit)
     assert not wrong.any(), f"{wrong.sum()} are wrong, first {np.argwhere(wrong)[:8].tolist()}"

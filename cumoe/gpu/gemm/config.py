@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from ...base.dtypes import BF16, E2M1, E4M3, E5M2, FP32, INT8, UINT4, DType
+from ...base.dtypes import BF16, E2M1, E4M3, E5M2, FLOATS, FP16, FP32, INT8, UINT4, DType
 from ...base.limits import ceil_div
 from ...packing.scales import Scaling
 from ...runtime.architecture import Gpu
@@ -31,6 +31,9 @@ FEW_ROWS = 4
 
 _MAX_STAGES, _MAX_GEMV_STAGES = 8, 16
 _LARGEST_CLUSTER = 8
+
+_FIT_FP16 = {FP16: (UINT4, INT8), E4M3: (UINT4, E2M1)}
+"""For a type of scale, the codes whose scaled values lose nothing among FP16's subnormals."""
 
 
 class Operands(NamedTuple):
@@ -71,12 +74,16 @@ class Operands(NamedTuple):
         return self.token if self.rounded is None else self.rounded
 
     def promoted(self, gpu: Gpu) -> bool:
-        """Whether products leave the tensor core after each k-block, to be scaled and added.
+        """Whether products leave the tensor core along K, to be scaled and added.
 
         Those of FP8 do, since its accumulator keeps only about 14 bits, unless the weights have
         4 bits, which take enough registers and instructions to decode. Those of INT8 do if their
-        scales change along K.
+        scales change along K. So do those of FP16, whose range is too short for scaled weights,
+        unless the scales' own type is short enough, as it is in GPTQ, AWQ and NVFP4.
         """
+        if self.multiplied == FP16 and self.scaling != Scaling.NONE:
+            is_whole = self.zero is None or self.zero not in FLOATS
+            return not (is_whole and self.weight in _FIT_FP16.get(self.scale, ()))
         if self.multiplied.itemsize == 2:
             return False
         whole = self.weight_bits == 4 or (self.multiplied == INT8 and self.scaling == Scaling.NONE)
