@@ -156,13 +156,8 @@ DEVICE u32 codes_for_bytes(const uint4& chunk, int lane) {
   return ptx::prmt(words.x, words.y, lane & 2 ? 0x7531 : 0x6420);
 }
 
-// What a weight of 1 is worth to an 8-bit MMA, with this scale. Accumulators of decoded weights
-// that are not promoted are kept in this unit, which means dividing by it, so for them it is never
-// tiny.
-template <MatmulConfig C> DEVICE float byte_unit(float scale) {
-  if constexpr (C.weight.bits == 4) scale *= POWER<-ByteDecoder<C.weight>::LIFT>;
-  return C.weight.bits == 4 && !C.promoted && fabsf(scale) < POWER<-80> ? POWER<-80> : scale;
+// What a weight of 1 is worth to an 8-bit MMA, with this scale.
+template <Element CODE> DEVICE float byte_unit(float scale) {
+  if constexpr (CODE.bits == 4) scale *= POWER<-ByteDecoder<CODE>::LIFT>;
+  return scale;
 }
-
-// Whether that unit changes from one k-block to the next.
-template <MatmulConfig C> constexpr bool UNIT_CHANGES = C.weight == UINT4 && C.table_scales;

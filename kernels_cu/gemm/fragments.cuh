@@ -36,7 +36,7 @@ template <GemmConfig C> struct WeightReader {
 
   DEVICE void start(const Shared<C>& s, const PipelineState<C>& pipe, int subtile) {
     UNROLL for (int lower = 0; lower < 2; ++lower)
-      remaining[lower] = byte_unit<C>(MX ? 1.f : weight_scale(s, pipe, subtile, lower));
+      remaining[lower] = byte_unit<C.weight>(MX ? 1.f : weight_scale(s, pipe, subtile, lower));
   }
 
   DEVICE void read(Slice& to, Shared<C>& s, const PipelineState<C>& pipe, int subtile, int slice) {

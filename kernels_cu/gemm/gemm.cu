@@ -76,7 +76,7 @@ template <GemmConfig C> DEVICE void consume(Shared<C>& s, const GemmParams& p) {
 }
 
 template <GemmConfig C> DEVICE void run_gemm(const TensorMaps& maps, const GemmParams& p) {
-  static_assert(C.rows % 16 == 0 && C.rows >= 32 && C.rows <= 160 && C.rows % C.box_rows == 0);
+  static_assert(C.rows % 16 == 0 && C.rows >= 32 && C.rows <= 144 && C.rows % C.box_rows == 0);
   static_assert(C.weight.bits <= C.token.bits, "only the weights are decoded");
   static_assert(!C.promoted || C.token != BF16, "BF16 has room for the scales");
   static_assert(!C.unswapped || C.rows == 128 && !C.in_registers && !C.table_scales);

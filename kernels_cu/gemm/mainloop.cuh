@@ -1,8 +1,8 @@
 // The consumers' loops along K. A kernel has those of one kind:
 //
 //   add_from_shared      16-bit pairs, and INT8 with one scale a row, on Hopper
-//   add_from_registers   weights that are decoded; 16-bit pairs off Hopper
-//   add_promoted         8-bit tokens, if C.promoted; and add_promoted_unswapped for full FP8 tiles
+//   add_from_registers   weights that are decoded to 16 bits; 16-bit pairs off Hopper
+//   add_promoted         all other 8-bit tokens; and add_promoted_unswapped for full FP8 tiles
 //   add_promoted_groups  FP16 tokens by weights that FP16 could not hold once they are scaled
 //
 // Promotion means that each k-block's MMAs start from zero, and that the CUDA cores then scale the
@@ -79,27 +79,21 @@ struct Mainloop {
     // The subtiles in a round. With two, each load of tokens serves both, but the buffers are twice
     // as large, which the widest Hopper loops have no room for.
     constexpr int EACH = C.hopper && N > 64 ? 1 : SUBTILES, ROUNDS = SUBTILES * C.k_slices / EACH;
-    // Decoding runs ahead into the next k-block, and in vain after the last. It cannot where the
-    // accumulators are rescaled first, since MMAs are still adding to them.
-    constexpr bool AHEAD = C.hopper && !(C.token_scales && UNIT_CHANGES<C>);
+    // Decoding runs ahead into the next k-block, and in vain after the last.
+    constexpr bool AHEAD = C.hopper;
     // In wide mma.sync loops, ptxas would load the tokens of two rounds at once, and spill.
     constexpr bool KEEP_ROUNDS_APART = !C.hopper && N > (C.decoded ? 32 : 64);
     WeightReader<C> readers[2];
     Slice weights[2][EACH];
-    const auto enter_k_block = [&] {
-      wait_for_stage(pipe);
-      if constexpr (C.token_scales)
-        UNROLL for (int i = 0; i < SUBTILES; ++i) change_unit(pipe, readers[i], i);
-    };
     const auto decode = [&](int round) {
       UNROLL for (int i = 0, subtile = round * EACH % SUBTILES; i < EACH; ++i, ++subtile)
         readers[subtile].read(weights[round % 2][i], s, pipe, subtile, round * EACH / SUBTILES);
     };
 
-    if (AHEAD) enter_k_block(), decode(0);
+    if (AHEAD) wait_for_stage(pipe), decode(0);
     NO_UNROLL for (int left = k_blocks; left > 0; --left) {
       const int stage = pipe.stage;
-      if (!AHEAD) enter_k_block(), decode(0);
+      if (!AHEAD) wait_for_stage(pipe), decode(0);
       pin<N>(acc.at);
       UNROLL for (int round = 0; round < ROUNDS; ++round) {
         const int first = round * EACH % SUBTILES, slice = round * EACH / SUBTILES;
@@ -108,7 +102,7 @@ struct Mainloop {
         const bool last = round == ROUNDS - 1;
         if (KEEP_ROUNDS_APART && !last) __syncwarp();
         if (last) pipe.advance();
-        if (last && AHEAD && left > 1) enter_k_block();
+        if (last && AHEAD && left > 1) wait_for_stage(pipe);
         if (C.hopper && round > 0) ptx::wgmma_wait<1>();  // for the buffer that is filled next
         if (!last || AHEAD) decode((round + 1) % ROUNDS);
       }
@@ -116,18 +110,6 @@ struct Mainloop {
       pin<N>(acc.at);
       s.release(stage);
     }
-    if constexpr (C.token_scales)
-      UNROLL for (int i = 0; i < SUBTILES; ++i) scale_by_weights(i, readers[i].remaining);
-  }
-
-  // 4-bit weights by FP8 have no registers to spare for promotion. So their accumulators stay in
-  // the tensor core, in units of the current k-block's scale, and are converted when that changes.
-  DEVICE void change_unit(Pipe& pipe, WeightReader<C>& reader, int subtile) {
-    const float upper = reader.remaining[0], lower = reader.remaining[1];
-    reader.start(s, pipe, subtile);
-    if (UNIT_CHANGES<C>)
-      scale_by_weights(subtile, {__fdividef(upper, reader.remaining[0]),
-                                 __fdividef(lower, reader.remaining[1])});
   }
 
   // Promotion with swap-AB. A thread's products span N / 4 tokens and two rows of weights. While
@@ -275,11 +257,6 @@ struct Mainloop {
       }
       s.release(pipe.stage);
     }
-  }
-
-  // With swap-AB: multiplies a subtile's accumulators by a factor for the upper and the lower row.
-  DEVICE void scale_by_weights(int subtile, const float (&factors)[2]) {
-    UNROLL for (int i = 0; i < N / 2; ++i) acc.at[subtile][i] *= factors[i / 2 % 2];
   }
 
   // A scale for a whole token is applied once, at the end. It was loaded with the last k-block.

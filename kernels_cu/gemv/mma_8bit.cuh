@@ -19,14 +19,9 @@ template <GemvConfig C> requires(C.multiplied.bits == 8) class PanelMma<C> {
   float units[2] = {};    // what a product of each subtile is worth
   float token_scales[2];  // of the k-block, or of the whole row
 
-  // Products that are not promoted stay in the tensor core, and follow a change of their unit.
   DEVICE void read_scales(const Rings<C>& rings, int stage, int column) {
-    UNROLL for (int j = 0; j < 2; ++j) {
-      const float last = units[j];
-      units[j] = byte_unit<C>(MX ? 1.f : scale_in(rings, stage, 0, j, row));
-      if constexpr (UNIT_CHANGES<C> && !C.promoted)
-        UNROLL for (int i = 0; i < 2; ++i) products[2 * j + i] *= __fdividef(last, units[j]);
-    }
+    UNROLL for (int j = 0; j < 2; ++j)
+      units[j] = byte_unit<C.weight>(MX ? 1.f : scale_in(rings, stage, 0, j, row));
     UNROLL for (int i = 0; i < 2; ++i) token_scales[i] = tokens.scales_at(column)[lane % 2 * 2 + i];
   }
 
@@ -86,7 +81,7 @@ template <GemvConfig C> requires(C.multiplied.bits == 8) class PanelMma<C> {
 
   DEVICE void end_panel(auto& acc) const {
     UNROLL for (int i = 0; i < 4; ++i) {
-      if (!C.promoted) acc[0][i] = units[i / 2] * products[i];
+      if (!C.promoted) acc[0][i] = products[i];
       if (!C.token_groups) acc[0][i] *= token_scales[i % 2];
     }
   }

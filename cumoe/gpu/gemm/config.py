@@ -76,8 +76,7 @@ class Operands(NamedTuple):
     def promoted(self, gpu: Gpu) -> bool:
         """Whether products leave the tensor core along K, to be scaled and added.
 
-        Those of FP8 do, since its accumulator keeps only about 14 bits, unless the weights have
-        4 bits, which take enough registers and instructions to decode. Those of INT8 do if their
+        Those of FP8 do, since its accumulator keeps only about 14 bits. Those of INT8 do if their
         scales change along K. So do those of FP16, whose range is too short for scaled weights,
         unless the scales' own type is short enough, as it is in GPTQ, AWQ and NVFP4.
         """
@@ -86,7 +85,7 @@ class Operands(NamedTuple):
             return not (is_whole and self.weight in _FIT_FP16.get(self.scale, ()))
         if self.multiplied.itemsize == 2:
             return False
-        whole = self.weight_bits == 4 or (self.multiplied == INT8 and self.scaling == Scaling.NONE)
+        whole = self.multiplied == INT8 and self.scaling == Scaling.NONE
         return not (whole and gpu.hopper) or self.token_groups
 
 
@@ -350,7 +349,7 @@ def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
         is_plain_fp8 = operands.token in (E4M3, E5M2) and not tabled
         return Tile(96 if promoted and not is_plain_fp8 else 128, multicast=2)
     if gpu.hopper:  # Decoding costs the same for any rows, and leaves little to gain by multicast.
-        return Tile(96 if promoted else 160 if operands.token.itemsize == 1 else 144)
+        return Tile(96 if promoted else 144)
     if operands.token_groups and tabled:
         return NARROW
     if operands.weight_bits == 16:  # At 80 rows, the GPUs with 99 KB of shared memory spill.
