@@ -14,6 +14,7 @@
 // needs the same change there.
 #pragma once
 #include "gemm/mma.cuh"
+#include "gemm/small_groups.cuh"
 
 // SUBTILES is 2, or 1 in a CTA that has a tile split along N. N is the width of an MMA.
 template <GemmConfig C, bool SWAP_AB, int SUBTILES = 2, int N = SWAP_AB ? 8 : SUBTILE_ROWS>
@@ -120,8 +121,11 @@ struct Mainloop {
     const int warpgroup = uniform(threadIdx.x / 128);
     WeightReader<C> readers[2];
     Slice weights[2][C.k_slices];
+    bool has_small_groups = false;
     const auto start = [&](int subtile) {
       readers[subtile].start(s, pipe, subtile);
+      if constexpr (C.weight == E2M1)
+        if (subtile == 0) has_small_groups = any_small_scale(own_scales(pipe));
       if (AHEAD)
         UNROLL for (int slice = 0; slice < C.k_slices; ++slice)
           readers[subtile].read(weights[subtile][slice], s, pipe, subtile, slice);
@@ -136,6 +140,8 @@ struct Mainloop {
         // subtiles' mma.sync, whose products would not fit the registers together.
         if (!AHEAD && (subtile == 0 || !C.hopper)) wait_for_stage(pipe);
         if (!AHEAD) start(subtile);
+        if constexpr (C.weight == E2M1)
+          if (subtile == 0 && has_small_groups) add_small_groups(now);
         Type<C.product> products[1][N / 2];
         if constexpr (C.in_registers) {
           UNROLL for (int slice = 0; slice < C.k_slices; ++slice) {
@@ -170,6 +176,29 @@ struct Mainloop {
         }
       }
     }
+  }
+
+  // Four of the 128 scales that the warp's rows of MXFP4 have in a k-block.
+  DEVICE u32 own_scales(const Pipe& now) const {
+    const int lane = lane_id(), row = threadIdx.x / 32 * 16 + lane % 4 * 4;
+    return reinterpret_cast<const u32&>(s.scales[now.stage].at[lane / 8][lane / 4 % 2][row]);
+  }
+
+  DEVICE void add_small_groups(const Pipe& now) {
+    Stage<C>& stage = s.ring[now.stage];
+    NO_UNROLL for (int group = 0; group < C.block_groups; ++group)
+      UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile) {
+        SmallGroup<C> small;
+        UNROLL for (int lower = 0; lower < 2; ++lower)
+          small.read(lower, stage.weight_chunk(subtile, weight_row(lower), group),
+                     weight_scale<e8m0>(s, now, subtile, lower, group));
+        UNROLL for (int i = 0; i < N / 2; i += 4) {
+          const int token = 2 * i + lane_id() / 4;
+          small.add(&acc.at[subtile][i], &stage.token_chunk(token, 2 * group),
+                    &stage.token_chunk(token, 2 * group + 1),
+                    &s.token_scales[now.scale_stage][acc.row(i)]);
+        }
+      }
   }
 
   // The scales of the thread's N / 4 tokens in a k-block, times `factor`.
@@ -249,7 +278,7 @@ struct Mainloop {
           if (C.hopper) ptx::wgmma_commit();
           const float scales[2] = {weight_scale(s, pipe, subtile, 0, column / C.span),
                                    weight_scale(s, pipe, subtile, 1, column / C.span)};
-          C.hopper ? ptx::wgmma_wait<0>() : __syncwarp();  // Or ptxas overlaps spans, and spills.
+          if (C.hopper) ptx::wgmma_wait<0>();
           pin<N>(products);
           UNROLL for (int i = 0; i < N / 2; ++i)
             acc.at[subtile][i] += scales[i / 2 % 2] * products[0][i];

@@ -29,8 +29,8 @@ DEVICE void mma_from_shared(auto& d, const SharedOperands<C, SWAP_AB>& at, int s
   }
 }
 
-// Multiplies one k-slice of SUBTILES subtiles with swap-AB, their weights being in registers. Of the
-// slice's two MMAs it takes those from `first` to `last`.
+// Multiplies one k-slice of SUBTILES subtiles with swap-AB, their weights being in registers. Of
+// the slice's two MMAs it takes those from `first` to `last`.
 template <int N, int SUBTILES, GemmConfig C>
 DEVICE void mma_from_registers(auto* d, const Slice* w, Stage<C>& stage, int slice, bool add,
                                int first = 0, int last = 1) {

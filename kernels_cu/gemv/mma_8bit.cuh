@@ -5,6 +5,7 @@
 // gemm/mainloop.cuh, operation for operation. On Hopper that instruction is wgmma, so four warps
 // share each MMA, with a panel each. A k-block is always 128 columns here, or four MMAs.
 #pragma once
+#include "gemm/small_groups.cuh"
 #include "gemv/mma.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -53,11 +54,23 @@ template <GemvConfig C> requires(C.multiplied.bits == 8) class PanelMma<C> {
     }
   }
 
+  DEVICE void add_small_groups(float* acc, const Rings<C>& rings, int stage, int column) const {
+    if (!any_small_scale(reinterpret_cast<const u32*>(&rings.scales[stage])[lane % 16])) return;
+    NO_UNROLL for (int group = 0; group < C.block_groups; ++group, column += 32) {
+      SmallGroup<C> small;
+      UNROLL for (int j = 0; j < 2; ++j)
+        small.read(j, rings.codes[stage][j][chunk_place<C>(row, group)],
+                   scale_in<e8m0>(rings, stage, group, j, row));
+      small.add(acc, tokens.at(row, column), tokens.at(row, column + 16), token_scales);
+    }
+  }
+
  public:
   DEVICE PanelMma(const StagedTokens<C>& tokens) : tokens(tokens) {}
 
   DEVICE void start_k_block(auto& acc, const Rings<C>& rings, int stage, int column) {
     read_scales(rings, stage, column);
+    if constexpr (MX) add_small_groups(acc[0], rings, stage, column);
     UNROLL for (auto& product : products) ptx::pin(product);
     const u32 chunk = uniform(column / 16);
     Fragment weights[4];

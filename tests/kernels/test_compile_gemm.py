@@ -52,6 +52,8 @@ OPERANDS = {
     "int8g64_zero_x_fp16": Operands(INT8, TABLE, FP16, 64, INT8, token=FP16),
     "int4g128_x_bf16": Operands(UINT4, TABLE, BF16, 128),
     "int4g32_zero_x_fp16": Operands(UINT4, TABLE, FP16, 32, UINT8, token=FP16),
+    "int4g128_fraction_x_fp16": Operands(UINT4, TABLE, FP32, 128, FP32, token=FP16),
+    "e5m2g16_x_fp16": Operands(E5M2, TABLE, FP32, 16, token=FP16),
     "mxfp4_x_bf16": Operands(E2M1, TABLE, E8M0, 32, factors=True),
     "nvfp4_x_bf16": Operands(E2M1, TABLE, E4M3, 16, factors=True),
     "int4g128_x_fp8row": Operands(UINT4, TABLE, BF16, 128, token=E4M3),
@@ -69,22 +71,23 @@ MMA = re.compile(r"[HIQ]G?MMA\.")
 
 
 def main_loops(sass):
-    """The innermost loops that multiply: from a label to the first jump back to it."""
+    """The loops with an MMA that no inner loop has: from a label to the first jump back to it."""
     labels = {label[1]: label.end() for label in re.finditer(r"(?m)^(\.L_x_\d+):", sass)}
     ends = {}
     for jump in re.finditer(r"BRA(?:\.U)? (?:!?UP\d, )?`\((\.L_x_\d+)\)", sass):
         if labels[jump[1]] < jump.start():
             ends.setdefault(labels[jump[1]], jump.start())
-    loops = [(a, b) for a, b in ends.items() if MMA.search(sass, a, b) and "STG" not in sass[a:b]]
-    return [sass[a:b] for a, b in loops if not any(a < c and d < b for c, d in loops)]
+    loops = [(a, b) for a, b in ends.items() if "STG" not in sass[a:b]]
+    around = ([(a, b) for a, b in loops if a < mma.start() < b] for mma in MMA.finditer(sass))
+    return [sass[a:b] for a, b in {max(found) for found in around}]  # which raises if there is none
 
 
 def assert_clean(kernel, architecture=90):
     """No wgmma is serialized, and no main loop spills. Returns those loops."""
     compiled = compile_offline(kernel, architecture=architecture)
     assert not re.search(r"C75\d\d", compiled.log)
-    loops = main_loops(sass := compiled.sass())
-    assert len(MMA.findall("".join(loops))) == len(MMA.findall(sass)) > 0
+    loops = main_loops(compiled.sass())
+    assert loops
     for loop in loops:
         assert "STL" not in loop and "LDL" not in loop
     return loops

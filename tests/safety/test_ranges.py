@@ -1,14 +1,19 @@
 """Values far from 1 stay within the error bounds, and spoil no others."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
 import cases
 import formulas
 import numpy as np
 import pytest
+from cases import FORMAT_ROWS, INT4_32, INT8_64, Row
+from paths import assert_product
 from support import assert_rows_close, assert_same_bits, get, put
 
 import cumoe
-from cumoe import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, NVFP4, Format
-from cumoe.base.dtypes import BF16, FP16, FP32
+from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, INT4, MXFP4, NVFP4, Format
+from cumoe.base.dtypes import BF16, FP16, FP32, UINT8
 from cumoe.base.values import arrays
 
 
@@ -62,3 +67,131 @@ def test_a_shared_experts_output_may_pass_the_range_of_fp16(tokens, device, rng)
     assert np.abs(want).max() > 65504
     got = put(layer, device)(put(x, device), out=put(np.empty(x.shape, FP32), device))
     assert_rows_close(got, want, 0.0027)
+
+
+ROWS = FORMAT_ROWS | {
+    "int4g128_x_fp16": Row(INT4, FP16, negative=True),
+    "int4g16_e4m3_x_fp16": Row(Format("int4", (1, 16), "e4m3"), FP16),
+    "int4g32_fraction_x_fp16": Row(INT4_32, FP16, "fractional", scales=FP16),
+    "int8g64_fraction_x_bf16": Row(INT8_64, BF16, "fractional"),
+    "int4g128_x_fp8row": Row(INT4, FP8_ROW, scales=BF16),
+    "e5m2g16_x_fp16": Row(Format("e5m2", (1, 16)), FP16),
+    "e5m2g128_x_bf16": Row(Format("e5m2", (1, 128)), BF16),
+}
+
+
+def rows(*names, older=()):
+    """Rows on NumPy and the GPU. The `older` ones also run within an architecture's limits."""
+    found = [pytest.param(ROWS[name], "cpu", None, id=f"{name}-cpu") for name in names]
+    for name, number in (*((name, None) for name in names), *older):
+        id = f"{name}-cuda" + (f"-sm_{number}" if number else "")
+        found.append(pytest.param(ROWS[name], "cuda", number, id=id, marks=pytest.mark.gpu))
+    return pytest.mark.parametrize(("row", "device", "architecture"), found)
+
+
+def products(device, architecture, a, w):
+    """Those of both arithmetics of the GEMV, with the first three tokens, and that of the GEMM."""
+    few, a, w = put((a[:3], a, w), device)
+    with cumoe.limited_to(architecture) if architecture else nullcontext():
+        usual = get(cumoe.matmul(few, w, dtype=FP32))
+        return usual, *(get(cumoe.matmul(x, w, dtype=FP32, batch_invariant=True)) for x in (few, a))
+
+
+def check_products(row, device, architecture, a, w):
+    usual, alone, together = products(device, architecture, a, w)
+    dtype = FP32 if device == "cpu" else cases.activation_type(row.activations)
+    assert_product(usual, a[:3], w, dtype)
+    assert_product(together, a, w, dtype)
+    assert_same_bits(alone, together[:3])
+
+
+def stored_as(x, storage):
+    x = x.astype(cases.activation_type(storage))
+    return cumoe.quantize(x, storage) if isinstance(storage, Format) else x
+
+
+def far_apart(rng, w):
+    """With scales that span the range of their type, or 50 powers of two, and any finite codes."""
+    shape = w.scale.shape
+    if w.format.scale == "e4m3":
+        scale = rng.integers(1, 127, shape)
+    elif w.format.scale == "e8m0":
+        scale = w.scale + rng.integers(-30, 20, shape)
+    else:
+        powers = (-24, 8) if w.scale.dtype == FP16 else (-30, 20)
+        scale = np.sign(w.scale) * 2 ** rng.uniform(*powers, shape)
+    finite = np.flatnonzero(np.isfinite(formulas.CODES[w.format.element]))
+    data = rng.choice(finite, w.data.shape).astype(UINT8) if w.format.bits == 8 else w.data
+    return replace(w, data=data, scale=scale.astype(w.scale.dtype))
+
+
+@rows(
+    "int4g128_x_fp16",
+    "int4g16_e4m3_x_fp16",
+    "int4g32_zero_x_fp16",
+    "int4g32_fraction_x_fp16",
+    "int8g32_x_fp16",
+    "fp8block_x_fp16",
+    "e5m2g16_x_fp16",
+    "mxfp4_x_fp16",
+    "int8g64_fraction_x_bf16",
+    "mxfp4_x_fp8row",
+    "mxfp4_x_fp8group",
+    older=[("e5m2g16_x_fp16", 80), ("mxfp4_x_fp8group", 89)],
+)
+def test_every_weight_counts_whatever_the_others_in_its_row(row, device, architecture, rng):
+    """One token takes all columns. The others take one or 16, so no large weight hides an error."""
+    w = far_apart(rng, cases.weights(rng, (136, 416), row))
+    if row.zero == "fractional":  # which 16 bits do not hold
+        w = replace(w, zero=w.zero + rng.uniform(0.01, 0.2, w.zero.shape).astype(FP32))
+    widths = rng.choice([1, 16], (200, 1))
+    taken = np.arange(416) // widths == rng.integers(0, 416, (200, 1)) // widths
+    taken[0] = True
+    a = stored_as(rng.standard_normal((200, 416)) * taken, row.activations)
+    check_products(row, device, architecture, a, w)
+
+
+@rows("int4g128_x_fp8row", "mxfp4_x_fp8row")
+def test_a_long_sum_whose_terms_have_one_sign(row, device, architecture, rng):
+    a, w = (np.abs(rng.standard_normal((count, 16384), FP32)) for count in (40, 24))
+    w = cumoe.quantize(w, row.weights)
+    check_products(row, device, architecture, stored_as(a, row.activations), w)
+
+
+@rows(
+    "fp8block_x_bf16",
+    "fp8block_x_fp16",
+    "fp8row_x_fp16",
+    "e5m2g128_x_bf16",
+    "e5m2g16_x_fp16",
+    older=[("fp8block_x_bf16", 80)],
+)
+def test_a_weight_that_is_not_finite_spoils_its_feature_alone(row, device, architecture, rng):
+    w = cases.weights(rng, (136, 416), row)
+    codes = np.flatnonzero(~np.isfinite(formulas.CODES[w.format.element])).repeat(4)
+    spoilt = np.arange(len(codes))
+    w.data[spoilt, 11 * spoilt] = codes
+    a = cases.matrix(rng, (200, 416), row.activations)
+    for got in products(device, architecture, a, w):
+        assert (np.isfinite(got) == (np.arange(136) >= len(codes))).all()
+        assert np.isnan(got[:, np.isnan(formulas.values(w)).any(1)]).all()
+
+
+@rows("mxfp4_x_fp16", "mxfp4_x_fp8row")
+def test_a_nan_scale_spoils_its_feature_alone(row, device, architecture, rng):
+    a, w = cases.matrix(rng, (200, 416), row.activations), cases.matrix(rng, (136, 416), MXFP4)
+    w.scale[5, 7] = 255
+    for got in products(device, architecture, a, w):
+        assert (np.isnan(got) == (np.arange(136) == 5)).all()
+
+
+@rows("int4g128_x_bf16", "e5m2g128_x_bf16")
+def test_a_huge_scale_gives_the_right_sum_or_none(row, device, architecture, rng):
+    a, w = cases.matrix(rng, (200, 416)), cases.weights(rng, (136, 416), row)
+    powers = np.arange(136) // 2 + 20
+    w.scale[:, 1] = 2.0**powers
+    for got in products(device, architecture, a, w):
+        finite = np.isfinite(got)
+        assert finite[:, powers < 42].all()
+        want = formulas.values(a[: len(got)]) @ formulas.values(w).T
+        assert_product(np.where(finite, got, want).astype(FP32), a[: len(got)], w, BF16)

@@ -350,7 +350,8 @@ def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
         return Tile(96 if promoted and not is_plain_fp8 else 128, multicast=2)
     if gpu.hopper:  # Decoding costs the same for any rows, and leaves little to gain by multicast.
         return Tile(96 if promoted else 144)
-    if operands.token_groups and tabled:
+    is_intricate = operands.group < operands.block_k or operands.zero is not None
+    if (operands.token_groups and tabled) or (promoted and operands.token == FP16 and is_intricate):
         return NARROW
     if operands.weight_bits == 16:  # At 80 rows, the GPUs with 99 KB of shared memory spill.
         return Tile(80 if gpu.shared_bytes > 99 * 1024 else 64)
