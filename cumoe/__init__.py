@@ -23,19 +23,14 @@ from .qarray import QArray
 from .router import Router
 from .runtime.architecture import limited_to
 from .serving import reload, trace, warm_up
-from .verbs import (
-    activate,
-    check_ids,
-    combine,
-    dequantize,
-    dispatch,
-    matmul,
-    moe,
-    plan,
-    quantize,
-    route,
-    workspace_size,
-)
+from .verbs.activate import activate
+from .verbs.combine import combine
+from .verbs.dispatch import dispatch
+from .verbs.matmul import matmul
+from .verbs.moe import moe, workspace_size
+from .verbs.plan import check_ids, plan
+from .verbs.quantize import dequantize, quantize
+from .verbs.route import route
 
 __version__ = "0.1.0"
 

@@ -21,7 +21,7 @@ from .formats import PRESETS, Format
 from .groups import Plan
 from .interop.core.scopes import scope
 from .qarray import Operand, QArray
-from .verbs import dequantize, quantize
+from .verbs.quantize import dequantize, quantize
 
 __all__ = ["errors", "layout", "load", "times"]
 

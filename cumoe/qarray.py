@@ -7,7 +7,6 @@ from typing import Any, SupportsIndex, TypeAlias, cast
 
 import numpy as np
 
-from . import packing
 from .base import checks
 from .base.display import Facts, Summarized
 from .base.dtypes import FLOATS, FP32, INDICES, INT8, INT32, UINT8, DType
@@ -25,6 +24,7 @@ from .interop.core import dlpack
 from .interop.core.dlpack import Array
 from .interop.core.scopes import scope
 from .packing import nibbles
+from .packing.rows import aligned, contiguous, has_aligned_rows, take_columns
 from .packing.scales import has_gemm_scales, with_gemm_scales
 
 
@@ -170,7 +170,7 @@ class QArray(Value, Summarized):
             with scope(data) as owner:
                 groups = view(group_index)[..., columns]
                 scale, zero = map_arrays(
-                    lambda x: owner.export(packing.take_columns(view(x), groups)), (scale, zero)
+                    lambda x: owner.export(take_columns(view(x), groups)), (scale, zero)
                 )
             block_columns, group_index = 1, None
         return replace(
@@ -295,21 +295,21 @@ def is_packed(q: QArray) -> bool:
         return False
     if q.format.bits == 4 and not (isinstance(q, Packed) and q.data.flags.c_contiguous):
         return False
-    return packing.has_aligned_rows(q.data) and has_gemm_scales(q)
+    return has_aligned_rows(q.data) and has_gemm_scales(q)
 
 
 def packed(x: Operand) -> Operand:
     """A GPU operand as the GEMM reads it: `x`, or a new one that shares what needs no change."""
     if not isinstance(x, QArray):
-        return packing.aligned(x)
+        return aligned(x)
     if is_packed(x):
         return x
     q = with_gemm_scales(sorted_by_group(x))
-    q = q if q.order is None else replace(q, order=packing.contiguous(q.order))
+    q = q if q.order is None else replace(q, order=contiguous(q.order))
     if isinstance(q, Packed):
-        return replace(q, data=packing.aligned(packing.contiguous(q.data)))
+        return replace(q, data=aligned(contiguous(q.data)))
     if q.format.bits == 8:
-        return replace(q, data=packing.aligned(q.data))
+        return replace(q, data=aligned(q.data))
     return Packed(**q._fields | {"data": nibbles.tile(q.data)}, sides=(q.shape[-2], q.shape[-1]))
 
 
@@ -318,14 +318,14 @@ def sorted_by_group(q: QArray) -> QArray:
     if q.group_index is None:
         return q
     xp, width = dlpack.namespace(q.data), block_shape(q.format, q.shape)[1]
-    groups = packing.contiguous(q.group_index)
+    groups = contiguous(q.group_index)
     if (xp.sort(groups) != xp.arange(q.shape[-1]) // width).any():
         raise ValueError(
             f"QArray: to sort the columns of {q.format}, group_index must give {width} of them to "
             "each group, and any that remain to the last"
         )
     order = xp.argsort(groups, kind="stable").astype(INT32)
-    data = packing.take_columns(q.data, order, q.format.bits)
+    data = take_columns(q.data, order, q.format.bits)
     return replace(q, data=data, group_index=None, order=order)
 
 

@@ -7,7 +7,8 @@ from support import assert_same_bits, get, put
 
 import cumoe
 from cumoe.base.dtypes import UINT8
-from cumoe.packing import nibbles, pack_codes, unpack_codes
+from cumoe.packing import nibbles
+from cumoe.packing.rows import pack_codes, unpack_codes
 
 
 def test_where_each_code_lies(device, rng):

@@ -17,7 +17,7 @@ from ..layer import MoE
 from ..qarray import Operand, packed
 from ..router import Router
 from ..shares import WHOLE, Share, columns_of, ids_of, placement_of
-from ..verbs import dequantize, quantize
+from ..verbs.quantize import dequantize, quantize
 from .families import Architecture
 from .families.known import ROUTER, STACKS
 from .linear import Linear, StackedLinear

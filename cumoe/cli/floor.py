@@ -16,7 +16,8 @@ from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
 from ..layer import MoE
 from ..qarray import Operand
-from ..verbs import matmul, quantize
+from ..verbs.matmul import matmul
+from ..verbs.quantize import quantize
 from .timing import measure
 
 ON_CPU, ON_GPU = (2**28, 1024, FP32), (2**31, 8192, BF16)

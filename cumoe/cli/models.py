@@ -14,7 +14,7 @@ from ..layer import MoE
 from ..parallel import Share, cut
 from ..qarray import Operand
 from ..router import Router
-from ..verbs import quantize
+from ..verbs.quantize import quantize
 
 _CYCLE = 1_000_003
 """Drawing every weight would take a minute, so this many repeat. A prime makes all rows differ."""

@@ -1,10 +1,10 @@
 """`combine`, with the further terms that end a layer."""
 
-from .. import packing
 from ..base.dtypes import FP32, INT32, DType
 from ..base.limits import ceil_div
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
+from ..packing.rows import ALIGNMENT
 from ..qarray import Operand
 from ..reference.combine import Addend
 from ..runtime.builder import launch
@@ -48,7 +48,7 @@ def combine(
         weights=FP32 if given is None else given.dtype,
         addend=None if added is None else added.dtype,
         identity=None if x is None or ids is None else (x.dtype, ids.dtype),
-        aligned=columns % 8 == 0 and alignment(y, out, added, x) == packing.ALIGNMENT,
+        aligned=columns % 8 == 0 and alignment(y, out, added, x) == ALIGNMENT,
     )
     is_wide = out.size >= _WIDE_ELEMENTS
     strips = ceil_div(columns, _NARROW_COLUMNS * (_wide_vectors(y.dtype) if is_wide else 1))

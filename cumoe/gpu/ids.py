@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from .. import packing
 from ..base.dtypes import INT32, DType
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
+from ..packing.rows import ALIGNMENT
 from ..runtime.sources import struct
 
 FEW_SLOTS = 32
@@ -35,7 +35,7 @@ class Ids(NamedTuple):
         if data is not None:
             params.data = address(data)
             params.token_stride, params.choice_stride = (n // data.itemsize for n in data.strides)
-            params.packed = data.flags.c_contiguous and address(data) % packing.ALIGNMENT == 0
+            params.packed = data.flags.c_contiguous and address(data) % ALIGNMENT == 0
         if self.map is not None:
             params.map, params.map_length = address(self.map), len(self.map)
             params.map_stride = self.map.strides[0] // self.map.itemsize

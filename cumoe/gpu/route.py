@@ -5,11 +5,11 @@ from ctypes import c_float, c_int64, c_uint32, c_void_p
 from functools import cache
 from typing import NamedTuple
 
-from .. import packing
 from ..base.dtypes import FP32, DType
 from ..base.limits import ceil_div, check_router
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
+from ..packing.rows import ALIGNMENT
 from ..reference.route import Choice, Rule
 from ..runtime.builder import launch
 from ..runtime.numba_kernel import NumbaKernel
@@ -62,7 +62,7 @@ def route_kernel(
     rule: Rule,
     logits: DType = FP32,
     bias: DType | None = None,
-    aligned_to: int = packing.ALIGNMENT,
+    aligned_to: int = ALIGNMENT,
 ) -> NumbaKernel:
     """The router for a rule, whose logits and bias have rows on multiples of `aligned_to` bytes."""
     k, n_groups = rule.k, rule.n_groups

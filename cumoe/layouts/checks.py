@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from ..base import checks
 from ..base.dtypes import FLOATS, INDICES, INT32, DType
 from ..interop.core.dlpack import Array
-from ..packing import contiguous
+from ..packing.rows import contiguous
 from ..verbs.boundary import verb
 
 P = ParamSpec("P")

@@ -7,7 +7,7 @@ import numpy as np
 from ..base.dtypes import INT32, UINT8
 from ..base.limits import ceil_div
 from ..interop.core.dlpack import Array, namespace
-from ..packing import contiguous, unpack_codes
+from ..packing.rows import contiguous, unpack_codes
 
 WORDS = (INT32, np.dtype(np.uint32))
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..base.dtypes import FP32, UINT8
 from ..base.limits import ceil_div
 from ..interop.core.dlpack import Array, namespace
-from ..packing import contiguous, take_columns
+from ..packing.rows import contiguous, take_columns
 from ..qarray import QArray
 from . import checks
 from .checks import named_verb

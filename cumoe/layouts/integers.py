@@ -4,7 +4,7 @@ from ..base.dtypes import FP32, INT8, UINT8
 from ..base.limits import ceil_div
 from ..formats import ELEMENTS, Format
 from ..interop.core.dlpack import Array, namespace
-from ..packing import contiguous, pack_codes
+from ..packing.rows import contiguous, pack_codes
 from ..qarray import QArray
 from .fields import as_bytes, fields
 

@@ -7,7 +7,7 @@ import numpy as np
 from ..base.dtypes import BF16, E4M3, FLOATS, FP16, FP32, HALVES, UINT8
 from ..formats import NVFP4, Format
 from ..interop.core.dlpack import Array, namespace
-from ..packing import pack_codes
+from ..packing.rows import pack_codes
 from ..qarray import QArray
 from . import checks
 from .checks import named_verb

@@ -7,7 +7,7 @@ import numpy as np
 from ..base.dtypes import E4M3, E8M0, FLOATS, FP32, INT32, UINT8
 from ..base.limits import ceil_div, round_up
 from ..interop.core.dlpack import Array
-from ..packing import ALIGNMENT, contiguous
+from ..packing.rows import ALIGNMENT, contiguous
 from . import checks
 from .checks import named_verb
 from .fields import WORDS, as_bytes, pad, rearrange, transposed

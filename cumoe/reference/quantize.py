@@ -12,7 +12,7 @@ from ..formats import (
 )
 from ..groups import Groups
 from ..interop.core.dlpack import Array
-from ..packing import pack_codes, take_columns, unpack_codes
+from ..packing.rows import pack_codes, take_columns, unpack_codes
 from ..qarray import Operand, QArray, Static
 from .rows import live_rows, store
 

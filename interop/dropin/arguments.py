@@ -6,7 +6,7 @@ from typing import Any
 
 from ...base.dtypes import E4M3, FP32, UINT8, DType
 from ...layouts import checks
-from ...packing import contiguous
+from ...packing.rows import contiguous
 from ...verbs.outputs import check_out
 from ..core.changes import wrote
 from ..core.dlpack import Array, is_array, namespace

@@ -6,7 +6,7 @@ from ... import Groups, Plan, combine
 from ...base.dtypes import FLOATS, INDICES, INT32, UINT8
 from ...base.limits import check_rows
 from ...layouts import checks
-from ...packing import contiguous
+from ...packing.rows import contiguous
 from ...verbs.dispatch import copy_rows
 from ..core.dlpack import Array, namespace
 from .arguments import bits, filling, flat_rows

@@ -11,7 +11,7 @@ from ...base.values import on_gpu
 from ...formats import NVFP4, scale_shape
 from ...layouts import checks
 from ...layouts.fields import as_bytes, transposed
-from ...packing import take_columns
+from ...packing.rows import take_columns
 from ...packing.scales import LEAST_GROUP
 from ...qarray import Operand, QArray, packed
 from ..core.dlpack import Array, namespace

@@ -6,7 +6,7 @@ from ... import Format, dequantize, layouts, matmul
 from ...base.dtypes import HALVES
 from ...layouts import checks
 from ...layouts.fields import WORDS, interleaved_fields
-from ...packing import pack_codes
+from ...packing.rows import pack_codes
 from ...qarray import Operand, QArray
 from ..core.dlpack import Array
 from ..dropin.arguments import optional, store

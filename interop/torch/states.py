@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...formats import PRESETS, SCALES, block_shape
-from ...packing import nibbles, take_columns
+from ...packing import nibbles
+from ...packing.rows import take_columns
 from ...packing.scales import with_gemm_scales
 from ...qarray import Packed, QArray, sorted_by_group
 from ..core.dlpack import Array, export, view

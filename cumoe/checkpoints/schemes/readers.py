@@ -12,7 +12,7 @@ from ...base.limits import ceil_div
 from ...formats import ELEMENTS, INT4, MXFP4, SCALES, Format, data_shape, scale_shape
 from ...layouts.fields import fields
 from ...layouts.integers import data_of_stream, integer_array, words_for
-from ...packing import pack_codes
+from ...packing.rows import pack_codes
 from ...qarray import QArray
 from ..linear import Linear
 from ..storage.tensors import ALL_FLOATS

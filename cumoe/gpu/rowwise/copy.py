@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from ... import packing
 from ...base.dtypes import DType
 from ...base.limits import round_up
 from ...groups import Groups
 from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
+from ...packing.rows import ALIGNMENT, has_aligned_rows
 from ...runtime.builder import empty, launch
 from ...runtime.compile import Kernel, cuda_kernel
 from ...runtime.sources import struct
@@ -48,7 +48,7 @@ def unit_stride(x: Any) -> Array:
 
 def aligned(x: Array, dtype: DType | None = None) -> Array:
     """`x` with rows as the GEMM loads them, and in `dtype` if one is given."""
-    if packing.has_aligned_rows(x) and dtype in (None, x.dtype):
+    if has_aligned_rows(x) and dtype in (None, x.dtype):
         return x
     return copy(x, padded(x.shape, dtype or x.dtype))
 
@@ -56,7 +56,7 @@ def aligned(x: Array, dtype: DType | None = None) -> Array:
 def padded(shape: tuple[int, ...], dtype: DType, allocate: Any = empty) -> Array:
     """A new array whose rows are aligned."""
     *leading, columns = shape
-    whole = allocate((*leading, round_up(columns, packing.ALIGNMENT // dtype.itemsize)), dtype)
+    whole = allocate((*leading, round_up(columns, ALIGNMENT // dtype.itemsize)), dtype)
     return whole[(*[slice(None)] * len(leading), slice(columns))]
 
 

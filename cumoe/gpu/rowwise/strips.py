@@ -4,11 +4,11 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from ... import packing
 from ...base.limits import MAX_ROWS, ceil_div
 from ...formats import Format
 from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
+from ...packing.rows import ALIGNMENT
 from ...runtime.sources import struct
 
 STRIP_COLUMNS = 1024
@@ -53,7 +53,7 @@ def is_aligned(columns: int, *arrays: Any) -> bool:
     """Whether every eight columns of these `Matrices` can move in one access."""
     bits = 0
     for x in arrays:
-        width = min(8 * x.column_stride, packing.ALIGNMENT) or 1
+        width = min(8 * x.column_stride, ALIGNMENT) or 1
         bits |= ((x.data or 0) | x.matrix_stride | x.row_stride) % width
     return not bits and columns % 8 == 0
 
@@ -71,7 +71,7 @@ def block_width(format: Format) -> int:
 def alignment(*arrays: Array | None) -> int:
     """The widest access, in bytes, for which every row of these arrays starts aligned."""
     steps = (step for x in arrays if x is not None for step in (address(x), *x.strides[:-1]))
-    return math.gcd(packing.ALIGNMENT, *steps)
+    return math.gcd(ALIGNMENT, *steps)
 
 
 def row_stride(x: Array | None) -> int:
