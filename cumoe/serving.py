@@ -1,11 +1,8 @@
 """What a server needs around its calls: warming up, new weights, and a look at the kernels."""
 
-import ctypes
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from .base.resident import refresh_written
@@ -19,6 +16,7 @@ from .interop.core.spans import overlap, span
 from .layer import MoE
 from .qarray import Operand, QArray
 from .router import Router
+from .runtime.trace import collecting
 
 Layer = TypeVar("Layer", MoE, Experts, Router)
 
@@ -36,26 +34,11 @@ def trace(*, dry_run: bool = False) -> Iterator[list[str]]:
     With `dry_run` the kernels are only named, not compiled or launched, so results hold garbage.
     """
     lines: list[str] = []
-    if not _may_launch():
-        yield lines
-        return
-    from .runtime import launch
-
-    with launch.trace(dry_run) as launches:
+    with collecting(dry_run) as launches:
         try:
             yield lines
         finally:
             lines.extend(map(str, launches))
-
-
-def _may_launch() -> bool:
-    """CuPy takes a second to import, so ask for the driver first."""
-    if sys.modules.get("cupy") is None:
-        try:
-            ctypes.CDLL("libcuda.so.1")
-        except OSError:
-            return False
-    return all(find_spec(package) is not None for package in ("cupy", "cuda"))
 
 
 def warm_up(function: Callable[..., object], *inputs: Operand) -> list[str]:

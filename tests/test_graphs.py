@@ -125,7 +125,7 @@ def test_replay_touches_nothing_allocated_since(framework, rng):
 @bf16_and_fp8
 @pytest.mark.parametrize("tokens", [1, 3000])
 def test_from_logits_to_output_in_few_launches(tokens, storage, device, rng):
-    from cumoe.runtime.launch import trace
+    from cumoe.runtime.trace import collecting as trace
 
     x, experts, _, _ = put(cases.problem(rng, storage, tokens), device)
     logits = put(cases.matrix(rng, (tokens, 4), FP32), device)

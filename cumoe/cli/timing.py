@@ -11,6 +11,7 @@ from ..base.values import Value, first_array, on_gpu
 from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
+from ..runtime.trace import collecting
 from ..serving import trace
 
 REPLAYS = 20
@@ -40,10 +41,10 @@ def compile_together(layer: Value, calls: Iterable[Callable[[], object]]) -> Non
     """Compile the calls' CUDA kernels side by side, for the GPU of `layer` if it is on one."""
     if not on_gpu(layer):
         return
-    from ..runtime import device, launch
+    from ..runtime import device
     from ..runtime.compile import CudaKernel
 
-    with launch.trace(dry_run=True) as launches:
+    with collecting(dry_run=True) as launches:
         for call in calls:
             call()
     like = first_array(layer)

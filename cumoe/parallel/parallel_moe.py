@@ -13,6 +13,7 @@ from ..interop.core.captures import is_capturing
 from ..interop.core.dlpack import Array
 from ..layer import MoE
 from ..router import check_tokens
+from ..runtime.trace import note
 from ..shares import part
 from ..verbs.boundary import verb
 from ..verbs.moe import moe
@@ -196,8 +197,6 @@ class ParallelMoE:
 
 def _manner() -> str:
     """What a call on a GPU does with its kernels."""
-    from ..runtime.launch import note
-
     if note([]):
         return "dry-runs"
     return "captures" if is_capturing() else "calls"

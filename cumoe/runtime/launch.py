@@ -4,9 +4,7 @@ From Hopper on, every launch is a dependent launch: the kernel may start while t
 still runs, and must execute `griddepcontrol.wait` before it touches memory that another one uses.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -46,27 +44,6 @@ def bind(launch: Launch, stream: int, arguments: list[int]) -> Callable[[], tupl
     start = partial(driver.cuLaunchKernelEx, config, function, table.ctypes.data, 0)
     vars(start)["table"] = table  # which the driver reads through its address
     return start
-
-
-_trace: ContextVar[tuple[list[Launch], bool] | None] = ContextVar("trace", default=None)
-
-
-@contextmanager
-def trace(dry_run: bool = False) -> Iterator[list[Launch]]:
-    """Collect the launches within the block. A dry run starts none of them."""
-    launches: list[Launch] = []
-    token = _trace.set((launches, dry_run))
-    try:
-        yield launches
-    finally:
-        _trace.reset(token)
-
-
-def note(launches: list[Launch]) -> bool:
-    """Add these to any trace under way. Returns whether it is a dry run."""
-    collected, dry_run = _trace.get() or ([], False)
-    collected += launches
-    return dry_run
 
 
 @cache

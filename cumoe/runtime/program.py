@@ -17,6 +17,7 @@ from ..interop.core.placeholder import Placeholder
 from . import device, launch, tensor_map
 from .builder import BUFFER_ALIGNMENT, BUFFERS, Builder, base_of, origin
 from .tensor_map import TensorMap
+from .trace import note
 
 _WORD = 8
 
@@ -79,7 +80,7 @@ class Program:
         """Launch on the arrays at `addresses`, on the stream and in the memory of `framework`."""
         previous = device.switch(self._device)
         try:
-            stream, is_dry = framework.stream(self._device), launch.note(self.launches)
+            stream, is_dry = framework.stream(self._device), note(self.launches)
             allocators, block, words, starters = _bind(self, framework, stream, is_dry, get_ident())
             made = [allocate() for allocate in allocators]
             addresses += map(framework.address, made)

@@ -160,7 +160,7 @@ def test_a_layer_follows_its_weights_and_refuses_what_it_cannot_follow():
 def run_dry(_):
     """The hosts take the arrays for a GPU's, where alone a dry run differs from a call."""
     from cumoe.parallel import lockstep, parallel_moe
-    from cumoe.runtime.launch import trace
+    from cumoe.runtime.trace import collecting as trace
 
     lockstep._abort_at_exit = lambda status: None
     parallel_moe.on_gpu, parallel_moe.is_capturing = lambda x: True, lambda: False
