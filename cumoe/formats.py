@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .base import checks
 from .base.display import Facts, Summarized
 from .base.dtypes import E2M1, E4M3, E5M2, E8M0, FP32, INT8, UINT4, UINT8, DType
 from .base.limits import ceil_div
@@ -50,9 +51,8 @@ class Format(Summarized):
     scale: str = "float32"
 
     def __post_init__(self) -> None:
-        for name, known in (("element", ELEMENTS), ("scale", SCALES)):
-            if not isinstance(value := getattr(self, name), str) or value not in known:
-                raise ValueError(f"Format: {name} is {value!r}; known: {', '.join(known)}")
+        checks.choice("Format", "element", self.element, ELEMENTS)
+        checks.choice("Format", "scale", self.scale, SCALES)
         sides = self.block if isinstance(self.block, tuple | list) else ()
         if len(sides) != 2 or not all(n is None or (type(n) is int and n > 0) for n in sides):
             raise ValueError(
@@ -100,18 +100,7 @@ MXFP8 = Format("e4m3", (1, 32), "e8m0")
 MXFP4 = Format("e2m1", (1, 32), "e8m0")
 NVFP4 = Format("e2m1", (1, 16), "e4m3")
 
-PRESETS = {
-    "FP8_TENSOR": FP8_TENSOR,
-    "FP8_ROW": FP8_ROW,
-    "FP8_GROUP": FP8_GROUP,
-    "FP8_BLOCK": FP8_BLOCK,
-    "INT8_ROW": INT8_ROW,
-    "INT8_GROUP": INT8_GROUP,
-    "INT4": INT4,
-    "MXFP8": MXFP8,
-    "MXFP4": MXFP4,
-    "NVFP4": NVFP4,
-}
+PRESETS = {name: x for name, x in dict(vars()).items() if isinstance(x, Format)}
 
 
 def block_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -132,11 +121,6 @@ def data_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
 def scale_dtype(format: Format) -> DType:
     """The type that `quantize` stores scales in."""
     return FP32 if format.scale == "float32" else UINT8
-
-
-def outer_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The shape of the outer scale that `quantize` gives, or None if it gives none."""
-    return (*shape[:-2], 1, 1) if has_outer_scale(format) else None
 
 
 def has_outer_scale(format: Format) -> bool:

@@ -16,7 +16,7 @@ from .formats import (
     Format,
     block_shape,
     data_shape,
-    outer_shape,
+    has_outer_scale,
     scale_dtype,
     scale_shape,
 )
@@ -391,10 +391,9 @@ def empty_quantized(
     shape: tuple[int, ...], format: Format, allocate: Allocator, data: Array = None
 ) -> QArray:
     """One with the parts that `quantize` gives. Room for its codes may be given."""
-    outer = outer_shape(format, shape)
     return QArray(
         allocate(data_shape(format, shape), UINT8) if data is None else data,
         allocate(scale_shape(format, shape), scale_dtype(format)),
         format,
-        outer_scale=None if outer is None else allocate(outer, FP32),
+        outer_scale=allocate((*shape[:-2], 1, 1), FP32) if has_outer_scale(format) else None,
     )
