@@ -1,6 +1,6 @@
 """`combine`, with the further terms that end a layer."""
 
-from ..base.dtypes import FP32, INT32, DType
+from ..base.dtypes import FP32, INT32
 from ..base.limits import ceil_div
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
@@ -8,7 +8,7 @@ from ..packing.rows import ALIGNMENT
 from ..qarray import Operand
 from ..reference.combine import Addend
 from ..runtime.builder import launch
-from ..runtime.compile import CudaKernel, cuda_kernel
+from ..runtime.compile import cuda_kernel
 from ..runtime.sources import struct
 from .rowwise.copy import contiguous, unit_stride
 from .rowwise.strips import alignment, row_stride
@@ -42,16 +42,23 @@ def combine(
     y, added, x = map(unit_stride, (y, added, x))
     rows, ids, weights, identity_weights = map(contiguous, (rows, ids, weights, identity_weights))
     given = identity_weights if weights is None else weights
-    kernel = combine_kernel(
-        y.dtype,
-        out.dtype,
-        weights=FP32 if given is None else given.dtype,
-        addend=None if added is None else added.dtype,
-        identity=None if x is None or ids is None else (x.dtype, ids.dtype),
+    wide_vectors = 8 // y.itemsize  # a lane of a wide strip reads 64 bytes of each row
+    kernel = cuda_kernel(
+        "permute/combine.cu",
+        "combine",
+        y=y.dtype,
+        out=out.dtype,
+        weight=FP32 if given is None else given.dtype,
+        addend=(y if added is None else added).dtype,
+        x=(y if x is None else x).dtype,
+        id=INT32 if ids is None else ids.dtype,
+        has_addend=added is not None,
+        has_identity=identity is not None,
+        wide_vectors=wide_vectors,
         aligned=columns % 8 == 0 and alignment(y, out, added, x) == ALIGNMENT,
     )
     is_wide = out.size >= _WIDE_ELEMENTS
-    strips = ceil_div(columns, _NARROW_COLUMNS * (_wide_vectors(y.dtype) if is_wide else 1))
+    strips = ceil_div(columns, _NARROW_COLUMNS * (wide_vectors if is_wide else 1))
     params = struct("CombineParams")(
         y=address(y),
         rows=address(rows),
@@ -78,35 +85,3 @@ def combine(
     )
     launch(kernel, ceil_div(tokens * strips, _WARPS), 32 * _WARPS, params)
     return out
-
-
-def combine_kernel(
-    y: DType,
-    out: DType,
-    *,
-    weights: DType = FP32,
-    addend: DType | None = None,
-    identity: tuple[DType, DType] | None = None,
-    aligned: bool = True,
-) -> CudaKernel:
-    """The kernel for these types, at any number of tokens. `identity` has those of x and ids."""
-    x, ids = identity or (y, INT32)
-    return cuda_kernel(
-        "permute/combine.cu",
-        "combine",
-        y=y,
-        out=out,
-        weight=weights,
-        addend=y if addend is None else addend,
-        x=x,
-        id=ids,
-        has_addend=addend is not None,
-        has_identity=identity is not None,
-        wide_vectors=_wide_vectors(y),
-        aligned=aligned,
-    )
-
-
-def _wide_vectors(y: DType) -> int:
-    """A lane of a wide strip reads 64 bytes of each row, in vectors of eight elements."""
-    return 8 // y.itemsize

@@ -7,7 +7,7 @@ from ..base.limits import ceil_div
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
 from ..runtime.builder import launch
-from ..runtime.compile import CudaKernel, cuda_kernel
+from ..runtime.compile import cuda_kernel
 from ..runtime.sources import struct
 from .rowwise.copy import contiguous, unit_stride
 from .rowwise.strips import alignment
@@ -31,8 +31,5 @@ def dispatch(
         strips = ceil_div(row_bytes, 32 * _LANE_WORDS * word_bytes)
         params.pairs[index] = address(x), address(out), x.strides[0], row_bytes, word_bytes, strips
         params.strips, params.out_rows = params.strips + strips, len(out)
-    launch(dispatch_kernel(), ceil_div(len(rows) * params.strips, _WARPS), 32 * _WARPS, params)
-
-
-def dispatch_kernel() -> CudaKernel:
-    return cuda_kernel("permute/dispatch.cu", "dispatch", lane_words=_LANE_WORDS)
+    kernel = cuda_kernel("permute/dispatch.cu", "dispatch", lane_words=_LANE_WORDS)
+    launch(kernel, ceil_div(len(rows) * params.strips, _WARPS), 32 * _WARPS, params)

@@ -80,10 +80,6 @@ def plan_kernel(
     )
 
 
-def few_kernel(ids: DType, expert_map: DType | None) -> Kernel:
-    return cuda_kernel("permute/plan_few.cu", "plan_few", **id_constants(ids, expert_map))
-
-
 def plan(
     ids: Array,
     out: Plan,
@@ -99,7 +95,8 @@ def plan(
     outputs = address(out.rows), address(out.slots), (align, capacity or 0, row_count, *counters)
     if ids.size <= FEW_SLOTS:
         params = struct("FewParams")(local.params(), *outputs)
-        launch(few_kernel(*local.types), num_experts + 1, strips.THREADS, params)
+        kernel = cuda_kernel("permute/plan_few.cu", "plan_few", **id_constants(*local.types))
+        launch(kernel, num_experts + 1, strips.THREADS, params)
     else:
         split = divide(ids.size, row_count, num_experts, MAX_THREADS, current_gpu())
         params = struct("PlanParams")(local.params(), split[1:], *outputs)

@@ -2,13 +2,12 @@
 
 from enum import IntEnum
 
-from ..base.dtypes import FP32, INT32, DType
-from ..formats import Format
+from ..base.dtypes import FP32, INT32
 from ..groups import Groups
 from ..interop.core.dlpack import Array
 from ..qarray import Packed, QArray, Static, WrongLayout
 from ..runtime.builder import launch
-from ..runtime.compile import Kernel, cuda_kernel
+from ..runtime.compile import cuda_kernel
 from ..runtime.sources import struct
 from .rowwise import strips
 from .rowwise.copy import contiguous, readable, row_groups, stacked
@@ -26,31 +25,6 @@ class ActOrder(IntEnum):
 def quantize(x: Array, out: QArray, static: Static = None, groups: Groups | None = None) -> QArray:
     """See `cumoe.quantize`."""
     return Passes(x, groups).quantize(out, static)
-
-
-def dequantize_kernel(
-    format: Format,
-    scale: DType,
-    out: DType,
-    *,
-    zero: DType | None = None,
-    outer: DType = FP32,
-    act_order: ActOrder = ActOrder.NONE,
-    aligned: bool = True,
-) -> Kernel:
-    return cuda_kernel(
-        "rowwise/dequantize.cu",
-        "dequantize",
-        **codec_constants(format),
-        held_scale=scale,
-        zero=FP32 if zero is None else zero,
-        outer=outer,
-        out=out,
-        has_zeros=zero is not None,
-        act_order=int(act_order),
-        width=strips.block_width(format),
-        aligned=aligned,
-    )
 
 
 def dequantize(q: QArray, out: Array, groups: Groups | None = None) -> Array:
@@ -73,13 +47,17 @@ def dequantize(q: QArray, out: Array, groups: Groups | None = None) -> Array:
             act_order, params.columns = kind, strips.matrices(stacked(one_row))
             params.columns.row_stride = 0
 
-    kernel = dequantize_kernel(
-        q.format,
-        q.scale.dtype,
-        out.dtype,
-        zero=None if q.zero is None else q.zero.dtype,
+    kernel = cuda_kernel(
+        "rowwise/dequantize.cu",
+        "dequantize",
+        **codec_constants(q.format),
+        held_scale=q.scale.dtype,
+        zero=FP32 if q.zero is None else q.zero.dtype,
         outer=FP32 if q.outer_scale is None else q.outer_scale.dtype,
-        act_order=act_order,
+        out=out.dtype,
+        has_zeros=q.zero is not None,
+        act_order=int(act_order),
+        width=strips.block_width(q.format),
         aligned=strips.is_aligned(q.shape[-1], params.codes, params.out, params.columns),
     )
     launch(kernel, strips.cta_count(q.shape), strips.THREADS, params)

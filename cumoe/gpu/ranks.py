@@ -5,7 +5,7 @@ from ..base.limits import ceil_div
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
 from ..runtime.builder import empty, launch
-from ..runtime.compile import CudaKernel, cuda_kernel
+from ..runtime.compile import cuda_kernel
 from ..runtime.sources import struct
 
 _WARPS = 8
@@ -18,9 +18,6 @@ def destinations(ids: Array, holds: Array, width: int) -> Array:
     params = struct("DestinationsParams")(
         address(ids), address(holds), address(out), tokens, k, ranks, width
     )
-    launch(destinations_kernel(), ceil_div(tokens, _WARPS), 32 * _WARPS, params)
+    kernel = cuda_kernel("permute/destinations.cu", "destinations")
+    launch(kernel, ceil_div(tokens, _WARPS), 32 * _WARPS, params)
     return out
-
-
-def destinations_kernel() -> CudaKernel:
-    return cuda_kernel("permute/destinations.cu", "destinations")

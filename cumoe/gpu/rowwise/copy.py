@@ -10,13 +10,9 @@ from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
 from ...packing.rows import ALIGNMENT, has_aligned_rows
 from ...runtime.builder import empty, launch
-from ...runtime.compile import Kernel, cuda_kernel
+from ...runtime.compile import cuda_kernel
 from ...runtime.sources import struct
 from . import strips
-
-
-def copy_kernel(source: DType, target: DType) -> Kernel:
-    return cuda_kernel("rowwise/copy.cu", "copy", source=source, target=target)
 
 
 def copy(x: Array, out: Array) -> Array:
@@ -30,7 +26,8 @@ def copy(x: Array, out: Array) -> Array:
     else:
         parts = strips.extent(source.shape), strips.matrices(source), strips.matrices(target)
         ctas = strips.cta_count(source.shape)
-        launch(copy_kernel(x.dtype, out.dtype), ctas, strips.THREADS, struct("CopyParams")(*parts))
+        kernel = cuda_kernel("rowwise/copy.cu", "copy", source=x.dtype, target=out.dtype)
+        launch(kernel, ctas, strips.THREADS, struct("CopyParams")(*parts))
     return out
 
 

@@ -1,22 +1,18 @@
 """Rounding rows to FP16, whose range they may pass."""
 
-from ...base.dtypes import FP16, FP32, DType
+from ...base.dtypes import FP16, FP32
 from ...base.limits import ceil_div
 from ...groups import Groups
 from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
 from ...runtime.builder import buffer, launch
-from ...runtime.compile import Kernel, cuda_kernel
+from ...runtime.compile import cuda_kernel
 from ...runtime.sources import struct
 from . import strips
 from .copy import padded
 
 _WARP_COLUMNS = 256
 _MAX_WARPS = 32
-
-
-def narrow_kernel(source: DType) -> Kernel:
-    return cuda_kernel("rowwise/narrow_rows.cu", "narrow_rows", source=source)
 
 
 def narrow_rows(x: Array, live: Groups | None = None) -> tuple[Array, Array]:
@@ -31,5 +27,6 @@ def narrow_rows(x: Array, live: Groups | None = None) -> tuple[Array, Array]:
         strips.matrices(x), strips.matrices(out), address(factors), count, columns
     )
     warps = min(ceil_div(columns, _WARP_COLUMNS), _MAX_WARPS)
-    launch(narrow_kernel(x.dtype), rows, 32 * warps, params)
+    kernel = cuda_kernel("rowwise/narrow_rows.cu", "narrow_rows", source=x.dtype)
+    launch(kernel, rows, 32 * warps, params)
     return out, factors

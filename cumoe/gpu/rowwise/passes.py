@@ -51,37 +51,6 @@ def codec_constants(format: Format) -> dict[str, DType]:
     return {"code": format.code.dtype, "scale": SCALES[format.scale]}
 
 
-def pass_kernel(
-    dtype: DType,
-    kind: str,
-    gated: bool,
-    mode: Mode,
-    format: Format,
-    width: int,
-    aligned: bool,
-    striding: bool = False,
-) -> Kernel:
-    """The block of `format` plays no part, nor does its element where no codes are written."""
-    constants = codec_constants(format) | ({"code": E4M3} if mode == Mode.MEASURE else {})
-    return cuda_kernel(
-        "rowwise/activate_quantize.cu",
-        "activate_quantize",
-        input=dtype,
-        activation=KINDS.index(kind),
-        gated=gated,
-        mode=int(mode),
-        **constants,
-        width=width,
-        aligned=aligned,
-        striding=striding,
-    )
-
-
-def fill_scales_kernel(given: DType, format: Format) -> Kernel:
-    scale = SCALES[format.scale]
-    return cuda_kernel("rowwise/fill_scales.cu", "fill_scales", given=given, scale=scale)
-
-
 class Passes:
     """The live rows of `up`, or of an activation of `gate` and `up`, ready to be written out.
 
@@ -173,7 +142,8 @@ class Passes:
         params.given, params.value = self._given(given, scales.shape)
         if format.block[0] == 1:
             params.groups = self.params.groups
-        kernel = fill_scales_kernel(getattr(given, "dtype", FP32), format)
+        types = {"given": getattr(given, "dtype", FP32), "scale": SCALES[format.scale]}
+        kernel = cuda_kernel("rowwise/fill_scales.cu", "fill_scales", **types)
         ctas = ceil_div(strips.countable(scales.size, self.shape), strips.THREADS)
         launch(kernel, ctas, strips.THREADS, params)
 
@@ -205,7 +175,16 @@ class Passes:
     def _kernel(
         self, mode: Mode, format: Format, width: int, columns: int, striding: bool = False
     ) -> Kernel:
-        aligned = strips.is_aligned(columns, self.params.gate, self.params.up, self.params.out)
-        return pass_kernel(
-            self.dtype, self.kind, self.gated, mode, format, width, aligned, striding
+        """The block of `format` plays no part, nor does its element where no codes are written."""
+        return cuda_kernel(
+            "rowwise/activate_quantize.cu",
+            "activate_quantize",
+            input=self.dtype,
+            activation=KINDS.index(self.kind),
+            gated=self.gated,
+            mode=int(mode),
+            **codec_constants(format) | ({"code": E4M3} if mode == Mode.MEASURE else {}),
+            width=width,
+            aligned=strips.is_aligned(columns, self.params.gate, self.params.up, self.params.out),
+            striding=striding,
         )

@@ -6,7 +6,7 @@ from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
 from ...runtime import device
 from ...runtime.builder import launch
-from ...runtime.compile import Kernel, cuda_kernel
+from ...runtime.compile import cuda_kernel
 from ...runtime.sources import struct
 from . import strips
 from .copy import contiguous, row_groups, unit_stride
@@ -14,10 +14,6 @@ from .copy import contiguous, row_groups, unit_stride
 _MAX_WARPS = 32
 _LEAST_PART = 4
 """The strips of a part: one for each of an SM's schedulers."""
-
-
-def reorder_kernel(staged: bool, aligned: bool) -> Kernel:
-    return cuda_kernel("rowwise/reorder.cu", "reorder", staged=staged, aligned=aligned)
 
 
 def reorder(
@@ -65,7 +61,8 @@ def reorder(
         part_strips=part_strips,
         groups=row_groups(groups),
     )
-    kernel = reorder_kernel(staged, strips.is_aligned(columns, params.a, params.order, params.out))
+    aligned = strips.is_aligned(columns, params.a, params.order, params.out)
+    kernel = cuda_kernel("rowwise/reorder.cu", "reorder", staged=staged, aligned=aligned)
     warps = row_strips if staged else part_strips
     shared = staged * row_strips * strips.STRIP_COLUMNS * a.itemsize
     launch(kernel, strips.countable(rows * parts, out.shape), 32 * warps, params, shared=shared)
