@@ -2,7 +2,7 @@
 
 from ..reference.backend import Backend
 from ..runtime import builder
-from . import activate, combine, dispatch, matmul, moe, plan, quantize, ranks, route
+from . import activate, combine, dispatch, matmul, moe, plan, quantize, route
 from .rowwise import copy
 
 
@@ -12,7 +12,7 @@ class GpuBackend(Backend):
     logits = staticmethod(matmul.logits)
     shared_expert = staticmethod(moe.shared_expert)
     workspace_size = staticmethod(moe.workspace_size)
-    destinations = staticmethod(ranks.destinations)
+    destinations = staticmethod(plan.destinations)
     empty = staticmethod(builder.empty)
     as_matrix = staticmethod(copy.as_matrix)
     copy = staticmethod(copy.copy)

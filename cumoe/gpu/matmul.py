@@ -17,8 +17,7 @@ from .gemm import config
 from .gemm.launch import Schedule, gemm
 from .gemm.operands import Tokens, Weights, check_pair, is_plain
 from .quantize import dequantize
-from .rowwise.copy import aligned, as_matrix, contiguous, padded, row_groups
-from .rowwise.narrow import narrow_rows
+from .rowwise.copy import aligned, as_matrix, contiguous, narrow_rows, padded, row_groups
 from .rowwise.reorder import reorder
 
 

@@ -9,7 +9,7 @@ from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
 from ..qarray import QArray
 from ..runtime.architecture import Gpu
-from ..runtime.builder import current_gpu, launch
+from ..runtime.builder import current_gpu, empty, launch
 from ..runtime.compile import Kernel, cuda_kernel
 from ..runtime.sources import struct
 from .ids import FEW_SLOTS, Ids, id_constants
@@ -151,3 +151,18 @@ def _launch(kernel: Kernel, split: Split, params: Any, quantizers: int = 0) -> N
     shared = (params.ids.experts + 1) * split.pitch * INT32.itemsize
     ctas = split.sorters + params.fetchers + quantizers
     launch(kernel, ctas, split.threads, params, shared=shared)
+
+
+_DESTINATION_WARPS = 8
+
+
+def destinations(ids: Array, holds: Array, width: int) -> Array:
+    """See `cumoe.reference.destinations`. Both arrays are contiguous."""
+    (tokens, k), ranks = ids.shape, holds.shape[1]
+    out = empty((tokens, width), INT32)
+    params = struct("DestinationsParams")(
+        address(ids), address(holds), address(out), tokens, k, ranks, width
+    )
+    kernel = cuda_kernel("permute/destinations.cu", "destinations")
+    launch(kernel, ceil_div(tokens, _DESTINATION_WARPS), 32 * _DESTINATION_WARPS, params)
+    return out

@@ -1,6 +1,6 @@
 """The seam between the verbs and the two machines."""
 
-from . import activate, combine, dispatch, matmul, moe, plan, quantize, ranks, route, rows
+from . import activate, combine, dispatch, matmul, moe, plan, quantize, route, rows
 
 
 class Backend:
@@ -13,7 +13,7 @@ class Backend:
     logits = staticmethod(matmul.logits)
     shared_expert = staticmethod(moe.shared_expert)
     workspace_size = staticmethod(moe.workspace_size)
-    destinations = staticmethod(ranks.destinations)
+    destinations = staticmethod(plan.destinations)
     empty = staticmethod(rows.empty)
     copy = staticmethod(dispatch.copy)
     as_matrix = staticmethod(rows.as_matrix)

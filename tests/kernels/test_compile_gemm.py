@@ -32,7 +32,7 @@ from cumoe.base.dtypes import (
 from cumoe.formats import ELEMENTS
 from cumoe.gpu.gemm import config as tiles
 from cumoe.gpu.gemm.config import Operands
-from cumoe.gpu.gemm.kernels import Epilogue, gemm_kernel, gemv_kernel
+from cumoe.gpu.gemm.launch import Epilogue, gemm_kernel, gemv_kernel
 from cumoe.gpu.matmul import tile_list_kernel
 from cumoe.packing.scales import Scaling
 from cumoe.runtime.architecture import ARCHITECTURES, Gpu

@@ -1,27 +1,41 @@
 """Launching kernels_cu/gemm/gemm.cu and gemv.cu, for `matmul` and for the fused layer."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
-from ...activations import IDENTITY, Activation
-from ...base.dtypes import E4M3, FP32
+from ...activations import IDENTITY, KINDS, Activation
+from ...base.dtypes import E4M3, FP32, INT32, UINT8, DType
 from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
 from ...qarray import Operand, QArray, storage
 from ...runtime import device
 from ...runtime.architecture import Gpu
 from ...runtime.builder import buffer, launch
+from ...runtime.compile import CudaKernel, cuda_kernel
 from ...runtime.sources import struct
 from ...runtime.tensor_map import TensorMap
 from ..activate import activation_params
-from ..ids import Ids
+from ..ids import Ids, id_constants
 from ..rowwise.strips import row_stride
 from ..workspace import integers
 from . import config
-from .config import SUBTILE_ROWS, Operands, Tile
-from .kernels import Epilogue, gemm_kernel, gemv_kernel
+from .config import SUBTILE_ROWS, GemvPipeline, Operands, Tile
 from .operands import Tokens, Weights, codes
 
 _GEMM_THREADS = 384
+
+
+class Epilogue(NamedTuple):
+    """Where a GEMM's rows come from, and what becomes of its sums: see `MatmulConfig`."""
+
+    result: DType
+    activation: str = "identity"
+    gated: bool = False
+    gather: bool = False
+    weighted: bool = False
+    biased: bool = False
+    token_factors: bool = False
+    power_scales: bool = False
 
 
 class Unplanned(NamedTuple):
@@ -147,3 +161,60 @@ def _gemv(
     kernel = gemv_kernel(operands, epilogue, tile, gpu, pipeline, ids)
     threads = 32 * pipeline.warps
     launch(kernel, schedule.ctas, threads, params, more, shared=shared, cluster=tile.cluster_k)
+
+
+def _matmul_config(operands: Operands, epilogue: Epilogue, gpu: Gpu) -> dict[str, DType | int]:
+    """The fields of `MatmulConfig`, but for `planless`."""
+    return epilogue._asdict() | {
+        "activation": KINDS.index(epilogue.activation),
+        "token": operands.token,
+        "weight": operands.weight,
+        "token_groups": operands.token_groups,
+        "scaling": int(operands.scaling),
+        "scale": operands.scale,
+        "group": operands.group,
+        "has_zeros": operands.zero is not None,
+        "zero": UINT8 if operands.zero is None else operands.zero,
+        "has_factors": operands.factors,
+        "promoted": operands.promoted(gpu),
+        "hopper": gpu.hopper,
+    }
+
+
+@cache
+def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) -> CudaKernel:
+    return cuda_kernel(
+        "gemm/gemm.cu",
+        "gemm",
+        **_matmul_config(operands, epilogue, gpu),
+        planless=False,
+        rows=tile.rows,
+        unswapped=tile.rows == config.widest_tile(operands, gpu).rows == SUBTILE_ROWS,
+        multicast=tile.multicast,
+        cluster_k=tile.cluster_k,
+        box_rows=tile.box_rows,
+        **config.pipeline(tile, operands, gpu)._asdict(),
+    )
+
+
+@cache
+def gemv_kernel(
+    operands: Operands,
+    epilogue: Epilogue,
+    tile: Tile,
+    gpu: Gpu,
+    pipeline: GemvPipeline,
+    ids: tuple[DType, DType | None] | None = None,
+) -> CudaKernel:
+    """`ids` has the types of the ids and of the expert map, if it reads those and no list."""
+    return cuda_kernel(
+        "gemv/gemv.cu",
+        "gemv",
+        **_matmul_config(operands, epilogue, gpu),
+        **id_constants(*ids or (INT32, None)),
+        planless=ids is not None,
+        rounded=operands.multiplied,
+        invariant=tile.invariant,
+        cluster_k=tile.cluster_k,
+        **pipeline._asdict(),
+    )

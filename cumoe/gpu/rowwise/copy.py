@@ -3,15 +3,16 @@
 import math
 from typing import Any
 
-from ...base.dtypes import DType
-from ...base.limits import round_up
+from ...base.dtypes import FP16, FP32, DType
+from ...base.limits import ceil_div, round_up
 from ...groups import Groups
 from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
 from ...packing.rows import ALIGNMENT, has_aligned_rows
-from ...runtime.builder import empty, launch
+from ...runtime.builder import buffer, empty, launch
 from ...runtime.compile import cuda_kernel
 from ...runtime.sources import struct
+from ..ids import Ids, id_constants
 from . import strips
 
 
@@ -84,3 +85,34 @@ def row_groups(groups: Groups | None) -> Any:
         return struct("RowGroups")()
     starts, counts = contiguous(groups.starts), contiguous(groups.counts)
     return struct("RowGroups")(address(starts), address(counts), len(groups))
+
+
+def mask_rows(x: Array, ids: Ids, out: Array) -> Array:
+    """Fill `out` with the 16-bit `x`, but with zeros for each token that has no local expert."""
+    source, target = strips.matrices(unit_stride(x)), strips.matrices(out)
+    params = struct("MaskParams")(strips.extent(x.shape), source, target, ids.params())
+    settings = id_constants(*ids.types) | {"aligned": strips.is_aligned(x.shape[1], source, target)}
+    kernel = cuda_kernel("rowwise/mask_rows.cu", "mask_rows", **settings)
+    launch(kernel, strips.cta_count(x.shape), strips.THREADS, params)
+    return out
+
+
+_WARP_COLUMNS = 256
+_MAX_WARPS = 32
+
+
+def narrow_rows(x: Array, live: Groups | None = None) -> tuple[Array, Array]:
+    """Each row of `x` in FP16, divided by a factor of its own; and those factors, in float32.
+
+    `live` has one group, of the leading rows that are in use. By default all are.
+    """
+    rows, columns = x.shape
+    out, factors = padded(x.shape, FP16, buffer), buffer((rows,), FP32)
+    count = address(None if live is None else live.counts)
+    params = struct("NarrowParams")(
+        strips.matrices(x), strips.matrices(out), address(factors), count, columns
+    )
+    warps = min(ceil_div(columns, _WARP_COLUMNS), _MAX_WARPS)
+    kernel = cuda_kernel("rowwise/narrow_rows.cu", "narrow_rows", source=x.dtype)
+    launch(kernel, rows, 32 * warps, params)
+    return out, factors
