@@ -12,7 +12,7 @@ from .base.values import footprint
 from .formats import Format
 from .interop.core import dlpack
 from .interop.core.dlpack import Array
-from .qarray import Operand, QArray, check_operand, packed
+from .qarray import Operand, QArray, Static, check_operand, packed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,3 +111,8 @@ class Experts(Resident, Summarized):
 def matrices(experts: Experts) -> tuple[Operand, ...]:
     """Gate, if there is one, up and down."""
     return tuple(w for w in (experts.gate, experts.up, experts.down) if w is not None)
+
+
+def as_scalar(scale: Static) -> Static:
+    """A static scale with no axes."""
+    return scale if scale is None or isinstance(scale, float) else scale.reshape(())

@@ -81,12 +81,9 @@ def array(
 def shape(call: str, name: str, value: Any, **sizes: int | None) -> None:
     """Check that `value` has the named axes. A size of None may be anything."""
     actual = tuple(value.shape)
-    if len(actual) == len(sizes):
-        for want, got in zip(sizes.values(), actual, strict=True):
-            if want is not None and want != got:
-                break
-        else:
-            return
+    pairs = zip(sizes.values(), actual, strict=False)
+    if len(actual) == len(sizes) and all(want in (None, got) for want, got in pairs):
+        return
     wanted = ", ".join(axis if n is None else f"{axis}={n}" for axis, n in sizes.items())
     raise ValueError(f"{call}: {name} is {list(actual)}, but must be [{wanted}]")
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from ..activations import IDENTITY
 from ..base.dtypes import BF16, FP16, FP32, HALVES, DType
-from ..experts import Experts
+from ..experts import Experts, as_scalar
 from ..formats import FP8_GROUP, Format, shares_scales
 from ..groups import Groups
 from ..interop.core.dlpack import Array
-from ..qarray import Operand, Packed, QArray, Static, WrongLayout, storage
+from ..qarray import Operand, Packed, QArray, WrongLayout, storage
 from ..reference.combine import Addend
 from ..runtime.builder import BUFFER_ALIGNMENT, building, current_gpu, empty, use_workspace
 from .activate import activate
@@ -184,7 +184,7 @@ class _Layer:
             static = self.experts.input_scale
             if shares_scales(format, static is not None) and len(x) > 1:
                 x = mask_rows(x, self.ids, replace(spare, dtype=x.dtype))
-            x = quantize(x, rows_buffer(x.shape, format), _number(static))
+            x = quantize(x, rows_buffer(x.shape, format), as_scalar(static))
         return self._multipliable(x, spare)
 
     def _multipliable(self, x: Operand, spare: Array) -> Operand:
@@ -220,7 +220,7 @@ class _Layer:
     def _second_gemm(self, hidden: Operand, y: Array) -> None:
         w, format = self.second, None if isinstance(hidden, QArray) else self.format
         if format is not None and not self.planless:
-            static = _number(self.experts.hidden_scale)
+            static = as_scalar(self.experts.hidden_scale)
             q = quantize(hidden, rows_buffer(hidden.shape, format), static, self.live)
             hidden = q if self.takes_hidden else dequantize(q, hidden, self.live)
         tokens = as_tokens(hidden, w.half_type(self.half), None if self.planless else self.live)
@@ -229,7 +229,3 @@ class _Layer:
             tokens = tokens._replace(rows=reorder(tokens.rows, w.order, self.groups, out=rows))
         tokens = tokens._replace(rounded=format if self.planless else None)
         gemm(self.schedule, len(self.firsts), tokens, w, y, IDENTITY, self.powers)
-
-
-def _number(scale: Static) -> Static:
-    return scale if scale is None or isinstance(scale, float) else scale.reshape(())

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..base.dtypes import FP32, UINT8, DType
+from ..base.dtypes import UINT8, DType
 from ..base.limits import round_up
 from ..interop.core.dlpack import Array, namespace
 from ..interop.core.spans import address
@@ -35,11 +35,6 @@ def aligned(x: Array) -> Array:
     copy = empty_aligned(x, x.shape, x.dtype)
     copy[...] = x
     return copy
-
-
-def float32(x: Array) -> Array:
-    """`x` in float32, with any strides."""
-    return x.astype(FP32, copy=False)
 
 
 def contiguous(x: Array, dtype: DType | None = None) -> Array:

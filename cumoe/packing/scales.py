@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from ..base.dtypes import FP32, UINT8
 from ..base.limits import ceil_div
 from ..interop.core.dlpack import Array
-from .rows import aligned, float32, has_aligned_rows
+from .rows import aligned, has_aligned_rows
 
 QArray: TypeAlias = Any
 """`cumoe.QArray`, whose module imports this one."""
@@ -58,13 +58,13 @@ def with_gemm_scales(q: QArray) -> QArray:
         is_mxfp4 = (q.format.element, q.format.scale) == ("e2m1", "e8m0")
         if is_mxfp4 and q.scale.size and not q.tiled:
             q = _lowered(q)
-    outer = None if q.outer_scale is None else float32(q.outer_scale)
+    outer = None if q.outer_scale is None else q.outer_scale.astype(FP32, copy=False)
     if scaling_of(q) == Scaling.TABLE:
         zero = None if q.zero is None else _column_major(q.zero)
         return replace(q, scale=_column_major(q.scale), zero=zero, outer_scale=outer)
     if q.format.scale == "e8m0":
         q = replace(q, scale=_powers(q.scale), format=replace(q.format, scale="float32"))
-    return replace(q, scale=float32(q.scale), outer_scale=outer)
+    return replace(q, scale=q.scale.astype(FP32, copy=False), outer_scale=outer)
 
 
 def _table_group(q: QArray) -> int | None:
@@ -97,7 +97,7 @@ def _lowered(q: QArray) -> QArray:
     scale = (q.scale.astype("int16") - tops + 127).clip(0, None).astype(UINT8)
     outer = _powers(tops)
     if q.outer_scale is not None:
-        outer = outer * float32(q.outer_scale)
+        outer = outer * q.outer_scale.astype(FP32, copy=False)
     return replace(q, scale=scale, outer_scale=outer)
 
 

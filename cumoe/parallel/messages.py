@@ -6,7 +6,8 @@ Ranks play the part of experts: `plan` sorts the tokens, and `dispatch` copies t
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..experts import Experts
+from ..base.values import view
+from ..experts import Experts, as_scalar
 from ..formats import shares_scales, static_keyword
 from ..groups import Plan
 from ..interop.core import dlpack
@@ -51,7 +52,7 @@ def as_sent(x: Array, experts: Experts) -> Operand:
         or format.block[0] not in (1, None)
     ):
         return x
-    static = dlpack.view(static).reshape(()) if dlpack.is_array(static) else static
+    static = as_scalar(view(static))
     return quantize(x, format, **{static_keyword(format): static})  # type: ignore[arg-type]
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from ..base.dtypes import FP32, INT32, DType
-from ..experts import Experts
+from ..experts import Experts, as_scalar
 from ..groups import Plan, empty_plan
 from ..interop.core.dlpack import Array
-from ..qarray import Operand, QArray, Static, empty_quantized
+from ..qarray import Operand, QArray, empty_quantized
 from .activate import activate
 from .combine import Addend, combine
 from .dispatch import dispatch
@@ -65,7 +65,7 @@ def _expert_outputs(
     if format is not None and not isinstance(x, QArray):
         is_taken = (order.rows >= 0).any(1, keepdims=True)  # the others count towards no scale
         x = np.where(is_taken, x, x.dtype.type(0))
-        x = quantize(x, empty_quantized(x.shape, format, empty), _number(experts.input_scale))
+        x = quantize(x, empty_quantized(x.shape, format, empty), as_scalar(experts.input_scale))
     dispatch([(as_float32(x), rows := empty((count, x.shape[1]), FP32))], order.rows)
     if input_weights is not None:
         rows *= input_weights.astype(FP32).ravel()[order.slots, None]
@@ -73,9 +73,5 @@ def _expert_outputs(
     gate = None if experts.gate is None else multiply(rows, experts.gate, experts.gate_bias)
     up = multiply(rows, experts.up, experts.up_bias)
     hidden = up if format is None else empty_quantized(up.shape, format, empty)
-    activate(gate, up, experts.activation, hidden, _number(experts.hidden_scale), groups)
+    activate(gate, up, experts.activation, hidden, as_scalar(experts.hidden_scale), groups)
     return multiply(hidden, experts.down, experts.down_bias)
-
-
-def _number(scale: Static) -> Static:
-    return None if scale is None else np.reshape(scale, ())

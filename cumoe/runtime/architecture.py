@@ -43,8 +43,3 @@ def limited_to(architecture: int) -> Iterator[None]:
 def limits() -> Gpu | None:
     """What `limited_to` has set."""
     return _limits.get()
-
-
-def within_limits(gpu: Gpu) -> Gpu:
-    limits = _limits.get()
-    return gpu if limits is None else Gpu(*map(min, gpu, limits))  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ from ..base.dtypes import DType
 from ..base.limits import round_up
 from ..interop.core.placeholder import Placeholder, c_strides
 from . import device
-from .architecture import Gpu, within_limits
+from .architecture import Gpu, limits
 from .compile import Kernel
 from .launch import Grid, Launch
 
@@ -77,7 +77,8 @@ def building() -> Iterator[Builder]:
 def current_gpu() -> Gpu:
     """What the kernels of this call may use."""
     index = device.current()
-    return within_limits(Gpu.of(device.architecture(index), device.shared_bytes(index)))
+    gpu = Gpu.of(device.architecture(index), device.shared_bytes(index))
+    return Gpu(*map(min, gpu, limits() or gpu))  # type: ignore[arg-type]
 
 
 def empty(shape: tuple[int, ...], dtype: DType) -> Placeholder:

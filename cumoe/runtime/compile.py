@@ -30,7 +30,7 @@ class Kernel(ABC):
 class CudaKernel(Kernel):
     """The kernel `name` of a file in `kernels_cu`, with the types and constants that it expects."""
 
-    def __init__(self, file: str, name: str, constants: dict[str, DType | int]) -> None:
+    def __init__(self, file: str, name: str, **constants: DType | int) -> None:
         self.file, self.name, self.constants = file, name, constants
 
     def __str__(self) -> str:
@@ -56,7 +56,5 @@ class CudaKernel(Kernel):
                     os.environ[_IN_MEMORY] = before
 
 
-@cache
-def cuda_kernel(file: str, name: str, **constants: DType | int) -> CudaKernel:
-    """Equal arguments give the same object, which is loaded once for each GPU."""
-    return CudaKernel(file, name, constants)
+cuda_kernel = cache(CudaKernel)
+"""Equal arguments give the same object, which is loaded once for each GPU."""

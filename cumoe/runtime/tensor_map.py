@@ -7,16 +7,7 @@ from cuda.bindings import driver
 
 from .device import ok
 
-_SWIZZLES = {
-    64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
-    128: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-    512: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
-}
-
-_PROMOTIONS = {
-    128: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-    256: driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-}
+_SWIZZLES = {64: "64B", 128: "128B", 512: "NONE"}
 
 
 class TensorMap(ctypes.Structure):
@@ -58,8 +49,8 @@ def encode(layout: bytes, pointer: int) -> bytes:
         [driver.cuuint32_t(side) for side in (box_bytes // item, box_rows, 1)],
         [driver.cuuint32_t(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        _SWIZZLES[box_bytes],
-        _PROMOTIONS[given.fetched],
+        driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[box_bytes]}"],
+        driver.CUtensorMapL2promotion[f"CU_TENSOR_MAP_L2_PROMOTION_L2_{given.fetched}B"],
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(ok(encoded).getPtr(), 128)

@@ -11,6 +11,7 @@ from functools import cache, lru_cache, wraps
 from itertools import combinations, product
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
+from ..base import checks
 from ..base.descriptions import Description, Found, Indirect, describe, rebuild
 from ..base.values import arrays, common_array, first_array, map_arrays, on_gpu, view
 from ..interop.core import dlpack
@@ -112,7 +113,8 @@ class _Boundary:
             return map_arrays(owner.export, result) if dlpack.is_foreign(first) else result
 
     def call_on_views(self, given: Arguments) -> Any:
-        views = self._each(view, given)
+        self._check_readable(given)
+        views = {name: view(x) for name, x in given.items()}
         for message, written, other in _pairs_to_keep_apart(self.call, views):
             if overlap(span(written), span(other)):
                 raise ValueError(message)
@@ -122,7 +124,7 @@ class _Boundary:
 
     def launch_in_scope(self, given: Arguments) -> Any:
         """For tensors that must be viewed or packed first, and for values that have changed."""
-        self._each(lambda x: [*map(dlpack.view, arrays(x))], given)  # names one that cannot be read
+        self._check_readable(given)
         try:
             return self.launch(given, Found(scoped=True))
         except WrongLayout as wrong:
@@ -149,14 +151,10 @@ class _Boundary:
         """The first array, once all are known to be on one device."""
         return common_array(self.call, {name: given[name] for name in self.order if name in given})
 
-    def _each(self, function: Callable[[Any], Any], given: Arguments) -> Arguments:
-        results = {}
-        for name, x in given.items():
-            try:
-                results[name] = function(x)
-            except dlpack.Unreadable as error:
-                raise error.named(self.call, name) from None
-        return results
+    def _check_readable(self, given: Arguments) -> None:
+        for name, argument in given.items():
+            for x in arrays(argument):
+                checks.view(self.call, name, x)
 
 
 class _Clash(NamedTuple):

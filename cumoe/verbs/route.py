@@ -84,8 +84,6 @@ def check_rule(call: str, experts: int, rule: Rule, bias: Array | None = None) -
             f"{call}: k is {k}, but top_groups={top_groups} keeps only {top_groups * size} "
             "experts; raise top_groups"
         )
-    normalize, scale = (
-        checks.flag(call, "normalize", normalize),
-        checks.number(call, "scale", scale),
-    )
+    normalize = checks.flag(call, "normalize", normalize)
+    scale = checks.number(call, "scale", scale)
     return Rule(k, score, n_groups, top_groups, group_score, normalize, scale)

@@ -24,7 +24,7 @@ def uneven(rng, shape, dtype=BF16):
 
 
 def dirty_qarray(shape, format, device):
-    outer = formats.outer_shape(format, shape)
+    outer = (*shape[:-2], 1, 1) if formats.has_outer_scale(format) else None
     return cumoe.QArray(
         dirty(formats.data_shape(format, shape), UINT8, device),
         dirty(formats.scale_shape(format, shape), formats.scale_dtype(format), device),
