@@ -1,1 +1,1 @@
-
+"""The public verbs. Each checks its arguments, then calls its namesake in `reference` or `gpu`."""
