@@ -13,7 +13,7 @@ from .rowwise.copy import contiguous, unit_stride
 from .rowwise.strips import alignment
 
 _WARPS = 8
-_LANE_WORDS = 4
+LANE_WORDS = 4
 
 
 def dispatch(
@@ -28,8 +28,8 @@ def dispatch(
     for index, (x, out) in enumerate(pairs):
         row_bytes = x.shape[1] * x.itemsize
         word_bytes = math.gcd(alignment(x, out), row_bytes)
-        strips = ceil_div(row_bytes, 32 * _LANE_WORDS * word_bytes)
+        strips = ceil_div(row_bytes, 32 * LANE_WORDS * word_bytes)
         params.pairs[index] = address(x), address(out), x.strides[0], row_bytes, word_bytes, strips
         params.strips, params.out_rows = params.strips + strips, len(out)
-    kernel = cuda_kernel("permute/dispatch.cu", "dispatch", lane_words=_LANE_WORDS)
+    kernel = cuda_kernel("permute/dispatch.cu", "dispatch", lane_words=LANE_WORDS)
     launch(kernel, ceil_div(len(rows) * params.strips, _WARPS), 32 * _WARPS, params)

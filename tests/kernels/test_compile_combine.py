@@ -10,7 +10,27 @@ from offline import compile_offline
 from sampling import off_hopper
 
 from cumoe.base.dtypes import BF16, FP16, FP32, INT32, INT64
-from cumoe.gpu.combine import combine_kernel
+from cumoe.runtime.compile import cuda_kernel
+
+
+def combine_kernel(y, out, addend=None, identity=None, aligned=True):
+    """`identity` has the types of x and of the ids."""
+    x, ids = identity or (y, INT32)
+    return cuda_kernel(
+        "permute/combine.cu",
+        "combine",
+        y=y,
+        out=out,
+        weight=FP32,
+        addend=y if addend is None else addend,
+        x=x,
+        id=ids,
+        has_addend=addend is not None,
+        has_identity=identity is not None,
+        wide_vectors=8 // y.itemsize,
+        aligned=aligned,
+    )
+
 
 KERNELS = [
     combine_kernel(BF16, BF16),

@@ -8,12 +8,14 @@ from offline import compile_offline
 from sampling import off_hopper
 
 from cumoe.base.dtypes import BF16, FP16, INT32, INT64
-from cumoe.gpu.plan import MAX_COUNTERS, divide, few_kernel, plan_kernel
+from cumoe.gpu.ids import id_constants
+from cumoe.gpu.plan import MAX_COUNTERS, divide, plan_kernel
 from cumoe.runtime.architecture import Gpu
+from cumoe.runtime.compile import cuda_kernel
 
 KERNELS = [
-    few_kernel(INT32, None),
-    few_kernel(INT64, INT32),
+    cuda_kernel("permute/plan_few.cu", "plan_few", **id_constants(INT32, None)),
+    cuda_kernel("permute/plan_few.cu", "plan_few", **id_constants(INT64, INT32)),
     plan_kernel(INT32, None),
     plan_kernel(INT64, INT64),
     plan_kernel(INT64, None, layer=True),

@@ -10,12 +10,45 @@ from offline import compile_offline
 from sampling import off_hopper
 
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, INT4, INT8_ROW, MXFP4, MXFP8, NVFP4, Format
-from cumoe.base.dtypes import BF16, FP16, FP32, INT8, UINT8
-from cumoe.gpu.quantize import ActOrder, dequantize_kernel
-from cumoe.gpu.rowwise.passes import Mode, fill_scales_kernel, pass_kernel
-from cumoe.gpu.rowwise.reorder import reorder_kernel
+from cumoe.activations import KINDS
+from cumoe.base.dtypes import BF16, E4M3, E8M0, FP16, FP32, INT8, UINT8
+from cumoe.gpu.quantize import ActOrder
+from cumoe.gpu.rowwise.passes import Mode, codec_constants
+from cumoe.gpu.rowwise.strips import block_width
+from cumoe.runtime.compile import cuda_kernel
 
 E5M2_TENSOR = Format("e5m2", (None, None))
+
+
+def pass_kernel(dtype, kind, gated, mode, format, width, aligned, striding=False):
+    return cuda_kernel(
+        "rowwise/activate_quantize.cu",
+        "activate_quantize",
+        input=dtype,
+        activation=KINDS.index(kind),
+        gated=gated,
+        mode=int(mode),
+        **codec_constants(format) | ({"code": E4M3} if mode == Mode.MEASURE else {}),
+        width=width,
+        aligned=aligned,
+        striding=striding,
+    )
+
+
+def dequantize_kernel(format, scale, out, zero=None, outer=FP32, act_order=0, aligned=True):
+    return cuda_kernel(
+        "rowwise/dequantize.cu",
+        "dequantize",
+        **codec_constants(format),
+        held_scale=scale,
+        zero=FP32 if zero is None else zero,
+        outer=outer,
+        out=out,
+        has_zeros=zero is not None,
+        act_order=int(act_order),
+        width=block_width(format),
+        aligned=aligned,
+    )
 
 
 def quantizer(mode, format, width):
@@ -40,8 +73,8 @@ PORTABLE = [
     pass_kernel(FP16, "identity", False, Mode.LONG_TILES, E5M2_TENSOR, 1024, True),
     quantizer(Mode.MEASURE, MXFP8, 128),
     dequantize_kernel(MXFP8, UINT8, BF16),
-    fill_scales_kernel(BF16, MXFP4),
-    reorder_kernel(True, True),
+    cuda_kernel("rowwise/fill_scales.cu", "fill_scales", given=BF16, scale=E8M0),
+    cuda_kernel("rowwise/reorder.cu", "reorder", staged=True, aligned=True),
 ]
 
 OTHERS = [
@@ -55,7 +88,7 @@ OTHERS = [
     dequantize_kernel(NVFP4, UINT8, FP16, outer=BF16),
     dequantize_kernel(INT4, FP16, BF16, zero=UINT8, act_order=ActOrder.GROUP_INDEX),
     dequantize_kernel(INT8_ROW, FP32, FP32, zero=INT8, act_order=ActOrder.ORDER, aligned=False),
-    reorder_kernel(False, False),
+    cuda_kernel("rowwise/reorder.cu", "reorder", staged=False, aligned=False),
 ]
 
 

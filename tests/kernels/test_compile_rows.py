@@ -10,18 +10,19 @@ from offline import compile_offline
 from sampling import off_hopper
 
 from cumoe.base.dtypes import BF16, E8M0, FP16, FP32, INT32, INT64
-from cumoe.gpu.dispatch import dispatch_kernel
-from cumoe.gpu.ranks import destinations_kernel
-from cumoe.gpu.rowwise.copy import copy_kernel
-from cumoe.gpu.rowwise.mask import mask_kernel
-from cumoe.gpu.rowwise.narrow import narrow_kernel
+from cumoe.gpu.dispatch import LANE_WORDS
+from cumoe.gpu.ids import id_constants
+from cumoe.runtime.compile import cuda_kernel
 
 KERNELS = [
-    dispatch_kernel(),
-    destinations_kernel(),
-    narrow_kernel(BF16),
-    mask_kernel(INT64, None, aligned=True),
-    *(copy_kernel(*types) for types in ((FP16, BF16), (E8M0, FP32), (INT64, INT32))),
+    cuda_kernel("permute/dispatch.cu", "dispatch", lane_words=LANE_WORDS),
+    cuda_kernel("permute/destinations.cu", "destinations"),
+    cuda_kernel("rowwise/narrow_rows.cu", "narrow_rows", source=BF16),
+    cuda_kernel("rowwise/mask_rows.cu", "mask_rows", **id_constants(INT64, None), aligned=True),
+    *(
+        cuda_kernel("rowwise/copy.cu", "copy", source=source, target=target)
+        for source, target in ((FP16, BF16), (E8M0, FP32), (INT64, INT32))
+    ),
 ]
 every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=str)
 
