@@ -49,8 +49,8 @@ def encode(layout: bytes, pointer: int) -> bytes:
         [driver.cuuint32_t(side) for side in (box_bytes // item, box_rows, 1)],
         [driver.cuuint32_t(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[box_bytes]}"],
-        driver.CUtensorMapL2promotion[f"CU_TENSOR_MAP_L2_PROMOTION_L2_{given.fetched}B"],
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[box_bytes]}"),
+        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{given.fetched}B"),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(ok(encoded).getPtr(), 128)
