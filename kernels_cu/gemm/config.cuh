@@ -50,12 +50,12 @@ struct GemmConfig : MatmulConfig {
 
   // Batch invariance forbids splitting K. Two CTAs can then still share a tile that has at most 8
   // rows, by taking one subtile each, which changes no sum.
-  bool may_split_n = hopper && rows <= 32 && cluster_k == 1;
+  bool may_split_subtiles = hopper && rows <= 32 && cluster_k == 1;
 
   // TMA loads weights and contiguous tokens on Hopper. The lanes of the loader warps copy all the
   // rest with cp.async: gathered tokens, scales, and everything off Hopper.
-  bool token_scales = token.bits == 8, tokens_by_tma = hopper && !gather;
-  bool token_lanes_copy = !tokens_by_tma || token_scales;
+  bool byte_tokens = token.bits == 8, tokens_by_tma = hopper && !gather;
+  bool token_lanes_copy = !tokens_by_tma || byte_tokens;
   bool weight_lanes_copy = !hopper || scaling != Scaling::none;
 };
 
@@ -67,7 +67,7 @@ template <GemmConfig C> struct alignas(16) Tile {
   int feature;
   int first_k_block, k_blocks;
   int split, splits;  // which of the CTAs that share the tile this one is, and how many there are
-  int split_n;        // they take a subtile each, not a part of K, and hold it as their subtile 0
+  int by_subtile;     // they take a subtile each, not a part of K, and hold it as their subtile 0
   int partial;        // where in Schedule::partials the first of them leaves its accumulators
   int multicast;      // the other CTA of the cluster needs the same weights
   int evict_first;    // the weights are read only once, so L2 need not keep them
@@ -77,5 +77,5 @@ template <GemmConfig C> struct alignas(16) Tile {
   }
 
   // Which subtile's weights and scales belong in place 0 or 1 of a stage.
-  DEVICE int subtile_in(int place) const { return C.may_split_n && split_n ? split : place; }
+  DEVICE int subtile_in(int at) const { return C.may_split_subtiles && by_subtile ? split : at; }
 };

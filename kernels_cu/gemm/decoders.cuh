@@ -90,12 +90,12 @@ template <Element TO, MatmulConfig C> class Decoder {
       // is that distance, for a code at the top of the low byte.
       constexpr int SHIFT = TO.mantissa - (CODE.mantissa + 8 - CODE.bits);
       constexpr u32 MASK = 0x10001u * (0x8000 | (CODE.bits == 4 ? 0x70 : 0x7f) << SHIFT);
-      const int lift = j < 2 ? 4 : 0;
+      const int to_top = j < 2 ? 4 : 0;
       const u32 top = j % 2 ? word : word << 8;
       u32 bits;
       if (CODE.bits == 8) bits = ptx::prmt(word, 0, 0x9180 + 0x2222 * j) << SHIFT;
-      else if (TO_BF16) bits = ptx::blend(0x88008800, top, top >> 6) << lift;  // serves two pairs
-      else bits = ptx::blend(0x80008000, top << lift, top << lift >> 3);
+      else if (TO_BF16) bits = ptx::blend(0x88008800, top, top >> 6) << to_top;  // for two pairs
+      else bits = ptx::blend(0x80008000, top << to_top, top << to_top >> 3);
       bits &= MASK;
       if constexpr (RESTORES_FIRST) bits = ptx::fma2<Half>(bits, both(POWER<GAP>));
       if constexpr (CODE.bits == 4 || GAP == 0) return ptx::fma2<Half>(bits, factor);
@@ -112,14 +112,14 @@ DEVICE u32 codes_for_pairs(const uint4& chunk, int t) {
   return ptx::prmt(all[t], all[4 + t], 0x5410);
 }
 
-// Decodes a word of 4-bit codes to two words of E4M3, at 2^LIFT times their values. The first has
-// the low nibbles, and the second the high ones.
+// Decodes a word of 4-bit codes to two words of E4M3, at 2^EXPONENT times their values. The first
+// has the low nibbles, and the second the high ones.
 template <Element CODE> struct ByteDecoder;
 
 // The least codes of E4M3 count up from 0 in steps of 2^-9, so a small integer's magnitude is
 // already its own code. The scale is left to the caller.
 template <> struct ByteDecoder<UINT4> {
-  static constexpr int LIFT = -9;
+  static constexpr int EXPONENT = -9;
 
   DEVICE ByteDecoder(auto) {}
 
@@ -133,7 +133,7 @@ template <> struct ByteDecoder<UINT4> {
 // table includes the scale, a power of two from 2^-11 to 1. Any less gives zeros, and is left to
 // small_groups.cuh.
 template <> struct ByteDecoder<E2M1> {
-  static constexpr int LIFT = 6, LEAST = 127 - 11;
+  static constexpr int EXPONENT = 6, LEAST = 127 - 11;
   uint2 table;
   u32 is_small;  // in every bit
 
@@ -159,8 +159,8 @@ DEVICE u32 codes_for_bytes(const uint4& chunk, int lane) {
   return ptx::prmt(words.x, words.y, lane & 2 ? 0x7531 : 0x6420);
 }
 
-// What a weight of 1 is worth to an 8-bit MMA, with this scale.
+// The factor that turns an 8-bit MMA's result into its true value, for weights of this scale.
 template <Element CODE> DEVICE float byte_unit(float scale) {
-  if constexpr (CODE.bits == 4) scale *= POWER<-ByteDecoder<CODE>::LIFT>;
+  if constexpr (CODE.bits == 4) scale *= POWER<-ByteDecoder<CODE>::EXPONENT>;
   return scale;
 }

@@ -19,7 +19,8 @@
 // tile's real rows, so no expert is padded to a whole tile, and one kernel serves any routing.
 //
 // From Hopper on, a kernel may start while the one before it still runs (programmatic dependent
-// launch). Each warp calls griddep_wait before it touches anything that the earlier kernel does.
+// launch). Consumers and token loaders call griddep_wait before they touch its memory. The weight
+// loader needs only its tile, so the scheduler waits for it, unless the tile list is ready `early`.
 //
 // Read params.cuh and config.cuh for the settings, pipeline.cuh for shared memory and its barriers,
 // and then any role. docs/architecture.md has a picture and a glossary.
@@ -43,9 +44,9 @@ DEVICE void compute_tile(Shared<C>& s, PipelineState<C>& pipe, const GemmParams&
   Accumulators<C, SWAP_AB> acc;
   fetch_factors(s, p, tile);
   const int k_blocks = uniform(tile.k_blocks);
-  const bool split_n = C.may_split_n && uniform(tile.split_n);
-  if (!split_n) Mainloop<C, SWAP_AB>{s, acc}.run(pipe, k_blocks, rows);
-  else if constexpr (C.may_split_n) Mainloop<C, true, 1>{s, acc}.run(pipe, k_blocks, rows);
+  const bool by_subtile = C.may_split_subtiles && uniform(tile.by_subtile);
+  if (!by_subtile) Mainloop<C, SWAP_AB>{s, acc}.run(pipe, k_blocks, rows);
+  else if constexpr (C.may_split_subtiles) Mainloop<C, true, 1>{s, acc}.run(pipe, k_blocks, rows);
 
   // If several CTAs shared the tile, join their parts. That leaves this CTA some rows, or none.
   Tile<C> own = tile;
@@ -56,7 +57,7 @@ DEVICE void compute_tile(Shared<C>& s, PipelineState<C>& pipe, const GemmParams&
   SplitTile<C, SWAP_AB> split = {s, p.schedule, own, acc};
   bool has_rows;
   if constexpr (C.cluster_k > 1) has_rows = join_cluster(s, own, acc);
-  else has_rows = split_n ? split.join_n() : split.join_k();
+  else has_rows = by_subtile ? split.join_subtiles() : split.join_k();
 
   // Activate and store those rows. The factors are then free for the next tile.
   if (has_rows) Epilogue<C, SWAP_AB>{s, p, own, acc}.run();
@@ -70,6 +71,7 @@ template <GemmConfig C> DEVICE void consume(Shared<C>& s, const GemmParams& p) {
   for (TileReader<C> reader; reader.next(s);) {
     const Tile<C>& tile = *reader.tile;
     const int rows = uniform(tile.rows);
+    // Here !C.unswapped is false, but unlike `false` it compiles no unswapped loop that cannot run.
     if (C.unswapped && rows > C.swapped_rows) compute_tile<C, !C.unswapped>(s, pipe, p, tile, rows);
     else compute_tile<C, true>(s, pipe, p, tile, rows);
   }

@@ -119,7 +119,7 @@ DEVICE void load_tokens(Shared<C>& s, const ptx::TensorMap& map, const GemmParam
       }
       // Scales by group come with the first k-block of each batch. A scale for the whole row comes
       // with the last k-block, after which the consumers need it.
-      if (C.token_scales && (C.token_groups ? i % SCALE_BATCH == 0 : last))
+      if (C.byte_tokens && (C.token_groups ? i % SCALE_BATCH == 0 : last))
         loader.copy_scales(s, pipe.scale_stage, p.tokens.scales, k_block, k_blocks - i);
       if (C.token_lanes_copy) ptx::cp_async_mbarrier_arrive(s.full[pipe.stage]);
       pipe.advance();

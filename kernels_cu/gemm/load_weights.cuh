@@ -25,7 +25,7 @@ template <GemmConfig C> struct WeightLoader {
   // One thread calls it. With multicast, each CTA of the cluster loads one subtile for both.
   DEVICE void load_boxes(Stage<C>& stage, ptx::Barrier& full, int k_block) const {
     const u64 hint = policy();
-    const int places = C.may_split_n && tile.split_n ? 1 : 2;
+    const int places = C.may_split_subtiles && tile.by_subtile ? 1 : 2;
     ptx::mbarrier_arrive_expect(full, places * sizeof(stage.weights[0]));
     if (C.multicast > 1 && tile.multicast) {
       const int own = blockIdx.x % C.multicast;

@@ -1,14 +1,14 @@
 // The consumers' loops along K. A kernel has those of one kind:
 //
-//   add_from_shared      16-bit pairs, and INT8 with one scale a row, on Hopper
-//   add_from_registers   weights that are decoded to 16 bits; 16-bit pairs off Hopper
+//   add_from_shared      16 bits by 16 bits, and INT8 with one scale a row, on Hopper
+//   add_from_registers   weights that are decoded to 16 bits; 16 bits by 16 bits off Hopper
 //   add_promoted         all other 8-bit tokens; and add_promoted_unswapped for full FP8 tiles
 //   add_promoted_groups  FP16 tokens by weights that FP16 could not hold once they are scaled
 //
 // Promotion means that each k-block's MMAs start from zero, and that the CUDA cores then scale the
 // products and add them to the accumulators in float32. It applies scales that change along K. It
 // also keeps FP8 accurate, since the tensor core adds FP8 products with only about 14 bits.
-// Operands.promoted in cumoe/gpu/gemm/config.py says which pairs need it.
+// Operands.promoted in cumoe/gpu/gemm/config.py says which operands need it.
 //
 // A batch-invariant gemv.cu must give the same bits as these loops, so a change to their arithmetic
 // needs the same change there.
@@ -16,7 +16,7 @@
 #include "gemm/mma.cuh"
 #include "gemm/small_groups.cuh"
 
-// SUBTILES is 2, or 1 in a CTA that has a tile split along N. N is the width of an MMA.
+// SUBTILES is 2, or 1 in a CTA that has a tile split by subtile. N is the width of an MMA.
 template <GemmConfig C, bool SWAP_AB, int SUBTILES = 2, int N = SWAP_AB ? 8 : SUBTILE_ROWS>
 struct Mainloop {
   using Operands = SharedOperands<C, SWAP_AB>;
@@ -28,7 +28,8 @@ struct Mainloop {
   // a copy of the loop for 8 rows and for each multiple of 16. This runs the narrowest, from N on,
   // that covers the tile's rows.
   DEVICE void run(Pipe& pipe, int k_blocks, int rows) {
-    constexpr int WIDER = N < 16 ? 16 : N + 16;
+    constexpr bool SKIPS = C.promoted && C.decoded && N == 96 && C.rows > 112;  // see add_promoted
+    constexpr int WIDER = N < 16 ? 16 : SKIPS ? 128 : N + 16;
     if constexpr (SWAP_AB && SUBTILES == 2 && N < C.swapped_rows)
       if (rows > N) return Mainloop<C, true, 2, WIDER>{s, acc}.run(pipe, k_blocks, rows);
     if (!C.hopper) __builtin_assume(k_blocks > 0);
@@ -37,7 +38,7 @@ struct Mainloop {
     else if constexpr (C.promoted) add_promoted(pipe, k_blocks);
     else if constexpr (C.in_registers) add_from_registers(pipe, k_blocks);
     else add_from_shared(pipe, k_blocks);
-    if (C.token_scales && !C.token_groups) scale_by_tokens(pipe);
+    if (C.byte_tokens && !C.token_groups) scale_by_tokens(pipe);
   }
 
   // Gathered tokens are written by cp.async, and wgmma may only read such writes after a fence.
@@ -113,11 +114,13 @@ struct Mainloop {
     }
   }
 
-  // Promotion with swap-AB. A thread's products span N / 4 tokens and two rows of weights. While
-  // one warpgroup adds its products, the other has the tensor core.
+  // Promotion with swap-AB. A thread's products span two rows of weights and a quarter of the
+  // tokens. While one warpgroup adds its products, the other has the tensor core.
   DEVICE void add_promoted(Pipe& pipe, int k_blocks) {
     // Each subtile is decoded while the other is multiplied, and in vain after the last k-block.
     constexpr bool AHEAD = C.hopper && C.decoded && SUBTILES == 2;
+    // The widest loops take their tokens in parts, since all the products would not fit.
+    constexpr int PARTS = N == 144 ? 3 : N == 128 ? 2 : 1, WIDTH = N / PARTS;
     const int warpgroup = uniform(threadIdx.x / 128);
     WeightReader<C> readers[2];
     Slice weights[2][C.k_slices];
@@ -126,27 +129,31 @@ struct Mainloop {
       readers[subtile].start(s, pipe, subtile);
       if constexpr (C.weight == E2M1)
         if (subtile == 0) has_small_groups = any_small_scale(own_scales(pipe));
-      if (AHEAD)
-        UNROLL for (int slice = 0; slice < C.k_slices; ++slice)
-          readers[subtile].read(weights[subtile][slice], s, pipe, subtile, slice);
+    };
+    const auto decode = [&](int subtile, int part, int parts) {
+      if (part == 0) start(subtile);
+      UNROLL for (int slice = part; slice < C.k_slices; slice += parts)
+        readers[subtile].read(weights[subtile][slice], s, pipe, subtile, slice);
     };
 
-    if (AHEAD) wait_for_stage(pipe), start(0);
+    if (AHEAD) wait_for_stage(pipe), decode(0, 0, 1);
     NO_UNROLL for (int left = k_blocks; left > 0; --left) {
       const Pipe now = pipe;
       Stage<C>& stage = s.ring[now.stage];
-      UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile) {
+      UNROLL for (int step = 0; step < SUBTILES * PARTS; ++step) {
+        const int subtile = step / PARTS, part = step % PARTS, token = part * WIDTH;
         // Off Hopper the second wait passes at once. It keeps ptxas from interleaving the two
         // subtiles' mma.sync, whose products would not fit the registers together.
         if (!AHEAD && (subtile == 0 || !C.hopper)) wait_for_stage(pipe);
         if (!AHEAD) start(subtile);
         if constexpr (C.weight == E2M1)
-          if (subtile == 0 && has_small_groups) add_small_groups(now);
-        Type<C.product> products[1][N / 2];
+          if (step == 0 && has_small_groups) add_small_groups(now);
+        Type<C.product> products[1][WIDTH / 2];
         if constexpr (C.in_registers) {
           UNROLL for (int slice = 0; slice < C.k_slices; ++slice) {
-            if (!AHEAD) readers[subtile].read(weights[subtile][slice], s, now, subtile, slice);
-            mma_from_registers<N, 1>(products, &weights[subtile][slice], stage, slice, slice > 0);
+            Slice& codes = weights[subtile][slice];
+            if (!AHEAD) readers[subtile].read(codes, s, now, subtile, slice);
+            mma_from_registers<WIDTH, 1>(products, &codes, stage, slice, slice > 0, 0, 1, token);
           }
         } else {
           ptx::wgmma_fence();
@@ -156,23 +163,25 @@ struct Mainloop {
         if (C.hopper) ptx::wgmma_commit();
 
         // While those MMAs run: decode the next subtile, and read the scales of this one.
-        if (subtile == SUBTILES - 1) pipe.advance();
-        if (AHEAD && subtile == 1 && left > 1) wait_for_stage(pipe);
-        if (AHEAD) start(1 - subtile);
+        if (subtile == SUBTILES - 1 && part == 0) {
+          pipe.advance();
+          if (AHEAD && left > 1) wait_for_stage(pipe);
+        }
+        if (AHEAD) decode(1 - subtile, part, PARTS);
         const float(&by_weight)[2] = readers[subtile].remaining;
-        float by_token[1][N / 4];
+        float by_token[1][WIDTH / 4];
         if (C.token_groups) {  // A block scale is the same for both rows, so it is merged in here.
-          read_token_scales(by_token[0], now, C.table_scales ? 1.f : by_weight[0]);
-          pin<N / 2>(by_token);
+          read_token_scales(by_token[0], now, token, C.table_scales ? 1.f : by_weight[0]);
+          pin<WIDTH / 2>(by_token);
         }
 
         if (C.hopper) ptx::wgmma_wait<0>();
-        pin<N>(products);
-        if (subtile == SUBTILES - 1) s.release(now.stage);
-        UNROLL for (int i = 0; i < N / 2; ++i) {
+        pin<WIDTH>(products);
+        if (step == SUBTILES * PARTS - 1) s.release(now.stage);
+        UNROLL for (int i = 0; i < WIDTH / 2; ++i) {
           float factor = C.table_scales || !C.token_groups ? by_weight[i / 2 % 2] : 1.f;
           if (C.token_groups) factor *= by_token[0][i / 4 * 2 + i % 2];
-          acc.at[subtile][i] += factor * products[0][i];
+          acc.at[subtile][token / 2 + i] += factor * products[0][i];
         }
       }
     }
@@ -186,25 +195,28 @@ struct Mainloop {
 
   DEVICE void add_small_groups(const Pipe& now) {
     Stage<C>& stage = s.ring[now.stage];
-    NO_UNROLL for (int group = 0; group < C.block_groups; ++group)
-      UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile) {
-        SmallGroup<C> small;
+    NO_UNROLL for (int group = 0; group < C.block_groups; ++group) {
+      SmallGroup<C> small[SUBTILES];
+      UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile)
         UNROLL for (int lower = 0; lower < 2; ++lower)
-          small.read(lower, stage.weight_chunk(subtile, weight_row(lower), group),
-                     weight_scale<e8m0>(s, now, subtile, lower, group));
-        UNROLL for (int i = 0; i < N / 2; i += 4) {
-          const int token = 2 * i + lane_id() / 4;
-          small.add(&acc.at[subtile][i], &stage.token_chunk(token, 2 * group),
-                    &stage.token_chunk(token, 2 * group + 1),
-                    &s.token_scales[now.scale_stage][acc.row(i)]);
+          small[subtile].read(lower, stage.weight_chunk(subtile, weight_row(lower), group),
+                              weight_scale<e8m0>(s, now, subtile, lower, group));
+      const uint4* first = &stage.token_chunk(lane_id() / 4, 2 * group);
+      const uint4* second = &stage.token_chunk(lane_id() / 4, 2 * group + 1);
+      UNROLL for (int token = 0; token < N; token += 8)
+        UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile) {
+          const int offset = token * SLAB_BYTES / 16;
+          small[subtile].add(&acc.at[subtile][token / 2], first + offset, second + offset,
+                             &s.token_scales[now.scale_stage][acc.row(token / 2)]);
         }
-      }
+    }
   }
 
-  // The scales of the thread's N / 4 tokens in a k-block, times `factor`.
-  DEVICE void read_token_scales(float* to, const Pipe& now, float factor) const {
-    const float* scales = s.token_scales[now.scale_stage];
-    UNROLL for (int j = 0; j < N / 8; ++j) {
+  // The scales of the thread's tokens in a k-block, from the `first` on, times `factor`.
+  template <int COUNT>
+  DEVICE void read_token_scales(float (&to)[COUNT], const Pipe& now, int first, float factor) {
+    const float* scales = s.token_scales[now.scale_stage] + first;
+    UNROLL for (int j = 0; j < COUNT / 2; ++j) {
       const float2 pair = reinterpret_cast<const float2&>(scales[8 * j + 2 * (lane_id() % 4)]);
       to[2 * j] = factor * pair.x, to[2 * j + 1] = factor * pair.y;
     }

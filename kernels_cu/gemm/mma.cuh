@@ -33,10 +33,10 @@ DEVICE void mma_from_shared(auto& d, const SharedOperands<C, SWAP_AB>& at, int s
 // the slice's two MMAs it takes those from `first` to `last`.
 template <int N, int SUBTILES, GemmConfig C>
 DEVICE void mma_from_registers(auto* d, const Slice* w, Stage<C>& stage, int slice, bool add,
-                               int first = 0, int last = 1) {
+                               int first = 0, int last = 1, int token = 0) {
   if constexpr (C.hopper) {
     ptx::wgmma_fence();
-    const int offset = slice / 2 * sizeof(stage.tokens[0]) + slice % 2 * 64;
+    const int offset = slice / 2 * sizeof(stage.tokens[0]) + slice % 2 * 64 + token * SLAB_BYTES;
     const u64 tokens = ptx::descriptor(ptx::place_of(stage.tokens[0])) + offset / 16;
     UNROLL for (int k = first; k <= last; ++k)
       UNROLL for (int i = 0; i < SUBTILES; ++i)

@@ -43,7 +43,8 @@ template <GemmConfig C> struct Shared {
   StageScales<C.scale, C.table_scales, C.block_groups, SUBTILE_ROWS>
       scales[C.table_scales ? C.stages : SCALE_STAGES];
   StageScales<C.zero, C.has_zeros, C.block_groups, SUBTILE_ROWS> zeros[C.stages];
-  alignas(16) float token_scales[SCALE_STAGES][C.token_scales ? C.rows + 4 : 1];
+  // The padding of 4 starts each stage's scales in another bank.
+  alignas(16) float token_scales[SCALE_STAGES][C.byte_tokens ? C.rows + 4 : 1];
   float factors[2][SUBTILE_ROWS], biases[2][SUBTILE_ROWS];  // of the tile being multiplied
   Tile<C> queue[QUEUE];
   ptx::Barrier full[C.stages], empty[C.stages], queued[QUEUE], wanted;

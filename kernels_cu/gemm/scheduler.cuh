@@ -6,27 +6,27 @@
 //
 // A ticket is a job, except in the last wave, which would leave SMs idle. Its jobs are split along
 // K, if K is long, into as many tickets as fill the GPU: see split_k.cuh. Under batch invariance
-// they are split along N instead, if at all, so that each sum stays in one CTA.
+// they are split by subtile instead, if at all, so that each sum stays in one CTA.
 #pragma once
 #include "gemm/cluster_split_k.cuh"
 
 template <GemmConfig C> struct Scheduler {
   // Joining a split tile costs a round trip of its accumulators through L2. That takes about as
   // long as so many k-blocks, and longer with more rows, so no part may be shorter.
-  static constexpr int LEAST_SPLIT_K = C.rows <= 32 ? 9 : 12, LEAST_SPLIT_N = 12;
+  static constexpr int LEAST_SPLIT_K = C.rows <= 32 ? 9 : 12, LEAST_BY_SUBTILE = 12;
 
   const Schedule& schedule;
   // `block_jobs` are those of one row block. `whole_jobs` come before the last wave, and each of
   // the others is so many `splits`.
   int clusters, features, k_blocks, block_jobs, whole_jobs, splits, tickets;
-  bool splits_n;
+  bool by_subtile;
 
   DEVICE Scheduler(const GemmParams& p) : schedule(p.schedule), clusters(gridDim.x / C.multicast) {
     features = p.features, k_blocks = ceil_div(p.columns, C.block_k);
     block_jobs = ceil_div(p.features, C.multicast * C.tile_features);
     const int jobs = row_block_count(schedule, C.rows) * block_jobs, last_wave = jobs % clusters;
-    splits_n = C.may_split_n && schedule.max_splits == 1 && k_blocks >= LEAST_SPLIT_N;
-    const int useful = splits_n ? 2 : min(k_blocks / LEAST_SPLIT_K, schedule.max_splits);
+    by_subtile = C.may_split_subtiles && schedule.max_splits == 1 && k_blocks >= LEAST_BY_SUBTILE;
+    const int useful = by_subtile ? 2 : min(k_blocks / LEAST_SPLIT_K, schedule.max_splits);
     splits = max(min(clusters / max(last_wave, 1), useful), 1);
     whole_jobs = jobs - last_wave;
     tickets = whole_jobs + last_wave * splits;
@@ -69,7 +69,7 @@ template <GemmConfig C> struct Scheduler {
       tile.split = late % splits;
       tile.splits = splits;
       tile.partial = (late - tile.split) * C.multicast + rank * splits;
-      if (!splits_n) {
+      if (!by_subtile) {
         tile.first_k_block = k_blocks * tile.split / splits;
         tile.k_blocks = k_blocks * (tile.split + 1) / splits - tile.first_k_block;
       }
@@ -88,8 +88,8 @@ template <GemmConfig C> struct Scheduler {
     cut(tile, group, in_pair ? index % pairs * C.multicast + rank : index, blocks, paired);
     tile.expert = group.expert;
     tile.feature = weight_tile * C.tile_features;
-    tile.split_n = splits_n && tile.splits > 1 && tile.rows <= 8;
-    if (splits_n && !tile.split_n) {  // It has too many rows, so the first CTA takes all of it.
+    tile.by_subtile = by_subtile && tile.splits > 1 && tile.rows <= 8;
+    if (by_subtile && !tile.by_subtile) {  // With too many rows, the first CTA takes it all.
       if (tile.split > 0) tile.feature = features;
       tile.splits = 1;
     }

@@ -87,10 +87,10 @@ template <GemmConfig C, bool SWAP_AB> struct SplitTile {
     return true;
   }
 
-  // For a tile that is split along N. With 8 rows, a thread has one quad of each subtile. The later
-  // of its two CTAs gathers both subtiles, since the activation may need gate and up together, and
+  // For a tile that is split by subtile. With 8 rows, a thread has one quad of each. The later of
+  // its two CTAs gathers both subtiles, since the activation may need gate and up together, and
   // is the one for which this returns true.
-  DEVICE bool join_n() {
+  DEVICE bool join_subtiles() {
     auto* partials = static_cast<float4*>(schedule.partials) + tile.partial * PARTIAL + acc.thread;
     const float* own = acc.at[0];
     __stcg(partials + tile.split * PARTIAL, float4{own[0], own[1], own[2], own[3]});

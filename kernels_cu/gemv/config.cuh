@@ -30,24 +30,24 @@ struct GemvConfig : MatmulConfig {
   int mma_tiles = (rows + 7) / 8;
 
   // Whether the kernel quantizes the tokens, and whether they have 8 bits and scales by then.
-  bool quantizes = rounded.bits != token.bits, token_scales = rounded.bits == 8;
+  bool quantizes = rounded.bits != token.bits, byte_tokens = rounded.bits == 8;
 
   // Where gemm.cu promotes FP16 products, so does this. Other weights are scaled as they are
   // decoded, which is what gemm.cu does, if the bits must match or a k-block has several scales.
   // Otherwise each k-block's products are scaled, in float32.
-  bool promotes_spans = promoted && !token_scales;
+  bool promotes_spans = promoted && !byte_tokens;
   bool prescaled = !promotes_spans && (invariant || table_scales && group < block_k);
 
   // FP8 weights that need no scaling become FP16 by one instruction a pair. So they are multiplied
   // in FP16 if that holds the tokens exactly, as it does all 8-bit codes.
   bool converted = weight.bits == 8 && !weight.is_integer && !prescaled &&
-                   (token_scales || token.mantissa == FP16.mantissa);
+                   (byte_tokens || token.mantissa == FP16.mantissa);
 
   // What the tensor core multiplies, and so the type of the tokens in shared memory. That has 16
   // bits, except that an invariant kernel leaves 8-bit tokens as they are.
-  Element multiplied = invariant && token_scales ? rounded
+  Element multiplied = invariant && byte_tokens ? rounded
                        : weight.bits == 16       ? weight
                        : converted               ? FP16
-                       : token_scales            ? BF16
+                       : byte_tokens             ? BF16
                                                  : token;
 };

@@ -3,7 +3,8 @@
 // It takes the same GemmParams and the same layouts. K must be a multiple of 32. With so few rows,
 // the time goes to latency and to reading each weight once. So the work is cut much finer than
 // gemm.cu's tiles, and even one expert fills the GPU. The warps have no roles: each loads, decodes
-// and multiplies weights of its own, and never waits for another until its job ends.
+// and multiplies weights of its own. Once the tokens are staged it waits for no other until its job
+// ends, except that four warps share each wgmma in mma_8bit.cuh.
 //
 // A panel is 16 rows of weights, the M of one mma.sync. A job is a row block of tokens by some
 // panels. Each SM has one CTA, which does this for each of its jobs (see job.cuh):
@@ -15,18 +16,18 @@
 //
 // Where there are too few panels to fill the GPU, each goes to a cluster of C.cluster_k CTAs, which
 // share its K. An invariant kernel gives the bits of a gemm.cu that has the same C.cluster_k and no
-// other split of K.
+// other split of K. A layer's second GEMV starts beside its first: see prefetch_delay.cuh.
 //
 // Read gemm/params.cuh and config.cuh for the settings. docs/architecture.md has a glossary.
 #include "gemv/mma_8bit.cuh"
-#include "gemv/prefetch_gate.cuh"
+#include "gemv/prefetch_delay.cuh"
 
 // The fixed part of shared memory. The tokens follow it, since their size depends on K.
 template <GemvConfig C> struct Shared {
   Rings<C> rings;
   // Each warp's partial sums, for each token and each of 8 features, with one subtile in x and the
   // other in y. Set g leaves those of panel i at i + g, so that two sets which share a panel do not
-  // collide.
+  // collide. In an invariant kernel a panel has one warp, so they are at i.
   float2 sums[C.max_panels + C.warp_sets][C.warps_k][C.rows][8];
   float amaxes[C.rows][C.warps];          // scratch, for quantizing tokens by row
   float2 inbox[C.cluster_k][8 * C.rows];  // for cluster split-K: the sums of each CTA
@@ -40,7 +41,7 @@ template <GemvConfig C> struct JobRunner {
   const Job<C>& job;
 
   // Phases 1 and 2.
-  DEVICE void multiply(PrefetchGate<C>& gate) const {
+  DEVICE void multiply(PrefetchDelay<C>& delay) const {
     const u32 warp = uniform(threadIdx.x / 32), set = warp / C.warps_k, ring = warp * C.stages;
     const StagedTokens<C> tokens(&s + 1, job);
     PanelMma<C> mma(tokens);
@@ -51,15 +52,15 @@ template <GemvConfig C> struct JobRunner {
     // `early`, the previous kernel may still be writing them, and only the weights can be asked
     // for.
     if (!p.schedule.early) tokens.start(p, job);
-    gate.wait();
+    delay.wait();
     NO_UNROLL for (int stage = 0; stage < C.stages; ++stage)
-      stream.copy(s.rings, ring + stage), stream.turn_over();
+      stream.copy(s.rings, ring + stage), stream.next_panel_if_done();
     if (C.has_factors || C.biased) prefetch_factors();
     if (p.schedule.early) ptx::griddep_wait(), tokens.start(p, job);
     // Let the next kernel start now, while every SM still has its CTA of this one. Later, an SM
     // that is already free could get two of the next kernel's CTAs, and another none.
     ptx::griddep_launch_dependents();
-    if (!C.token_scales)  // The tokens' group of copies is the newest, or came before the ring's.
+    if (!C.byte_tokens)  // The tokens' group of copies is the newest, or came before the ring's.
       p.schedule.early ? ptx::cp_async_wait<0>() : ptx::cp_async_wait<C.stages>();
     tokens.finish(p, job, s.amaxes);
 
@@ -68,7 +69,7 @@ template <GemvConfig C> struct JobRunner {
     // be that of the loading side or of the multiplying side, and the outer loop deals with it.
     float acc[C.mma_tiles][4] = {};
     NO_UNROLL for (int stage = 0; at.left > 0;) {
-      NO_UNROLL for (int count = stream.reach(at.left); count > 0; --count, at.advance()) {
+      NO_UNROLL for (int n = stream.copies_in_panel(at.left); n > 0; --n, at.advance()) {
         ptx::cp_async_wait<C.stages - 1>();
         __syncwarp();  // All lanes' copies into the oldest stage have landed.
         if (at.has_k_block()) mma.start_k_block(acc, s.rings, ring + stage, at.k_block * C.block_k);
@@ -77,7 +78,7 @@ template <GemvConfig C> struct JobRunner {
         mma.end_k_block(acc);
         stage = stage + 1 == C.stages ? 0 : stage + 1;
       }
-      stream.turn_over();
+      stream.next_panel_if_done();
       if (at.left > 0) continue;
 
       // This warp is through with a panel, and leaves its partial sums.
@@ -103,7 +104,8 @@ template <GemvConfig C> struct JobRunner {
   }
 
   // Phase 3. A thread takes the token `index` of the row block, and the same `place` of the eight
-  // in both subtiles of a panel.
+  // in both subtiles of a panel. The next job writes `sums` only after the barrier that ends its
+  // phase 1, so none is needed at the end.
   DEVICE void finish() const {
     __syncthreads();
     if (C.cluster_k > 1) ptx::cluster_wait();  // until the first CTA has set up its barrier
@@ -129,7 +131,7 @@ template <GemvConfig C> struct JobRunner {
   }
 
   // Every CTA of the cluster sends its sum to the first, which adds them in the order of K, and is
-  // the only one for which this returns true.
+  // the only one for which this returns true. A cluster has one job, so its barrier is used once.
   DEVICE bool add_cluster(float2& sum) const {
     const u32 rank = blockIdx.x % C.cluster_k;
     ptx::send(s.inbox[rank][threadIdx.x], sum, s.delivered, 0);
@@ -169,7 +171,7 @@ template <GemvConfig C> DEVICE void run_gemv(const GemmParams& p, const GemvPara
   static_assert(C.warps % C.warps_k == 0 && C.stages >= 2);
   static_assert(!C.invariant || C.warps_k == 1, "a sum must stay in one warp");
   static_assert(C.cluster_k == 1 || C.hopper && C.max_panels == 1 && !C.planless);
-  static_assert(C.cluster_k == 1 || !C.token_scales, "8-bit tokens are staged from column 0");
+  static_assert(C.cluster_k == 1 || !C.byte_tokens, "8-bit tokens are staged from column 0");
   static_assert(sizeof(Shared<C>) == C.fixed_bytes, "see gemv_pipeline in gpu/gemm/config.py");
 
   extern __shared__ __align__(128) u8 memory[];
@@ -179,15 +181,15 @@ template <GemvConfig C> DEVICE void run_gemv(const GemmParams& p, const GemvPara
     ptx::cluster_arrive();
   }
   if (!p.schedule.early) ptx::griddep_wait();
-  PrefetchGate<C> gate(p.schedule, v);
+  PrefetchDelay<C> delay(p.schedule, v);
   const RowBlocks<C> blocks(p.schedule, v);
   const Jobs<C> jobs(p, blocks.count);
-  gate.set(jobs.count > 0);
+  delay.set(jobs.count > 0);
   for (u32 index = blockIdx.x / C.cluster_k; index < jobs.count; index += gridDim.x / C.cluster_k) {
     const Job<C> job = jobs.at(index, blocks);
     const JobRunner<C> runner = {s, p, job};
-    runner.multiply(gate);
-    gate.set(index + gridDim.x < jobs.count);
+    runner.multiply(delay);
+    delay.set(index + gridDim.x < jobs.count);
     runner.finish();
   }
   // The next kernel waits only for this one. So even with no job, this one may not end before the

@@ -98,7 +98,7 @@ template <GemvConfig C> class StagedTokens {
   // Starts to copy tokens that need no conversion, as one group of cp.async. The whole CTA calls
   // it.
   DEVICE void start(const GemmParams& p, const Job<C>& job) const {
-    if (C.token_scales) return;
+    if (C.byte_tokens) return;
     // The warps are divided among the rows, whose number is rounded up to a power of two.
     const u32 shift = 32 - __clz(min(job.block.rows, C.warps) - 1), warp = threadIdx.x / 32;
     const int first = (warp >> shift) * SPAN + 8 * lane_id(), stride = (C.warps >> shift) * SPAN;
@@ -114,7 +114,7 @@ template <GemvConfig C> class StagedTokens {
   // Stages any other tokens, and then waits for the whole CTA. Each thread must have waited for the
   // copies of its `start`.
   DEVICE void finish(const GemmParams& p, const Job<C>& job, float (*amaxes)[C.warps]) const {
-    if constexpr (C.token_scales)
+    if constexpr (C.byte_tokens)
       NO_UNROLL for (int i = 0; i < job.block.rows; ++i) stage_codes(p, job, i, amaxes[i]);
     if (C.hopper && sizeof(T) == 1) ptx::fence_proxy_async();  // for wgmma
     __syncthreads();

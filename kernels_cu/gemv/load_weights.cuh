@@ -24,7 +24,7 @@ template <GemvConfig C> DEVICE u32 chunk_place(u32 row, u32 chunk) {
 // anew in each iteration, which a warp that runs alone has no time for.
 DEVICE u32 kept(u32 x) { return ptx::pin(x), x; }
 
-// A lane's share of a panel's codes. Past K they are zeros, and past N the last row repeats.
+// A lane's share of a panel's codes. Past K they are zeros. Past the last feature, that repeats.
 template <GemvConfig C> struct CodeSource {
   static constexpr int PASSES = C.chunks / 4;  // the copies that a warp needs for a subtile
   const int row = C.interleaved ? lane_id() % 8 : lane_id() / 8;
@@ -107,8 +107,8 @@ template <GemvConfig C> class WeightStream {
     start_panel();
   }
 
-  // How many of `most` calls of `copy` may be made before the next call of `turn_over`.
-  DEVICE int reach(int most) const { return at.left > 0 ? min(at.left, most) : most; }
+  // How many of `most` calls of `copy` may be made before `next_panel_if_done` must be called.
+  DEVICE int copies_in_panel(int most) const { return at.left > 0 ? min(at.left, most) : most; }
 
   // Starts to copy the next k-block. If there is none it still commits a group, an empty one, so
   // that counting groups stays right.
@@ -123,7 +123,7 @@ template <GemvConfig C> class WeightStream {
   }
 
   // Moves on to the warp's next panel, if this one is finished and there is another.
-  DEVICE void turn_over() {
+  DEVICE void next_panel_if_done() {
     if (at.left == 0 && at.later > 0) at.next_panel(), start_panel();
   }
 };

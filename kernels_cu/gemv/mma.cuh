@@ -28,8 +28,8 @@ DEVICE T scale_in(const Rings<C>& rings, int stage, int group, int subtile, int 
 }
 
 // For each k-block a warp calls `start_k_block`, after which the stage is free again, and then
-// `end_k_block`. After its last k-block of a panel it calls `end_panel`. They all add to
-// `acc`, which is float[C.mma_tiles][4]. Accumulator i of MMA tile j is for token
+// `end_k_block`. After its last k-block of a panel it calls `end_panel`, and `acc` then holds the
+// warp's sums. It is float[C.mma_tiles][4]. Accumulator i of MMA tile j is for token
 // 8j + 2 (lane % 4) + i % 2, and for row lane / 4 of subtile i / 2.
 template <GemvConfig C> class PanelMma {
   using Half = Type<C.multiplied>;
@@ -134,7 +134,7 @@ template <GemvConfig C> class PanelMma {
         UNROLL for (int i = 0; i < 4; ++i) {
           float factor = WEIGHT_UNIT;
           if (!C.prescaled) factor *= scale_in(rings, stage, 0, i / 2, row);
-          if (C.token_scales) factor *= staged.scales_at(column)[8 * tile + first_token + i % 2];
+          if (C.byte_tokens) factor *= staged.scales_at(column)[8 * tile + first_token + i % 2];
           const float sum = C.mma_tiles > 1 ? products[tile][i] : products[0][i] + products[1][i];
           acc[tile][i] += factor * sum;
         }

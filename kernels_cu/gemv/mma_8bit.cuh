@@ -10,6 +10,7 @@
 #include "ptx/wgmma.cuh"
 
 template <GemvConfig C> requires(C.multiplied.bits == 8) class PanelMma<C> {
+  static_assert(C.rows <= 4, "a lane holds the scales of tokens 0 and 1, or 2 and 3");
   static constexpr Element WEIGHT = C.interleaved ? C.multiplied : C.weight;  // once decoded
   static constexpr bool MX = C.weight == E2M1;
 

@@ -11,7 +11,7 @@ struct GemvParams {
   int tile_rows;  // at most GemvConfig::rows
   Ids ids;
   int* rows;     // to fill with each slot's row, or -1 if its expert is not local; or null
-  int* loading;  // a flag for each CTA: see prefetch_gate.cuh
+  int* loading;  // a flag for each CTA: see prefetch_delay.cuh
 };
 
 template <GemvConfig C> struct RowBlock {

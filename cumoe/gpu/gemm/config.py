@@ -349,7 +349,8 @@ def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
         is_plain_fp8 = operands.token in (E4M3, E5M2) and not tabled
         return Tile(96 if promoted and not is_plain_fp8 else 128, multicast=2)
     if gpu.hopper:  # Decoding costs the same for any rows, and leaves little to gain by multicast.
-        return Tile(96 if promoted else 144)
+        is_long = operands.token.itemsize == 1 and not operands.token_groups
+        return Tile(144 if not promoted else 128 if is_long else 96)
     is_intricate = operands.group < operands.block_k or operands.zero is not None
     if (operands.token_groups and tabled) or (promoted and operands.token == FP16 and is_intricate):
         return NARROW

@@ -43,7 +43,7 @@ class Unplanned(NamedTuple):
 
     Attributes:
         rows: Where the first leaves each slot's row.
-        loading: A word for each CTA: see kernels_cu/gemv/prefetch_gate.cuh.
+        loading: A word for each CTA: see kernels_cu/gemv/prefetch_delay.cuh.
     """
 
     ids: Ids

@@ -8,14 +8,14 @@
 #pragma once
 #include "gemv/row_blocks.cuh"
 
-template <GemvConfig C> class PrefetchGate {
+template <GemvConfig C> class PrefetchDelay {
   static constexpr bool BESIDE = C.planless && __CUDA_ARCH__ >= 900;
   volatile int* const loading;
   const bool leads;  // this thread sets the flag, in the first GEMM
   bool follows;      // this CTA has yet to wait for it, in the second
 
  public:
-  DEVICE PrefetchGate(const Schedule& schedule, const GemvParams& v)
+  DEVICE PrefetchDelay(const Schedule& schedule, const GemvParams& v)
       : loading(v.loading + blockIdx.x),
         leads(BESIDE && !schedule.early && threadIdx.x == 0),
         follows(BESIDE && schedule.early) {}
