@@ -9,7 +9,7 @@ import pytest
 from support import assert_rows_close, assert_same_bits, dirty, forget_programs, get, is_dirty, put
 
 import cumoe
-from cumoe import FP8_BLOCK, FP8_GROUP, INT4, INT8_ROW, MXFP4
+from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, INT4, INT8_ROW, MXFP4
 from cumoe.base.dtypes import BF16, INT32, UINT4, UINT8
 from cumoe.gpu.gemm import config as tiles
 from cumoe.gpu.gemm.config import Tile
@@ -22,6 +22,7 @@ PAIRS = {
     "int8": (INT8_ROW, INT8_ROW),
     "w4a16": (INT4, BF16),
     "w4a8": (MXFP4, FP8_GROUP),
+    "w4a8 by rows": (INT4, FP8_ROW),
 }
 
 GEMV = Tile(tiles.FEW_ROWS)

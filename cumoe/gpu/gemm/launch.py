@@ -189,7 +189,7 @@ def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) ->
         **_matmul_config(operands, epilogue, gpu),
         planless=False,
         rows=tile.rows,
-        unswapped=tile.rows == config.widest_tile(operands, gpu).rows == SUBTILE_ROWS,
+        unswapped=tile.rows == SUBTILE_ROWS and not operands.decoded,
         multicast=tile.multicast,
         cluster_k=tile.cluster_k,
         box_rows=tile.box_rows,
