@@ -9,21 +9,26 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-# A folder may import itself and those of earlier rows. The loose modules are cumoe's public values:
-# that row and the later ones may import them, and they may import that row and the earlier ones.
+# A folder may import itself and those of earlier rows. The loose modules are cumoe's public values,
+# and have the row "", but for those that call the verbs.
 ORDER = [
     ["interop/core"],
     ["base"],
     ["packing"],
     ["runtime"],
-    ["", "reference", "gpu", "verbs"],
+    [""],
+    ["reference"],
+    ["gpu"],
+    ["verbs"],
+    ["router"],
+    ["layer"],
+    ["serving", "plot"],
     ["layouts"],
     ["checkpoints"],
     ["parallel"],
     ["cli", "interop"],
 ]
 ROW = {folder: row for row, folders in enumerate(ORDER) for folder in folders}
-IN_ROW = {"reference": 0, "gpu": 1, "verbs": 2}
 FRAMEWORKS = {"torch": {"torch"}, "jax": {"jax"}, "transformers": {"torch", "transformers"}}
 HEAVY = {"cupy", "cuda", "numba", "torch", "jax", "huggingface_hub", "tqdm", "mpi4py"}
 
@@ -34,9 +39,16 @@ MODULES = sorted(
 
 
 def folder_of(name):
-    """That of a dotted name within cumoe, or "" for a loose module."""
+    """That of a dotted name within cumoe, or its own name or "" for a loose module."""
     parts = name.split(".")[1:]
     return next(("/".join(parts[:n]) for n in (2, 1) if "/".join(parts[:n]) in ROW), "")
+
+
+def row_of_import(name):
+    """`from cumoe import MoE` needs the whole of `cumoe/__init__.py`, which ends with `load`."""
+    first = name.partition(".")[2].partition(".")[0]
+    is_module = first and (first in ROW or (ROOT / f"cumoe/{first}.py").exists())
+    return ROW[folder_of(name) if is_module else "checkpoints"]
 
 
 def imported_names(module: Path):
@@ -62,9 +74,12 @@ def test_imports_run_one_way(module):
         package = name.partition(".")[0]
         assert package not in FRAMEWORKS or package in FRAMEWORKS.get(adapter, ()), name
         if package == "cumoe" and not is_entry:
-            other = folder_of(name)
-            assert ROW[other] <= ROW[own], name
-            assert IN_ROW.get(other, 0) <= IN_ROW.get(own, 2), name
+            assert row_of_import(name) <= ROW[own], name
+
+
+@pytest.mark.parametrize("name", ["cumoe.layer.MoE", "cumoe.router", "cumoe.MoE", "cumoe"])
+def test_the_verbs_may_not_import_what_calls_them(name):
+    assert row_of_import(name) > ROW["verbs"]
 
 
 def test_numpy_work_imports_nothing_heavy():

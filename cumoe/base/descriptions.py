@@ -12,10 +12,8 @@ from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 from ..interop.core.frameworks import CUPY, FRAMEWORKS, Framework, Layout
 from ..interop.core.placeholder import Placeholder
+from .limits import ALIGNMENT
 from .values import Value
-
-ALIGNMENT = 16
-"""A description has each address modulo this, which is the widest access that a kernel makes."""
 
 Description = tuple[Any, ...]
 

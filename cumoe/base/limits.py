@@ -1,6 +1,9 @@
-"""The sizes that the kernels' 32-bit integers can count. NumPy is held to them too."""
+"""The sizes and the alignment that the kernels can take. NumPy is held to the sizes too."""
 
 import math
+
+ALIGNMENT = 16
+"""TMA, `cp.async` and the widest loads need addresses that are a multiple of this many bytes."""
 
 MAX_EXPERTS = 4096
 """The plan kernel keeps its counters for each expert in shared memory."""
@@ -9,8 +12,7 @@ MAX_ROWS = 2**31 - 2**20
 """Row numbers are 32-bit, with room for a tile past the last row."""
 
 MAX_WIDTH = 2**24
-"""Of N and K. Rows of weights, and slabs of eight such rows, have 32-bit strides in bytes."""
-
+"""Of N and K. One row of weights, or eight interleaved ones, has a 32-bit stride in bytes."""
 
 MAX_GROUPS = 32
 """On a GPU, each of a router's groups needs a lane of its own."""

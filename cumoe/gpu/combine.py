@@ -1,10 +1,9 @@
 """`combine`, with the further terms that end a layer."""
 
 from ..base.dtypes import FP32, INT32
-from ..base.limits import ceil_div
+from ..base.limits import ALIGNMENT, ceil_div
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
-from ..packing.rows import ALIGNMENT
 from ..qarray import Operand
 from ..reference.combine import Addend
 from ..runtime.builder import launch

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from ..base.dtypes import INT32, DType
+from ..base.limits import ALIGNMENT
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
-from ..packing.rows import ALIGNMENT
 from ..runtime.sources import struct
 
 FEW_SLOTS = 32

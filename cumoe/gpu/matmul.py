@@ -74,7 +74,7 @@ def matmul(
 def logits(
     x: Array, weight: Array, bias: Array | None, parts: tuple[Array, ...], invariant: bool
 ) -> Array:
-    """See `cumoe.reference.logits`. Each token's products with a high and a low part are added."""
+    """See `cumoe.reference.matmul.logits`. The products with a high and a low part are added."""
     out = empty((len(x), len(weight)), FP32)
     if not parts:
         return matmul(x, weight, None, bias, invariant, out)

@@ -16,7 +16,7 @@ from ..runtime.builder import BUFFER_ALIGNMENT, building, current_gpu, empty, us
 from .activate import activate
 from .combine import combine
 from .gemm import config
-from .gemm.launch import Schedule, Unplanned, gemm
+from .gemm.launch import Planless, Schedule, gemm
 from .gemm.operands import Tokens, Weights, check_pair, is_plain, order_of, weight_types
 from .ids import FEW_SLOTS, Ids
 from .matmul import as_tokens, clusters_at_once
@@ -63,7 +63,7 @@ def moe(
 
 
 def shared_expert(x: Array, expert: Experts, weights: Array | None, invariant: bool) -> Addend:
-    """See `cumoe.reference.shared_expert`. With one expert, each token's row is its own number."""
+    """See `cumoe.reference.moe.shared_expert`. With one expert, token `t` has row `t`."""
     gemms, ids = layer_gemms(expert), Ids(None, (len(x), 1), 1)
     if not len(x):
         return x, None
@@ -162,7 +162,7 @@ class _Layer:
         """Sort the slots. Returns what the first GEMM reads, and what it must quantize that to."""
         format = None if isinstance(x, QArray) else self.format
         if self.planless:
-            self.schedule.unplanned = Unplanned(self.ids, self.rows, integers(self.schedule.ctas))
+            self.schedule.planless = Planless(self.ids, self.rows, integers(self.schedule.ctas))
             return self._multipliable(x, spare), format
         in_plan = format is not None and self.is_fusable and self.takes_input
         in_plan = in_plan and self.experts.input_scale is None

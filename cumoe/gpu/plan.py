@@ -1,4 +1,4 @@
-"""`plan`, alone and as the first launch of a fused layer."""
+"""Sorting the ids: `plan`, alone or as a fused layer's first launch, and `destinations` by rank."""
 
 from typing import Any, NamedTuple
 
@@ -157,7 +157,7 @@ _DESTINATION_WARPS = 8
 
 
 def destinations(ids: Array, holds: Array, width: int) -> Array:
-    """See `cumoe.reference.destinations`. Both arrays are contiguous."""
+    """See `cumoe.reference.plan.destinations`. Both arrays are contiguous."""
     (tokens, k), ranks = ids.shape, holds.shape[1]
     out = empty((tokens, width), INT32)
     params = struct("DestinationsParams")(

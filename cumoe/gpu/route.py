@@ -6,10 +6,9 @@ from functools import cache
 from typing import NamedTuple
 
 from ..base.dtypes import FP32, DType
-from ..base.limits import ceil_div, check_router
+from ..base.limits import ALIGNMENT, ceil_div, check_router
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
-from ..packing.rows import ALIGNMENT
 from ..reference.route import Choice, Rule
 from ..runtime.builder import launch
 from ..runtime.numba_kernel import NumbaKernel
@@ -31,7 +30,7 @@ class Settings(NamedTuple):
     bias_width: int
     group_lanes: int  # the lanes that share a group, a power of two
     run: int  # the experts of one lane
-    warps: int  # the tokens of one block
+    warps: int  # the tokens of one CTA
 
 
 def route(logits: Array, rule: Rule, bias: Array | None, out: Choice) -> Choice:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..base.dtypes import E4M3, E8M0, FLOATS, FP32, INT32, UINT8
-from ..base.limits import ceil_div, round_up
+from ..base.limits import ALIGNMENT, ceil_div, round_up
 from ..interop.core.dlpack import Array
-from ..packing.rows import ALIGNMENT, contiguous
+from ..packing.rows import contiguous
 from . import checks
 from .checks import named_verb
 from .fields import WORDS, as_bytes, pad, rearrange, transposed

@@ -1,7 +1,7 @@
 """The order in which the GEMM reads 4-bit codes.
 
 Codes `[..., N, K]` become bytes `[..., ceil(N / 8), ceil(K / 32), 128]`, padded with zeros. A tile
-of 8 rows by 32 columns is what one `ldmatrix` hands out, and the tiles of 8 rows make one stream.
+of 8 rows by 32 columns is what one `ldmatrix` hands out, and a band of 8 rows lies in one piece.
 Word `t` of a row in a tile has what thread `t` of four gives the tensor core: the pairs of columns
 `t`, `t + 8`, `t + 4` and `t + 12`. Their even columns are in its low half, and their odd ones in
 its high half, so that one mask picks out a pair.
@@ -29,12 +29,12 @@ def tiled_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 def tile(data: Array) -> Array:
     """From `[..., N, K / 2]`, with the even column in the low nibble."""
     xp, (*leading, rows, width) = namespace(data), data.shape
-    *_, slabs, tiles, _ = shape = tiled_shape((*leading, rows, 2 * width))
+    *_, bands, tiles, _ = shape = tiled_shape((*leading, rows, 2 * width))
     tiled = xp.empty(shape, UINT8)
     for batch in _batches(shape):
         padded = part = data[batch]
-        if (rows, width) != (slabs * TILE_ROWS, tiles * 16):
-            padded = xp.zeros((*part.shape[:-2], slabs * TILE_ROWS, tiles * 16), UINT8)
+        if (rows, width) != (bands * TILE_ROWS, tiles * 16):
+            padded = xp.zeros((*part.shape[:-2], bands * TILE_ROWS, tiles * 16), UINT8)
             padded[..., :rows, :width] = part
         pairs = padded.reshape(-1, TILE_ROWS, tiles, 4, 4).transpose(0, 2, 1, 4, 3)
         tiled[batch].reshape(pairs.shape)[...] = pairs
@@ -44,12 +44,12 @@ def tile(data: Array) -> Array:
 
 def untile(tiled: Array, rows: int, columns: int) -> Array:
     """The inverse of `tile`."""
-    *leading, slabs, tiles, _ = tiled.shape
+    *leading, bands, tiles, _ = tiled.shape
     data = namespace(tiled).empty((*leading, rows, columns // 2), UINT8)
     for batch in _batches(tiled.shape):
         _swap_nibbles(part := tiled[batch].copy(order="C"))
         pairs = part.reshape(-1, tiles, TILE_ROWS, 4, 4).transpose(0, 2, 1, 4, 3)
-        padded = pairs.reshape(*part.shape[:-3], slabs * TILE_ROWS, tiles * 16)
+        padded = pairs.reshape(*part.shape[:-3], bands * TILE_ROWS, tiles * 16)
         data[batch] = padded[..., :rows, : columns // 2]
     return data
 

@@ -3,12 +3,9 @@
 import numpy as np
 
 from ..base.dtypes import UINT8, DType
-from ..base.limits import round_up
+from ..base.limits import ALIGNMENT, round_up
 from ..interop.core.dlpack import Array, namespace
 from ..interop.core.spans import address
-
-ALIGNMENT = 16
-"""TMA and `cp.async` need rows that start on a multiple of this many bytes."""
 
 MAX_ROW_STRIDE = 2**31 - 1
 """The GEMM holds the bytes from one row to the next in 32 bits."""

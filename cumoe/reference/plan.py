@@ -1,4 +1,4 @@
-"""`plan`."""
+"""Sorting the ids: `plan` by expert, and `destinations` by rank."""
 
 import numpy as np
 

@@ -3,13 +3,7 @@
 import numpy as np
 
 from ..base.dtypes import E4M3, FP32, INT32, UINT8, DType
-from ..formats import (
-    ELEMENTS,
-    SCALES,
-    Format,
-    block_shape,
-    has_outer_scale,
-)
+from ..formats import ELEMENTS, SCALES, Format, block_shape, has_outer_scale
 from ..groups import Groups
 from ..interop.core.dlpack import Array
 from ..packing.rows import pack_codes, take_columns, unpack_codes

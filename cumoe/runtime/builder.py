@@ -105,15 +105,15 @@ def use_workspace(workspace: Placeholder) -> bool:
 
 
 def launch(
-    kernel: Kernel, blocks: int, threads: int, *arguments: Any, shared: int = 0, cluster: int = 1
+    kernel: Kernel, ctas: int, threads: int, *arguments: Any, shared: int = 0, cluster: int = 1
 ) -> None:
-    """Add a launch, unless it has no blocks.
+    """Add a launch, unless it has no CTAs.
 
     Arguments are ctypes values, in which every address is a `c_void_p` or a `TensorMap`'s.
     """
     if shared > (most := current_gpu().shared_bytes):
         raise ValueError(f"{kernel} needs {shared} bytes of shared memory, and the GPU has {most}")
-    if blocks:
+    if ctas:
         copies = tuple(type(argument).from_buffer_copy(argument) for argument in arguments)
-        grid = Grid(blocks, threads, shared, cluster)
+        grid = Grid(ctas, threads, shared, cluster)
         _builder.get().launches.append(Launch(kernel, grid, copies))

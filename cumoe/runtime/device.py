@@ -35,7 +35,7 @@ def multiprocessors(index: int) -> int:
 
 @cache
 def shared_bytes(index: int) -> int:
-    """The most that one block may have."""
+    """The most that one CTA may have."""
     return int(cupy.cuda.Device(index).attributes["MaxSharedMemoryPerBlockOptin"])
 
 

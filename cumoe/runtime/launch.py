@@ -19,7 +19,7 @@ _MUCH_SHARED_BYTES = 32 * 1024
 
 
 class Grid(NamedTuple):
-    blocks: int
+    ctas: int
     threads: int
     shared_bytes: int
     cluster: int
@@ -48,7 +48,7 @@ def bind(launch: Launch, stream: int, arguments: list[int]) -> Callable[[], tupl
 
 @cache
 def resident_clusters(kernel: Kernel, index: int, size: int) -> int:
-    """How many clusters run at once, if each block has an SM to itself. Chips of a model differ."""
+    """How many clusters run at once, if each CTA has an SM to itself. Chips of a model differ."""
     config = _config(index, Grid(size, 32, device.shared_bytes(index) * 3 // 4, size), 0)
     function = _function(kernel, index, True)
     return int(device.ok(driver.cuOccupancyMaxActiveClusters(function, config)))
@@ -64,7 +64,7 @@ def _loaded(kernel: Kernel, index: int) -> Any:
 @cache
 def _function(kernel: Kernel, index: int, much_shared: bool) -> Any:
     loaded = _loaded(kernel, index)
-    if much_shared:  # an SM cannot turn more of L1 into shared memory while a block runs on it
+    if much_shared:  # an SM cannot turn more of L1 into shared memory while a CTA runs on it
         loaded.preferred_shared_memory_carveout = 100
     return driver.CUfunction(loaded.kernel.ptr)
 
@@ -72,7 +72,7 @@ def _function(kernel: Kernel, index: int, much_shared: bool) -> Any:
 @lru_cache(4096)
 def _config(index: int, grid: Grid, stream: int) -> Any:
     """Building one costs twice as much as the launch."""
-    blocks, threads, shared, size = grid
+    ctas, threads, shared, size = grid
     dependent = driver.CUlaunchAttribute()
     dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     dependent.value.programmaticStreamSerializationAllowed = 1
@@ -80,7 +80,7 @@ def _config(index: int, grid: Grid, stream: int) -> Any:
     cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = size, 1, 1
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = ctas, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared, driver.CUstream(stream)
     if device.architecture(index) >= 90:

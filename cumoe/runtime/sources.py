@@ -50,7 +50,7 @@ def _declaration(name: str) -> list[tuple[str, str, str]]:
 
 @cache
 def struct(name: str) -> Any:
-    """The ctypes twin of a struct in the sources, so that its layout is written only once.
+    """A struct of the sources as a ctypes type, so that its layout is written only once.
 
     Its members are pointers, `int`, `i64`, `float`, other such structs, or arrays of these.
     """

@@ -44,8 +44,8 @@ struct CombineParams {
 
 constexpr int WARP_COLUMNS = 32 * 8;
 
-// The columns that one lane holds: VECTORS vectors of eight, WARP_COLUMNS apart.
-template <int VECTORS> struct Strip {
+// What one lane holds of a strip: VECTORS vectors of eight, WARP_COLUMNS apart.
+template <int VECTORS> struct LaneColumns {
   int first, valid;  // the first column, and the columns from there to the row's end
 
   // `is_live` becomes a predicate. A branch would keep one row's loads from overlapping the next's.
@@ -86,8 +86,8 @@ DEVICE void add(Eight<float> (&total)[VECTORS], float weight, const Eight<T> (&v
 
 // Each lane offers a row of y, or -1, and its weight. They are loaded BATCH at a time.
 template <int BATCH, int VECTORS>
-DEVICE void add_rows(Eight<float> (&total)[VECTORS], const CombineParams& p, Strip<VECTORS> strip,
-                     int row, float weight) {
+DEVICE void add_rows(Eight<float> (&total)[VECTORS], const CombineParams& p,
+                     LaneColumns<VECTORS> strip, int row, float weight) {
   for (u32 live = __ballot_sync(ALL_LANES, u32(row) < p.y_rows); live;) {
     const int count = __popc(live);
     const Y* sources[BATCH];
@@ -107,7 +107,7 @@ DEVICE void add_rows(Eight<float> (&total)[VECTORS], const CombineParams& p, Str
 
 template <int VECTORS>
 DEVICE void add_identity(Eight<float> (&total)[VECTORS], const CombineParams& p,
-                         Strip<VECTORS> strip, i64 token) {
+                         LaneColumns<VECTORS> strip, i64 token) {
   Eight<Type<C.x>> x[VECTORS];
   strip.load(x, p.x + token * p.x_stride);
   for (int first = 0; first < p.identity_k; first += 32) {
@@ -123,7 +123,7 @@ DEVICE void add_identity(Eight<float> (&total)[VECTORS], const CombineParams& p,
 template <int VECTORS, int BATCH>
 DEVICE void combine_strip(const CombineParams& p, i64 token, int index) {
   const int column = index * VECTORS * WARP_COLUMNS + lane_id() * 8;
-  const Strip<VECTORS> strip = {column, p.columns - column};
+  const LaneColumns<VECTORS> strip = {column, p.columns - column};
   Eight<Type<C.addend>> addend[VECTORS];
   if (!p.early) ptx::griddep_wait();
   if (C.has_addend) strip.load(addend, p.addend + token * p.addend_stride);

@@ -1,5 +1,5 @@
 // out[t] lists, in ascending order, the ranks that hold one of the experts ids[t, :], and then -1.
-// Reference: cumoe.reference.destinations.
+// Reference: cumoe.reference.plan.destinations.
 //
 // `plan` takes this as ids, with ranks for experts, so that a token goes to each rank at most once.
 // ids is [T, k], holds is [E, ranks] and out is [T, width]. One warp owns a token, and its lanes

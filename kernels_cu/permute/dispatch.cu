@@ -1,5 +1,5 @@
 // out[rows[t, j]] = x[t] for each of a few pairs of arrays, skipping rows that out lacks.
-// Reference: cumoe.reference.copy_rows.
+// Reference: cumoe.reference.dispatch.
 //
 // Rows are moved as words, whatever they hold. One warp owns a strip of one token. It reads that
 // once, if any of the token's slots is live, and writes it to each of their rows. It is bound by

@@ -1,5 +1,5 @@
 // out = (code - zero) * scale * outer scale, in float32, and then rounded to the type of out.
-// Reference: cumoe.reference.dequantize.
+// Reference: cumoe.reference.quantize.dequantize.
 //
 // Codes and out are [matrices, rows, columns]. Scales, zero points and outer scales may have any
 // strides. A warp owns a strip of a row, and leaves at once if the row is dead. Indices of

@@ -25,7 +25,7 @@ LOOPS = {
 
 every_loop = pytest.mark.parametrize("row", LOOPS.values(), ids=LOOPS)
 
-SIZES = {"thin": 2, "narrow": 20, "wide": 300}
+SIZES = {"gemv": 2, "narrow": 20, "wide": 300}
 """The tokens that get each kind of tile, with 2 of 4 experts for each."""
 
 every_size = pytest.mark.parametrize("tokens", SIZES.values(), ids=SIZES)

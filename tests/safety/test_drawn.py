@@ -77,14 +77,14 @@ class Draw:
         return self._data.draw(st.sampled_from(edges) | anywhere, label=name)
 
     def tokens(self, most):
-        """As often thin as narrow or wide. Hypothesis favours the least, so 0 stands apart."""
+        """As often gemv as narrow or wide. Hypothesis favours the least, so 0 stands apart."""
         low, high = self.choice("tile", [(1, 4), (5, 32), (33, most)] * 5 + [(0, 0)])
         return self.integer("tokens", low, high)
 
     def step(self, row, tokens):
-        """Of K. Thin tiles take only multiples of 32, which few tokens therefore mostly get."""
-        is_thin = tokens <= 4 and self.choice("thin", [True, True, True, False])
-        return 32 if is_thin else step_of(row.weights, row.activations)
+        """Of K. GEMVs take only multiples of 32, which few tokens therefore mostly get."""
+        is_gemv = tokens <= 4 and self.choice("gemv", [True, True, True, False])
+        return 32 if is_gemv else step_of(row.weights, row.activations)
 
     def row(self):
         return ALL_ROWS[self.choice("formats", self._rows)]

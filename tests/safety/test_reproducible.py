@@ -47,7 +47,7 @@ def assert_invariant(call, x, device):
         assert_same_bits(other, first)
 
 
-def assert_same_in_thin_batches(call, *inputs):
+def assert_same_in_gemv_batches(call, *inputs):
     """Every row, since a difference in a sum's last bit seldom survives rounding to 16 bits."""
     whole = get(call(*inputs))
     assert np.isfinite(wide(whole)).all()
@@ -95,7 +95,7 @@ def test_a_layer_gives_a_token_the_same_bits_in_any_batch(row, device, rng):
     assert_invariant(there, x, device)
     if device == "cuda":
         finite = x[11:] if FP16 in (row.activations, row.weights) else x[:300]  # token 2 is huge
-        assert_same_in_thin_batches(there, put(finite, device))
+        assert_same_in_gemv_batches(there, put(finite, device))
 
     x = x[3:9]
     want = formulas.moe(x, layer.experts, *get(there.route(put(x, device))))
@@ -133,13 +133,13 @@ def test_a_routers_product_has_the_same_bits_in_every_tile_of_its_team(n, k, rng
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", [90, pytest.param(89, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("row", formats_on_gpu())
-def test_thin_tiles_give_the_float32_sums_of_wider_ones(row, architecture, rng):
+def test_gemvs_give_the_float32_sums_of_gemm_tiles(row, architecture, rng):
     """Some blocks have more units than warps, and the last unit is cut."""
     n, k = 20010, 448 if row.ragged else 384
     a, w = cases.matrix(rng, (30, k), row.activations), weights_of(rng, row, (1, n, k))[0]
     a, w, bias = put((a, w, cases.matrix(rng, (n,), FP32)), "cuda")
     with cumoe.limited_to(architecture):
-        assert_same_in_thin_batches(
+        assert_same_in_gemv_batches(
             lambda a: cumoe.matmul(a, w, bias=bias, dtype=FP32, batch_invariant=True), a
         )
 
@@ -147,10 +147,10 @@ def test_thin_tiles_give_the_float32_sums_of_wider_ones(row, architecture, rng):
 @pytest.mark.gpu
 @pytest.mark.parametrize("gated", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("activation", cases.ACTIVATIONS.values(), ids=cases.ACTIVATIONS)
-def test_thin_tiles_finish_their_sums_as_wider_ones_do(activation, gated, rng):
+def test_gemvs_finish_their_sums_as_gemm_tiles_do(activation, gated, rng):
     options = {"activation": activation, "gated": gated, "biases": True, "weight_on_input": True}
     x, experts, *routing = put(cases.problem(rng, BF16, 30, 4, inner=8192, **options), "cuda")
-    assert_same_in_thin_batches(
+    assert_same_in_gemv_batches(
         lambda x, *routing: cumoe.moe(x, experts, *routing, batch_invariant=True), x, *routing
     )
 

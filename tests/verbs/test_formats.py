@@ -31,7 +31,7 @@ from cumoe.base.dtypes import BF16, FP32, INT32, UINT8
 from cumoe.base.values import arrays
 
 EXPERTS = 3
-COUNTS = {"thin": [1, 0, 3], "few": [5, 0, 7], "some": [33, 47, 40], "many": [129, 270, 150]}
+COUNTS = {"gemv": [1, 0, 3], "few": [5, 0, 7], "some": [33, 47, 40], "many": [129, 270, 150]}
 """Each expert's rows, on both sides of each choice of a tile."""
 
 OLDER_AND_NEWER = (80, 86, 89, 100, 120)

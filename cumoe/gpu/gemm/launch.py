@@ -1,4 +1,4 @@
-"""Launching kernels_cu/gemm/gemm.cu and gemv.cu, for `matmul` and for the fused layer."""
+"""The settings and launches of gemm.cu and gemv.cu, for `matmul` and for the fused layer."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ class Epilogue(NamedTuple):
     power_scales: bool = False
 
 
-class Unplanned(NamedTuple):
+class Planless(NamedTuple):
     """For the two GEMMs of a layer that has no plan.
 
     Attributes:
@@ -58,13 +58,13 @@ class Schedule:
         tile_list: The `TileList` that a kernel must build before the first of them.
         params: The kernel's `Schedule` for each.
         ctas: The size of their grid.
-        unplanned: What a GEMV reads in place of that list, if anything.
+        planless: What a GEMV reads in place of that list, if anything.
         last_shared: The shared memory of the latest launch of a GEMV.
     """
 
     def __init__(self, gpu: Gpu, tile: Tile, rows: int, experts: int, gemms: int = 1) -> None:
         self.gpu, self.tile, self.rows = gpu, tile, rows
-        self.unplanned: Unplanned | None = None
+        self.planless: Planless | None = None
         self.last_shared = 0
         self.ctas = device.multiprocessors(device.current()) // tile.multicast * tile.multicast
         counted = tile.draws_tickets
@@ -146,18 +146,18 @@ def _gemv(
     The second GEMM of a layer with no plan takes less, to start beside the first. So does an
     invariant cluster split-K, which may have more CTAs than there are SMs.
     """
-    unplanned, tile, gpu = schedule.unplanned, schedule.tile, schedule.gpu
+    planless, tile, gpu = schedule.planless, schedule.tile, schedule.gpu
     pipeline = config.gemv_pipeline(tile, operands, params.columns, gpu)
     more = struct("GemvParams")(tile.rows)
-    if unplanned is not None:
-        more.ids, more.rows = unplanned.ids.params(), 0 if index else address(unplanned.rows)
-        more.loading = address(unplanned.loading)
+    if planless is not None:
+        more.ids, more.rows = planless.ids.params(), 0 if index else address(planless.rows)
+        more.loading = address(planless.loading)
     shared = config.gemv_shared_bytes(tile, operands, params.columns, gpu)
-    beside = unplanned and index > 0 and schedule.last_shared + shared < gpu.shared_bytes - 1024
+    beside = planless and index > 0 and schedule.last_shared + shared < gpu.shared_bytes - 1024
     if not (beside or (tile.invariant and tile.cluster_k > 1)):
         shared = max(shared, gpu.shared_bytes // 2)
     schedule.last_shared = shared
-    ids = unplanned and unplanned.ids.types
+    ids = planless and planless.ids.types
     kernel = gemv_kernel(operands, epilogue, tile, gpu, pipeline, ids)
     threads = 32 * pipeline.warps
     launch(kernel, schedule.ctas, threads, params, more, shared=shared, cluster=tile.cluster_k)

@@ -1,14 +1,17 @@
-"""Arrays as a kernel can read them. One that fits is returned as it is, and any other is copied."""
+"""Copies that give a kernel what it can read: another layout or type, or masked or FP16 rows.
+
+An array that has the layout and the type already is returned as it is.
+"""
 
 import math
 from typing import Any
 
 from ...base.dtypes import FP16, FP32, DType
-from ...base.limits import ceil_div, round_up
+from ...base.limits import ALIGNMENT, ceil_div, round_up
 from ...groups import Groups
 from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
-from ...packing.rows import ALIGNMENT, has_aligned_rows
+from ...packing.rows import has_aligned_rows
 from ...runtime.builder import buffer, empty, launch
 from ...runtime.compile import cuda_kernel
 from ...runtime.sources import struct

@@ -9,13 +9,7 @@ import numpy as np
 from ...activations import KINDS
 from ...base.dtypes import E4M3, FP32, DType
 from ...base.limits import MAX_ROWS, ceil_div
-from ...formats import (
-    ELEMENTS,
-    FP8_TENSOR,
-    SCALES,
-    Format,
-    has_outer_scale,
-)
+from ...formats import ELEMENTS, FP8_TENSOR, SCALES, Format, has_outer_scale
 from ...groups import Groups
 from ...interop.core.dlpack import Array
 from ...qarray import QArray, Static

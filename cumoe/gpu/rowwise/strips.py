@@ -4,11 +4,10 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from ...base.limits import MAX_ROWS, ceil_div
+from ...base.limits import ALIGNMENT, MAX_ROWS, ceil_div
 from ...formats import Format
 from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
-from ...packing.rows import ALIGNMENT
 from ...runtime.sources import struct
 
 STRIP_COLUMNS = 1024

@@ -2,9 +2,8 @@
 
 from .... import layouts
 from ....base.dtypes import INDICES, INT32
-from ....base.limits import round_up
+from ....base.limits import ALIGNMENT, round_up
 from ....layouts import checks
-from ....packing.rows import ALIGNMENT
 from ...core.dlpack import Array
 from ...dropin.arguments import any_array, flat_rows, rows_to_fill
 from ...dropin.calls import scoped, stand_in
