@@ -121,15 +121,25 @@ def with_patterns(method, texts):
         ([SLOW], "matching takes over"),
         ([f"a{n}" for n in range(10**4)], "matching takes over"),
         (["((a{999}){999}){999}"], "expands to over 65536"),
+        (["(" * 16 + "a" + ")+" * 16], "expands to over 65536"),
+        (["(" * 16 + "a" + "){1,}" * 16], "expands to over 65536"),
+        (["(a{0000000000999}){0000000000999}"], "expands to over 65536"),
+        (["(?x)a{9 9 9 9 9 9}"], "is verbose"),
         ([HUGE], "expands to over 65536"),
         (["(" * 10**4], "not a regular expression"),
     ],
-    ids=["slow", "many", "repeats", "long", "deep"],
+    ids=["slow", "many", "repeats", "plus", "at least", "zeros", "verbose", "long", "deep"],
 )
 def test_an_absurd_pattern(method, texts, cause, monkeypatch, tmp_path):
     monkeypatch.setattr(patterns, "MAX_SECONDS", 0.05)
     model = Model("qwen3_moe", quantization=with_patterns(method, texts))
     assert_refused(model.save(tmp_path), ValueError, "config.json", cause)
+
+
+def test_patterns_share_a_limit_on_their_size(monkeypatch):
+    monkeypatch.setattr(patterns, "MAX_TOTAL", 10**4)
+    with pytest.raises(ValueError, match="config: its patterns expand to over 10000"):
+        patterns.Patterns({f"{n}{{999}}": "name" for n in range(9)}, "config").first("module")
 
 
 @pytest.mark.parametrize("method", ["gptq", "compressed-tensors"])

@@ -12,6 +12,7 @@ from typing import Any
 import regex  # type: ignore[import-untyped]
 
 MAX_LENGTH = 1 << 16
+MAX_TOTAL = 1 << 22
 MAX_SECONDS = 5.0  # Of the thread's own time, which a busy machine does not stretch.
 
 
@@ -20,7 +21,7 @@ class Patterns:
 
     def __init__(self, names: Mapping[str, str], where: str) -> None:
         self._names, self._where, self._seconds = names, where, MAX_SECONDS
-        self._compiled = cache(self._compile)
+        self._compiled, self._room = cache(self._compile), MAX_TOTAL
 
     def first(self, module: str) -> str | None:
         """The name of the first pattern that matches the start of `module`."""
@@ -42,8 +43,14 @@ class Patterns:
         return None
 
     def _compile(self, text: str) -> Any:
-        # Compiling writes out each counted repeat, such as {100}, and they may be nested.
-        repeats = (int(count) or 1 for count in regex.findall(r"\{\s*(\d{1,9})", text[:MAX_LENGTH]))
-        if len(text) * math.prod(repeats) > MAX_LENGTH:
+        """Compiling writes out a repeat's least count, and once more, and repeats may be nested."""
+        counts = regex.findall(r"\{0*(\d{1,9})", text[:MAX_LENGTH]) + [1] * text.count(")+")
+        size = len(text) * math.prod(int(count) + 1 for count in counts[:MAX_LENGTH])
+        self._room -= size
+        if size > MAX_LENGTH:
             raise ValueError(f"{self._where}: {text!r} expands to over {MAX_LENGTH} characters")
+        if self._room < 0:
+            raise ValueError(f"{self._where}: its patterns expand to over {MAX_TOTAL} characters")
+        if regex.search(r"\(\?\w*x", text):  # spaces and comments could hide a repeat
+            raise ValueError(f"{self._where}: {text!r} is verbose; write it without the flag x")
         return regex.compile(text, cache_pattern=False)
