@@ -70,6 +70,8 @@ def _check_replaceable(name: str, module: Module) -> None:
             f"quantize: {name} is offloaded, sharded or on the meta device; load the model with "
             "each layer whole, on a CPU or a GPU"
         )
+    if not all(end.isfinite() for w in module.parameters() for end in w.detach().aminmax()):
+        raise ValueError(f"quantize: {name} holds a NaN or an infinity")
 
 
 def _quantized(module: Module, format: cumoe.Format, act_format: cumoe.Format | None) -> Experts:

@@ -69,6 +69,8 @@ def _activation(module: Module) -> tuple[str, float, float, float | None]:
     function = type(act_fn).__name__ if isinstance(act_fn, Module) else act_fn.__name__
     if function not in _KINDS:
         raise ValueError(f"cumoe cannot run {name}: it has no activation like {function}")
+    if "_apply_gate" in module.__dict__:
+        raise ValueError(f"cumoe cannot run {name}: this module has an _apply_gate of its own")
     if type(module)._apply_gate.__name__ == "_default_apply_gate":
         return _KINDS[function], 1.0, 0.0, None
     # A parametrization, such as a LoRA, and FSDP each give a module a subclass of their own.

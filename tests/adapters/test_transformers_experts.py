@@ -299,6 +299,10 @@ def test_experts_that_cumoe_would_get_wrong_are_refused(torch, device):
     module.__class__ = type("NewExperts", (type(module),), {})
     with pytest.raises(ValueError, match="NewExperts: it does not know this class's _apply_gate"):
         on_cumoe(module, *tokens)
+    patched = some_experts(torch, "MixtralExperts")
+    patched._apply_gate = lambda both: both.chunk(2, -1)[0]
+    with pytest.raises(ValueError, match="this module has an _apply_gate of its own"):
+        on_cumoe(patched, *tokens)
     module.has_post_expert_norm = True
     with pytest.raises(ValueError, match="norms each expert's output"):
         on_cumoe(module, *tokens)
@@ -432,6 +436,11 @@ def test_quantize_refuses_before_it_changes_anything(torch, device):
     last.down_proj = torch.nn.Parameter(whole[..., 1:])  # which only quantizing it finds
     with pytest.raises(ValueError, match="127"):
         quantize(model, INT4)
+    for odd in ("nan", "-inf"):
+        last.down_proj = torch.nn.Parameter(whole.clone())
+        last.down_proj.data[1, 2, 3] = float(odd)
+        with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts holds a NaN or an inf"):
+            quantize(model, INT4)
     assert list(model.state_dict()) == names
 
     last.down_proj = whole
