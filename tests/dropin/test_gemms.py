@@ -167,6 +167,8 @@ def test_gptq_on_a_k_shard_of_act_order_weights(to, rng):
     v, _ = vector("gptq_int4_actorder_asym")
     a = cases.matrix(rng, (M, 128), FP16)
     given = to((a, v["qweight"][:16], v["qzeros"], v["scales"], v["g_idx"][:128]))
+    with cumoe.trace(dry_run=True):  # whose conversion a GPU keeps
+        sgl_kernel.gptq_gemm(*given, False, 4)
     got = sgl_kernel.gptq_gemm(*given, False, 4)
     assert_rows_close(
         fetch(got), values(a) @ values(v["dequant"][:128].astype(FP16)), ROUNDOFF[FP16]
