@@ -16,18 +16,20 @@ class Element(NamedTuple):
         dtype: That of one code, unpacked.
         largest: What `quantize` maps a block's largest magnitude to.
         zero: The default zero point of an integer code. A float has none.
+        zero_dtype: That of zero points which are integers.
     """
 
     dtype: DType
     bits: int
     largest: float
     zero: int | None = None
+    zero_dtype: DType = UINT8
 
 
 ELEMENTS = {
     "e4m3": Element(E4M3, 8, 448.0),
     "e5m2": Element(E5M2, 8, 57344.0),
-    "int8": Element(INT8, 8, 127.0, zero=0),
+    "int8": Element(INT8, 8, 127.0, zero=0, zero_dtype=INT8),
     "int4": Element(UINT4, 4, 7.0, zero=8),
     "e2m1": Element(E2M1, 4, 6.0),
 }

@@ -1,6 +1,5 @@
 """Quantized arrays: codes, scales and a format that travel together."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, SupportsIndex, TypeAlias, cast
@@ -9,8 +8,8 @@ import numpy as np
 
 from .base import checks
 from .base.display import Facts, Summarized
-from .base.dtypes import FLOATS, FP32, INDICES, INT8, INT32, UINT8, DType
-from .base.values import Value, common_array, footprint, map_arrays, on_gpu, view
+from .base.dtypes import FLOATS, FP32, INDICES, INT32, UINT8, DType
+from .base.values import Value, arrays, common_array, footprint, map_arrays, on_gpu, view
 from .formats import (
     SCALES,
     Format,
@@ -20,7 +19,7 @@ from .formats import (
     scale_dtype,
     scale_shape,
 )
-from .interop.core import dlpack
+from .interop.core import dlpack, views
 from .interop.core.dlpack import Array
 from .interop.core.scopes import scope
 from .packing import nibbles
@@ -61,7 +60,7 @@ class QArray(Value, Summarized):
     def __post_init__(self) -> None:
         checks.instance("QArray", "format", self.format, Format)
         if self.format.element == "e2m1" and _is_torch_fp4(self.data):
-            object.__setattr__(self, "data", self.data.view(sys.modules["torch"].uint8))
+            object.__setattr__(self, "data", dlpack.as_bytes(self.data))
         self._as_bytes("data", self.format.code.dtype if self.format.bits == 8 else UINT8)
         if self.data.ndim < 2:
             raise ValueError(f"QArray: data is {list(self.data.shape)}, but must be [..., N, K]")
@@ -93,8 +92,7 @@ class QArray(Value, Summarized):
     def _check_zero(self) -> None:
         if self.format.code.zero is None:
             raise ValueError(f"QArray: zero is for integer codes, and {self.format} has floats")
-        integer = UINT8 if self.format.element == "int4" else INT8
-        checks.array("QArray", "zero", self.zero, (integer, *FLOATS))
+        checks.array("QArray", "zero", self.zero, (self.format.code.zero_dtype, *FLOATS))
         self._check_shape("zero", tuple(self.scale.shape))
 
     def _check_outer_scale(self) -> None:
@@ -141,11 +139,11 @@ class QArray(Value, Summarized):
 
     @property
     def tiled(self) -> tuple[int, int] | None:
-        """N and K if the codes are in the tiles of a `Packed`, or None if they are in rows."""
+        """N and K if the codes are in the tiles that `packed()` makes, or None if in rows."""
         return None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state.pop("tiled", None)  # format 1 has this field, which is always None
+        state.pop("tiled", None)  # cumoe 0.1 has this field, which is always None
         super().__setstate__(state)
 
     def __getitem__(self, index: Any) -> "QArray":
@@ -156,6 +154,8 @@ class QArray(Value, Summarized):
         block_rows, scale_rows = _slice_blocks(rows, self.shape[-2], self.format.block[0])
         block_columns, scale_columns = _slice_blocks(columns, self.shape[-1], self.format.block[1])
         data = self._data_at(leading, rows, columns)
+        if dlpack.framework(data) == "torch":
+            views.tie(data, self.data)
         group_index, order = map_arrays(
             lambda x: x[(*leading, ...)], (self.group_index, self.order)
         )
@@ -190,7 +190,7 @@ class QArray(Value, Summarized):
     def packed(self) -> "QArray":
         """This array laid out as the GPU's GEMM reads it: `self`, if it is so already.
 
-        Rows are aligned to 16 bytes, 4-bit codes become a `Packed`, and act-order columns are
+        Rows are aligned to 16 bytes, 4-bit codes are tiled, and act-order columns are
         sorted by group, which turns `group_index` into `order`. Scales may be transposed in memory,
         or repeated for a finer block. The values stay the same. On the CPU this does nothing.
 
@@ -198,12 +198,12 @@ class QArray(Value, Summarized):
         """
         if not on_gpu(self):
             return self
-        with scope(self.data) as owner:
+        with scope(self.data, arrays(self)) as owner:
             own = view(self)
             return self if is_packed(own) else cast(QArray, map_arrays(owner.export, packed(own)))
 
     def unpacked(self) -> "QArray":
-        """The same values, with the codes in rows: `self`, unless it is a `Packed`."""
+        """The same values, with the codes in rows: `self`, unless `packed()` has tiled them."""
         return self
 
 

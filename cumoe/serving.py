@@ -116,6 +116,7 @@ def reload(layer: Layer, source: Layer) -> None:
         for old, new in copies:
             old[...] = new
     wrote(arrays(layer))
+    layer.refresh()
     refresh_written()
 
 

@@ -1,7 +1,7 @@
 """Weights that stay on a GPU from call to call, and the copies of them that kernels read."""
 
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from ..interop.core import dlpack
 from ..interop.core.captures import is_capturing
@@ -9,10 +9,11 @@ from ..interop.core.changes import Watch
 from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
 from ..interop.core.spans import address, span
+from ..interop.core.views import tie
 from .descriptions import Description, Found, Indirect, describe_value, interned
 from .values import Value, arrays, common_array, view
 
-_residents: "WeakSet[Resident]" = WeakSet()
+_residents: "WeakValueDictionary[int, Resident]" = WeakValueDictionary()
 
 
 class _Packing(NamedTuple):
@@ -20,6 +21,7 @@ class _Packing(NamedTuple):
 
     Attributes:
         tensors: The value's own arrays, which `watch` is of.
+        outline: What `description` is the interned form of. Only this compares by value.
         addresses: Of each array in the description.
         copies: Each of those arrays if it is a copy, or None if it is read in place.
         views: Of tensors from other frameworks, whose memory a view keeps in place.
@@ -27,6 +29,7 @@ class _Packing(NamedTuple):
 
     watch: Watch
     tensors: list[Array]
+    outline: Description
     description: Description
     addresses: list[int]
     copies: list[Array | None]
@@ -45,12 +48,15 @@ class Resident(Value):
         which runs no Python, and for a write that leaves no record.
         """
         first = common_array(type(self).__name__, self._fields)
+        for x in arrays(self):
+            if dlpack.framework(x) == "torch":
+                tie(x, x._base)
         if dlpack.framework(first) == "placeholder" or dlpack.device_of(first) is None:
             vars(self)["_packing"] = None
             return
         with scope(first):
-            vars(self)["_packing"] = self._pack()
-        _residents.add(self)
+            if self._packing or not is_capturing():  # or else the call will pack, within the graph
+                self._follow()
 
     def _for_kernels(self, views: dict[str, Any]) -> dict[str, Any]:
         """What kernels read in place of these CuPy views of its fields, or beside them."""
@@ -67,34 +73,48 @@ class Resident(Value):
         return packing.description
 
     def _follow(self) -> _Packing:
-        """Pack it again for a call, within the call's `Scope`."""
+        """Pack it again, within a `Scope`."""
         common_array(type(self).__name__, self._fields)
         packing = self._pack()
-        if not is_capturing():  # or nothing has been copied yet
-            if any(copy is not None for copy in packing.copies):  # other streams may read them next
-                dlpack.import_cupy().cuda.get_current_stream().synchronize()
-            vars(self)["_packing"] = packing
+        if any(copy is not None for copy in packing.copies):
+            if is_capturing():  # nothing has been copied yet
+                return packing
+            dlpack.import_cupy().cuda.get_current_stream().synchronize()  # for other streams
+        vars(self)["_packing"] = packing
+        _residents[id(self)] = self
         return packing
 
     def _pack(self) -> _Packing:
         views = {name: view(part) for name, part in self._fields.items()}
         sources, parts, found = list(arrays(self)), views | self._for_kernels(views), Found()
         watch = Watch(sources)
-        description = interned(describe_value(type(self), parts, parts.values(), found))
+        outline = describe_value(type(self), parts, parts.values(), found)
         read = list(arrays(tuple(parts.values())))
         copies = [None if watch.covers(span(x)) else x for x in read]
-        if self._packing and self._packing.description == description:
+        if self._packing and self._packing.outline == outline:
             for i, (old, new) in enumerate(zip(self._packing.copies, copies, strict=True)):
                 if old is not None and new is not None:  # graphs have the old copy's address
                     old[...] = new
                     copies[i], found.addresses[i] = old, address(old)
-        pairs = list(zip(sources, arrays(tuple(views.values())), strict=True))
+        pairs = zip(sources, arrays(tuple(views.values())), strict=True)
         kept = [own for x, own in pairs if dlpack.framework(x) != "torch"]
-        return _Packing(watch, sources, description, found.addresses, copies, kept)
+        return _Packing(watch, sources, outline, interned(outline), found.addresses, copies, kept)
+
+
+def drop_offloaded() -> None:
+    """Free the copies of every value whose tensors torch has moved to the CPU."""
+    for value, packing in _packed():
+        if getattr(packing.tensors[0], "is_cpu", False):
+            vars(value)["_packing"] = None
 
 
 def refresh_written() -> None:
     """Refresh every value whose memory cumoe has written, so that their graphs follow too."""
-    for value in list(_residents):
-        if value._packing and value._packing.watch.written:
+    for value, packing in _packed():  # if its tensors have moved, that memory is another's now
+        if packing.watch.written and not packing.watch.moved(packing.tensors):
             value.refresh()
+
+
+def _packed() -> list[tuple[Resident, _Packing]]:
+    values = [ref() for ref in _residents.valuerefs()]  # a copy, since other threads may add more
+    return [(x, packing) for x in values if x is not None and (packing := x._packing)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.dtypes import FP32, INT8, INT32, UINT8
+from ..base.dtypes import FP32, INT32, UINT8
 from ..formats import block_shape, scale_shape
 from ..qarray import QArray
 
@@ -44,8 +44,7 @@ class _Stack:
 
     def result(self) -> QArray:
         format, shape = self._matrices[0].format, self._matrices[0].shape
-        integer = UINT8 if format.element == "int4" else INT8
-        zero = np.full(scale_shape(format, shape), format.code.zero or 0, integer)
+        zero = np.full(scale_shape(format, shape), format.code.zero or 0, format.code.zero_dtype)
         in_order = np.arange(shape[1], dtype=INT32) // block_shape(format, shape)[1]
         defaults = {"zero": zero, "group_index": in_order}
         parts = {name: self._stacked(name, defaults.get(name)) for name in PARTS}

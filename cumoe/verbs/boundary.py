@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from ..base import checks
 from ..base.descriptions import Description, Found, Indirect, describe, rebuild
+from ..base.resident import drop_offloaded
 from ..base.values import arrays, common_array, first_array, map_arrays, on_gpu, view
 from ..interop.core import dlpack
 from ..interop.core.changes import wrote
@@ -106,8 +107,10 @@ class _Boundary:
         first = self.common_array(given)
         if first is None or dlpack.framework(first) == "placeholder":
             return self.function(**given)  # whose checks say what is wrong, if there is no array
-        with scope(first) as owner:
-            result = (self.call_on_views if dlpack.device_of(first) is None else gpu_call)(given)
+        if on_cpu := dlpack.device_of(first) is None:
+            drop_offloaded()
+        with scope(first, arrays(tuple(given.values()))) as owner:
+            result = (self.call_on_views if on_cpu else gpu_call)(given)
             if (out := given.get("out")) is not None:
                 return out
             return map_arrays(owner.export, result) if dlpack.is_foreign(first) else result
@@ -136,7 +139,7 @@ class _Boundary:
         if not (addresses := found.addresses):
             raise Indirect
         program, clashes, first = prepare(self, tuple(given), description, limits())
-        own = dlpack.framework(first_array(given[first]))
+        own = dlpack.framework(given[first]) or dlpack.framework(first_array(given[first]))
         framework = FRAMEWORKS.get(own, CUPY) if found.views is None else CUPY
         for message, written, other, distances in clashes:
             if addresses[written] - addresses[other] in distances:
@@ -197,7 +200,7 @@ def prepare(
 
 
 def _pairs_to_keep_apart(call: str, given: Arguments) -> Iterator[tuple[str, Array, Array]]:
-    """A kernel's blocks write in no set order, so they would overwrite what others have to read."""
+    """A kernel's CTAs write in no set order, so they would overwrite what others have to read."""
     for written in _WRITTEN:
         targets = list(arrays(given.get(written)))
         for name, argument in given.items() if targets else ():

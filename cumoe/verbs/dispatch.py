@@ -7,7 +7,7 @@ from ..base.limits import check_matrices
 from ..formats import scale_shape
 from ..groups import Plan
 from ..interop.core.dlpack import Array
-from ..qarray import Allocator, Operand, QArray, check_operand
+from ..qarray import Allocator, Operand, Packed, QArray, check_operand
 from .boundary import backend, prepared
 from .outputs import check_out, quantized_result, result
 from .plan import check_indices
@@ -53,9 +53,9 @@ def _check_tokens(x: QArray) -> None:
             f"dispatch: x is in {x.format}, whose rows share scales and cannot be reordered; "
             "use blocks that are one row high or span all rows"
         )
-    if any(part is not None for part in (x.zero, x.group_index, x.order, x.tiled)) or (
-        x.outer_scale is not None and x.outer_scale.size != 1
-    ):
+    has_parts = any(part is not None for part in (x.zero, x.group_index, x.order))
+    several = x.outer_scale is not None and x.outer_scale.size != 1
+    if isinstance(x, Packed) or has_parts or several:
         raise ValueError(
             "dispatch: x is packed, or has zero points, act-order or several outer scales, which "
             "are for weights; quantize tokens with cumoe.quantize"

@@ -21,15 +21,16 @@ def is_capturing() -> bool:
 
 
 def cupy_allocations() -> AbstractContextManager[None]:
-    """Within it, CuPy allocates for any capture under way, unless the caller chose an allocator."""
+    """Within it, CuPy allocates for any capture under way, if it allocates from a pool."""
     cupy = import_cupy()
-    if not is_capturing() or cupy.cuda.get_allocator() != cupy.get_default_memory_pool().malloc:
+    parent = is_capturing() and getattr(cupy.cuda.get_allocator(), "__self__", None)
+    if not isinstance(parent, cupy.cuda.MemoryPool):
         return nullcontext()
     from cuda.bindings import driver
 
     _, _, number, graph, *_ = driver.cuStreamGetCaptureInfo(cupy.cuda.get_current_stream().ptr)
     if (capture := int(number)) not in _pools:
-        _pools[capture] = cupy.cuda.MemoryPool(cupy.get_default_memory_pool().malloc)
+        _pools[capture] = cupy.cuda.MemoryPool(parent.malloc)
         _drop_pool_with(graph, capture)
     return cupy.cuda.using_allocator(_pools[capture].malloc)  # type: ignore[no-any-return]
 
@@ -38,7 +39,7 @@ def _drop_pool_with(graph: Any, capture: int) -> None:
     """The driver calls a user object's destructor once a graph and all its instances are gone.
 
     It does so on a thread of its own, perhaps while Python shuts down, so the destructor only posts
-    a semaphore. The pool's memory goes back to the default pool, which takes no call of CUDA that
+    a semaphore. The pool's memory goes back to the parent pool, which takes no call of CUDA that
     could disturb another capture.
     """
     from cuda.bindings import driver

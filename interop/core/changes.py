@@ -6,12 +6,13 @@ CuPy array, to a torch tensor's `.data` or to an inference tensor leaves no trac
 
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from itertools import compress
 from threading import Lock
-from weakref import WeakSet
+from typing import Any
+from weakref import WeakSet, ref
 
-from . import dlpack
+from . import dlpack, views
 from .dlpack import Array
 from .spans import overlap, span
 
@@ -34,6 +35,8 @@ class Watch:
         tensors = list(tensors)
         self._is_torch = [dlpack.framework(x) == "torch" for x in tensors]
         self.written, self._stamps = False, self._stamp(tensors)
+        ties = (tie for x in compress(tensors, self._is_torch) for tie in views.ties(x))
+        self._ties = [*{id(tie[0]): tie for tie in ties}.values()]
         self._spans = [span(x) for x in tensors]
         with _lock:
             for region in {region for own in self._spans for region in _regions(own)}:
@@ -41,12 +44,24 @@ class Watch:
 
     def changed(self, tensors: Iterable[Array]) -> bool:
         """Whether the same tensors have since been written, or given other memory."""
-        return self.written or self._stamps != self._stamp(tensors)
+        return self.written or self._stamps != self._stamp(tensors) or views.any_broken(self._ties)
 
-    def _stamp(self, tensors: Iterable[Array]) -> list[Hashable]:
-        """Only torch can give a tensor other memory, or count the writes to it."""
+    def moved(self, tensors: Iterable[Array]) -> bool:
+        """Whether they have been given other memory, or left behind by what they view."""
+        stamps = zip(self._stamps, self._stamp(tensors), strict=True)
+        return any(old[1:] != new[1:] for old, new in stamps) or views.any_broken(self._ties)
+
+    def _stamp(self, tensors: Iterable[Array]) -> list[tuple[Any, ...]]:
+        """Only torch can count the writes to a tensor, or give it other memory."""
         return [
-            (x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_inference() or x._version)
+            (
+                x.is_inference() or x._version,
+                ref(x.untyped_storage()),  # a new one may have an old one's address
+                x.data_ptr(),
+                x.dtype,
+                x.shape,
+                x.stride(),
+            )
             for x in compress(tensors, self._is_torch)
         ]
 

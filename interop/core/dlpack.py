@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from . import views
 from .placeholder import Placeholder
 
 Array: TypeAlias = Any
@@ -90,8 +91,8 @@ def framework(x: object) -> str | None:
     return framework_of(kind)
 
 
-def is_array(x: object) -> bool:
-    return framework(x) is not None
+def is_array(x: Any) -> bool:
+    return framework_of(x.__class__) is not None
 
 
 def is_foreign(x: Array) -> bool:
@@ -172,10 +173,12 @@ def torch_fault(x: Array) -> str | None:
         return f"its layout is {x.layout}; convert it with .to_dense()"
     if x.is_neg():
         return "its memory holds the negatives of its values; call .resolve_neg()"
+    if id(x) in views.tied and views.any_broken(views.ties(x)):
+        return "it views a tensor that has since been given other memory; build it again from that"
     if not (elements := reach(x.shape, x.stride())):
         return None
-    skipped = x.storage_offset() * x.itemsize
-    if x.untyped_storage().nbytes() < skipped + elements * x.itemsize:
+    skipped = x.storage_offset() * (itemsize := x.itemsize)
+    if x.untyped_storage().nbytes() < skipped + elements * itemsize:
         return "its storage has been freed or made smaller; restore it before the call"
     if x.data_ptr() in (0, skipped):  # a wrapper, such as a DTensor, starts at the null address
         return f"a {type(x).__name__} has no memory; pass the tensor that it stands for"
@@ -201,7 +204,8 @@ def as_bytes(x: Array) -> Array:
     """A tensor of 8-bit values as `uint8`, in its own framework."""
     if not is_foreign(x):
         return x.view(np.uint8)
-    x = x.detach() if framework(x) == "torch" else x
+    if framework(x) == "torch":  # a view shares the storage and the version counter
+        return views.tie(x.detach().view(sys.modules["torch"].uint8), x)
     return _importer(x)(_Retagged(x, x.__dlpack__, _UNSIGNED))
 
 

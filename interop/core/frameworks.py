@@ -23,9 +23,6 @@ Layout = tuple[int, np.dtype[Any], Shape, Shape, int]
 """The index of a GPU, a dtype, a shape, strides, and the bytes in a unit of those strides."""
 
 
-Allocator = Callable[[], Array]
-
-
 @dataclass(frozen=True, eq=False)
 class Framework:
     """
@@ -39,7 +36,7 @@ class Framework:
     locate: Callable[[Array], tuple[int, Layout] | None]
     address: Callable[[Array], int]
     stream: Callable[[int], int]
-    allocator: Callable[[Shape, np.dtype[Any]], Allocator]
+    allocator: Callable[[Shape, np.dtype[Any]], Callable[[], Array]]
 
 
 def _cupy_empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
@@ -69,7 +66,7 @@ def _numpy_dtype(dtype: Any) -> Any:
         return None
 
 
-def _torch_allocator(shape: Shape, dtype: np.dtype[Any]) -> Allocator:
+def _torch_allocator(shape: Shape, dtype: np.dtype[Any]) -> Callable[[], Array]:
     torch, strides = sys.modules["torch"], c_strides(shape, np.dtype(np.uint8))
     empty = torch._C._dynamo.guards._empty_strided_cuda
     return partial(empty, shape, strides, getattr(torch, dtype.name))

@@ -17,7 +17,7 @@ class Placeholder:
     """It has NumPy's names for a layout, and gives views of itself, but has no values.
 
     Attributes:
-        address: Where its first element would be: see `cumoe.runtime.program.Builder`.
+        address: Where its first element would be: see `cumoe.runtime.builder.Builder`.
         strides: In bytes.
         device: The index of a GPU.
     """

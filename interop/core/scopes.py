@@ -1,14 +1,16 @@
 """Running CuPy code on behalf of a framework: on its GPU, its stream and its allocator."""
 
 import sys
+from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from . import dlpack
+from . import dlpack, views
 from .captures import cupy_allocations
 from .dlpack import Array
+from .spans import span
 
 
 class Scope(ExitStack):
@@ -17,11 +19,23 @@ class Scope(ExitStack):
     This base serves the CPU, where there is nothing to set up.
     """
 
-    def __init__(self, like: Array) -> None:
+    def __init__(self, like: Array, arguments: Iterable[Array]) -> None:
         super().__init__()
-        self._like = like
+        self._like, self._arguments = like, arguments
+
+    @cached_property
+    def _tensors(self) -> list[tuple[Array, range]]:
+        return [(x, span(x)) for x in self._arguments if dlpack.framework(x) == "torch"]
 
     def export(self, array: Array) -> Array:
+        """A result within a torch argument becomes torch's own view of it, to share its changes."""
+        if dlpack.framework(self._like) == "torch" and self._tensors and (own := span(array)):
+            for x, whole in self._tensors:
+                if own.start in whole and own.stop <= whole.stop:
+                    return _torch_view(x, array, own.start - whole.start)
+        return self._export_new(array)
+
+    def _export_new(self, array: Array) -> Array:
         return dlpack.export(array, self._like) if dlpack.is_foreign(self._like) else array
 
 
@@ -59,12 +73,20 @@ class _TorchScope(_GpuScope):
         memory = self._cuda.UnownedMemory(block.data_ptr(), size, block, self._device)
         return self._cuda.MemoryPointer(memory, 0)
 
-    def export(self, array: Array) -> Array:
+    def _export_new(self, array: Array) -> Array:
         """Return torch's own block where there is one, so that `record_stream` works on it."""
         block = self._blocks.get(array.data.ptr)
         if block is None or len(block) != array.nbytes or not array.flags.c_contiguous:
-            return super().export(array)
+            return super()._export_new(array)
         return block.view(getattr(self._torch, array.dtype.name)).view(array.shape)
+
+
+def _torch_view(x: Array, array: Array, start: int) -> Array:
+    """The view of `x` that is `array`, which begins `start` bytes into it."""
+    torch = sys.modules["torch"]
+    memory = x.detach().as_strided([dlpack.reach(x.shape, x.stride())], [1]).view(torch.uint8)
+    flat = memory[start : start + len(span(array))].view(getattr(torch, array.dtype.name))
+    return views.tie(flat.as_strided(array.shape, [n // array.itemsize for n in array.strides]), x)
 
 
 @cache
@@ -76,7 +98,8 @@ def _cupy_stream(stream: Any) -> Any:
 _GPU_SCOPES: dict[str | None, type[Scope]] = {"cupy": _CupyScope, "torch": _TorchScope}
 
 
-def scope(like: Array) -> Scope:
+def scope(like: Array, arguments: Iterable[Array] = ()) -> Scope:
+    """`arguments` are the tensors that results may be views of."""
     if dlpack.device_of(like) is None:
-        return Scope(like)
-    return _GPU_SCOPES.get(dlpack.framework(like), _GpuScope)(like)
+        return Scope(like, arguments)
+    return _GPU_SCOPES.get(dlpack.framework(like), _GpuScope)(like, arguments)

@@ -72,7 +72,7 @@ def moe(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
         # The owner has no address in it, so that the layer of a storage that moved is replaced.
         owner = skeleton, *map(id, storages), *(x.storage_offset() for x in parts)
         _keep(owner, layer, storages)
-    # A GPU's result is a view of bytes, and autograd lets no one change an operator's view.
+    # A result made within a `Scope` is a view, and autograd lets no one change an operator's view.
     return layer(*inputs).detach()
 
 

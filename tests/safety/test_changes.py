@@ -3,6 +3,7 @@
 import gc
 import time
 from dataclasses import replace
+from functools import partial
 
 import cases
 import formulas
@@ -11,9 +12,11 @@ import pytest
 from support import assert_same_bits, capture, get, put, transposed
 
 import cumoe
-from cumoe import FP8_BLOCK, INT4
-from cumoe.base.dtypes import BF16, FP16, FP32
+from cumoe import FP8_BLOCK, FP8_ROW, INT4
+from cumoe.base import descriptions
+from cumoe.base.dtypes import BF16, E4M3, FP16, FP32
 from cumoe.base.values import arrays, map_arrays
+from cumoe.interop.core.changes import Watch
 
 
 def gpu_only(test):
@@ -57,6 +60,129 @@ def test_a_call_follows_what_torch_did(change, storage, torch, to_torch, rng):
     kept = [change(*pair) for pair in zip(arrays(layer), arrays(other), strict=True)]
     assert not torch.equal(layer(x), before)
     assert torch.equal(layer(x), other(x)), len(kept)
+
+
+def of_fp8_codes(rng, to_torch):
+    q = cumoe.quantize(cases.matrix(rng, (4, 256, 256)), FP8_ROW)
+    codes, scale = to_torch((q.data.view(E4M3), q.scale))
+    return codes, lambda p: cumoe.Experts(*[cumoe.QArray(p, scale, FP8_ROW)] * 3)
+
+
+def of_sliced_fp8_codes(rng, to_torch):
+    codes, build = of_fp8_codes(rng, to_torch)
+    return codes, lambda p: cumoe.Experts(None, *[build(p).up[:, :]] * 2, activation=RELU2)
+
+
+def of_packed_codes(rng, to_torch):
+    codes, build = of_fp8_codes(rng, to_torch)
+
+    def packed(p):
+        q = build(p).up
+        return cumoe.Experts(*[replace(q, scale=q.scale.bfloat16()).packed()] * 3)
+
+    return codes, packed
+
+
+def of_converted_words(rng, to_torch):
+    q = cumoe.quantize(cases.matrix(rng, (4, 256, 256)), INT4)
+    words, scale = to_torch((q.data.view("i4"), q.scale))
+    read = partial(cumoe.layouts.from_compressed_tensors, bits=4, columns=256, group_size=128)
+    return words, lambda p: cumoe.Experts(*[read(p, scale)] * 3)
+
+
+def of_slices(rng, to_torch):
+    both, down = to_torch((cases.matrix(rng, (4, 256, 256)), cases.matrix(rng, (4, 256, 128))))
+    return both, lambda p: cumoe.Experts(p[:, :128], p[:, 128:], down)
+
+
+RELU2 = cumoe.Activation("relu2")
+OF_OWN_VIEWS = [of_fp8_codes, of_sliced_fp8_codes, of_packed_codes, of_converted_words]
+
+
+@pytest.mark.parametrize("make", [*OF_OWN_VIEWS, of_slices])
+def test_views_follow_the_callers_own_parameter_or_are_refused(make, torch, to_torch, rng):
+    (first, build), (second, _) = make(rng, to_torch), make(rng, to_torch)
+    x, *routing = to_torch((cases.tokens(rng, 20, 256), *cases.routing(rng, 20, 4, 2)))
+    p = torch.nn.Parameter(first.clone(), requires_grad=False)
+    experts, want = build(p), cumoe.moe(x, build(second), *routing)
+    watch = Watch(arrays(experts))
+    assert not torch.equal(cumoe.moe(x, experts, *routing), want)
+    for change in (copy_, free_and_restore):
+        change(p, second)
+        assert watch.changed(arrays(experts))
+        assert torch.equal(cumoe.moe(x, experts, *routing), want)
+
+    kept, watch = build(p.detach()), Watch(arrays(experts))
+    repoint(p, first)
+    assert watch.changed(arrays(experts))
+    with pytest.raises(TypeError, match="experts cannot be read: it views a tensor that has since"):
+        cumoe.moe(x, experts, *routing)
+    assert torch.equal(cumoe.moe(x, kept, *routing), want)
+
+    experts = build(p)
+    p.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="experts cannot be read: its storage has been freed"):
+        cumoe.moe(x, experts, *routing)
+
+
+@pytest.mark.parametrize("make", OF_OWN_VIEWS)
+def test_views_that_an_inference_tensor_left_behind_are_refused(make, torch, to_torch, rng):
+    with torch.inference_mode():
+        p, build = make(rng, to_torch)
+        x, *routing = to_torch((cases.tokens(rng, 20, 256), *cases.routing(rng, 20, 4, 2)))
+        experts = build(p)
+        repoint(p, p)
+        with pytest.raises(TypeError, match="it views a tensor that has since been given other"):
+            cumoe.moe(x, experts, *routing)
+
+
+def test_a_new_storage_at_an_old_address_is_a_change(torch, to_torch):
+    p = to_torch(np.zeros(8, FP32))
+    watch = Watch([p])
+    p.data = torch.from_dlpack(p.detach())
+    assert watch.changed([p])
+
+
+@gpu_only
+def test_reload_passes_over_a_value_that_has_left_those_addresses(torch, to_torch, rng):
+    freed, source = (map_arrays(torch.clone, to_torch(layer_of(rng, INT4))) for _ in range(2))
+    layer = map_arrays(torch.detach, freed)
+    freed.experts.down.data.data = source.experts.down.data[:1].clone()
+    cumoe.reload(layer, source)
+    x = to_torch(cases.tokens(rng, 20, 256))
+    assert torch.equal(layer(x), source(x))
+
+
+@gpu_only
+def test_reload_reaches_the_graph_of_a_value_that_came_from_the_cpu(torch, to_torch, rng):
+    layer = map_arrays(torch.Tensor.cpu, to_torch(layer_of(rng, INT4)))
+    for w in arrays(layer):
+        w.data = w.data.cuda()
+    source, x = to_torch((layer_of(rng, INT4), cases.tokens(rng, 20, 256)))
+    layer(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = layer(x)
+    cumoe.reload(map_arrays(torch.detach, layer), source)
+    graph.replay()
+    assert torch.equal(y, source(x))
+
+
+@gpu_only
+def test_copies_that_a_graph_would_make_are_not_kept(torch, to_torch, rng):
+    weight, x = to_torch((cases.matrix(rng, (4, 256), FP32, 0.1), cases.tokens(rng, 20, 256)))
+    want = cumoe.Router(weight, 2)(x)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        router = cumoe.Router(weight, 2)
+    assert all(map(torch.equal, router(x), want))
+
+
+@gpu_only
+def test_copies_stay_in_place_however_many_values_there_are(device, rng):
+    experts = put(cases.experts(rng, INT4), device)
+    before = experts._packing
+    descriptions.interned.cache_clear()
+    experts.refresh()
+    assert experts._packing.addresses == before.addresses
 
 
 @pytest.mark.parametrize("tokens", [1, 20, 300])
@@ -184,6 +310,11 @@ def test_memory_goes_when_a_tensor_or_a_layer_drops_it(torch, to_torch, rng):
         for w in arrays(experts):
             w.data = w.data.cpu()  # as `Module.to` does
         assert torch.cuda.memory_allocated() == base
+        experts = to_torch(cases.experts(rng, INT4, act_format=None))
+        for w in arrays(experts):
+            w.data = w.data.cpu()
+        cumoe.moe(x.cpu(), experts, *(part.cpu() for part in routing))
+        assert torch.cuda.memory_allocated() == base
     finally:
         gc.enable()
 
@@ -201,14 +332,17 @@ def test_temporaries_on_torch_tensors_go_as_they_do_on_cupy(torch, to_torch, rng
 
 
 @gpu_only
-def test_the_memory_of_a_cupy_graph_goes_with_the_graph(device, rng):
+@pytest.mark.parametrize("is_own", [False, True])
+def test_the_memory_of_a_cupy_graph_goes_with_the_graph(is_own, device, rng):
     import cupy
 
-    arguments, pool = put(cases.problem(rng, BF16, 2000), device), cupy.get_default_memory_pool()
+    arguments = put(cases.problem(rng, BF16, 2000), device)
+    pool = cupy.cuda.MemoryPool() if is_own else cupy.get_default_memory_pool()
     want = get(cumoe.moe(*arguments))
     gc.collect()
     base = pool.used_bytes()
-    graphs = [capture(lambda: cumoe.moe(*arguments)) for _ in range(5)]
+    with cupy.cuda.using_allocator(pool.malloc):
+        graphs = [capture(lambda: cumoe.moe(*arguments)) for _ in range(5)]
     assert pool.used_bytes() > base + 5 * 2 * want.nbytes
     for y, replay in graphs:
         replay()
@@ -218,3 +352,9 @@ def test_the_memory_of_a_cupy_graph_goes_with_the_graph(device, rng):
     while pool.used_bytes() > base and time.monotonic() < deadline:
         time.sleep(0.01)
     assert pool.used_bytes() <= base
+
+
+def test_a_value_that_is_built_within_a_capture_is_packed_by_its_call(imaginary_gpu, rng):
+    imaginary_gpu.stream.ptr, imaginary_gpu.stream.is_capturing = 7, lambda: True
+    experts = imaginary_gpu.put(cases.experts(rng, INT4))  # Any packing here would raise.
+    assert experts._packing is None
