@@ -152,8 +152,7 @@ def view(x: Array) -> Array:
 
 def _capsule(x: Array, on_gpu: bool) -> object:
     if framework(x) == "torch":
-        if fault := torch_fault(x):
-            raise Unreadable(fault)
+        torch_place(x)  # for its checks
         if on_gpu:  # cumoe runs on torch's own stream, so there is nothing to order
             return sys.modules["torch"].utils.dlpack.to_dlpack(x)
         x = x.detach()
@@ -165,24 +164,23 @@ def _capsule(x: Array, on_gpu: bool) -> object:
         return x.__dlpack__()
 
 
-def torch_fault(x: Array) -> str | None:
-    """Why a torch tensor's address and strides do not lead to its values, if they do not."""
+def torch_place(x: Array) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """A torch tensor's address, shape and strides, once they are known to lead to its values."""
     if x.is_nested:
-        return "it is a nested tensor; join its parts with torch.cat"
+        raise Unreadable("it is a nested tensor; join its parts with torch.cat")
     if x.layout is not sys.modules["torch"].strided:
-        return f"its layout is {x.layout}; convert it with .to_dense()"
+        raise Unreadable(f"its layout is {x.layout}; convert it with .to_dense()")
     if x.is_neg():
-        return "its memory holds the negatives of its values; call .resolve_neg()"
+        raise Unreadable("its memory holds the negatives of its values; call .resolve_neg()")
     if id(x) in views.tied and views.any_broken(views.ties(x)):
-        return "it views a tensor that has since been given other memory; build it again from that"
-    if not (elements := reach(x.shape, x.stride())):
-        return None
-    skipped = x.storage_offset() * (itemsize := x.itemsize)
-    if x.untyped_storage().nbytes() < skipped + elements * itemsize:
-        return "its storage has been freed or made smaller; restore it before the call"
-    if x.data_ptr() in (0, skipped):  # a wrapper, such as a DTensor, starts at the null address
-        return f"a {type(x).__name__} has no memory; pass the tensor that it stands for"
-    return None
+        raise Unreadable("it views a tensor that has since been given other memory; build it again")
+    shape, strides, itemsize = x.shape, x.stride(), x.itemsize
+    elements, skipped = reach(shape, strides), x.storage_offset() * itemsize
+    if elements and x.untyped_storage().nbytes() < skipped + elements * itemsize:
+        raise Unreadable("its storage has been freed or made smaller; restore it before the call")
+    if (address := x.data_ptr()) in (0, skipped) and elements:  # as a DTensor or other wrapper has
+        raise Unreadable(f"a {type(x).__name__} has no memory; pass the tensor that it stands for")
+    return address, shape, strides
 
 
 @lru_cache(4096)

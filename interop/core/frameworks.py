@@ -53,9 +53,13 @@ CUPY = Framework(
 
 
 def _torch_locate(x: Array) -> tuple[int, Layout] | None:
-    if not x.is_cuda or dlpack.torch_fault(x) or (dtype := _numpy_dtype(x.dtype)) is None:
+    if not x.is_cuda or (dtype := _numpy_dtype(x.dtype)) is None:
         return None
-    return x.data_ptr(), (x.get_device(), dtype, x.shape, x.stride(), dtype.itemsize)
+    try:
+        address, shape, strides = dlpack.torch_place(x)
+    except dlpack.Unreadable:  # which is raised again where the argument's name is known
+        return None
+    return address, (x.get_device(), dtype, shape, strides, dtype.itemsize)
 
 
 @cache

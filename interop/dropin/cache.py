@@ -14,10 +14,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ... import Experts, QArray
+from ... import Experts, QArray, trace
 from ...base.values import arrays, map_arrays, on_gpu
 from ...layouts import checks
-from ...runtime.trace import collecting
 from ..core import dlpack
 from ..core.captures import is_capturing
 from ..core.changes import Watch
@@ -56,7 +55,7 @@ class _Conversion:
                 "these weights are new or have changed, and a CUDA graph cannot capture their "
                 "conversion; make one call before capturing"
             )
-        with collecting(dry_run=False):  # what is kept must be computed, even within a dry run
+        with trace(dry_run=False):  # what is kept must be computed, even within a dry run
             new = self.convert()
         value = _updated(self.value, new.packed() if isinstance(new, QArray) else new)
         _synchronize()  # so that any other stream may read it
