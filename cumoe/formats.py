@@ -15,6 +15,7 @@ class Element(NamedTuple):
     Attributes:
         dtype: That of one code, unpacked.
         largest: What `quantize` maps a block's largest magnitude to.
+        error: The relative error in a layer's output past which `cumoe run` fails.
         zero: The default zero point of an integer code. A float has none.
         zero_dtype: That of zero points which are integers.
     """
@@ -22,16 +23,17 @@ class Element(NamedTuple):
     dtype: DType
     bits: int
     largest: float
+    error: float
     zero: int | None = None
     zero_dtype: DType = UINT8
 
 
 ELEMENTS = {
-    "e4m3": Element(E4M3, 8, 448.0),
-    "e5m2": Element(E5M2, 8, 57344.0),
-    "int8": Element(INT8, 8, 127.0, zero=0, zero_dtype=INT8),
-    "int4": Element(UINT4, 4, 7.0, zero=8),
-    "e2m1": Element(E2M1, 4, 6.0),
+    "e4m3": Element(E4M3, 8, 448.0, error=0.06),
+    "e5m2": Element(E5M2, 8, 57344.0, error=0.12),
+    "int8": Element(INT8, 8, 127.0, error=0.06, zero=0, zero_dtype=INT8),
+    "int4": Element(UINT4, 4, 7.0, error=0.4, zero=8),
+    "e2m1": Element(E2M1, 4, 6.0, error=0.3),
 }
 
 SCALES = {"float32": FP32, "e8m0": E8M0, "e4m3": E4M3}

@@ -304,7 +304,7 @@ def packed(x: Operand) -> Operand:
         return aligned(x)
     if is_packed(x):
         return x
-    q = with_gemm_scales(sorted_by_group(x))
+    q = with_gemm_scales(sorted_by_group(x), is_lowered=isinstance(x, Packed))
     q = q if q.order is None else replace(q, order=contiguous(q.order))
     if isinstance(q, Packed):
         return replace(q, data=aligned(contiguous(q.data)))

@@ -10,8 +10,8 @@ from .base.dtypes import FP32, HALVES, DType
 from .base.limits import MAX_WIDTH, check_router, check_rows
 from .base.resident import Resident
 from .base.values import on_gpu
-from .interop.core.dlpack import Array
-from .packing.rows import empty_aligned
+from .interop.core.dlpack import Array, namespace
+from .packing.rows import padded
 from .reference.route import Rule
 from .verbs.boundary import backend, prepared
 from .verbs.route import check_rule, empty_choice
@@ -84,7 +84,7 @@ class Router(Resident):
 
 def _split(weight: Array, dtype: DType) -> Array:
     """A float32 weight as `[2E, H]` in a 16-bit type: its high parts, then what those leave."""
-    parts = empty_aligned(weight, (2 * len(weight), weight.shape[1]), dtype)
+    parts = padded((2 * len(weight), weight.shape[1]), dtype, namespace(weight).empty)
     parts[: len(weight)] = high = weight.astype(dtype)
     parts[len(weight) :] = (weight - high.astype(FP32)).astype(dtype)
     return parts

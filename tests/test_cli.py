@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import ROOT, VECTORS
 
-from cumoe.cli import machine, main, sources
+from cumoe.cli import machine, main, models
 from cumoe.formats import PRESETS
 
 FP8_FOLDER = VECTORS / "checkpoints/deepseek_v3_fp8_block"
@@ -84,7 +84,7 @@ def test_run_with_a_format(name, device, capsys):
         capsys, "run", BF16_FOLDER, "--layer", 1, "--format", name.lower(), "--device", device
     )
     assert (status, errors) == (0, [])
-    assert f"{name} weights, unquantized activations" in report["Layer"]
+    assert f"format={name}, act_format=None" in report["Layer"]
     assert number(report["Error"]) < 0.015
     bound = float(report["Loss"].split()[-1])
     assert bound / 10 < number(report["Loss"]) < bound
@@ -93,8 +93,8 @@ def test_run_with_a_format(name, device, capsys):
 @pytest.mark.parametrize(
     ("options", "weights", "activations"),
     [
-        ("--act-format none", "FP8_BLOCK", "unquantized"),
-        ("--format mxfp4", "MXFP4", "unquantized"),
+        ("--act-format none", "FP8_BLOCK", None),
+        ("--format mxfp4", "MXFP4", None),
         ("--format INT4 --act-format fp8-row", "INT4", "FP8_ROW"),
         ("--format int8_row --act-format int8_row", "INT8_ROW", "INT8_ROW"),
         ("--format nvfp4 --act-format nvfp4", "NVFP4", "NVFP4"),
@@ -102,12 +102,12 @@ def test_run_with_a_format(name, device, capsys):
 )
 def test_run_the_demo_in_other_formats(options, weights, activations, device, monkeypatch, capsys):
     times = 8 if device == "cpu" else 1  # NumPy gets an eighth
-    small = sources.DEMO._replace(experts=16, local=16, hidden=256 * times, inner=128 * times)
-    monkeypatch.setattr(sources, "DEMO", small)
+    small = models.DEMO._replace(experts=16, local=16, hidden=256 * times, inner=128 * times)
+    monkeypatch.setattr(models, "DEMO", small)
     arguments = *options.split(), "--tokens", 256 // times, "--device", device
     status, report, errors = cumoe(capsys, "run", *arguments)
     assert (status, errors) == (0, [])
-    assert f"{weights} weights, {activations} activations" in report["Layer"]
+    assert f"format={weights}, act_format={activations}" in report["Layer"]
     assert ("Loss" in report) == ("--format" in options)
 
 
@@ -131,8 +131,8 @@ def test_run_with_no_arguments_needs_no_network():
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-m", "cumoe", "run"]
     printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
-    assert "FP8_BLOCK weights, FP8_GROUP activations" in printed
-    assert ("No GPU" in printed) == ("H = 7168" not in printed) == bool(machine.gpu_problems())
+    assert "format=FP8_BLOCK, act_format=FP8_GROUP" in printed
+    assert ("No GPU" in printed) == ("H=7168" not in printed) == bool(machine.gpu_problems())
 
 
 def test_run_says_why_it_uses_numpy(installed, capsys):

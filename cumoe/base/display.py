@@ -1,6 +1,7 @@
-"""Values as a line in a terminal, and as a table in a notebook."""
+"""What a user is shown: a value as a line or a notebook's table, and a package's names."""
 
 from html import escape
+from typing import Any
 
 Facts = dict[str, object]
 
@@ -32,3 +33,12 @@ def in_bytes(count: int) -> str:
         if rounded >= size:
             return f"{rounded / size:g} {unit}"
     return f"{count} B"
+
+
+def publish(package: dict[str, Any]) -> None:
+    """List in `__all__` the functions and classes that a package has imported, for `help`.
+
+    Each is named once, in the `__all__` of its own module, which is where type checkers find it.
+    """
+    del package["publish"]
+    package["__all__"] = sorted(name for name, value in package.items() if callable(value))

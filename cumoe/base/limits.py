@@ -52,13 +52,9 @@ def check_weights(call: str, name: str, shape: tuple[int, ...]) -> None:
 
 def check_router(call: str, k: int, n_groups: int) -> None:
     """Check the limits that only the GPU has."""
-    if n_groups > MAX_GROUPS:
-        raise ValueError(
-            f"{call}: n_groups is {n_groups}, but the GPU takes at most {MAX_GROUPS}; "
-            "use fewer groups, or NumPy arrays"
-        )
-    if k > MAX_K:
-        raise ValueError(
-            f"{call}: k is {k}, but the GPU takes at most {MAX_K}; "
-            "choose fewer, or use NumPy arrays"
-        )
+    for name, value, most in ("n_groups", n_groups, MAX_GROUPS), ("k", k, MAX_K):
+        if value > most:
+            raise ValueError(
+                f"{call}: {name} is {value}, but the GPU takes at most {most}; "
+                "choose fewer, or use NumPy arrays"
+            )

@@ -3,10 +3,9 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from .ranks import ALL
 from .run import run
 
 _FORMATS = {name.lower(): format for name, format in PRESETS.items()}
+_ACT_FORMATS = _FORMATS | {"none": None}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,12 +49,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _format(name: str, **others: object) -> object:
-    """A preset by its name, or the value of one of the `others`."""
-    known, key = _FORMATS | others, name.lower().replace("-", "_")
-    if key not in known:
+def _add_format(
+    parser: argparse.ArgumentParser, flag: str, about: str, known: Mapping[str, object], **how: Any
+) -> None:
+    """An option that takes names among those `known`."""
+
+    def parse(name: str) -> object:
+        if (key := name.lower().replace("-", "_")) in known:
+            return known[key]
         raise argparse.ArgumentTypeError(f"{name!r} is not a format; known: {', '.join(known)}")
-    return known[key]
+
+    parser.add_argument(flag, type=parse, metavar="NAME", help=about, **how)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -98,22 +103,10 @@ def _parser() -> argparse.ArgumentParser:
     add("checkpoint", metavar="CHECKPOINT", help="an unquantized one's folder or Hugging Face name")
     batch("--tokens", type=int, default=256, metavar="T", help="random tokens (default: 256)")
     batch("--input", type=Path, metavar="FILE", help="your own tokens: floats [..., H] in a .npy")
-    add(
-        "--format",
-        type=_format,
-        nargs="+",
-        default=list(PRESETS.values()),
-        metavar="NAME",
-        help=f"the weights' formats (default: {' '.join(_FORMATS)})",
-    )
-    add(
-        "--act-format",
-        type=partial(_format, none=None),
-        nargs="+",
-        default=[None],
-        metavar="NAME",
-        help="the activations' formats to pair each with, or none (default: none)",
-    )
+    about = f"the weights' formats (default: {' '.join(_FORMATS)})"
+    _add_format(comparing, "--format", about, _FORMATS, nargs="+", default=list(PRESETS.values()))
+    about = "the activations' formats to pair each with, or none (default: none)"
+    _add_format(comparing, "--act-format", about, _ACT_FORMATS, nargs="+", default=[None])
 
     add = timing.add_argument
     add("model", metavar="MODEL", help=f"a checkpoint, or the shape of: {', '.join(MODELS)}")
@@ -126,21 +119,15 @@ def _parser() -> argparse.ArgumentParser:
         help="the batch sizes (default: 1 16 64 256 1024 4096)",
     )
 
-    for add in (running.add_argument, timing.add_argument):
-        add(
-            "--format",
-            type=_format,
-            metavar="NAME",
-            help=f"quantize unquantized weights to one of: {', '.join(_FORMATS)}",
+    for own in running, timing:
+        about = f"quantize unquantized weights to one of: {', '.join(_FORMATS)}"
+        _add_format(own, "--format", about, _FORMATS)
+        about = (
+            "quantize activations to one of those, or none "
+            "(default: as the checkpoint does; with --format, none)"
         )
-        add(
-            "--act-format",
-            type=partial(_format, none=None, checkpoint="checkpoint"),
-            default="checkpoint",
-            metavar="NAME",
-            help="quantize activations to one of those, or none "
-            "(default: as the checkpoint does; with --format, none)",
-        )
+        known = _ACT_FORMATS | {"checkpoint": "checkpoint"}
+        _add_format(own, "--act-format", about, known, default="checkpoint")
     for add in (running.add_argument, comparing.add_argument, timing.add_argument):
         add("--layer", type=int, metavar="N", help="a checkpoint's layer (default: its first MoE)")
         add("--device", help="cpu, cuda or cuda:N (default: a GPU if one is usable)")

@@ -12,16 +12,14 @@ from ..interop.core.dlpack import Array
 from ..layer import MoE
 from .report import say
 
-BOUNDS = {"int8": 0.06, "e4m3": 0.06, "e5m2": 0.12, "e2m1": 0.3, "int4": 0.4}
-"""By element, for quantizing either the weights or the activations: see docs/checkpoints.md."""
-
 
 def bound(format: Format | None) -> float:
+    """For quantizing either the weights or the activations: see docs/checkpoints.md."""
     if format is None:
         return 0.015  # Rounding the activations to BF16 errs by about 0.005.
     # NVFP4's scales fit a block more closely than MXFP4's powers of two.
     is_like_nvfp4 = (format.element, format.block) == (NVFP4.element, NVFP4.block)
-    return 0.22 if is_like_nvfp4 else BOUNDS[format.element]
+    return 0.22 if is_like_nvfp4 else format.code.error
 
 
 def check(label: str, got: Array, want: Array, most: float, against: str) -> None:

@@ -7,9 +7,8 @@ from functools import partial
 from ..base import checks
 from ..qarray import storage
 from . import floor, machine
-from .models import MODELS, random_tokens
+from .models import MODELS, Source, from_checkpoint, from_shape, random_tokens
 from .report import progress, say, say_json, say_table
-from .sources import Source, from_checkpoint, from_shape
 from .timing import compile_together, measure
 
 

@@ -19,9 +19,8 @@ from ..layer import MoE
 from ..qarray import storage
 from ..router import check_tokens
 from . import accuracy, machine
-from .models import random_tokens, token_type
+from .models import from_checkpoint, random_tokens, token_type
 from .report import progress, say, say_json, say_table
-from .sources import from_checkpoint
 from .timing import compile_together, measure
 
 CHECKED_TOKENS = 256

@@ -11,10 +11,7 @@ NO_DRIVER = "no NVIDIA driver was found; the kernels need one, and an Ampere GPU
 
 
 def version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    return next((found.version for found in metadata.distributions(name=package)), None)
 
 
 def driver_version() -> str | None:

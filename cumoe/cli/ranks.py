@@ -13,9 +13,8 @@ from ..parallel import Engine, ParallelMoE, Share, connect
 from ..parallel.engines import shares_a_gpu
 from ..shares import part
 from . import accuracy, machine
-from .models import random_tokens
-from .report import say, say_layer
-from .sources import checkpoint_or_demo
+from .models import checkpoint_or_demo, random_tokens
+from .report import say
 
 ALL = object()
 """What `--tensor-parallel` stands for with no number."""
@@ -51,7 +50,7 @@ def run_on_ranks(args: Namespace) -> None:
     if world.rank == 0:
         say("Engine", f"{name.upper()}, with {world.size} rank{'s' if world.size > 1 else ''}")
         say("Device", *dict.fromkeys(devices))
-        say_layer(source.name, whole := read())
+        say("Layer", source.name, repr(whole := read()))
         say("Ranks", *ranks)
         say("Time", f"{seconds * 1e3:.3f} ms (the second call, with its copy to the host)")
         y = outputs[0] if replicated else np.concatenate(outputs)

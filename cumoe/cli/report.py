@@ -4,27 +4,11 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from ..layer import MoE
-from ..qarray import storage
-
 
 def say(label: str, *lines: str) -> None:
     """Print `lines` in a column beside their label."""
     for index, line in enumerate(lines):
         print(f"{'' if index else label:<10}{line}", flush=True)
-
-
-def say_layer(name: str, moe: MoE) -> None:
-    experts = moe.experts
-    count, inner, hidden = experts.up.shape
-    static = "" if experts.hidden_scale is None else " with static scales"
-    shared = "" if moe.shared is None else ", and a shared expert"
-    say(
-        "Layer",
-        name,
-        f"top {moe.router.k} of {count} experts{shared}; H = {hidden}, I = {inner}",
-        f"{storage(experts.up)} weights, {experts.act_format or 'unquantized'} activations{static}",
-    )
 
 
 def say_table(rows: Iterable[dict[str, str]]) -> None:

@@ -12,10 +12,9 @@ from ..experts import Experts
 from ..interop.core.dlpack import Array
 from ..layer import MoE
 from . import accuracy, machine
-from .models import random_tokens
+from .models import checkpoint_or_demo, random_tokens
 from .ranks import run_on_ranks
-from .report import say, say_layer
-from .sources import checkpoint_or_demo
+from .report import say
 from .timing import measure
 
 CHECKED_TOKENS = 16
@@ -31,7 +30,8 @@ def run(args: Namespace) -> None:
     say("Device", *about_device)
     source = checkpoint_or_demo(args, device)
     moe = source.open(device=device, format=args.format, act_format=args.act_format)
-    say_layer(source.name, moe)
+    static = [] if moe.experts.hidden_scale is None else ["Its activations have static scales"]
+    say("Layer", source.name, repr(moe), *static)
     x = random_tokens(moe, args.tokens, device)
 
     result = measure(moe, x)

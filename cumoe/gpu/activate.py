@@ -1,15 +1,9 @@
 """`activate`."""
 
-from typing import Any
-
-from ..activations import Activation, parameters
-from ..base.dtypes import FP32
+from ..activations import Activation
 from ..groups import Groups
 from ..interop.core.dlpack import Array
-from ..interop.core.spans import address
 from ..qarray import Operand, QArray, Static
-from ..runtime.sources import struct
-from .rowwise.copy import contiguous
 from .rowwise.passes import Passes
 
 
@@ -22,14 +16,5 @@ def activate(
     groups: Groups | None = None,
 ) -> Operand:
     """See `cumoe.activate`."""
-    passes = Passes(up, groups, gate, activation.kind, activation_params(activation))
+    passes = Passes(up, groups, gate, activation)
     return passes.quantize(out, static) if isinstance(out, QArray) else passes.store(out)
-
-
-def activation_params(activation: Activation) -> Any:
-    """The `ActivationParams` of kernels_cu/common/activation.cuh."""
-    fields = {
-        name: (0, value) if isinstance(value, float) else (address(contiguous(value, FP32)),)
-        for name, value in parameters(activation).items()
-    }
-    return struct("ActivationParams")(**fields)

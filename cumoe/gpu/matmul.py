@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..base.dtypes import BF16, E8M0, FP16, FP32, HALVES, DType
 from ..groups import Groups
 from ..interop.core.dlpack import Array
+from ..packing.rows import padded
 from ..qarray import Operand, Packed, QArray, WrongLayout, is_packed, packed, storage
 from ..runtime import device
 from ..runtime.builder import current_gpu, empty, launch
@@ -17,7 +18,7 @@ from .gemm import config
 from .gemm.launch import Schedule, gemm
 from .gemm.operands import Tokens, Weights, check_pair, is_plain
 from .quantize import dequantize
-from .rowwise.copy import aligned, as_matrix, contiguous, narrow_rows, padded, row_groups
+from .rowwise.copy import aligned, as_matrix, contiguous, narrow_rows, row_groups
 from .rowwise.reorder import reorder
 
 
@@ -55,7 +56,7 @@ def matmul(
         a = dequantize(a, empty(a.shape, BF16), groups)
     tokens = as_tokens(a, half)
     if weights.order is not None:
-        sorted_rows = padded(tokens.rows.shape, half)
+        sorted_rows = padded(tokens.rows.shape, half, empty)
         tokens = Tokens(reorder(tokens.rows, weights.order, groups, out=sorted_rows))
 
     schedule = Schedule(gpu, tile, rows, experts)

@@ -37,11 +37,11 @@ def flip(bits: Any) -> Any:
 
 def key_of(value: Any) -> Any:
     """An integer that orders as `value` does, with NaN as -inf and -0 as +0."""
-    return flip(ptx.float_as_int(libdevice.fmaxf(value + ZERO, LOWEST)))
+    return flip(libdevice.float_as_int(libdevice.fmaxf(value + ZERO, LOWEST)))
 
 
 def value_of(key: Any) -> Any:
-    return ptx.int_as_float(flip(key))
+    return libdevice.int_as_float(flip(key))
 
 
 def sigmoid(x: Any) -> Any:

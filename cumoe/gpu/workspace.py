@@ -5,9 +5,9 @@ from typing import Any
 from ..base.dtypes import INT32, UINT8, DType
 from ..formats import Format, data_shape
 from ..interop.core.dlpack import Array
+from ..packing.rows import padded
 from ..qarray import empty_quantized
 from ..runtime.builder import buffer
-from .rowwise.copy import padded
 
 
 def integers(*shape: int) -> Array:

@@ -16,10 +16,6 @@ def as_bytes(x: Array) -> Array:
     return contiguous(x).view(UINT8)
 
 
-def transposed(x: Array) -> Array:
-    return x.swapaxes(-1, -2)
-
-
 def fields(words: Array, bits: int, count: int | None = None) -> Array:
     """The first `count` fields of each row, read as one little-endian bit stream, in `uint8`."""
     stream = as_bytes(words)

@@ -12,8 +12,10 @@ from ..packing.rows import contiguous, take_columns
 from ..qarray import QArray
 from . import checks
 from .checks import named_verb
-from .fields import WORDS, fields, transposed
+from .fields import WORDS, fields
 from .integers import data_of_codes, data_of_stream, integer_array, words_for
+
+__all__ = ["from_gptq", "from_shuffled_gptq", "to_shuffled_gptq"]
 
 
 @named_verb
@@ -41,8 +43,8 @@ def from_gptq(
     bits = checks.bits(bits)
     columns, group_size, zero = _read(qweight, qzeros, scales, bits, group_size, version)
     g_idx = checks.column_index("g_idx", g_idx, (*qweight.shape[:-2], columns))
-    data = data_of_stream(transposed(qweight), bits, columns)
-    return integer_array(data, transposed(scales), zero, bits, group_size, group_index=g_idx)
+    data = data_of_stream(qweight.mT, bits, columns)
+    return integer_array(data, scales.mT, zero, bits, group_size, group_index=g_idx)
 
 
 @named_verb
@@ -63,8 +65,8 @@ def from_shuffled_gptq(
     bits = checks.bits(bits)
     columns, group_size, zero = _read(qweight, qzeros, scales, bits, group_size, version)
     q_perm = checks.column_index("q_perm", q_perm, (*qweight.shape[:-2], columns))
-    data = data_of_codes(_unshuffled(transposed(qweight), bits), bits)
-    return integer_array(data, transposed(scales), zero, bits, group_size, order=q_perm)
+    data = data_of_codes(_unshuffled(qweight.mT, bits), bits)
+    return integer_array(data, scales.mT, zero, bits, group_size, order=q_perm)
 
 
 @named_verb
@@ -76,12 +78,12 @@ def to_shuffled_gptq(qweight: Array, q_perm: Array | None = None, *, bits: int) 
     bits = checks.bits(bits)
     columns = _columns(qweight, bits)
     q_perm = checks.column_index("q_perm", q_perm, (*qweight.shape[:-2], columns))
-    codes = fields(transposed(qweight), bits)
+    codes = fields(qweight.mT, bits)
     if q_perm is not None:
         if (namespace(codes).sort(q_perm) != namespace(codes).arange(columns)).any():
             raise ValueError(f"q_perm must name each of the {columns} columns once")
         codes = take_columns(codes, q_perm)
-    return contiguous(transposed(_shuffled(codes, bits).view(qweight.dtype)))
+    return contiguous(_shuffled(codes, bits).view(qweight.dtype).mT)
 
 
 def _columns(qweight: Any, bits: int) -> int:
@@ -105,7 +107,7 @@ def _read(
     if qzeros is None:
         return columns, group_size, None
     checks.part("qzeros", qzeros, (*leading, groups, words_for(rows, bits)), WORDS)
-    stored = transposed(fields(qzeros, bits, rows)).astype(FP32)
+    stored = fields(qzeros, bits, rows).mT.astype(FP32)
     return columns, group_size, stored + 1 if version == 1 else stored
 
 

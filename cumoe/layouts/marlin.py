@@ -14,6 +14,8 @@ from .checks import named_verb
 from .fields import WORDS, as_bytes, fields, interleaved_fields, rearrange
 from .integers import data_of_codes, integer_array
 
+__all__ = ["from_marlin", "from_marlin_fp8", "from_marlin_nvfp4"]
+
 # A digit is named for its index and its place value: n8 is n // 8, modulo its radix.
 _TILES = {4: "k16, n64 n1 k2 n16 k1 n8 k8", 8: "k16, n64 n1 k2 n16 n8 k1 k8"}
 _RADICES = {"n16": 4, "n8": 2, "n1": 8, "k8": 2, "k2": 4, "k1": 2}

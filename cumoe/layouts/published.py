@@ -7,8 +7,10 @@ from ..interop.core.dlpack import Array
 from ..qarray import QArray
 from . import checks
 from .checks import named_verb
-from .fields import WORDS, as_bytes, fields, interleaved_fields, transposed
+from .fields import WORDS, as_bytes, fields, interleaved_fields
 from .integers import data_of_codes, data_of_stream, integer_array, words_for
+
+__all__ = ["from_awq", "from_compressed_tensors", "from_w4afp8"]
 
 
 @named_verb
@@ -26,9 +28,9 @@ def from_awq(qweight: Array, qzeros: Array | None, scales: Array) -> QArray:
     zero = None
     if qzeros is not None:
         checks.part("qzeros", qzeros, (*scales.shape[:-1], words), WORDS)
-        zero = transposed(interleaved_fields(qzeros, 4))
-    data = data_of_codes(transposed(interleaved_fields(qweight, 4)), 4)
-    return integer_array(data, transposed(scales), zero, 4, group_size)
+        zero = interleaved_fields(qzeros, 4).mT
+    data = data_of_codes(interleaved_fields(qweight, 4).mT, 4)
+    return integer_array(data, scales.mT, zero, 4, group_size)
 
 
 @named_verb
@@ -65,7 +67,7 @@ def from_compressed_tensors(
     zero = None
     if zero_point is not None:
         checks.part("zero_point", zero_point, (*leading, words_for(rows, bits), groups), WORDS)
-        zero = transposed(fields(transposed(zero_point), bits, rows))
+        zero = fields(zero_point.mT, bits, rows).mT
     data = data_of_stream(packed, bits, columns)
     return integer_array(data, scale, zero, bits, group_size, group_index=g_idx)
 

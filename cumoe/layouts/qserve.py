@@ -10,6 +10,8 @@ from .checks import named_verb
 from .fields import as_bytes, fields, rearrange
 from .integers import data_of_codes, integer_array
 
+__all__ = ["from_qserve_channels", "from_qserve_groups"]
+
 _BYTES = (INT8, UINT8)
 
 

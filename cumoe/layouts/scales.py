@@ -10,7 +10,16 @@ from ..interop.core.dlpack import Array
 from ..packing.rows import contiguous
 from . import checks
 from .checks import named_verb
-from .fields import WORDS, as_bytes, pad, rearrange, transposed
+from .fields import WORDS, as_bytes, pad, rearrange
+
+__all__ = [
+    "from_packed_ue8m0",
+    "from_swizzled",
+    "from_tma_aligned",
+    "to_packed_ue8m0",
+    "to_swizzled",
+    "to_tma_aligned",
+]
 
 _BYTES = (UINT8, E4M3, E8M0)
 _TMA_TYPES = (*FLOATS, *WORDS, UINT8)
@@ -20,8 +29,8 @@ _TMA_TYPES = (*FLOATS, *WORDS, UINT8)
 def to_tma_aligned(scale: Array) -> Array:
     """A copy of `scale`, `[..., M, C]`, stored by column, each padded with zeros to 16 bytes."""
     rows, columns = _check("scale", scale, _TMA_TYPES)
-    stored = pad(transposed(scale), columns, round_up(rows, ALIGNMENT // scale.itemsize))
-    return transposed(stored)[..., :rows, :]
+    stored = pad(scale.mT, columns, round_up(rows, ALIGNMENT // scale.itemsize))
+    return stored.mT[..., :rows, :]
 
 
 @named_verb

@@ -1,5 +1,7 @@
 """The memory layouts that kernels read. An array that fits already is returned as it is."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..base.dtypes import UINT8, DType
@@ -11,10 +13,11 @@ MAX_ROW_STRIDE = 2**31 - 1
 """The GEMM holds the bytes from one row to the next in 32 bits."""
 
 
-def empty_aligned(like: Array, shape: tuple[int, ...], dtype: DType) -> Array:
-    """An uninitialised array whose rows are aligned, on the device of `like`."""
-    width = round_up(shape[-1], ALIGNMENT // dtype.itemsize)
-    return namespace(like).empty((*shape[:-1], width), dtype)[..., : shape[-1]]
+def padded(shape: tuple[int, ...], dtype: DType, allocate: Callable[..., Array]) -> Array:
+    """A new array whose rows are aligned, from `allocate(shape, dtype)`."""
+    *leading, columns = shape
+    whole = allocate((*leading, round_up(columns, ALIGNMENT // dtype.itemsize)), dtype)
+    return whole[(*[slice(None)] * len(leading), slice(columns))]
 
 
 def has_aligned_rows(x: Array) -> bool:
@@ -29,7 +32,7 @@ def aligned(x: Array) -> Array:
     """`x` with contiguous, aligned rows."""
     if has_aligned_rows(x):
         return x
-    copy = empty_aligned(x, x.shape, x.dtype)
+    copy = padded(x.shape, x.dtype, namespace(x).empty)
     copy[...] = x
     return copy
 

@@ -51,12 +51,15 @@ def has_gemm_scales(q: QArray) -> bool:
     return q.format.block == (1, _table_group(q)) and all(map(has_aligned_rows, tables))
 
 
-def with_gemm_scales(q: QArray) -> QArray:
-    """The same values, with scales as their `Scaling` needs them."""
+def with_gemm_scales(q: QArray, is_lowered: bool = False) -> QArray:
+    """The same values, with scales as their `Scaling` needs them.
+
+    `is_lowered` says that `q` was packed before, so any outer scales of MXFP4 are chosen already.
+    """
     if scaling_of(q) == Scaling.TABLE:
         q = _refined(q)
         is_mxfp4 = (q.format.element, q.format.scale) == ("e2m1", "e8m0")
-        if is_mxfp4 and q.scale.size and not q.tiled:
+        if is_mxfp4 and q.scale.size and not is_lowered:
             q = _lowered(q)
     outer = None if q.outer_scale is None else q.outer_scale.astype(FP32, copy=False)
     if scaling_of(q) == Scaling.TABLE:

@@ -32,21 +32,12 @@ def _instruction(text: str, *, ordered: bool = False, operand: Any = None) -> An
     return intrinsic(lambda typing: (types.void(), emit))
 
 
-def _bit_cast(source: Any, target: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], context.get_value_type(target))
-
-    return intrinsic(lambda typing, x: (target(source), emit))
-
-
 griddep_launch_dependents = _instruction("griddepcontrol.launch_dependents;", ordered=True)
 griddep_wait = _instruction("griddepcontrol.wait;", ordered=True)
 redux_max = _instruction("redux.sync.max.s32 $0, $1, -1;", ordered=True, operand=types.int32)
 ex2 = _instruction("ex2.approx.f32 $0, $1;", operand=types.float32)
 ex2_ftz = _instruction("ex2.approx.ftz.f32 $0, $1;", operand=types.float32)
 rcp_ftz = _instruction("rcp.approx.ftz.f32 $0, $1;", operand=types.float32)
-float_as_int = _bit_cast(types.float32, types.int32)
-int_as_float = _bit_cast(types.int32, types.float32)
 
 
 def float_loader(dtype: str, count: int) -> Any:

@@ -10,7 +10,7 @@ from ...base.limits import round_up
 from ...base.values import on_gpu
 from ...formats import NVFP4, scale_shape
 from ...layouts import checks
-from ...layouts.fields import as_bytes, transposed
+from ...layouts.fields import as_bytes
 from ...packing.rows import take_columns
 from ...packing.scales import LEAST_GROUP
 from ...qarray import Operand, QArray, packed
@@ -49,7 +49,7 @@ def has_equal_groups(g_idx: Any, shape: tuple[int, ...], scales: Any) -> bool:
 
 def by_column(x: Array, g_idx: Array) -> Array:
     """Scales or zero points with a row for each group, as ones with a row for each column."""
-    return transposed(take_columns(transposed(x), g_idx))
+    return take_columns(x.mT, g_idx).mT
 
 
 def from_swizzled(name: str, swizzled: Any, codes: Array) -> Array:

@@ -7,6 +7,8 @@ from ... import Activation
 from ...layouts import checks
 from ..core.dlpack import Array
 
+__all__ = ["ActivationType"]
+
 
 class ActivationType(IntEnum):
     """The activations that cumoe has, by FlashInfer's numbers, so its own members serve too."""

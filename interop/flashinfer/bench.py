@@ -8,6 +8,8 @@ from ..dropin.arguments import FP8
 from ..dropin.calls import scoped
 from .modes import read_experts
 
+__all__ = ["run"]
+
 
 @scoped
 def run(

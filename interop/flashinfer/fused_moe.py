@@ -17,6 +17,8 @@ from .activations import ActivationType
 from .modes import Mode, choose_mode, read_experts
 from .stepwise import moe_by_steps
 
+__all__ = ["cutlass_fused_moe"]
+
 
 @scoped
 def cutlass_fused_moe(

@@ -6,6 +6,11 @@ from ..core.dlpack import Array
 from ..dropin.arguments import bits
 from ..dropin.calls import stand_in
 
+__all__ = [
+    "interleave_moe_scales_for_sm90_mixed_gemm",
+    "interleave_moe_weights_for_sm90_mixed_gemm",
+]
+
 
 @stand_in
 def interleave_moe_weights_for_sm90_mixed_gemm(weight: Array, quant_type: str = "fp4") -> Array:

@@ -14,6 +14,15 @@ from ..core.dlpack import Array
 from ..dropin.arguments import FP8, bits, each, filling
 from ..dropin.calls import scoped, stand_in
 
+__all__ = [
+    "bmm_fp8",
+    "dsv3_fused_a_gemm",
+    "dsv3_router_gemm",
+    "fp8_blockwise_scaled_mm",
+    "fp8_scaled_mm",
+    "int8_scaled_mm",
+]
+
 
 @stand_in
 def int8_scaled_mm(

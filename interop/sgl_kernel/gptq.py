@@ -14,6 +14,8 @@ from ..dropin.cache import converted
 from ..dropin.calls import scoped, stand_in
 from ..dropin.weights import by_column, has_equal_groups
 
+__all__ = ["awq_dequantize", "gptq_gemm", "gptq_shuffle"]
+
 
 @scoped
 def gptq_gemm(

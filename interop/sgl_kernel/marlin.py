@@ -13,6 +13,8 @@ from ..dropin.cache import converted
 from ..dropin.calls import scoped
 from ..dropin.marlin import check_parts, from_marlin, with_global_scale
 
+__all__ = ["gptq_marlin_gemm", "scalar_types"]
+
 
 class scalar_types(StrEnum):
     """The types of Marlin's codes. sgl-kernel's own objects print as these names, and serve too."""

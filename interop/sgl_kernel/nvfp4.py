@@ -16,6 +16,14 @@ from ..dropin.rows import row_numbers, scatter
 from ..dropin.weights import from_swizzled
 from .shuffling import shuffle_rows
 
+__all__ = [
+    "cutlass_scaled_fp4_mm",
+    "scaled_fp4_experts_quant",
+    "scaled_fp4_grouped_quant",
+    "scaled_fp4_quant",
+    "silu_and_mul_scaled_fp4_grouped_quant",
+]
+
 _BLOCK = 16
 _MAGNITUDES = 0x7777_7777_7777_7777
 """The codes of a block, without their signs."""

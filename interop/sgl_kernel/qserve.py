@@ -13,6 +13,8 @@ from ..dropin.arguments import each, store
 from ..dropin.cache import converted
 from ..dropin.calls import scoped
 
+__all__ = ["qserve_w4a8_per_chn_gemm", "qserve_w4a8_per_group_gemm"]
+
 
 @scoped
 def qserve_w4a8_per_chn_gemm(

@@ -17,6 +17,14 @@ from ..dropin.arguments import FP8, bits, flat_rows, rows_to_fill
 from ..dropin.calls import stand_in
 from ..dropin.quantizing import check_mask, quantize_into, result_shape, store_scales
 
+__all__ = [
+    "sgl_per_tensor_quant_fp8",
+    "sgl_per_token_group_quant_8bit",
+    "sgl_per_token_group_quant_fp8",
+    "sgl_per_token_group_quant_int8",
+    "sgl_per_token_quant_fp8",
+]
+
 _LEAST_V1_UE8M0 = 1e-10
 """The first version of the group quantizer floors a power-of-two scale, as well as amax."""
 

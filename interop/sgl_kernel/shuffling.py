@@ -9,6 +9,8 @@ from ..dropin.arguments import any_array, bits
 from ..dropin.calls import stand_in
 from ..dropin.rows import row_numbers, scatter
 
+__all__ = ["shuffle_rows"]
+
 
 @stand_in
 def shuffle_rows(

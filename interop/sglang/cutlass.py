@@ -17,6 +17,14 @@ from ..dropin.cache import converted
 from ..flashinfer import ActivationType, cutlass_fused_moe
 from .runners import RANKS, CombineInput, read_config, read_info, read_tokens
 
+__all__ = [
+    "FlashInferCutlassMoeQuantInfo",
+    "FlashInferCutlassMxfp4MoeQuantInfo",
+    "fused_experts_flashinfer_to_flashinfer_cutlass",
+    "fused_experts_none_to_flashinfer_cutlass",
+    "fused_experts_none_to_flashinfer_mxfp4",
+]
+
 _ACTIVATIONS = {
     ("silu", True): ActivationType.Swiglu,
     ("gelu", True): ActivationType.Geglu,

@@ -15,6 +15,14 @@ from ..dropin.marlin import BITS, check_parts, from_marlin, with_global_scale
 from ..dropin.weights import experts_of
 from .runners import CombineInput, read_config, read_info, read_tokens
 
+__all__ = [
+    "MarlinMoeQuantInfo",
+    "MarlinRunnerInput",
+    "MarlinRunnerOutput",
+    "fused_experts_none_to_marlin",
+    "fused_marlin_moe",
+]
+
 _TYPES = {
     0x4_0000_0000_0400: "uint4",
     0x4_0000_0010_0400: "uint4b8",

@@ -1,5 +1,7 @@
 """The stand-ins import one way, and name what is wrong with a call."""
 
+import pydoc
+
 import numpy as np
 import pytest
 from exchange import marlin
@@ -8,6 +10,7 @@ from support import ROOT
 from test_imports import imported_names, python
 from test_runners import config, dispatched
 
+from cumoe import layouts
 from cumoe.base.dtypes import BF16, E4M3, FP16, FP32, INT8, INT32, UINT8
 from cumoe.interop import flashinfer, sgl_kernel, sglang
 
@@ -22,6 +25,16 @@ def test_imports_run_one_way(package):
     barred += ["cumoe.gpu.", "cumoe.runtime.", "torch", "triton", "jax", "cupy", *PACKAGES]
     names = [name for path in paths for name in imported_names("cumoe" / path.relative_to(ROOT))]
     assert names and [name for name in names if name.startswith(tuple(barred))] == []
+
+
+@pytest.mark.parametrize(
+    ("package", "count"),
+    [(layouts, 17), (sgl_kernel, 25), (sglang, 35), (sglang.ep_moe, 24), (flashinfer, 6)],
+)
+def test_help_shows_the_public_names(package, count):
+    shown = pydoc.render_doc(package, renderer=pydoc.plaintext)
+    assert len(package.__all__) == count
+    assert [name for name in package.__all__ if name not in shown] == []
 
 
 def test_the_core_loads_no_stand_in():

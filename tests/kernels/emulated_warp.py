@@ -41,11 +41,14 @@ class Warp:
             ex2=np.exp2,
             ex2_ftz=np.exp2,
             rcp_ftz=np.reciprocal,
-            float_as_int=lambda x: int(np.float32(x).view(np.int32)),
-            int_as_float=lambda x: np.int32(x).view(np.float32),
             float_loader=float_loader,
         )
-        libdevice = SimpleNamespace(fmaxf=np.fmax, fmaf=lambda a, b, c: a * b + c)
+        libdevice = SimpleNamespace(
+            fmaxf=np.fmax,
+            fmaf=lambda a, b, c: a * b + c,
+            float_as_int=lambda x: int(np.float32(x).view(np.int32)),
+            int_as_float=lambda x: np.int32(x).view(np.float32),
+        )
         return {"cuda": self, "ptx": ptx, "libdevice": libdevice, "int32": int32, "uint32": uint32}
 
     def run(self, kernel, block, warp, *arguments):

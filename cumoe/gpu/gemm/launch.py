@@ -1,6 +1,5 @@
 """The settings and launches of gemm.cu and gemv.cu, for `matmul` and for the fused layer."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 from ...activations import IDENTITY, KINDS, Activation
@@ -14,8 +13,8 @@ from ...runtime.builder import buffer, launch
 from ...runtime.compile import CudaKernel, cuda_kernel
 from ...runtime.sources import struct
 from ...runtime.tensor_map import TensorMap
-from ..activate import activation_params
 from ..ids import Ids, id_constants
+from ..rowwise.passes import activation_params
 from ..rowwise.strips import row_stride
 from ..workspace import integers
 from . import config
@@ -181,7 +180,6 @@ def _matmul_config(operands: Operands, epilogue: Epilogue, gpu: Gpu) -> dict[str
     }
 
 
-@cache
 def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) -> CudaKernel:
     return cuda_kernel(
         "gemm/gemm.cu",
@@ -197,7 +195,6 @@ def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) ->
     )
 
 
-@cache
 def gemv_kernel(
     operands: Operands,
     epilogue: Epilogue,

@@ -7,11 +7,11 @@ import math
 from typing import Any
 
 from ...base.dtypes import FP16, FP32, DType
-from ...base.limits import ALIGNMENT, ceil_div, round_up
+from ...base.limits import ceil_div
 from ...groups import Groups
 from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
-from ...packing.rows import has_aligned_rows
+from ...packing.rows import has_aligned_rows, padded
 from ...runtime.builder import buffer, empty, launch
 from ...runtime.compile import cuda_kernel
 from ...runtime.sources import struct
@@ -51,14 +51,7 @@ def aligned(x: Array, dtype: DType | None = None) -> Array:
     """`x` with rows as the GEMM loads them, and in `dtype` if one is given."""
     if has_aligned_rows(x) and dtype in (None, x.dtype):
         return x
-    return copy(x, padded(x.shape, dtype or x.dtype))
-
-
-def padded(shape: tuple[int, ...], dtype: DType, allocate: Any = empty) -> Array:
-    """A new array whose rows are aligned."""
-    *leading, columns = shape
-    whole = allocate((*leading, round_up(columns, ALIGNMENT // dtype.itemsize)), dtype)
-    return whole[(*[slice(None)] * len(leading), slice(columns))]
+    return copy(x, padded(x.shape, dtype or x.dtype, empty))
 
 
 def as_matrix(x: Array) -> Array:

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from ...activations import KINDS
+from ...activations import IDENTITY, KINDS, Activation, parameters
 from ...base.dtypes import E4M3, FP32, DType
 from ...base.limits import MAX_ROWS, ceil_div
 from ...formats import ELEMENTS, FP8_TENSOR, SCALES, Format, has_outer_scale
 from ...groups import Groups
 from ...interop.core.dlpack import Array
+from ...interop.core.spans import address
 from ...qarray import QArray, Static
 from ...runtime import device
 from ...runtime.builder import launch
 from ...runtime.compile import Kernel, cuda_kernel
 from ...runtime.sources import struct
 from . import strips
-from .copy import readable, row_groups, stacked
-from .cta_tiles import CtaTiles, cta_tiles
+from .copy import contiguous, readable, row_groups, stacked
+from .strips import CtaTiles, cta_tiles
 
 _LANE_WIDTHS = (8, 16, 32, 64, 128, 256)
 """The blocks of one row that lanes of a warp can share."""
@@ -45,11 +46,20 @@ def codec_constants(format: Format) -> dict[str, DType]:
     return {"code": format.code.dtype, "scale": SCALES[format.scale]}
 
 
+def activation_params(activation: Activation) -> Any:
+    """The `ActivationParams` of kernels_cu/common/activation.cuh."""
+    fields = {
+        name: (0, value) if isinstance(value, float) else (address(contiguous(value, FP32)),)
+        for name, value in parameters(activation).items()
+    }
+    return struct("ActivationParams")(**fields)
+
+
 class Passes:
     """The live rows of `up`, or of an activation of `gate` and `up`, ready to be written out.
 
-    `activation` is the `ActivationParams` of `kind`. An `out` may have gaps between its rows, and
-    scales with any strides. Nothing is allocated unless the inputs' columns are strided.
+    An `out` may have gaps between its rows, and scales with any strides. Nothing is allocated
+    unless the inputs' columns are strided.
     """
 
     def __init__(
@@ -57,18 +67,17 @@ class Passes:
         up: Array,
         groups: Groups | None,
         gate: Array | None = None,
-        kind: str = "identity",
-        activation: Any = None,
+        activation: Activation = IDENTITY,
     ) -> None:
-        self.shape, self.dtype, self.kind, self.gated = up.shape, up.dtype, kind, gate is not None
+        self.shape, self.dtype = up.shape, up.dtype
+        self.kind, self.gated = activation.kind, gate is not None
         self.ctas = strips.cta_count(up.shape)
         self.params = params = struct("PassParams")(strips.extent(up.shape))
         params.up = strips.matrices(readable(up))
         if gate is not None:
             params.gate = strips.matrices(readable(gate))
         params.groups = row_groups(groups)
-        if activation is not None:
-            params.activation = activation
+        params.activation = activation_params(activation)
 
     def store(self, out: Array) -> Array:
         self.params.out = strips.matrices(stacked(out))

@@ -1,10 +1,12 @@
-"""Arrays as the kernels that stream over rows take them: see kernels_cu/rowwise/strip.cuh."""
+"""How the row-wise kernels divide arrays: into a strip for each warp, or a tile for each CTA.
+
+See strip.cuh and cta_tile.cuh in kernels_cu/rowwise.
+"""
 
 import math
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...base.limits import ALIGNMENT, MAX_ROWS, ceil_div
+from ...base.limits import ALIGNMENT, MAX_ROWS, ceil_div, round_up
 from ...formats import Format
 from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
@@ -12,6 +14,17 @@ from ...runtime.sources import struct
 
 STRIP_COLUMNS = 1024
 THREADS = 256
+MAX_THREADS = 1024
+LANE_COLUMNS = STRIP_COLUMNS // 32
+
+_NARROW_STRIP = 128
+"""Tall blocks of up to four such strips put four lanes on a row, and eight rows in a warp."""
+
+_MOST_ROUNDS = 2
+"""One SM reads and rereads so many rounds in about the time that two more launches take."""
+
+_SHARED_THREADS = 512
+"""Tiles that share a scale are this large, so that their atomics are few."""
 
 
 def matrices(x: Array) -> Any:
@@ -19,7 +32,6 @@ def matrices(x: Array) -> Any:
     return struct("Matrices")(address(x), *(0, *x.strides)[-3:])
 
 
-@lru_cache(4096)
 def divisor(value: int) -> Any:
     """The `Divisor` of a size. One of 0, which nothing is divided by, counts as 1."""
     value = max(value, 1)
@@ -76,3 +88,51 @@ def alignment(*arrays: Array | None) -> int:
 def row_stride(x: Array | None) -> int:
     """The elements from one row of a matrix to the next; 0 for None."""
     return 0 if x is None else int(x.strides[0] // x.itemsize)
+
+
+class CtaTiles(NamedTuple):
+    """A launch by tiles. If they are `split`, several share the scale of one block."""
+
+    params: Any
+    ctas: int
+    threads: int
+    strip_columns: int
+    split: bool
+    may_take_rounds: bool  # with some number of rows, so that this does not change the kernel
+
+
+def cta_tiles(shape: tuple[int, ...], block: tuple[int | None, int | None]) -> CtaTiles:
+    """A tile for each block, unless the blocks span all rows and are large."""
+    *leading, height, width = shape
+    rows, columns = block[0] or max(height, 1), max(min(block[1] or width, width), 1)
+    is_narrow = block[0] != 1 and columns <= 4 * _NARROW_STRIP
+    strip = _NARROW_STRIP if is_narrow else STRIP_COLUMNS
+
+    def threads_for(rows: int) -> int:
+        return rows * ceil_div(columns, strip) * strip // LANE_COLUMNS
+
+    may_take_rounds = block[0] is None or threads_for(rows) > MAX_THREADS
+    if split := block[0] is None and threads_for(rows) > _MOST_ROUNDS * MAX_THREADS:
+        if block[1] is None:
+            columns = min(columns, MAX_THREADS * LANE_COLUMNS)
+        rows = max(_SHARED_THREADS // threads_for(1), 1)
+    rows = min(rows, max(height, 1))
+
+    # A whole axis has its one scale even where it is empty.
+    down = max(ceil_div(height, rows), block[0] is None)
+    across = max(ceil_div(width, columns), block[1] is None)
+    rounds = ceil_div(threads_for(rows), MAX_THREADS)
+    params = struct("CtaTiling")(
+        matrix_rows=height,
+        rows=rows,
+        columns=columns,
+        down=divisor(down),
+        across=divisor(across),
+        strips=divisor(ceil_div(columns, strip)),
+        rounds=rounds,
+        split=split,
+        rows_own_scales=block[0] == 1,
+    )
+    count = countable(math.prod(leading) * down * across, shape)
+    threads = round_up(ceil_div(threads_for(rows), rounds), 32)
+    return CtaTiles(params, count, threads, strip, split, may_take_rounds)

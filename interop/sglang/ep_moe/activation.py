@@ -9,6 +9,12 @@ from ...dropin.arguments import FP8, each, flat_rows, numbers, rows_to_fill
 from ...dropin.calls import scoped, stand_in
 from ...dropin.quantizing import check_mask, quantize_into, result_shape, store_scales
 
+__all__ = [
+    "silu_and_mul_masked_post_per_tensor_quant_fwd",
+    "silu_and_mul_masked_post_quant_fwd",
+    "silu_mul_static_tensorwise_quant_for_cutlass_moe",
+]
+
 
 @stand_in
 def silu_and_mul_masked_post_quant_fwd(

@@ -10,6 +10,14 @@ from ...dropin.calls import stand_in
 from ...dropin.rows import row_numbers, slot_rows, weighted_sum
 from .launch import Kernel
 
+__all__ = [
+    "deepep_post_reorder_triton_kernel",
+    "ep_gather",
+    "post_reorder_for_cutlass_moe",
+    "post_reorder_triton_kernel",
+    "zero_experts_compute_triton",
+]
+
 
 @Kernel
 def deepep_post_reorder_triton_kernel(

@@ -11,6 +11,16 @@ from ...dropin.arguments import flat_rows, rows_to_fill
 from ...dropin.calls import stand_in
 from .launch import Kernel
 
+__all__ = [
+    "compute_masked_m_triton_kernel",
+    "compute_seg_indptr_triton_kernel",
+    "compute_src2dst_triton_kernel",
+    "cutlass_w4_run_moe_ep_preproess",
+    "deepep_compute_src2dst_triton_kernel",
+    "deepep_run_moe_deep_preprocess",
+    "deepgemm_compute_src2dst_triton_kernel",
+]
+
 
 @stand_in
 def deepep_run_moe_deep_preprocess(topk_ids: Array, num_experts: int) -> tuple[Array, Array, Array]:

@@ -14,6 +14,14 @@ from ...dropin.quantizing import result_shape
 from ...dropin.rows import row_numbers, scatter, slot_rows
 from .launch import Kernel
 
+__all__ = [
+    "deepep_permute_triton_kernel",
+    "ep_scatter",
+    "fill_gateup_input_triton_kernel",
+    "moe_ep_deepgemm_preprocess",
+    "pre_reorder_for_cutlass_moe",
+]
+
 _TOKENS = (*FLOATS, *FP8)
 _SCALES = (*FLOATS, INT32)
 

@@ -8,6 +8,13 @@ from ...core.dlpack import Array
 from ...dropin.arguments import any_array, flat_rows, rows_to_fill
 from ...dropin.calls import scoped, stand_in
 
+__all__ = [
+    "compute_problem_sizes_w4a8",
+    "deepep_ll_get_cutlass_w4a8_moe_mm_data",
+    "get_tma_aligned_size",
+    "tma_align_input_scale",
+]
+
 
 @checks.named
 def get_tma_aligned_size(x: int, element_size: int) -> int:
