@@ -1,6 +1,6 @@
 """Sorting the ids: `plan`, alone or as a fused layer's first launch, and `destinations` by rank."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..base.dtypes import BF16, INT32, DType
 from ..base.limits import ceil_div, round_up
@@ -15,6 +15,7 @@ from ..runtime.sources import struct
 from .ids import FEW_SLOTS, Ids, id_constants
 from .rowwise import strips
 from .rowwise.copy import readable
+from .rowwise.strips import MAX_THREADS
 
 MAX_SORTERS = 64
 """Each sorting CTA reads every id, so more of them would be bound by the bandwidth of L2."""
@@ -31,24 +32,12 @@ HEAD_START_CTAS = 64
 USUAL_THREADS = 256
 """While there are sorters to spare. A larger CTA takes longer to add up its counters."""
 
-MAX_THREADS = 1024
-
 MAX_QUANTIZING_THREADS = 512
 """An SM holds two such CTAs, so one loads while the other stores."""
 
 
-class Split(NamedTuple):
-    """The threads of a CTA, then the members of `PlanSplit` in kernels_cu/permute/plan.cu."""
-
-    threads: int
-    sorters: int
-    rankers: int
-    ranker_slots: int
-    pitch: int
-
-
-def divide(slots: int, rows: int, num_experts: int, max_threads: int, gpu: Gpu) -> Split:
-    """Share out the sort of `slots` slots into `rows` rows. Few slots take few threads."""
+def divide(slots: int, rows: int, num_experts: int, max_threads: int, gpu: Gpu) -> tuple[int, Any]:
+    """The threads of a CTA, and the `PlanSplit`, of the sort of `slots` slots into `rows` rows."""
     work = max(slots, rows // 16, 1)
     wanted = max(min(work, USUAL_THREADS), ceil_div(work, MAX_SORTERS), num_experts, 128)
     threads = min(round_up(wanted, 32), max_threads)
@@ -56,7 +45,7 @@ def divide(slots: int, rows: int, num_experts: int, max_threads: int, gpu: Gpu) 
     rankers = min(threads // 32, counters // (num_experts + 1) - 3, ceil_div(max(slots, 1), 32))
     sorters = min(ceil_div(work, threads), MAX_SORTERS)
     ranker_slots = round_up(ceil_div(slots, sorters * rankers), 32)
-    return Split(threads, sorters, rankers, ranker_slots, (rankers + 2) | 1)
+    return threads, struct("PlanSplit")(sorters, rankers, ranker_slots, (rankers + 2) | 1)
 
 
 def plan_kernel(
@@ -98,9 +87,9 @@ def plan(
         kernel = cuda_kernel("permute/plan_few.cu", "plan_few", **id_constants(*local.types))
         launch(kernel, num_experts + 1, strips.THREADS, params)
     else:
-        split = divide(ids.size, row_count, num_experts, MAX_THREADS, current_gpu())
-        params = struct("PlanParams")(local.params(), split[1:], *outputs)
-        _launch(plan_kernel(*local.types), split, params)
+        threads, split = divide(ids.size, row_count, num_experts, MAX_THREADS, current_gpu())
+        params = struct("PlanParams")(local.params(), split, *outputs)
+        _launch(plan_kernel(*local.types), threads, params)
     return out
 
 
@@ -125,15 +114,15 @@ def plan_layer(
         head_start: The `HeadStart` of the weights that the next kernel reads.
     """
     max_threads = MAX_THREADS if quantize is None else MAX_QUANTIZING_THREADS
-    split = divide(rows.size, rows.size, ids.experts, max_threads, current_gpu())
+    threads, split = divide(rows.size, rows.size, ids.experts, max_threads, current_gpu())
     params = struct("PlanParams")(
-        ids.params(), split[1:], address(rows), address(slots), tiles=tile_list
+        ids.params(), split, address(rows), address(slots), tiles=tile_list
     )
     params.layout.starts, params.layout.counts = address(groups.starts), address(groups.counts)
     if head_start is not None:
         params.head_start, params.fetchers = head_start, HEAD_START_CTAS
     if quantize is None:
-        _launch(plan_kernel(*ids.types, True), split, params)
+        _launch(plan_kernel(*ids.types, True), threads, params)
         return
     x, out = readable(quantize[0]), quantize[1]
     params.input = struct("PlanInput")(
@@ -144,13 +133,13 @@ def plan_layer(
     )
     aligned = strips.is_aligned(x.shape[1], params.input.x, params.input.codes)
     kernel = plan_kernel(*ids.types, True, x.dtype, aligned, quantize[2])
-    _launch(kernel, split, params, strips.cta_count(x.shape, split.threads))
+    _launch(kernel, threads, params, strips.cta_count(x.shape, threads))
 
 
-def _launch(kernel: Kernel, split: Split, params: Any, quantizers: int = 0) -> None:
-    shared = (params.ids.experts + 1) * split.pitch * INT32.itemsize
-    ctas = split.sorters + params.fetchers + quantizers
-    launch(kernel, ctas, split.threads, params, shared=shared)
+def _launch(kernel: Kernel, threads: int, params: Any, quantizers: int = 0) -> None:
+    shared = (params.ids.experts + 1) * params.split.pitch * INT32.itemsize
+    ctas = params.split.sorters + params.fetchers + quantizers
+    launch(kernel, ctas, threads, params, shared=shared)
 
 
 _DESTINATION_WARPS = 8

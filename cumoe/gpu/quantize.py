@@ -1,7 +1,5 @@
 """`quantize` and `dequantize`."""
 
-from enum import IntEnum
-
 from ..base.dtypes import FP32, INT32
 from ..groups import Groups
 from ..interop.core.dlpack import Array
@@ -12,14 +10,6 @@ from ..runtime.sources import struct
 from .rowwise import strips
 from .rowwise.copy import contiguous, readable, row_groups, stacked
 from .rowwise.passes import Passes, codec_constants
-
-
-class ActOrder(IntEnum):
-    """Which part of a `QArray`, if any, says where its columns belong."""
-
-    NONE = 0
-    GROUP_INDEX = 1
-    ORDER = 2
 
 
 def quantize(x: Array, out: QArray, static: Static = None, groups: Groups | None = None) -> QArray:
@@ -40,8 +30,8 @@ def dequantize(q: QArray, out: Array, groups: Groups | None = None) -> Array:
         params.zeros = strips.blocks(stacked(q.zero), q.format.block[0])
     if q.outer_scale is not None:
         params.outer = strips.matrices(stacked(q.outer_scale.broadcast_to((*q.shape[:-1], 1))))
-    act_order = ActOrder.NONE
-    for kind, columns in ((ActOrder.GROUP_INDEX, q.group_index), (ActOrder.ORDER, q.order)):
+    act_order = "none"
+    for kind, columns in ("group_index", q.group_index), ("order", q.order):
         if columns is not None:
             one_row = contiguous(columns, INT32).reshape((*q.shape[:-2], 1, q.shape[-1]))
             act_order, params.columns = kind, strips.matrices(stacked(one_row))
@@ -56,7 +46,7 @@ def dequantize(q: QArray, out: Array, groups: Groups | None = None) -> Array:
         outer=FP32 if q.outer_scale is None else q.outer_scale.dtype,
         out=out.dtype,
         has_zeros=q.zero is not None,
-        act_order=int(act_order),
+        act_order=act_order,
         width=strips.block_width(q.format),
         aligned=strips.is_aligned(q.shape[-1], params.codes, params.out, params.columns),
     )

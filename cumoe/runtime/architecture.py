@@ -40,6 +40,5 @@ def limited_to(architecture: int) -> Iterator[None]:
         _limits.reset(token)
 
 
-def limits() -> Gpu | None:
-    """What `limited_to` has set."""
-    return _limits.get()
+limits = _limits.get
+"""Gives what `limited_to` has set."""

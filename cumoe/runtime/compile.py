@@ -8,7 +8,6 @@ from typing import Any
 
 import cupy
 
-from ..base.dtypes import DType
 from . import sources, toolchain
 
 _IN_MEMORY = "CUPY_CACHE_IN_MEMORY"
@@ -30,7 +29,7 @@ class Kernel(ABC):
 class CudaKernel(Kernel):
     """The kernel `name` of a file in `kernels_cu`, with the types and constants that it expects."""
 
-    def __init__(self, file: str, name: str, **constants: DType | int) -> None:
+    def __init__(self, file: str, name: str, **constants: sources.Setting) -> None:
         self.file, self.name, self.constants = file, name, constants
 
     def __str__(self) -> str:

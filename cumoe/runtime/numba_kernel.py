@@ -47,11 +47,14 @@ class NumbaKernel(Kernel):
             return loaded
 
     def cubin(self, architecture: int = 90) -> bytes:
+        """From the cache, whose entries are a cubin after its digest, unless that is damaged."""
         path = self.cache_path(architecture)
-        cubin = _read_entry(path)
-        if cubin is None:
-            cubin, _ = toolchain.link(self.ptx(architecture), architecture)
-            _write_entry(path, cubin)
+        with suppress(OSError):
+            entry = path.read_bytes()
+            if entry.startswith(hashlib.sha256(cubin := entry[_DIGEST_BYTES:]).digest()):
+                return cubin
+        cubin, _ = toolchain.link(self.ptx(architecture), architecture)
+        _write_entry(path, cubin)
         return cubin
 
     def cache_path(self, architecture: int = 90) -> Path:
@@ -96,16 +99,6 @@ def _source(module: str) -> str:
     spec: Any = find_spec(module)
     paths = spec.origin, __file__, toolchain.__file__, Path(__file__).with_name("intrinsics.py")
     return "".join(Path(path).read_text("utf-8") for path in paths)
-
-
-def _read_entry(path: Path) -> bytes | None:
-    """An entry is a cubin after its own digest. None if it is missing or damaged."""
-    try:
-        entry = path.read_bytes()
-    except OSError:
-        return None
-    digest, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return cubin if hashlib.sha256(cubin).digest() == digest else None
 
 
 def _write_entry(path: Path, cubin: bytes) -> None:

@@ -16,6 +16,9 @@ from ..interop.core import dlpack
 FOLDER = Path(dlpack.__file__).parents[2] / "kernels_cu"
 """Beside `interop` in a wheel and in a checkout, whether or not that has its links."""
 
+Setting = DType | int | str
+"""The value of a field of a config struct. A string names a member of the field's enum."""
+
 _ELEMENTS = {value: name for name, value in vars(dtypes).items() if isinstance(value, np.dtype)}
 """kernels_cu/common/types.cuh has the same names."""
 
@@ -61,7 +64,7 @@ def struct(name: str) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
 
 
-def program_text(file: str, constants: dict[str, DType | int]) -> str:
+def program_text(file: str, constants: dict[str, Setting]) -> str:
     """What is compiled: a kernel's file, after the SETTINGS that fill its config struct, if any.
 
     `constants` has a value for each field of that struct, and no other.
@@ -74,10 +77,11 @@ def program_text(file: str, constants: dict[str, DType | int]) -> str:
     return f"{_include('prelude.cuh')}#define SETTINGS {settings}\n{_include(file)}"
 
 
-def _initializer(kind: str, name: str, constants: dict[str, DType | int]) -> str:
+def _initializer(kind: str, name: str, constants: dict[str, Setting]) -> str:
     """Of a field, or of all those in a config struct. It takes their values out of `constants`."""
     if not kind.endswith("Config"):
-        return f"{kind}({literal(constants.pop(name))})"
+        value = constants.pop(name)
+        return f"{kind}::{value}" if isinstance(value, str) else f"{kind}({literal(value)})"
     fields = (_initializer(kind, name, constants) for kind, name, _ in _declaration(kind))
     return f"{{{', '.join(fields)}}}"
 
@@ -86,5 +90,5 @@ def _include(file: str) -> str:
     return f'#include "{file}"  // {digest(file)}\n'
 
 
-def literal(value: DType | int) -> str:
-    return str(value).lower() if isinstance(value, int) else _ELEMENTS[value]
+def literal(value: Setting) -> str:
+    return str(value).lower() if isinstance(value, int | str) else _ELEMENTS[value]

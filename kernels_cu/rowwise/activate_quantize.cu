@@ -10,7 +10,7 @@
 #include "rowwise/cta_tile.cuh"
 #include "rowwise/quantize_strip.cuh"
 
-// As Mode in cumoe/gpu/rowwise/passes.py.
+// What a pass writes. cumoe/gpu/rowwise/passes.py chooses.
 //   store          v, rounded to the inputs' type
 //   lanes          dynamic scales and codes, where a few lanes of a strip hold a block
 //   tiles          the same, where a CTA holds a block in its registers

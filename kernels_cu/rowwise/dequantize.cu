@@ -9,7 +9,7 @@
 #include "common/row_groups.cuh"
 #include "rowwise/strip.cuh"
 
-enum class ActOrder { none, group_index, order };  // as ActOrder in cumoe/gpu/quantize.py
+enum class ActOrder { none, group_index, order };  // the part of the QArray that places columns
 
 struct DequantizeConfig {
   Element code, scale;                   // of the format

@@ -40,9 +40,9 @@ def test_compiles_off_hopper(architecture):
 @pytest.mark.parametrize("architecture", [86, 90])
 def test_the_ranges_cover_every_slot(slots, experts, architecture):
     gpu = Gpu.of(architecture)
-    split = divide(slots, slots, experts, 1024, gpu)
+    threads, split = divide(slots, slots, experts, 1024, gpu)
     assert 4 * (experts + 1) * split.pitch < gpu.shared_bytes
     assert slots <= split.sorters * split.rankers * split.ranker_slots < 2**31
-    assert 1 <= split.rankers <= split.threads // 32 <= 32
-    assert split.ranker_slots % 32 == split.threads % 32 == 0
+    assert 1 <= split.rankers <= threads // 32 <= 32
+    assert split.ranker_slots % 32 == threads % 32 == 0
     assert split.rankers + 2 <= split.pitch <= MAX_COUNTERS // (experts + 1)

@@ -10,10 +10,8 @@ from offline import compile_offline
 from sampling import off_hopper
 
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_TENSOR, INT4, INT8_ROW, MXFP4, MXFP8, NVFP4, Format
-from cumoe.activations import KINDS
 from cumoe.base.dtypes import BF16, E4M3, E8M0, FP16, FP32, INT8, UINT8
-from cumoe.gpu.quantize import ActOrder
-from cumoe.gpu.rowwise.passes import Mode, codec_constants
+from cumoe.gpu.rowwise.passes import codec_constants
 from cumoe.gpu.rowwise.strips import block_width
 from cumoe.runtime.compile import cuda_kernel
 
@@ -25,17 +23,17 @@ def pass_kernel(dtype, kind, gated, mode, format, width, aligned, striding=False
         "rowwise/activate_quantize.cu",
         "activate_quantize",
         input=dtype,
-        activation=KINDS.index(kind),
+        activation=kind,
         gated=gated,
-        mode=int(mode),
-        **codec_constants(format) | ({"code": E4M3} if mode == Mode.MEASURE else {}),
+        mode=mode,
+        **codec_constants(format) | ({"code": E4M3} if mode == "measure" else {}),
         width=width,
         aligned=aligned,
         striding=striding,
     )
 
 
-def dequantize_kernel(format, scale, out, zero=None, outer=FP32, act_order=0, aligned=True):
+def dequantize_kernel(format, scale, out, zero=None, outer=FP32, act_order="none", aligned=True):
     return cuda_kernel(
         "rowwise/dequantize.cu",
         "dequantize",
@@ -45,7 +43,7 @@ def dequantize_kernel(format, scale, out, zero=None, outer=FP32, act_order=0, al
         outer=outer,
         out=out,
         has_zeros=zero is not None,
-        act_order=int(act_order),
+        act_order=act_order,
         width=block_width(format),
         aligned=aligned,
     )
@@ -58,36 +56,36 @@ def quantizer(mode, format, width):
 # The instructions and registers within which each keeps up with an H100's memory. A thread has 32
 # elements, and that memory leaves it time for over 700 instructions.
 BUDGETS = {
-    "FP8_GROUP": (quantizer(Mode.LANES, FP8_GROUP, 128), 360, 48),
-    "INT4": (quantizer(Mode.LANES, INT4, 128), 480, 48),
-    "MXFP4": (quantizer(Mode.LANES, MXFP4, 32), 600, 48),
-    "NVFP4": (quantizer(Mode.LANES, NVFP4, 16), 640, 48),
-    "INT8_ROW": (quantizer(Mode.TILES, INT8_ROW, 1024), 520, 40),
-    "FP8_BLOCK": (quantizer(Mode.TILES, FP8_BLOCK, 128), 400, 40),
-    "amax": (quantizer(Mode.MEASURE, FP8_TENSOR, 1024), 320, 32),
+    "FP8_GROUP": (quantizer("lanes", FP8_GROUP, 128), 360, 48),
+    "INT4": (quantizer("lanes", INT4, 128), 480, 48),
+    "MXFP4": (quantizer("lanes", MXFP4, 32), 600, 48),
+    "NVFP4": (quantizer("lanes", NVFP4, 16), 640, 48),
+    "INT8_ROW": (quantizer("tiles", INT8_ROW, 1024), 520, 40),
+    "FP8_BLOCK": (quantizer("tiles", FP8_BLOCK, 128), 400, 40),
+    "amax": (quantizer("measure", FP8_TENSOR, 1024), 320, 32),
 }
 
 # Between them these have every instruction that an architecture might lack.
 PORTABLE = [
-    pass_kernel(BF16, "swiglu", True, Mode.LANES, NVFP4, 16, True),
-    pass_kernel(FP16, "identity", False, Mode.LONG_TILES, E5M2_TENSOR, 1024, True),
-    quantizer(Mode.MEASURE, MXFP8, 128),
+    pass_kernel(BF16, "swiglu", True, "lanes", NVFP4, 16, True),
+    pass_kernel(FP16, "identity", False, "long_tiles", E5M2_TENSOR, 1024, True),
+    quantizer("measure", MXFP8, 128),
     dequantize_kernel(MXFP8, UINT8, BF16),
     cuda_kernel("rowwise/fill_scales.cu", "fill_scales", given=BF16, scale=E8M0),
     cuda_kernel("rowwise/reorder.cu", "reorder", staged=True, aligned=True),
 ]
 
 OTHERS = [
-    pass_kernel(BF16, "swiglu", True, Mode.LANES, FP8_GROUP, 128, True, striding=True),
-    pass_kernel(BF16, "identity", False, Mode.LANES, NVFP4, 16, True, striding=True),
-    quantizer(Mode.ENCODE_WHOLE, FP8_TENSOR, 0),
-    pass_kernel(FP16, "identity", False, Mode.LANES, NVFP4, 16, True),
-    pass_kernel(FP32, "swiglu_step", True, Mode.ENCODE, INT4, 3, False),
-    pass_kernel(BF16, "swiglu", True, Mode.TILES, INT8_ROW, 1024, True),
-    pass_kernel(FP16, "geglu", True, Mode.STORE, FP8_TENSOR, 0, False),
+    pass_kernel(BF16, "swiglu", True, "lanes", FP8_GROUP, 128, True, striding=True),
+    pass_kernel(BF16, "identity", False, "lanes", NVFP4, 16, True, striding=True),
+    quantizer("encode_whole", FP8_TENSOR, 0),
+    pass_kernel(FP16, "identity", False, "lanes", NVFP4, 16, True),
+    pass_kernel(FP32, "swiglu_step", True, "encode", INT4, 3, False),
+    pass_kernel(BF16, "swiglu", True, "tiles", INT8_ROW, 1024, True),
+    pass_kernel(FP16, "geglu", True, "store", FP8_TENSOR, 0, False),
     dequantize_kernel(NVFP4, UINT8, FP16, outer=BF16),
-    dequantize_kernel(INT4, FP16, BF16, zero=UINT8, act_order=ActOrder.GROUP_INDEX),
-    dequantize_kernel(INT8_ROW, FP32, FP32, zero=INT8, act_order=ActOrder.ORDER, aligned=False),
+    dequantize_kernel(INT4, FP16, BF16, zero=UINT8, act_order="group_index"),
+    dequantize_kernel(INT8_ROW, FP32, FP32, zero=INT8, act_order="order", aligned=False),
     cuda_kernel("rowwise/reorder.cu", "reorder", staged=False, aligned=False),
 ]
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ...activations import IDENTITY, KINDS, Activation
+from ...activations import IDENTITY, Activation
 from ...base.dtypes import E4M3, FP32, INT32, UINT8, DType
 from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
@@ -11,7 +11,7 @@ from ...runtime import device
 from ...runtime.architecture import Gpu
 from ...runtime.builder import buffer, launch
 from ...runtime.compile import CudaKernel, cuda_kernel
-from ...runtime.sources import struct
+from ...runtime.sources import Setting, struct
 from ...runtime.tensor_map import TensorMap
 from ..ids import Ids, id_constants
 from ..rowwise.passes import activation_params
@@ -108,7 +108,7 @@ def gemm(
         gather=tokens.k > 0,
         weighted=tokens.slot_weights is not None,
         token_factors=tokens.factors is not None,
-        biased=weights.biased,
+        biased=any(bias is not None for _, bias in weights.matrices),
         power_scales=power_scales and (isinstance(out, QArray) or tokens.rounded is not None),
     )
     params = struct("GemmParams")(
@@ -162,10 +162,9 @@ def _gemv(
     launch(kernel, schedule.ctas, threads, params, more, shared=shared, cluster=tile.cluster_k)
 
 
-def _matmul_config(operands: Operands, epilogue: Epilogue, gpu: Gpu) -> dict[str, DType | int]:
+def _matmul_config(operands: Operands, epilogue: Epilogue, gpu: Gpu) -> dict[str, Setting]:
     """The fields of `MatmulConfig`, but for `planless`."""
     return epilogue._asdict() | {
-        "activation": KINDS.index(epilogue.activation),
         "token": operands.token,
         "weight": operands.weight,
         "token_groups": operands.token_groups,

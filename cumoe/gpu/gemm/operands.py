@@ -121,10 +121,6 @@ class Weights:
         """The order that the tokens' columns must be put in."""
         return order_of(self.matrices[0][0])
 
-    @property
-    def biased(self) -> bool:
-        return any(bias is not None for _, bias in self.matrices)
-
     def params(self) -> tuple[Any, ...]:
         """The kernel's two `Weights`, which are the same if there is one matrix."""
         return tuple(_matrix(*self.matrices[i]) for i in (0, -1))

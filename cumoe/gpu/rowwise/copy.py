@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from ...base.dtypes import FP16, FP32, DType
-from ...base.limits import ceil_div
+from ...base.limits import ceil_div, round_up
 from ...groups import Groups
 from ...interop.core.dlpack import Array
 from ...interop.core.spans import address
@@ -93,10 +93,6 @@ def mask_rows(x: Array, ids: Ids, out: Array) -> Array:
     return out
 
 
-_WARP_COLUMNS = 256
-_MAX_WARPS = 32
-
-
 def narrow_rows(x: Array, live: Groups | None = None) -> tuple[Array, Array]:
     """Each row of `x` in FP16, divided by a factor of its own; and those factors, in float32.
 
@@ -108,7 +104,7 @@ def narrow_rows(x: Array, live: Groups | None = None) -> tuple[Array, Array]:
     params = struct("NarrowParams")(
         strips.matrices(x), strips.matrices(out), address(factors), count, columns
     )
-    warps = min(ceil_div(columns, _WARP_COLUMNS), _MAX_WARPS)
+    threads = min(round_up(ceil_div(columns, 8), 32), strips.MAX_THREADS)  # eight columns each
     kernel = cuda_kernel("rowwise/narrow_rows.cu", "narrow_rows", source=x.dtype)
-    launch(kernel, rows, 32 * warps, params)
+    launch(kernel, rows, threads, params)
     return out, factors

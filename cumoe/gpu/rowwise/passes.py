@@ -1,12 +1,11 @@
 """The passes of kernels_cu/rowwise/activate_quantize.cu, which `activate` and `quantize` share."""
 
 import math
-from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from ...activations import IDENTITY, KINDS, Activation, parameters
+from ...activations import IDENTITY, Activation, parameters
 from ...base.dtypes import E4M3, FP32, DType
 from ...base.limits import MAX_ROWS, ceil_div
 from ...formats import ELEMENTS, FP8_TENSOR, SCALES, Format, has_outer_scale
@@ -29,16 +28,8 @@ _STRIDING_CTAS = 4
 """For each SM, in a pass over the strips of live rows."""
 
 
-class Mode(IntEnum):
-    """What a pass does with its values: see the kernel."""
-
-    STORE = 0
-    LANES = 1
-    TILES = 2
-    LONG_TILES = 3
-    MEASURE = 4
-    ENCODE = 5
-    ENCODE_WHOLE = 6
+Mode = Literal["store", "lanes", "tiles", "long_tiles", "measure", "encode", "encode_whole"]
+"""What a pass does with its values: see the kernel."""
 
 
 def codec_constants(format: Format) -> dict[str, DType]:
@@ -81,7 +72,7 @@ class Passes:
 
     def store(self, out: Array) -> Array:
         self.params.out = strips.matrices(stacked(out))
-        self._by_strips(Mode.STORE, FP8_TENSOR)
+        self._by_strips("store", FP8_TENSOR)
         return out
 
     def quantize(self, out: QArray, static: Static) -> QArray:
@@ -96,16 +87,16 @@ class Passes:
 
         if scale is None and format.block[0] == 1 and format.block[1] in _LANE_WIDTHS:
             self._aim(out.scale, format, largest)
-            self._by_strips(Mode.LANES, format, strips.block_width(format))
+            self._by_strips("lanes", format, strips.block_width(format))
         elif scale is None and (cut := self._whole_tiles(format)):
             self._aim(out.scale, format, largest)
-            self._by_tiles(Mode.LONG_TILES if cut.may_take_rounds else Mode.TILES, format, cut)
+            self._by_tiles("long_tiles" if cut.may_take_rounds else "tiles", format, cut)
         elif format.block == (None, None) and format.scale == "float32":
             self._find_whole_scale(out.scale, scale, largest)
-            self._by_strips(Mode.ENCODE_WHOLE, format)
+            self._by_strips("encode_whole", format)
         else:
             self._find_scales(out.scale, format, scale, largest)
-            self._by_strips(Mode.ENCODE, format, strips.block_width(format))
+            self._by_strips("encode", format, strips.block_width(format))
         return out
 
     def _whole_tiles(self, format: Format) -> CtaTiles | None:
@@ -134,7 +125,7 @@ class Passes:
         cut = cta_tiles(self.shape, format.block)
         if cut.split:
             self._fill_scales(scales, format, 0.0)
-        self._by_tiles(Mode.MEASURE, format, cut)
+        self._by_tiles("measure", format, cut)
 
     def _fill_scales(self, scales: Array, format: Format, given: Array | float) -> None:
         *leading, rows, columns = scales.shape
@@ -183,10 +174,10 @@ class Passes:
             "rowwise/activate_quantize.cu",
             "activate_quantize",
             input=self.dtype,
-            activation=KINDS.index(self.kind),
+            activation=self.kind,
             gated=self.gated,
-            mode=int(mode),
-            **codec_constants(format) | ({"code": E4M3} if mode == Mode.MEASURE else {}),
+            mode=mode,
+            **codec_constants(format) | ({"code": E4M3} if mode == "measure" else {}),
             width=width,
             aligned=strips.is_aligned(columns, self.params.gate, self.params.up, self.params.out),
             striding=striding,
