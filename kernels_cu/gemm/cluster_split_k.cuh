@@ -3,13 +3,18 @@
 // All tiles run at once, each in a cluster of C.cluster_k CTAs that take equal parts of its K. So
 // there is no tile list and no counter, and the partial sums go straight from CTA to CTA through
 // distributed shared memory, which is quicker than the trip through L2 of split_k.cuh.
+//
+// With multicast, a cluster has two tiles, which are a matrix's only two row blocks by the same
+// weights. Each part of K then goes to a pair of neighbouring CTAs.
 #pragma once
 #include "gemm/accumulators.cuh"
 
 // The one tile of this CTA, which follows from its index.
 template <GemmConfig C> DEVICE Tile<C> only_tile(const GemmParams& p) {
-  const u32 job = blockIdx.x / C.cluster_k, rank = blockIdx.x % C.cluster_k;
-  const u32 per_block = ceil_div(u32(p.features), C.tile_features), block = job / per_block;
+  const u32 job = blockIdx.x / (C.multicast * C.cluster_k);
+  const u32 rank = blockIdx.x / C.multicast % C.cluster_k;
+  const u32 per_block = ceil_div(u32(p.features), C.tile_features);
+  const u32 block = job / per_block * C.multicast + blockIdx.x % C.multicast;
   const u32 blocks = ceil_div(u32(p.schedule.rows), C.rows), expert = block / blocks;
   const u32 skipped = block % blocks * C.rows, k_blocks = ceil_div(u32(p.columns), C.block_k);
   Tile<C> tile = {int(expert), int(expert * p.schedule.rows + skipped)};
@@ -17,6 +22,7 @@ template <GemmConfig C> DEVICE Tile<C> only_tile(const GemmParams& p) {
   tile.feature = job % per_block * C.tile_features;
   tile.first_k_block = k_blocks * rank / C.cluster_k;
   tile.k_blocks = k_blocks * (rank + 1) / C.cluster_k - tile.first_k_block;
+  tile.multicast = tile.evict_first = C.multicast > 1;
   return tile;
 }
 
@@ -26,8 +32,8 @@ template <GemmConfig C> DEVICE Tile<C> only_tile(const GemmParams& p) {
 template <GemmConfig C>
 DEVICE bool join_cluster(Shared<C>& s, Tile<C>& tile, Accumulators<C, true>& acc) {
   constexpr int QUADS = C.finished_rows / 4;  // that a thread has of one CTA's rows
-  ptx::cluster_wait();                        // until every CTA has set up its `delivered` barrier
-  const int rank = blockIdx.x % C.cluster_k;
+  if (C.multicast == 1) ptx::cluster_wait();  // until every CTA has set up its `delivered` barrier
+  const int rank = blockIdx.x / C.multicast % C.cluster_k, in_pair = blockIdx.x % C.multicast;
   const int rows = min(tile.rows - rank * C.finished_rows, C.finished_rows);
   pin<C.rows>(acc.at);  // Without this, ptxas serializes the main loop's wgmma.
   const auto mail = [&](int from, int to, int q) -> float4& {
@@ -38,7 +44,8 @@ DEVICE bool join_cluster(Shared<C>& s, Tile<C>& tile, Accumulators<C, true>& acc
     const float* v = acc.quad(q);
     const float4 part = {v[0], v[1], v[2], v[3]};
     if (const int to = q / QUADS; to == rank) own[q % QUADS] = part;
-    else if (q / 2 * 8 < tile.rows) ptx::send(mail(rank, to, q % QUADS), part, s.delivered, to);
+    else if (q / 2 * 8 < tile.rows)
+      ptx::send(mail(rank, to, q % QUADS), part, s.delivered, to * C.multicast + in_pair);
   }
   if (rows <= 0) return false;
   const int bytes = (C.cluster_k - 1) * ceil_div(rows, 8) * 2 * sizeof(s.inbox[0][0]);

@@ -15,7 +15,7 @@ constexpr int CONSUMERS = 256, TOKEN_LOADERS = 64, THREADS = 384;
 struct GemmConfig : MatmulConfig {
   int rows;          // the most token rows in a tile
   bool unswapped;    // tiles that are nearly full run without swap-AB: see accumulators.cuh
-  int multicast;     // 2 if the two CTAs of a cluster share each load of weights, or else 1
+  int multicast;     // 2 if pairs of CTAs in a cluster share each load of weights, or else 1
   int cluster_k;     // the CTAs of a cluster that share a tile's K, or 1: see cluster_split_k.cuh
   int stages;        // of the ring in shared memory. Each holds one k-block of both operands
   int box_rows;      // the token rows in one TMA load
@@ -69,7 +69,7 @@ template <GemmConfig C> struct alignas(16) Tile {
   int split, splits;  // which of the CTAs that share the tile this one is, and how many there are
   int by_subtile;     // they take a subtile each, not a part of K, and hold it as their subtile 0
   int partial;        // where in Schedule::partials the first of them leaves its accumulators
-  int multicast;      // the other CTA of the cluster needs the same weights
+  int multicast;      // the other CTA of the pair needs the same weights
   int evict_first;    // the weights are read only once, so L2 need not keep them
 
   DEVICE int first_feature(int subtile) const {
@@ -79,3 +79,6 @@ template <GemmConfig C> struct alignas(16) Tile {
   // Which subtile's weights and scales belong in place 0 or 1 of a stage.
   DEVICE int subtile_in(int at) const { return C.may_split_subtiles && by_subtile ? split : at; }
 };
+
+// With multicast, the rank in its cluster of the first CTA of this one's pair.
+template <GemmConfig C> DEVICE int pair_start() { return blockIdx.x / 2 % C.cluster_k * 2; }

@@ -83,7 +83,7 @@ template <GemmConfig C> DEVICE void run_gemm(const TensorMaps& maps, const GemmP
   static_assert(!C.promoted || C.token != BF16, "BF16 has room for the scales");
   static_assert(!C.unswapped || C.rows == 128 && !C.in_registers && !C.table_scales);
   static_assert(C.multicast * C.cluster_k == 1 || C.hopper, "clusters need Hopper");
-  static_assert(C.multicast == 1 || C.multicast == 2 && C.cluster_k == 1);
+  static_assert(C.multicast <= 2 && C.multicast * C.cluster_k <= 8);
   static_assert(C.stages >= 2 && C.stages + 2 <= QUEUE && C.stages + SCALE_BATCH <= SCALE_STAGES);
   static_assert(sizeof(Shared<C>) <= C.shared_bytes, "see pipeline in cumoe/gpu/gemm/config.py");
 
@@ -94,13 +94,13 @@ template <GemmConfig C> DEVICE void run_gemm(const TensorMaps& maps, const GemmP
   // With cluster split-K a CTA knows its tile from the start, so the memory can be at work during
   // the microsecond of setting up. Unlike a load, a prefetch need not wait for the previous kernel.
   if constexpr (C.cluster_k > 1)
-    if (warp == 9 && ptx::elect()) WeightLoader<C>{maps.weights, only_tile<C>(p)}.prefetch();
+    if (warp == 9 && ptx::elect()) WeightLoader<C>{maps.weights, only_tile<C>(p)}.prefetch(0);
 
   // No CTA may signal another's barriers before they are set up. With multicast that begins at
-  // once. With cluster split-K it begins after the main loop, so the wait is left to join_cluster.
+  // once. Otherwise it begins after the main loop, so the wait is left to join_cluster.
   if (warp == 0 && ptx::elect()) s.init_barriers();
   C.multicast == 1 ? __syncthreads() : ptx::cluster_sync();
-  if (C.cluster_k > 1) ptx::cluster_arrive();
+  if (C.cluster_k > 1 && C.multicast == 1) ptx::cluster_arrive();
 
   // Each thread starts with 168 registers. On Hopper the warpgroup of the scheduler and the loaders
   // gives most of its own to the two warpgroups of consumers.

@@ -16,13 +16,15 @@ template <GemmConfig C> struct WeightLoader {
 
   DEVICE u64 policy() const { return tile.evict_first ? ptx::EVICT_FIRST : ptx::EVICT_NORMAL; }
 
-  // Asks L2 for the first k-block.
-  DEVICE void prefetch() const {
-    UNROLL for (int i = 0; i < 2; ++i)
-      ptx::tma_prefetch(maps[i], corner(i, tile.first_k_block), policy());
+  // Asks L2 for what this CTA loads of the tile's k-block i.
+  DEVICE void prefetch(int i) const {
+    UNROLL for (int own = 0; own < 2; own += C.multicast) {
+      const int subtile = own + blockIdx.x % C.multicast;
+      ptx::tma_prefetch(maps[subtile], corner(subtile, tile.first_k_block + i), policy());
+    }
   }
 
-  // One thread calls it. With multicast, each CTA of the cluster loads one subtile for both.
+  // One thread calls it. With multicast, each CTA of the pair loads one subtile for both.
   DEVICE void load_boxes(Stage<C>& stage, ptx::Barrier& full, int k_block) const {
     const u64 hint = policy();
     const int places = C.may_split_subtiles && tile.by_subtile ? 1 : 2;
@@ -30,7 +32,7 @@ template <GemmConfig C> struct WeightLoader {
     if (C.multicast > 1 && tile.multicast) {
       const int own = blockIdx.x % C.multicast;
       const int3 at = corner(own, k_block);
-      return ptx::tma_multicast(stage.weights[own], maps[own], at, full, hint);
+      return ptx::tma_multicast(stage.weights[own], maps[own], at, full, hint, pair_start<C>());
     }
     UNROLL for (int place = 0; place < 2 && place < places; ++place) {
       const int subtile = tile.subtile_in(place);
@@ -125,6 +127,9 @@ DEVICE void load_weights(Shared<C>& s, const ptx::TensorMap* maps, const GemmPar
       ptx::mbarrier_wait(s.empty[pipe.stage], pipe.phase ^ 1);
       if (ptx::elect()) {
         if (C.hopper) weights.load_boxes(s.ring[pipe.stage], s.full[pipe.stage], k_block);
+        // A pair's two rings hold the same weights, so with so few CTAs too little is in flight.
+        if (C.multicast > 1 && C.cluster_k > 1 && i + 1 >= C.stages && i + 1 < count)
+          weights.prefetch(i + 1);
         if (i == max(count - LOOKAHEAD, 0)) ptx::mbarrier_arrive(s.wanted);
       }
       if (!C.hopper) weights.copy(s.ring[pipe.stage], p, k_block);

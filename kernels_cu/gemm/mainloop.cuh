@@ -28,14 +28,14 @@ struct Mainloop {
   // a copy of the loop for 8 rows and for each multiple of 16. This runs the narrowest, from N on,
   // that covers the tile's rows.
   DEVICE void run(Pipe& pipe, int k_blocks, int rows) {
-    constexpr bool SKIPS = C.promoted && C.decoded && N == 96 && C.rows > 112;  // see add_promoted
+    constexpr bool SKIPS = C.promoted && C.decoded && N == 96;  // see add_promoted
     constexpr int WIDER = N < 16 ? 16 : SKIPS ? 128 : N + 16;
     if constexpr (SWAP_AB && SUBTILES == 2 && N < C.swapped_rows)
       if (rows > N) return Mainloop<C, true, 2, WIDER>{s, acc}.run(pipe, k_blocks, rows);
     if (!C.hopper) __builtin_assume(k_blocks > 0);
     if constexpr (C.promoted && !SWAP_AB) add_promoted_unswapped(pipe, k_blocks);
     else if constexpr (C.promoted && C.token == FP16) add_promoted_groups(pipe, k_blocks);
-    else if constexpr (C.promoted) add_promoted(pipe, k_blocks);
+    else if constexpr (C.promoted) add_promoted(pipe, k_blocks, rows);
     else if constexpr (C.in_registers) add_from_registers(pipe, k_blocks);
     else add_from_shared(pipe, k_blocks);
     if (C.byte_tokens && !C.token_groups) scale_by_tokens(pipe);
@@ -116,10 +116,11 @@ struct Mainloop {
 
   // Promotion with swap-AB. A thread's products span two rows of weights and a quarter of the
   // tokens. While one warpgroup adds its products, the other has the tensor core.
-  DEVICE void add_promoted(Pipe& pipe, int k_blocks) {
+  DEVICE void add_promoted(Pipe& pipe, int k_blocks, int rows) {
     // Each subtile is decoded while the other is multiplied, and in vain after the last k-block.
     constexpr bool AHEAD = C.hopper && C.decoded && SUBTILES == 2;
-    // The widest loops take their tokens in parts, since all the products would not fit.
+    // The widest loops take their tokens in parts, since all the products would not fit. 112
+    // has no equal parts but the narrowest, so `run` skips it.
     constexpr int PARTS = N == 144 ? 3 : N == 128 ? 2 : 1, WIDTH = N / PARTS;
     const int warpgroup = uniform(threadIdx.x / 128);
     WeightReader<C> readers[2];
@@ -130,9 +131,9 @@ struct Mainloop {
       if constexpr (C.weight == E2M1)
         if (subtile == 0) has_small_groups = any_small_scale(own_scales(pipe));
     };
-    const auto decode = [&](int subtile, int part, int parts) {
-      if (part == 0) start(subtile);
-      UNROLL for (int slice = part; slice < C.k_slices; slice += parts)
+    const auto decode = [&](int subtile, int first_slice, int stride) {
+      if (first_slice == 0) start(subtile);
+      UNROLL for (int slice = first_slice; slice < C.k_slices; slice += stride)
         readers[subtile].read(weights[subtile][slice], s, pipe, subtile, slice);
     };
 
@@ -147,7 +148,7 @@ struct Mainloop {
         if (!AHEAD && (subtile == 0 || !C.hopper)) wait_for_stage(pipe);
         if (!AHEAD) start(subtile);
         if constexpr (C.weight == E2M1)
-          if (step == 0 && has_small_groups) add_small_groups(now);
+          if (step == 0 && has_small_groups) add_small_groups(now, uniform(rows));
         Type<C.product> products[1][WIDTH / 2];
         if constexpr (C.in_registers) {
           UNROLL for (int slice = 0; slice < C.k_slices; ++slice) {
@@ -190,10 +191,12 @@ struct Mainloop {
   // Four of the 128 scales that the warp's rows of MXFP4 have in a k-block.
   DEVICE u32 own_scales(const Pipe& now) const {
     const int lane = lane_id(), row = threadIdx.x / 32 * 16 + lane % 4 * 4;
-    return reinterpret_cast<const u32&>(s.scales[now.stage].at[lane / 8][lane / 4 % 2][row]);
+    return reinterpret_cast<const u32&>(s.scales[now.stage].at[lane / 8][lane / 4 % SUBTILES][row]);
   }
 
-  DEVICE void add_small_groups(const Pipe& now) {
+  // The caller hides `rows` from ptxas. With no branch between the tokens it would load them all at
+  // once, and spill.
+  DEVICE void add_small_groups(const Pipe& now, int rows) {
     Stage<C>& stage = s.ring[now.stage];
     NO_UNROLL for (int group = 0; group < C.block_groups; ++group) {
       SmallGroup<C> small[SUBTILES];
@@ -203,12 +206,13 @@ struct Mainloop {
                               weight_scale<e8m0>(s, now, subtile, lower, group));
       const uint4* first = &stage.token_chunk(lane_id() / 4, 2 * group);
       const uint4* second = &stage.token_chunk(lane_id() / 4, 2 * group + 1);
-      UNROLL for (int token = 0; token < N; token += 8)
-        UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile) {
-          const int offset = token * SLAB_BYTES / 16;
+      UNROLL for (int token = 0; token < N; token += 8) {
+        if (token >= rows) continue;
+        const int offset = token * SLAB_BYTES / 16;
+        UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile)
           small[subtile].add(&acc.at[subtile][token / 2], first + offset, second + offset,
                              &s.token_scales[now.scale_stage][acc.row(token / 2)]);
-        }
+      }
     }
   }
 

@@ -30,7 +30,7 @@ DEVICE void mma_from_shared(auto& d, const SharedOperands<C, SWAP_AB>& at, int s
 }
 
 // Multiplies one k-slice of SUBTILES subtiles with swap-AB, their weights being in registers. Of
-// the slice's two MMAs it takes those from `first` to `last`.
+// the slice's two MMAs it takes those from `first` to `last`, and of the tokens N from `token` on.
 template <int N, int SUBTILES, GemmConfig C>
 DEVICE void mma_from_registers(auto* d, const Slice* w, Stage<C>& stage, int slice, bool add,
                                int first = 0, int last = 1, int token = 0) {
@@ -43,7 +43,7 @@ DEVICE void mma_from_registers(auto* d, const Slice* w, Stage<C>& stage, int sli
         ptx::wgmma<C.mma_weight, C.token, N>(d[i], w[i][k], tokens + 2 * k, add || k > first);
   } else {  // An mma.sync takes eight tokens, and one ldmatrix brings their whole k-slice.
     const u32 lane = lane_id();
-    const uint4* start = &stage.token_chunk(lane % 8, 4 * slice + lane / 8);
+    const uint4* start = &stage.token_chunk(token + lane % 8, 4 * slice + lane / 8);
     UNROLL for (int row = 0; row < N; row += 8) {
       Fragment tokens;
       ptx::ldmatrix(tokens, start + row * (SLAB_BYTES / 16));

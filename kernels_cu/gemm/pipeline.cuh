@@ -64,13 +64,13 @@ template <GemmConfig C> struct Shared {
     if (C.hopper) ptx::fence_mbarrier_init();
   }
 
-  // A consumer warp is done with a stage. With multicast, lane r tells CTA r of the cluster, since
+  // A consumer warp is done with a stage. With multicast, lane r tells CTA r of the pair, since
   // both CTAs write to the stage. `really` is a predicate, which keeps main loops free of branches.
   DEVICE void release(int stage, bool really = true) {
     __syncwarp();
     really &= lane_id() < C.multicast;
     if (C.multicast == 1) ptx::mbarrier_arrive(empty[stage], really);
-    else ptx::mbarrier_arrive_in(empty[stage], lane_id() % C.multicast, really);
+    else ptx::mbarrier_arrive_in(empty[stage], pair_start<C>() + lane_id() % C.multicast, really);
   }
 };
 

@@ -105,13 +105,14 @@ template <GemmConfig C> struct Scheduler {
 // Lane r of the cluster's first CTA works for CTA r. A cluster's first ticket is its own number. It
 // draws another only when its weight loader wants one, so work goes to the clusters that are free.
 template <GemmConfig C> DEVICE void schedule(Shared<C>& s, const GemmParams& p) {
-  constexpr u32 LANES = (1 << C.multicast) - 1;
+  constexpr int SERVED = C.cluster_k > 1 ? 1 : C.multicast;  // With split-K each serves itself.
+  constexpr u32 LANES = (1 << SERVED) - 1;
   const int rank = lane_id();
-  if (blockIdx.x % C.multicast != 0 || rank >= C.multicast) return;
+  if (blockIdx.x % SERVED != 0 || rank >= SERVED) return;
   u32 sent = 0;
   const auto send = [&](const Tile<C>& tile) {
     const u32 at = sent++ % QUEUE;
-    if constexpr (C.multicast > 1) {
+    if constexpr (SERVED > 1) {
       ptx::mbarrier_arrive_expect_in(s.queued[at], rank, sizeof(tile));
       ptx::send(s.queue[at], tile, s.queued[at], rank);
     } else {

@@ -116,7 +116,9 @@ template <GemvConfig C> class WeightStream {
     const int k_block = job.first_k_block + at.k_block;
     const bool really = at.has_panel() && at.has_k_block();
     codes.copy(to.codes[stage], k_block, really);
-    if (C.scaling != Scaling::none) scales.copy(to.scales[stage], p, k_block, really);
+    // A warp that only keeps in lockstep gets scales too, or it would find small groups in garbage.
+    const bool scaled = at.left > 0 && at.has_k_block();
+    if (C.scaling != Scaling::none) scales.copy(to.scales[stage], p, k_block, scaled);
     if (C.has_zeros) zeros.copy(to.zeros[stage], p, k_block, really);
     ptx::cp_async_commit();
     at.advance();

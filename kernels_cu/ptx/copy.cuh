@@ -24,13 +24,14 @@ DEVICE void tma_load(void* to, const TensorMap& map, int3 corner, Barrier& b, u6
         "r"(shared_address(&b)), "l"(policy) : "memory");
 }
 
-// The same, into both CTAs of a cluster of two. Each counts the bytes on its own `b`.
-DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& b, u64 policy) {
+// The same, into the cluster's CTAs `first` and `first + 1`. Each counts the bytes on its own `b`.
+DEVICE void tma_multicast(void* to, const TensorMap& map, int3 corner, Barrier& b, u64 policy,
+                          int first) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %7, %6;"
       ::"r"(shared_address(to)), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z),
-        "r"(shared_address(&b)), "l"(policy), "h"(u16(0b11)) : "memory");
+        "r"(shared_address(&b)), "l"(policy), "h"(u16(0b11 << first)) : "memory");
 }
 
 // Asks L2 for such a box.

@@ -40,8 +40,8 @@ template <int PENDING> DEVICE void wgmma_wait() {
 #define REST_112(F, c) REST_96(F, c) FOUR(F, c, 48, 49, 50, 51) FOUR(F, c, 52, 53, 54, 55)
 #define REST_128(F, c) REST_112(F, c) FOUR(F, c, 56, 57, 58, 59) FOUR(F, c, 60, 61, 62, 63)
 #define REST_144(F, c) REST_128(F, c) FOUR(F, c, 64, 65, 66, 67) FOUR(F, c, 68, 69, 70, 71)
-#define REST_160(F, c) REST_144(F, c) FOUR(F, c, 72, 73, 74, 75) FOUR(F, c, 76, 77, 78, 79)
-#define REST_256(F, c) REST_160(F, c) FOUR(F, c, 80, 81, 82, 83) FOUR(F, c, 84, 85, 86, 87)       \
+#define REST_256(F, c) REST_144(F, c) FOUR(F, c, 72, 73, 74, 75) FOUR(F, c, 76, 77, 78, 79)       \
+  FOUR(F, c, 80, 81, 82, 83) FOUR(F, c, 84, 85, 86, 87)                                           \
   FOUR(F, c, 88, 89, 90, 91) FOUR(F, c, 92, 93, 94, 95) FOUR(F, c, 96, 97, 98, 99)                \
   FOUR(F, c, 100, 101, 102, 103) FOUR(F, c, 104, 105, 106, 107) FOUR(F, c, 108, 109, 110, 111)    \
   FOUR(F, c, 112, 113, 114, 115) FOUR(F, c, 116, 117, 118, 119)                                   \
@@ -69,7 +69,6 @@ template <int PENDING> DEVICE void wgmma_wait() {
     WIDTH(112, 56, 57, 58, 59, 60, 61, __VA_ARGS__)       \
     WIDTH(128, 64, 65, 66, 67, 68, 69, __VA_ARGS__)       \
     WIDTH(144, 72, 73, 74, 75, 76, 77, __VA_ARGS__)       \
-    WIDTH(160, 80, 81, 82, 83, 84, 85, __VA_ARGS__)       \
     WIDTH(256, 128, 129, 130, 131, 132, 133, __VA_ARGS__) \
   }
 
@@ -82,7 +81,7 @@ template <int PENDING> DEVICE void wgmma_wait() {
 // d[64, N] = a[64, 32 bytes] @ b[N, 32 bytes].T + (add ? d : 0), in the first N / 2 of `d`. Both
 // operands are descriptors.
 template <Element A, Element B, int N> DEVICE void wgmma(auto& d, u64 a, u64 b, int add) {
-  static_assert((N == 8 || N % 16 == 0 && N <= 160 || N == 256) && 2 * N <= sizeof(d));
+  static_assert((N == 8 || N % 16 == 0 && N <= 144 || N == 256) && 2 * N <= sizeof(d));
   FOR_EACH_PAIR(WGMMA_SS)
 }
 

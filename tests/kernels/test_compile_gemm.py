@@ -192,7 +192,8 @@ def test_invariant_gemv(operands, architecture):
     sampled({name: (x,) for name, x in OPERANDS.items()}, ["bf16"]),
 )
 def test_cluster_split_k(operands):
-    for tile in tiles.Tile(32, cluster_k=8), tiles.Tile(64, cluster_k=3):
+    multicast = 1 if operands.decoded else 2
+    for tile in tiles.Tile(32, cluster_k=8), tiles.Tile(64, multicast, cluster_k=3):
         assert_gemm_clean(operands, SECOND, tile)
     if operands.token.itemsize == 2:
         assert_clean(make_gemv(operands, SECOND, tiles.Tile(16, cluster_k=5)))

@@ -81,6 +81,8 @@ def clusters():
     """Each tile with the rows of a matrix: as many as it holds, and too few for some CTAs."""
     for name, pair in PAIRS.items():
         found = {Tile(32, cluster_k=8): (32, 3), Tile(64, cluster_k=3): (100, 17)}
+        if pair[0] not in (INT4, MXFP4):
+            found |= {Tile(64, 2, cluster_k=2): (65,), Tile(64, 2, cluster_k=3): (120,)}
         if pair[1] == BF16:
             found |= {
                 Tile(3, cluster_k=8): (3,),
@@ -120,7 +122,7 @@ def test_all_clusters_of_a_batch_run_at_once(storage, rng):
         if (tile := tile_for(storage, *batch)).cluster_k > 1:
             found += 1
             assert tile.jobs(*batch[:3]) * tile.cluster_k <= 128
-            assert tile.cluster_k <= 8 and tile.multicast == 1
+            assert tile.cluster_k * tile.multicast <= 8
             assert 2 * tile.cluster_k * tiles.Operands(storage).block_k <= batch[3]
     assert found > 30
 

@@ -307,6 +307,15 @@ def _cluster_sizes(gemm: Gemm, least_k_blocks: int) -> range:
 def _cluster(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> Tile | None:
     """The largest cluster split-K with which all tiles of a batch still run at once, if any."""
     (gemm,), rows = problem.gemms, problem.most_rows
+    # Two row blocks share their loads by multicast, if half the SMs then take part. Without that,
+    # FP8 weights of 7168 by 16384 take a fifth longer at 128 rows on an H200.
+    is_long = _LARGEST_CLUSTER in _cluster_sizes(gemm, 2)
+    if is_long and 2 * NARROW.rows < rows <= 4 * NARROW.rows and not gemm.operands.decoded:
+        for size in range(_LARGEST_CLUSTER // 2, 1, -1):
+            tile = Tile(2 * NARROW.rows, multicast=2, cluster_k=size)
+            jobs = tile.jobs(problem.experts, rows, gemm.features)
+            if jobs <= 2 * clusters(2 * size) and jobs * size >= clusters(2):
+                return tile
     widths = [rows] if rows <= GEMV_ROWS and gemm.operands.token.itemsize == 2 else []
     for width in *widths, NARROW.rows if rows <= NARROW.rows else 2 * NARROW.rows:
         for size in _cluster_sizes(gemm, 2):
@@ -348,9 +357,11 @@ def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
     if gpu.hopper and not operands.decoded:
         is_plain_fp8 = operands.token in (E4M3, E5M2) and not tabled
         return Tile(96 if promoted and not is_plain_fp8 else 128, multicast=2)
+    if gpu.hopper and operands.token.itemsize == 1 and not operands.token_groups:
+        # Promoted in parts. At 8,192 tokens Mixtral takes 5.85 ms on an H200, and 6.54 at 96 rows.
+        return Tile(144, multicast=2)
     if gpu.hopper:  # Decoding costs the same for any rows, and leaves little to gain by multicast.
-        is_long = operands.token.itemsize == 1 and not operands.token_groups
-        return Tile(144 if not promoted else 128 if is_long else 96)
+        return Tile(96 if promoted else 144)
     is_intricate = operands.group < operands.block_k or operands.zero is not None
     if (operands.token_groups and tabled) or (promoted and operands.token == FP16 and is_intricate):
         return NARROW
