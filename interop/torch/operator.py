@@ -11,6 +11,9 @@ from typing import Any
 from weakref import WeakValueDictionary, ref
 
 import torch
+
+# Or the first call would import it, and leave a cycle that holds that call's frames and layer.
+import torch._dynamo
 from torch import Tensor
 
 from ...base import checks
