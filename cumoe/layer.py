@@ -146,4 +146,5 @@ class MoE(Value, Summarized):
         if (gate := self._gate) is not None:
             checks.shape("MoE", "shared_gate", gate.weight, E=1, H=x.shape[1])  # as it is today
             weights = choose(gate, x, self.batch_invariant)[1]
-        return backend(x).shared_expert(x, self.shared, weights, self.batch_invariant)
+        on_input, on_output = (weights, None) if self.shared.weight_on_input else (None, weights)
+        return backend(x).shared_expert(x, self.shared, on_input, self.batch_invariant), on_output

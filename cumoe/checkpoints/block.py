@@ -165,19 +165,16 @@ class Block:
             weights, biases = slice_experts(len(ids), each, biases, share)
         gate, up, down = map(self.place, weights)
         gate_bias, up_bias, down_bias = (move(part, self.device) for part in biases)
-        act_format, input_scale, hidden_scale = self.activations(projections, weight_on_input)
         return Experts(
             gate,
             up,
             down,
             activation=self.model.activation,
-            act_format=act_format,
-            input_scale=move(input_scale, self.device),
-            hidden_scale=move(hidden_scale, self.device),
             gate_bias=gate_bias,
             up_bias=up_bias,
             down_bias=down_bias,
             weight_on_input=weight_on_input,
+            **self.activations(projections, weight_on_input),
         )
 
     def down_gate_up(self, projections: Sequence[Projection], expert: int) -> Iterator[Operand]:
@@ -209,28 +206,27 @@ class Block:
                 return [bias[:, rows] for rows in projection.rows]
         return [None] * len(projection.rows)
 
-    def activations(
-        self, projections: Sequence[Projection], weight_on_input: bool
-    ) -> tuple[Format | None, Array | None, Array | None]:
-        """The format of both GEMMs' inputs, and the static scale of each."""
+    def activations(self, projections: Sequence[Projection], is_weighted: bool) -> dict[str, Any]:
+        """The keywords of `Experts` for the format of both GEMMs' inputs, and any static scales."""
         schemes = [p.scheme for p in projections]
         if self.method is not None and None in schemes:
-            return None, None, None
+            return {}
         if not isinstance(self.act_format, str):
-            return self.act_format, None, None
+            return {"act_format": self.act_format}
         format, *others = {scheme.act_format if scheme else None for scheme in schemes}
         if format is None or others:  # One format must serve both GEMMs.
-            return None, None, None
+            return {}
         if format.block[0] == 1 and not has_outer_scale(format):
-            return format, None, None
+            return {"act_format": format}
 
         # The format has a scale for the whole tensor, which the checkpoint means for one expert's
         # tokens. `Experts` has one for all experts, so it will do only if theirs are equal. Llama
         # 4's was calibrated on weighted tokens, and we quantize before the weighting.
         scales = common_scale(projections[:-1]), common_scale(projections[-1:])
-        if weight_on_input or any(scale is None for scale in scales):
-            return Format(format.element, (1, format.block[1])), None, None
-        return format, *scales
+        if is_weighted or any(scale is None for scale in scales):
+            return {"act_format": Format(format.element, (1, format.block[1]))}
+        first, second = move(scales, self.device)
+        return {"act_format": format, "input_scale": first, "hidden_scale": second}
 
 
 def common_scale(projections: Sequence[Projection]) -> Array | None:

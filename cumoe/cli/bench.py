@@ -2,7 +2,6 @@
 
 import os
 from argparse import Namespace
-from functools import partial
 
 from ..base import checks
 from ..qarray import storage
@@ -22,7 +21,7 @@ def bench(args: Namespace) -> None:
         batches = [random_tokens(moe, count, device) for count in args.tokens]
 
         step("Compiling")
-        compile_together(moe, [partial(moe, x) for x in batches])
+        compile_together(moe, *batches)
 
         rows = []
         for x in batches:

@@ -50,7 +50,7 @@ def compare(args: Namespace) -> None:
         x = move(x, device)
         for moe in layers():
             step(f"Timing {storage(moe.experts.up)}")
-            compile_together(moe, [partial(moe, x)])
+            compile_together(moe, x)
             y, _, seconds, method = measure(moe, x, cold=True)
             row: dict[str, Any] = {
                 "format": storage(moe.experts.up),

@@ -2,15 +2,16 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ..base.dtypes import FP32
-from ..base.values import Value, first_array, on_gpu
+from ..base.values import first_array, on_gpu
 from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
+from ..layer import MoE
 from ..runtime.trace import collecting
 from ..serving import trace
 
@@ -37,20 +38,19 @@ def measure(layer: Callable[[Array], Array], x: Array, *, cold: bool = False) ->
     return Measurement(output, ["none: cumoe.reference"], time.perf_counter() - start, "one call")
 
 
-def compile_together(layer: Value, calls: Iterable[Callable[[], object]]) -> None:
-    """Compile the calls' CUDA kernels side by side, for the GPU of `layer` if it is on one."""
+def compile_together(layer: MoE, *batches: Array) -> None:
+    """Compile the CUDA kernels for these batches side by side, if `layer` is on a GPU."""
     if not on_gpu(layer):
         return
     from ..runtime import device
     from ..runtime.compile import CudaKernel
 
     with collecting(dry_run=True) as launches:
-        for call in calls:
-            call()
-    like = first_array(layer)
+        for x in batches:
+            layer(x)
 
     def load(kernel: CudaKernel) -> None:
-        with scope(like):
+        with scope(first_array(layer)):
             kernel.load(device.architecture(device.current()))
 
     with ThreadPoolExecutor() as pool:

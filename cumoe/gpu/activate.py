@@ -16,5 +16,5 @@ def activate(
     groups: Groups | None = None,
 ) -> Operand:
     """See `cumoe.activate`."""
-    passes = Passes(up, groups, gate, activation)
+    passes = Passes(gate, up, activation, groups)
     return passes.quantize(out, static) if isinstance(out, QArray) else passes.store(out)

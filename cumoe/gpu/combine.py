@@ -3,7 +3,6 @@
 from ..base.dtypes import FP32, INT32
 from ..base.limits import ALIGNMENT, ceil_div
 from ..interop.core.dlpack import Array
-from ..interop.core.spans import address
 from ..qarray import Operand
 from ..reference.combine import Addend
 from ..runtime.builder import launch
@@ -44,7 +43,6 @@ def combine(
     wide_vectors = 8 // y.itemsize  # a lane of a wide strip reads 64 bytes of each row
     kernel = cuda_kernel(
         "permute/combine.cu",
-        "combine",
         y=y.dtype,
         out=out.dtype,
         weight=FP32 if given is None else given.dtype,
@@ -59,15 +57,15 @@ def combine(
     is_wide = out.size >= _WIDE_ELEMENTS
     strips = ceil_div(columns, _NARROW_COLUMNS * (wide_vectors if is_wide else 1))
     params = struct("CombineParams")(
-        y=address(y),
-        rows=address(rows),
-        weights=address(weights),
-        out=address(out),
-        addend=address(added),
-        addend_weights=address(added_weights),
-        x=address(x),
-        ids=address(ids),
-        identity_weights=address(identity_weights),
+        y=y,
+        rows=rows,
+        weights=weights,
+        out=out,
+        addend=added,
+        addend_weights=added_weights,
+        x=x,
+        ids=ids,
+        identity_weights=identity_weights,
         y_stride=row_stride(y),
         addend_stride=row_stride(added),
         x_stride=row_stride(x),

@@ -33,11 +33,11 @@ class Ids(NamedTuple):
         (tokens, k), data = self.shape, self.data
         params = struct("Ids")(count=tokens * k, k=k, offset=self.offset, experts=self.experts)
         if data is not None:
-            params.data = address(data)
+            params.data = data
             params.token_stride, params.choice_stride = (n // data.itemsize for n in data.strides)
             params.packed = data.flags.c_contiguous and address(data) % ALIGNMENT == 0
         if self.map is not None:
-            params.map, params.map_length = address(self.map), len(self.map)
+            params.map, params.map_length = self.map, len(self.map)
             params.map_stride = self.map.strides[0] // self.map.itemsize
         return params
 

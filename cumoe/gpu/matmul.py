@@ -35,7 +35,7 @@ def matmul(
         raise WrongLayout("w", packed)
 
     rows, experts, gpu = math.prod(a.shape[:-1]), math.prod(w.shape[:-2]), current_gpu()
-    weights = Weights(((w if isinstance(w, QArray) else aligned(w), bias),))
+    weights = Weights((w if isinstance(w, QArray) else aligned(w), bias))
     most_rows = rows // experts if groups is None else rows
     half = weights.half_type(BF16 if isinstance(a, QArray) else a.dtype)
     format = a.format if isinstance(a, QArray) and is_plain(a) else None
@@ -111,4 +111,4 @@ def clusters_at_once(size: int) -> int:
 
 
 def tile_list_kernel() -> CudaKernel:
-    return cuda_kernel("gemm/tile_list.cu", "tile_list")
+    return cuda_kernel("gemm/tile_list.cu")

@@ -17,7 +17,7 @@ from .activate import activate
 from .combine import combine
 from .gemm import config
 from .gemm.launch import Planless, Schedule, gemm
-from .gemm.operands import Tokens, Weights, check_pair, is_plain, order_of, weight_types
+from .gemm.operands import Tokens, Weights, check_pair, is_plain
 from .ids import FEW_SLOTS, Ids
 from .matmul import as_tokens, clusters_at_once
 from .plan import plan_layer
@@ -62,13 +62,12 @@ def moe(
     return combine(y, layer.rows, on_output, out, addend, identities, early=True)
 
 
-def shared_expert(x: Array, expert: Experts, weights: Array | None, invariant: bool) -> Addend:
+def shared_expert(x: Array, expert: Experts, weights: Array | None, invariant: bool) -> Array:
     """See `cumoe.reference.moe.shared_expert`. With one expert, token `t` has row `t`."""
     gemms, ids = layer_gemms(expert), Ids(None, (len(x), 1), 1)
     if not len(x):
-        return x, None
-    on_input, on_output = (weights, None) if expert.weight_on_input else (None, weights)
-    return _Layer(expert, gemms, ids, x.dtype, invariant).expert_outputs(x, on_input), on_output
+        return x
+    return _Layer(expert, gemms, ids, x.dtype, invariant).expert_outputs(x, weights)
 
 
 def workspace_size(experts: Experts, tokens: int, k: int, x_dtype: DType) -> int:
@@ -94,10 +93,9 @@ def layer_gemms(experts: Experts) -> tuple[Weights, ...]:
     second = experts.down, experts.down_bias
     for w, _ in (*firsts, second):
         check_pair("moe", "the activations and weights", experts.act_format or BF16, storage(w))
-    is_alike = len({weight_types(w) for w, _ in firsts}) == 1
-    if is_alike and all(order_of(w) is None for w, _ in firsts):
-        return Weights(firsts), Weights((second,))
-    return tuple(Weights((matrix,)) for matrix in (*firsts, second))
+    *apart, down = map(Weights, (*firsts, second))
+    is_alike = all(w.types == apart[0].types and w.order is None for w in apart)
+    return (Weights(*firsts), down) if is_alike else (*apart, down)
 
 
 class _Layer:

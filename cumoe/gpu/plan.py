@@ -6,7 +6,6 @@ from ..base.dtypes import BF16, INT32, DType
 from ..base.limits import ceil_div, round_up
 from ..groups import Groups, Plan
 from ..interop.core.dlpack import Array
-from ..interop.core.spans import address
 from ..qarray import QArray
 from ..runtime.architecture import Gpu
 from ..runtime.builder import current_gpu, empty, launch
@@ -59,7 +58,6 @@ def plan_kernel(
     """`quantized` is the type of the input that a layer quantizes, if it does."""
     return cuda_kernel(
         "permute/plan.cu",
-        "plan",
         **id_constants(ids, expert_map),
         layer=layer,
         quantizes=quantized is not None,
@@ -80,15 +78,14 @@ def plan(
     """See `cumoe.plan`."""
     num_experts, row_count = len(out.groups), len(out.slots)
     local = Ids(ids, ids.shape, num_experts, expert_offset, expert_map)
-    counters = map(address, (out.groups.starts, out.groups.counts, out.overflow))
-    outputs = address(out.rows), address(out.slots), (align, capacity or 0, row_count, *counters)
+    layout = align, capacity or 0, row_count, out.groups.starts, out.groups.counts, out.overflow
     if ids.size <= FEW_SLOTS:
-        params = struct("FewParams")(local.params(), *outputs)
-        kernel = cuda_kernel("permute/plan_few.cu", "plan_few", **id_constants(*local.types))
+        params = struct("FewParams")(local.params(), out.rows, out.slots, layout)
+        kernel = cuda_kernel("permute/plan_few.cu", **id_constants(*local.types))
         launch(kernel, num_experts + 1, strips.THREADS, params)
     else:
         threads, split = divide(ids.size, row_count, num_experts, MAX_THREADS, current_gpu())
-        params = struct("PlanParams")(local.params(), split, *outputs)
+        params = struct("PlanParams")(local.params(), split, out.rows, out.slots, layout)
         _launch(plan_kernel(*local.types), threads, params)
     return out
 
@@ -99,9 +96,8 @@ def plan_layer(
     slots: Array,
     groups: Groups,
     tile_list: Any,
-    *,
-    quantize: tuple[Array, QArray, bool] | None = None,
-    head_start: Any = None,
+    quantize: tuple[Array, QArray, bool] | None,
+    head_start: Any,
 ) -> None:
     """The compact plan of a fused layer, its tile list and its quantized input, in one launch.
 
@@ -115,10 +111,8 @@ def plan_layer(
     """
     max_threads = MAX_THREADS if quantize is None else MAX_QUANTIZING_THREADS
     threads, split = divide(rows.size, rows.size, ids.experts, max_threads, current_gpu())
-    params = struct("PlanParams")(
-        ids.params(), split, address(rows), address(slots), tiles=tile_list
-    )
-    params.layout.starts, params.layout.counts = address(groups.starts), address(groups.counts)
+    params = struct("PlanParams")(ids.params(), split, rows, slots, tiles=tile_list)
+    params.layout.starts, params.layout.counts = groups.starts, groups.counts
     if head_start is not None:
         params.head_start, params.fetchers = head_start, HEAD_START_CTAS
     if quantize is None:
@@ -149,9 +143,7 @@ def destinations(ids: Array, holds: Array, width: int) -> Array:
     """See `cumoe.reference.plan.destinations`. Both arrays are contiguous."""
     (tokens, k), ranks = ids.shape, holds.shape[1]
     out = empty((tokens, width), INT32)
-    params = struct("DestinationsParams")(
-        address(ids), address(holds), address(out), tokens, k, ranks, width
-    )
-    kernel = cuda_kernel("permute/destinations.cu", "destinations")
+    params = struct("DestinationsParams")(ids, holds, out, tokens, k, ranks, width)
+    kernel = cuda_kernel("permute/destinations.cu")
     launch(kernel, ceil_div(tokens, _DESTINATION_WARPS), 32 * _DESTINATION_WARPS, params)
     return out

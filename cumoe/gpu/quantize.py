@@ -1,5 +1,6 @@
 """`quantize` and `dequantize`."""
 
+from ..activations import IDENTITY
 from ..base.dtypes import FP32, INT32
 from ..groups import Groups
 from ..interop.core.dlpack import Array
@@ -14,7 +15,7 @@ from .rowwise.passes import Passes, codec_constants
 
 def quantize(x: Array, out: QArray, static: Static = None, groups: Groups | None = None) -> QArray:
     """See `cumoe.quantize`."""
-    return Passes(x, groups).quantize(out, static)
+    return Passes(None, x, IDENTITY, groups).quantize(out, static)
 
 
 def dequantize(q: QArray, out: Array, groups: Groups | None = None) -> Array:
@@ -39,7 +40,6 @@ def dequantize(q: QArray, out: Array, groups: Groups | None = None) -> Array:
 
     kernel = cuda_kernel(
         "rowwise/dequantize.cu",
-        "dequantize",
         **codec_constants(q.format),
         held_scale=q.scale.dtype,
         zero=FP32 if q.zero is None else q.zero.dtype,

@@ -5,8 +5,8 @@ from ctypes import c_float, c_int64, c_uint32, c_void_p
 from functools import cache
 from typing import NamedTuple
 
-from ..base.dtypes import FP32, DType
-from ..base.limits import ALIGNMENT, ceil_div, check_router
+from ..base.dtypes import DType
+from ..base.limits import ceil_div, check_router
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
 from ..reference.route import Choice, Rule
@@ -57,11 +57,7 @@ def route(logits: Array, rule: Rule, bias: Array | None, out: Choice) -> Choice:
 
 @cache
 def route_kernel(
-    experts: int,
-    rule: Rule,
-    logits: DType = FP32,
-    bias: DType | None = None,
-    aligned_to: int = ALIGNMENT,
+    experts: int, rule: Rule, logits: DType, bias: DType | None, aligned_to: int
 ) -> NumbaKernel:
     """The router for a rule, whose logits and bias have rows on multiples of `aligned_to` bytes."""
     k, n_groups = rule.k, rule.n_groups

@@ -68,17 +68,13 @@ def _facts(local: MoE, sliced: bool) -> dict[str, Any]:
 
 
 def _expert_facts(experts: Experts, sliced: bool) -> dict[str, Any]:
-    return {
-        **{
-            f"the format of {name}": _format(getattr(experts, name), sliced)
-            for name in ("gate", "up", "down")
-        },
-        "the activation": experts.activation.kind,
-        **{
-            name: _summary(getattr(experts, name))
-            for name in ("act_format", "input_scale", "hidden_scale", "weight_on_input")
-        },
-    }
+    facts: dict[str, Any] = {}
+    for name in ("gate", "up", "down"):
+        facts[f"the format of {name}"] = _format(getattr(experts, name), sliced)
+    facts["the activation"] = experts.activation.kind
+    for name in ("act_format", "input_scale", "hidden_scale", "weight_on_input"):
+        facts[name] = _summary(getattr(experts, name))
+    return facts
 
 
 def _format(w: Operand | None, sliced: bool) -> str:

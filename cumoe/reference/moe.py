@@ -41,12 +41,10 @@ def moe(
     return combine(y, order.rows, on_output, out, addend, identities)
 
 
-def shared_expert(x: Array, expert: Experts, weights: Array | None, invariant: bool) -> Addend:
-    """The output of one expert for every token. `weights` are `[T, 1]`, or None for ones."""
+def shared_expert(x: Array, expert: Experts, weights: Array | None, invariant: bool) -> Array:
+    """The output of one expert for every token, which any `weights`, `[T, 1]`, multiply first."""
     ids = np.zeros((len(x), 1), INT32)
-    order = plan(ids, empty_plan(ids, 1, empty))
-    on_input, on_output = (weights, None) if expert.weight_on_input else (None, weights)
-    return _expert_outputs(x, expert, order, on_input, invariant), on_output
+    return _expert_outputs(x, expert, plan(ids, empty_plan(ids, 1, empty)), weights, invariant)
 
 
 def workspace_size(experts: Experts, tokens: int, k: int, x_dtype: DType) -> int:

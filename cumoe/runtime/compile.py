@@ -4,6 +4,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import cupy
@@ -27,10 +28,10 @@ class Kernel(ABC):
 
 
 class CudaKernel(Kernel):
-    """The kernel `name` of a file in `kernels_cu`, with the types and constants that it expects."""
+    """The kernel that a file in `kernels_cu` is named for, with its types and constants."""
 
-    def __init__(self, file: str, name: str, **constants: sources.Setting) -> None:
-        self.file, self.name, self.constants = file, name, constants
+    def __init__(self, file: str, **constants: sources.Setting) -> None:
+        self.file, self.name, self.constants = file, Path(file).stem, constants
 
     def __str__(self) -> str:
         settings = (f"{name}={sources.literal(value)}" for name, value in self.constants.items())

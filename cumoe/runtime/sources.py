@@ -12,6 +12,7 @@ import numpy as np
 from ..base import dtypes
 from ..base.dtypes import DType
 from ..interop.core import dlpack
+from ..interop.core.placeholder import Placeholder
 
 FOLDER = Path(dlpack.__file__).parents[2] / "kernels_cu"
 """Beside `interop` in a wheel and in a checkout, whether or not that has its links."""
@@ -51,17 +52,25 @@ def _declaration(name: str) -> list[tuple[str, str, str]]:
     ]
 
 
+class _Struct(ctypes.Structure):
+    __slots__ = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value.address if isinstance(value, Placeholder) else value)
+
+
 @cache
 def struct(name: str) -> Any:
     """A struct of the sources as a ctypes type, so that its layout is written only once.
 
     Its members are pointers, `int`, `i64`, `float`, other such structs, or arrays of these.
+    A pointer takes a placeholder, an address or None.
     """
     fields = []
     for base, member, length in _declaration(name):
         kind: Any = ctypes.c_void_p if base.endswith("*") else _SCALARS.get(base) or struct(base)
         fields.append((member, kind * int(length) if length else kind))
-    return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+    return type(name, (_Struct,), {"_fields_": fields, "__slots__": ()})
 
 
 def program_text(file: str, constants: dict[str, Setting]) -> str:

@@ -18,7 +18,6 @@ def combine_kernel(y, out, addend=None, identity=None, aligned=True):
     x, ids = identity or (y, INT32)
     return cuda_kernel(
         "permute/combine.cu",
-        "combine",
         y=y,
         out=out,
         weight=FP32,

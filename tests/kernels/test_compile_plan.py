@@ -14,8 +14,8 @@ from cumoe.runtime.architecture import Gpu
 from cumoe.runtime.compile import cuda_kernel
 
 KERNELS = [
-    cuda_kernel("permute/plan_few.cu", "plan_few", **id_constants(INT32, None)),
-    cuda_kernel("permute/plan_few.cu", "plan_few", **id_constants(INT64, INT32)),
+    cuda_kernel("permute/plan_few.cu", **id_constants(INT32, None)),
+    cuda_kernel("permute/plan_few.cu", **id_constants(INT64, INT32)),
     plan_kernel(INT32, None),
     plan_kernel(INT64, INT64),
     plan_kernel(INT64, None, layer=True),

@@ -21,7 +21,6 @@ E5M2_TENSOR = Format("e5m2", (None, None))
 def pass_kernel(dtype, kind, gated, mode, format, width, aligned, striding=False):
     return cuda_kernel(
         "rowwise/activate_quantize.cu",
-        "activate_quantize",
         input=dtype,
         activation=kind,
         gated=gated,
@@ -36,7 +35,6 @@ def pass_kernel(dtype, kind, gated, mode, format, width, aligned, striding=False
 def dequantize_kernel(format, scale, out, zero=None, outer=FP32, act_order="none", aligned=True):
     return cuda_kernel(
         "rowwise/dequantize.cu",
-        "dequantize",
         **codec_constants(format),
         held_scale=scale,
         zero=FP32 if zero is None else zero,
@@ -71,8 +69,8 @@ PORTABLE = [
     pass_kernel(FP16, "identity", False, "long_tiles", E5M2_TENSOR, 1024, True),
     quantizer("measure", MXFP8, 128),
     dequantize_kernel(MXFP8, UINT8, BF16),
-    cuda_kernel("rowwise/fill_scales.cu", "fill_scales", given=BF16, scale=E8M0),
-    cuda_kernel("rowwise/reorder.cu", "reorder", staged=True, aligned=True),
+    cuda_kernel("rowwise/fill_scales.cu", given=BF16, scale=E8M0),
+    cuda_kernel("rowwise/reorder.cu", staged=True, aligned=True),
 ]
 
 OTHERS = [
@@ -86,7 +84,7 @@ OTHERS = [
     dequantize_kernel(NVFP4, UINT8, FP16, outer=BF16),
     dequantize_kernel(INT4, FP16, BF16, zero=UINT8, act_order="group_index"),
     dequantize_kernel(INT8_ROW, FP32, FP32, zero=INT8, act_order="order", aligned=False),
-    cuda_kernel("rowwise/reorder.cu", "reorder", staged=False, aligned=False),
+    cuda_kernel("rowwise/reorder.cu", staged=False, aligned=False),
 ]
 
 

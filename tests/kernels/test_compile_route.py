@@ -118,8 +118,10 @@ def test_a_cubin_is_compiled_once(compiled):
 def test_a_hit_in_a_new_process_does_not_import_numba(compiled):
     SMALL.cubin()
     script = (
-        "import sys; from cumoe.gpu.route import Rule, route_kernel; "
-        "route_kernel(1, Rule(1, 'sigmoid')).cubin(); assert 'numba' not in sys.modules"
+        "import sys; from cumoe.base.dtypes import FP32; "
+        "from cumoe.gpu.route import Rule, route_kernel; "
+        "route_kernel(1, Rule(1, 'sigmoid'), FP32, None, 16).cubin(); "
+        "assert 'numba' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 

@@ -15,12 +15,12 @@ from cumoe.gpu.ids import id_constants
 from cumoe.runtime.compile import cuda_kernel
 
 KERNELS = [
-    cuda_kernel("permute/dispatch.cu", "dispatch", lane_words=LANE_WORDS),
-    cuda_kernel("permute/destinations.cu", "destinations"),
-    cuda_kernel("rowwise/narrow_rows.cu", "narrow_rows", source=BF16),
-    cuda_kernel("rowwise/mask_rows.cu", "mask_rows", **id_constants(INT64, None), aligned=True),
+    cuda_kernel("permute/dispatch.cu", lane_words=LANE_WORDS),
+    cuda_kernel("permute/destinations.cu"),
+    cuda_kernel("rowwise/narrow_rows.cu", source=BF16),
+    cuda_kernel("rowwise/mask_rows.cu", **id_constants(INT64, None), aligned=True),
     *(
-        cuda_kernel("rowwise/copy.cu", "copy", source=source, target=target)
+        cuda_kernel("rowwise/copy.cu", source=source, target=target)
         for source, target in ((FP16, BF16), (E8M0, FP32), (INT64, INT32))
     ),
 ]

@@ -51,7 +51,7 @@ def test_the_router_matches_the_reference(experts, k, has_bias, rule, monkeypatc
     warp = Warp()
     for name, stand_in in warp.globals().items():
         monkeypatch.setattr(router_kernel, name, stand_in)
-    settings = route_kernel(experts, Rule(k, **rule), bias=FP32 if has_bias else None).settings
+    settings = route_kernel(experts, Rule(k, **rule), FP32, FP32 if has_bias else None, 16).settings
     kernel, _ = router_kernel.build(settings)
 
     logits = awkward_logits(experts)

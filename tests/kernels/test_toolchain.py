@@ -107,7 +107,7 @@ def load(tmp_path, monkeypatch):
             return SimpleNamespace(get_function=lambda _: compile(code, options).cubin)
 
         monkeypatch.setattr(cupy, "RawModule", raw_module)
-        yield lambda: Fence("", "fence").load(90)
+        yield lambda: Fence("fence.cu").load(90)
 
 
 def test_a_cache_that_cannot_be_written_gives_the_same_kernel_and_stays_on(load, tmp_path):

@@ -19,7 +19,7 @@ class Family:
     """An architecture. Names are relative to the block, `model.layers.<layer>.<block>.`."""
 
     # The config.
-    routing: Callable[[Config], dict[str, Any]]
+    routing: Callable[[Config], dict[str, Any]] = rules.normalized_softmax
     moe_layers: Callable[[Config, range], list[int]] = rules.all_layers
     activation: Callable[[Config], Activation] = rules.swiglu
     shared_width: Callable[[Config], int] = rules.no_shared_expert
@@ -67,19 +67,13 @@ QWEN3 = Family(
 )
 QWEN2 = replace(QWEN3, shared_width=rules.qwen2_shared_width, shared_gate="shared_expert_gate")
 OLMOE = Family(routing=rules.softmax, count_key="num_experts")
-MIXTRAL = Family(
-    routing=rules.normalized_softmax,
-    block="block_sparse_moe",
-    projections=("w1", "w3", "w2"),
-)
+MIXTRAL = Family(block="block_sparse_moe", projections=("w1", "w3", "w2"))
 GRANITE = Family(
-    routing=rules.normalized_softmax,
     block="block_sparse_moe",
     router="router.layer",
     stacks=("input_linear.weight", "output_linear.weight"),
 )
 GPT_OSS = Family(
-    routing=rules.normalized_softmax,
     activation=rules.clamped_swiglu,
     router="router",
     transposed=True,

@@ -12,8 +12,6 @@ from ...base.dtypes import BF16, E4M3, E5M2, E8M0, FP16, FP32, INT8, INT32, INT6
 from .folder import Folder, Span
 from .safetensors import Entry, locate
 
-BAND_ROWS = 256
-
 DTYPES: dict[str, DType] = {
     "BF16": BF16,
     "F16": FP16,
@@ -99,35 +97,21 @@ class Tensors(dict[str, Entry]):
             )
 
     def read(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        dtype: DType | None,
-        expert: int = 0,
-        transposed: bool = False,
+        self, name: str, shape: tuple[int, ...], dtype: DType | None, expert: int = 0
     ) -> NDArray[Any]:
         """A tensor that has passed `check`, or one `expert` of a stack, in any `dtype`."""
         entry = self[name]
-        stored = np.empty(shape[::-1] if transposed else shape, DTYPES[entry.dtype])
+        stored = np.empty(shape, DTYPES[entry.dtype])
         start = entry.span.start + expert * stored.nbytes
         span = Span(entry.span.file, start, start + stored.nbytes)
         self._files.read_into(span, stored.reshape(-1).view(UINT8).data)
         self._bar.update(span.size)
         self._unread.discard(name)
         with np.errstate(over="ignore"):  # What it cannot hold is refused later, as an infinity.
-            stored = stored if dtype is None else stored.astype(dtype, copy=False)
-        return transpose(stored) if transposed else stored
+            return stored if dtype is None else stored.astype(dtype, copy=False)
 
 
 def without_last_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     while shape[-1:] == (1,):
         shape = shape[:-1]
     return shape
-
-
-def transpose(matrix: NDArray[Any]) -> NDArray[Any]:
-    """A copy, made in bands. A band stays in cache, which makes it four times as fast."""
-    out = np.empty(matrix.shape[::-1], matrix.dtype)
-    for row in range(0, len(matrix), BAND_ROWS):
-        out.T[row : row + BAND_ROWS] = matrix[row : row + BAND_ROWS]
-    return out

@@ -68,9 +68,9 @@ class Schedule:
         self.ctas = device.multiprocessors(device.current()) // tile.multicast * tile.multicast
         counted = tile.draws_tickets
         capacity, counters = tile.most_row_blocks(rows, experts), counted * (1 + self.ctas)
-        l2_groups, row_blocks = address(integers(capacity, 4)), address(integers(1))
+        l2_groups, row_blocks = integers(capacity, 4), integers(1)
         first = address(integers(gemms, counters))
-        partials = address(buffer((counted * self.ctas, tile.rows, 2 * SUBTILE_ROWS), FP32))
+        partials = buffer((counted * self.ctas, tile.rows, 2 * SUBTILE_ROWS), FP32)
         self.tile_list = struct("TileList")(
             l2_groups, row_blocks, first, gemms * counters, tile.rows, capacity
         )
@@ -98,9 +98,9 @@ def gemm(
     """
     tile, gpu, (features, columns) = schedule.tile, schedule.gpu, weights.shape
     operands, data = weights.by(storage(tokens.rows), tokens.rounded), codes(out)
-    output = struct("Output")(address(data), stride=row_stride(data))
+    output = struct("Output")(data, stride=row_stride(data))
     if isinstance(out, QArray):
-        output.scales, output.scale_stride = address(out.scale), row_stride(out.scale)
+        output.scales, output.scale_stride = out.scale, row_stride(out.scale)
     epilogue = Epilogue(
         result=E4M3 if isinstance(out, QArray) else out.dtype,
         activation=activation.kind,
@@ -149,8 +149,8 @@ def _gemv(
     pipeline = config.gemv_pipeline(tile, operands, params.columns, gpu)
     more = struct("GemvParams")(tile.rows)
     if planless is not None:
-        more.ids, more.rows = planless.ids.params(), 0 if index else address(planless.rows)
-        more.loading = address(planless.loading)
+        more.ids, more.rows = planless.ids.params(), None if index else planless.rows
+        more.loading = planless.loading
     shared = config.gemv_shared_bytes(tile, operands, params.columns, gpu)
     beside = planless and index > 0 and schedule.last_shared + shared < gpu.shared_bytes - 1024
     if not (beside or (tile.invariant and tile.cluster_k > 1)):
@@ -182,7 +182,6 @@ def _matmul_config(operands: Operands, epilogue: Epilogue, gpu: Gpu) -> dict[str
 def gemm_kernel(operands: Operands, epilogue: Epilogue, tile: Tile, gpu: Gpu) -> CudaKernel:
     return cuda_kernel(
         "gemm/gemm.cu",
-        "gemm",
         **_matmul_config(operands, epilogue, gpu),
         planless=False,
         rows=tile.rows,
@@ -205,7 +204,6 @@ def gemv_kernel(
     """`ids` has the types of the ids and of the expert map, if it reads those and no list."""
     return cuda_kernel(
         "gemv/gemv.cu",
-        "gemv",
         **_matmul_config(operands, epilogue, gpu),
         **id_constants(*ids or (INT32, None)),
         planless=ids is not None,

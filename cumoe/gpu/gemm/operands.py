@@ -1,7 +1,5 @@
 """The two sides of the GEMM: which pairs it multiplies, and how it is told of them."""
 
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...base.dtypes import E2M1, E4M3, E5M2, E8M0, FLOATS, HALVES, INT8, UINT4, DType
@@ -69,13 +67,13 @@ class Tokens(NamedTuple):
     def params(self) -> Any:
         data = codes(self.rows)
         return struct("Tokens")(
-            data=address(data),
+            data=data,
             stride=data.strides[0],
             scales=_scales(self.rows.scale if isinstance(self.rows, QArray) else None),
-            slots=address(self.slots),
-            slot_weights=address(self.slot_weights),
+            slots=self.slots,
+            slot_weights=self.slot_weights,
             slots_per_token=self.k,
-            factors=address(self.factors),
+            factors=self.factors,
         )
 
 
@@ -96,30 +94,18 @@ def weight_types(w: Operand) -> Operands:
     )
 
 
-def order_of(w: Operand) -> Array | None:
-    return w.order if isinstance(w, QArray) else None
-
-
-@dataclass(frozen=True)
 class Weights:
-    """One GEMM's packed weights `[E, N, K]` and their biases, `[E, N]`: gate and up, or one."""
+    """One GEMM's packed weights `[E, N, K]` and their biases, `[E, N]`: gate and up, or one.
 
-    matrices: tuple[tuple[Operand, Array | None], ...]
+    Attributes:
+        shape: N and K.
+        order: The order that the tokens' columns must be put in.
+    """
 
-    @cached_property
-    def types(self) -> Operands:
-        return weight_types(self.matrices[0][0])
-
-    @cached_property
-    def shape(self) -> tuple[int, int]:
-        """N and K."""
-        *_, features, columns = self.matrices[0][0].shape
-        return features, columns
-
-    @cached_property
-    def order(self) -> Array | None:
-        """The order that the tokens' columns must be put in."""
-        return order_of(self.matrices[0][0])
+    def __init__(self, *matrices: tuple[Operand, Array | None]) -> None:
+        self.matrices, first = matrices, matrices[0][0]
+        self.types, self.shape = weight_types(first), (first.shape[-2], first.shape[-1])
+        self.order = first.order if isinstance(first, QArray) else None
 
     def params(self) -> tuple[Any, ...]:
         """The kernel's two `Weights`, which are the same if there is one matrix."""
@@ -135,7 +121,7 @@ class Weights:
         data = codes(self.matrices[-1][0])
         if not (first := data[0]).flags.c_contiguous:
             return struct("HeadStart")()
-        return struct("HeadStart")(address(data), data.strides[0], first.size * first.itemsize)
+        return struct("HeadStart")(data, data.strides[0], first.size * first.itemsize)
 
     def half_type(self, preferred: DType) -> DType:
         """The 16-bit type of tokens that these weights are multiplied by."""
@@ -181,9 +167,9 @@ class Weights:
 
 def _matrix(w: Operand, bias: Array | None) -> Any:
     data = codes(w)
-    params = struct("Weights")(address(data), *(0, *data.strides)[-3:-1])
+    params = struct("Weights")(data, *(0, *data.strides)[-3:-1])
     if bias is not None:
-        params.bias = address(bias), *(0, *bias.strides)[-2:], FLOATS.index(bias.dtype)
+        params.bias = bias, *(0, *bias.strides)[-2:], FLOATS.index(bias.dtype)
     if isinstance(format := storage(w), Format):
         scales = _scales(w.scale, format.block[0] or w.shape[-2])
         if scaling_of(w) == Scaling.NONE:
@@ -206,4 +192,4 @@ def _scales(x: Array | None, block_rows: int = 1) -> Any:
         return struct("Scales")()
     axes = zip(x.shape, x.strides, strict=True)
     strides = (0, 0, 0, *(stride // x.itemsize if size > 1 else 0 for size, stride in axes))
-    return struct("Scales")(address(x), *strides[-3:], block_rows)
+    return struct("Scales")(x, *strides[-3:], block_rows)

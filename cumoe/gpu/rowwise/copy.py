@@ -10,7 +10,6 @@ from ...base.dtypes import FP16, FP32, DType
 from ...base.limits import ceil_div, round_up
 from ...groups import Groups
 from ...interop.core.dlpack import Array
-from ...interop.core.spans import address
 from ...packing.rows import has_aligned_rows, padded
 from ...runtime.builder import buffer, empty, launch
 from ...runtime.compile import cuda_kernel
@@ -30,7 +29,7 @@ def copy(x: Array, out: Array) -> Array:
     else:
         parts = strips.extent(source.shape), strips.matrices(source), strips.matrices(target)
         ctas = strips.cta_count(source.shape)
-        kernel = cuda_kernel("rowwise/copy.cu", "copy", source=x.dtype, target=out.dtype)
+        kernel = cuda_kernel("rowwise/copy.cu", source=x.dtype, target=out.dtype)
         launch(kernel, ctas, strips.THREADS, struct("CopyParams")(*parts))
     return out
 
@@ -79,8 +78,7 @@ def row_groups(groups: Groups | None) -> Any:
     """The `RowGroups` of kernels_cu/common/row_groups.cuh."""
     if groups is None:
         return struct("RowGroups")()
-    starts, counts = contiguous(groups.starts), contiguous(groups.counts)
-    return struct("RowGroups")(address(starts), address(counts), len(groups))
+    return struct("RowGroups")(contiguous(groups.starts), contiguous(groups.counts), len(groups))
 
 
 def mask_rows(x: Array, ids: Ids, out: Array) -> Array:
@@ -88,7 +86,7 @@ def mask_rows(x: Array, ids: Ids, out: Array) -> Array:
     source, target = strips.matrices(unit_stride(x)), strips.matrices(out)
     params = struct("MaskParams")(strips.extent(x.shape), source, target, ids.params())
     settings = id_constants(*ids.types) | {"aligned": strips.is_aligned(x.shape[1], source, target)}
-    kernel = cuda_kernel("rowwise/mask_rows.cu", "mask_rows", **settings)
+    kernel = cuda_kernel("rowwise/mask_rows.cu", **settings)
     launch(kernel, strips.cta_count(x.shape), strips.THREADS, params)
     return out
 
@@ -100,11 +98,11 @@ def narrow_rows(x: Array, live: Groups | None = None) -> tuple[Array, Array]:
     """
     rows, columns = x.shape
     out, factors = padded(x.shape, FP16, buffer), buffer((rows,), FP32)
-    count = address(None if live is None else live.counts)
+    count = None if live is None else live.counts
     params = struct("NarrowParams")(
-        strips.matrices(x), strips.matrices(out), address(factors), count, columns
+        strips.matrices(x), strips.matrices(out), factors, count, columns
     )
     threads = min(round_up(ceil_div(columns, 8), 32), strips.MAX_THREADS)  # eight columns each
-    kernel = cuda_kernel("rowwise/narrow_rows.cu", "narrow_rows", source=x.dtype)
+    kernel = cuda_kernel("rowwise/narrow_rows.cu", source=x.dtype)
     launch(kernel, rows, threads, params)
     return out, factors

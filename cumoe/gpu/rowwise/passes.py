@@ -5,13 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...activations import IDENTITY, Activation, parameters
+from ...activations import Activation, parameters
 from ...base.dtypes import E4M3, FP32, DType
 from ...base.limits import MAX_ROWS, ceil_div
 from ...formats import ELEMENTS, FP8_TENSOR, SCALES, Format, has_outer_scale
 from ...groups import Groups
 from ...interop.core.dlpack import Array
-from ...interop.core.spans import address
 from ...qarray import QArray, Static
 from ...runtime import device
 from ...runtime.builder import launch
@@ -40,7 +39,7 @@ def codec_constants(format: Format) -> dict[str, DType]:
 def activation_params(activation: Activation) -> Any:
     """The `ActivationParams` of kernels_cu/common/activation.cuh."""
     fields = {
-        name: (0, value) if isinstance(value, float) else (address(contiguous(value, FP32)),)
+        name: (0, value) if isinstance(value, float) else (contiguous(value, FP32),)
         for name, value in parameters(activation).items()
     }
     return struct("ActivationParams")(**fields)
@@ -54,11 +53,7 @@ class Passes:
     """
 
     def __init__(
-        self,
-        up: Array,
-        groups: Groups | None,
-        gate: Array | None = None,
-        activation: Activation = IDENTITY,
+        self, gate: Array | None, up: Array, activation: Activation, groups: Groups | None
     ) -> None:
         self.shape, self.dtype = up.shape, up.dtype
         self.kind, self.gated = activation.kind, gate is not None
@@ -137,7 +132,7 @@ class Passes:
         if format.block[0] == 1:
             params.groups = self.params.groups
         types = {"given": getattr(given, "dtype", FP32), "scale": SCALES[format.scale]}
-        kernel = cuda_kernel("rowwise/fill_scales.cu", "fill_scales", **types)
+        kernel = cuda_kernel("rowwise/fill_scales.cu", **types)
         ctas = ceil_div(strips.countable(scales.size, self.shape), strips.THREADS)
         launch(kernel, ctas, strips.THREADS, params)
 
@@ -172,7 +167,6 @@ class Passes:
         """The block of `format` plays no part, nor does its element where no codes are written."""
         return cuda_kernel(
             "rowwise/activate_quantize.cu",
-            "activate_quantize",
             input=self.dtype,
             activation=self.kind,
             gated=self.gated,

@@ -3,7 +3,6 @@
 from ...base.limits import ceil_div
 from ...groups import Groups
 from ...interop.core.dlpack import Array
-from ...interop.core.spans import address
 from ...runtime import device
 from ...runtime.builder import launch
 from ...runtime.compile import cuda_kernel
@@ -51,9 +50,9 @@ def reorder(
 
     params = struct("ReorderParams")(
         a=strips.matrices(a),
-        order=struct("Matrices")(address(order), order_stride, 0, order.itemsize),
+        order=struct("Matrices")(order, order_stride, 0, order.itemsize),
         out=strips.matrices(out),
-        slots=address(slots),
+        slots=slots,
         k=strips.divisor(k),
         parts=strips.divisor(parts),
         expert_rows=strips.divisor(rows // experts),
@@ -62,7 +61,7 @@ def reorder(
         groups=row_groups(groups),
     )
     aligned = strips.is_aligned(columns, params.a, params.order, params.out)
-    kernel = cuda_kernel("rowwise/reorder.cu", "reorder", staged=staged, aligned=aligned)
+    kernel = cuda_kernel("rowwise/reorder.cu", staged=staged, aligned=aligned)
     warps = row_strips if staged else part_strips
     shared = staged * row_strips * strips.STRIP_COLUMNS * a.itemsize
     launch(kernel, strips.countable(rows * parts, out.shape), 32 * warps, params, shared=shared)

@@ -29,7 +29,7 @@ _SHARED_THREADS = 512
 
 def matrices(x: Array) -> Any:
     """The `Matrices` of a stacked array."""
-    return struct("Matrices")(address(x), *(0, *x.strides)[-3:])
+    return struct("Matrices")(x, *(0, *x.strides)[-3:])
 
 
 def divisor(value: int) -> Any:
