@@ -363,6 +363,21 @@ def test_memory_is_freed_at_once(how, x, to_torch, builds, no_collector, rng):
     assert memory() is None and layer() is None
 
 
+def test_the_first_module_that_a_process_calls_is_freed_at_once():
+    """What torch imports during a first call can leave a cycle that holds that call's frames."""
+    code = (
+        "import gc, weakref, torch, cumoe, cumoe.interop.torch\n"
+        "gc.disable()\n"
+        "router, weights = cumoe.Router(torch.ones(2, 8), 1), torch.ones(3, 2, 8, 8)\n"
+        "module = cumoe.interop.torch.MoE(cumoe.MoE(router, cumoe.Experts(*weights)))\n"
+        "memory = weakref.ref(weights.untyped_storage())\n"
+        "module(torch.ones(1, 8))\n"
+        "del weights, module\n"
+        "assert memory() is None"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
 def test_a_layer_goes_with_the_last_module_of_it(to_torch, builds, no_collector, rng):
     """It may hold packed copies of tensors that outlive the modules."""
     tensors = to_torch(a_layer(rng, MXFP4))
