@@ -1,8 +1,8 @@
 """What the layouts of integer weights share: the `QArray` that they end in."""
 
-from ..base.dtypes import FP32, INT8, UINT8
+from ..base.dtypes import FP32
 from ..base.limits import ceil_div
-from ..formats import ELEMENTS, Format
+from ..formats import Element, Format
 from ..interop.core.dlpack import Array, namespace
 from ..packing.rows import contiguous, pack_codes
 from ..qarray import QArray
@@ -28,45 +28,27 @@ def data_of_stream(words: Array, bits: int, columns: int) -> Array:
 
 
 def integer_array(
-    data: Array,
-    scale: Array,
-    zero: Array | None,
-    bits: int,
-    group_size: int,
-    *,
-    outer_scale: Array | None = None,
-    group_index: Array | None = None,
-    order: Array | None = None,
+    data: Array, scale: Array, zero: Array | None, bits: int, group_size: int, **parts: Array
 ) -> QArray:
-    """The `QArray` of `data_of_codes`, with the zero points of the unsigned codes.
+    """The `QArray` of `data_of_codes`, with the zero points of the unsigned codes and any `parts`.
 
     Zero points and act-order that change nothing are left out, since the GEMM is faster without.
     """
     element = "int8" if bits == 8 else "int4"
     format = Format(element, (1, group_size if scale.shape[-1] > 1 else None))
     columns = namespace(data).arange(data.shape[-1] * 8 // format.bits)
-    if group_index is not None and (group_index == columns // group_size).all():
-        group_index = None
-    if order is not None and (order == columns).all():
-        order = None
+    for name, in_order in (("group_index", columns // group_size), ("order", columns)):
+        if parts.get(name) is not None and (parts[name] == in_order).all():
+            del parts[name]
     if zero is not None:
-        zero = _simplest(
-            contiguous(zero, FP32) + ((ELEMENTS[element].zero or 0) - 2 ** (bits - 1)), element
-        )
-    return QArray(
-        contiguous(data),
-        contiguous(scale),
-        format,
-        zero=zero,
-        outer_scale=outer_scale,
-        group_index=group_index,
-        order=order,
-    )
+        shift = (format.code.zero or 0) - 2 ** (bits - 1)
+        parts["zero"] = _simplest(contiguous(zero, FP32) + shift, format.code)
+    return QArray(contiguous(data), contiguous(scale), format, **parts)
 
 
-def _simplest(zero: Array, element: str) -> Array | None:
+def _simplest(zero: Array, code: Element) -> Array | None:
     """Float zero points as none, or else as integers, if that loses nothing."""
-    if (zero == ELEMENTS[element].zero).all():
+    if (zero == code.zero).all():
         return None
-    low, high, dtype = (0, 15, UINT8) if element == "int4" else (-128, 127, INT8)
-    return zero.astype(dtype) if (zero.clip(low, high).round() == zero).all() else zero
+    low, high = (0, 15) if code.bits == 4 else (-128, 127)
+    return zero.astype(code.zero_dtype) if (zero.clip(low, high).round() == zero).all() else zero

@@ -30,8 +30,8 @@ _NARROW: dict[int, np.dtype[Any]] = {
 }
 _CODES = {dtype: code for code, dtype in _NARROW.items()}
 _ORDINARY = (0, 1, 2, 5, 6)  # int, uint, float, complex, bool
-_TENSOR_OFFSET = {b"dltensor": 0, b"dltensor_versioned": 32}
-_CODE_OFFSET = 20
+_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+"""Where the type code lies in the struct of each kind of capsule."""
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -49,25 +49,20 @@ class Unreadable(TypeError):
         return TypeError(f"{call}: {name} cannot be read: {self}")
 
 
-def _tensor_address(capsule: object) -> int:
-    """That of the `DLTensor`, whose first member points to the data."""
-    name = _capsule_name(capsule)
-    return int(_capsule_pointer(capsule, name)) + _TENSOR_OFFSET[name]
-
-
 def _type_code(capsule: object) -> ctypes.c_uint8:
-    return ctypes.c_uint8.from_address(_tensor_address(capsule) + _CODE_OFFSET)
+    name = _capsule_name(capsule)
+    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
 
 
 class _Retagged:
-    """A DLPack producer that offers the capsules of `export` under another type code."""
+    """A DLPack producer that offers a tensor, or a capsule of it, under another type code."""
 
-    def __init__(self, tensor: Array, export: Callable[..., object], code: int) -> None:
+    def __init__(self, tensor: Array, code: int, capsule: object = None) -> None:
         self.__dlpack_device__ = tensor.__dlpack_device__
-        self._export, self._code = export, code
+        self._tensor, self._code, self._capsule = tensor, code, capsule
 
     def __dlpack__(self, **options: Any) -> Any:
-        capsule = self._export(**options)
+        capsule = self._capsule or self._tensor.__dlpack__(**options)
         _type_code(capsule).value = self._code
         return capsule
 
@@ -146,7 +141,7 @@ def view(x: Array) -> Array:
     if on_gpu:
         array = import_cupy().from_dlpack(capsule)
     else:
-        array = np.from_dlpack(_Retagged(x, lambda **_: capsule, code.value))
+        array = np.from_dlpack(_Retagged(x, code.value, capsule))
     return array if narrow is None else array.view(narrow)
 
 
@@ -193,9 +188,13 @@ def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 def export(array: Array, like: Array) -> Array:
     """The memory of a NumPy or CuPy array as a tensor of the same framework as `like`."""
     if array.dtype in _CODES:
-        bits = array.view(f"u{array.itemsize}")
-        return _importer(like)(_Retagged(bits, bits.__dlpack__, _CODES[array.dtype]))
+        array = _Retagged(bits(array), _CODES[array.dtype])
     return _importer(like)(array)
+
+
+def bits(x: Array) -> Array:
+    """A NumPy or CuPy array as unsigned integers, which can be copied whatever they hold."""
+    return x.view(f"u{x.itemsize}")
 
 
 def as_bytes(x: Array) -> Array:
@@ -204,7 +203,7 @@ def as_bytes(x: Array) -> Array:
         return x.view(np.uint8)
     if framework(x) == "torch":  # a view shares the storage and the version counter
         return views.tie(x.detach().view(sys.modules["torch"].uint8), x)
-    return _importer(x)(_Retagged(x, x.__dlpack__, _UNSIGNED))
+    return _importer(x)(_Retagged(x, _UNSIGNED))
 
 
 def _importer(like: Array) -> Callable[[Any], Array]:

@@ -9,7 +9,7 @@ from ...layouts import checks
 from ...packing.rows import contiguous
 from ...verbs.outputs import check_out
 from ..core.changes import wrote
-from ..core.dlpack import Array, is_array, namespace
+from ..core.dlpack import Array, bits, is_array, namespace
 
 FP8 = (E4M3, UINT8)
 """E4M3 codes may come as bytes, since CuPy cannot allocate their own type."""
@@ -18,11 +18,6 @@ FP8 = (E4M3, UINT8)
 def optional(x: Any) -> Array | None:
     """`x`, or None for the empty tensor that stands for none."""
     return None if is_array(x) and 0 in x.shape else x
-
-
-def bits(x: Array) -> Array:
-    """`x` as unsigned integers, which CuPy can copy whatever they hold."""
-    return x.view(f"u{x.itemsize}")
 
 
 def any_array(name: str, x: Any, **sizes: int | None) -> Array:

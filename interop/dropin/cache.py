@@ -6,9 +6,10 @@ when any of it is freed. A change that a `Watch` can see renews it in place. On 
 kept, so every change is followed.
 """
 
+import inspect
 import weakref
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
@@ -20,12 +21,14 @@ from ...layouts import checks
 from ..core import dlpack
 from ..core.captures import is_capturing
 from ..core.changes import Watch
-from ..core.dlpack import Array
+from ..core.dlpack import Array, bits
 from ..core.scopes import scope
 from ..core.spans import overlap, span
-from .arguments import any_array, bits, store
+from .arguments import any_array, store
 
 T = TypeVar("T")
+
+_signature = cache(inspect.signature)
 
 
 class _Conversion:
@@ -74,23 +77,23 @@ _BROKEN_GRAPHS = (
 )
 
 
-def converted(convert: Callable[..., T], **arguments: Any) -> T:
-    """The weights that `convert(**arguments)` makes of views, packed. For a `scoped` function.
+def converted(convert: Callable[..., T], *arguments: Any) -> T:
+    """The weights that `convert(*arguments)` makes of views, packed. For a `scoped` function.
 
     Each argument is one of the caller's own tensors, an option that its `repr` describes, or a
     tuple of those.
     """
-    views = {name: map_arrays(partial(checks.view, name), x) for name, x in arguments.items()}
-    tensors = list(arrays(tuple(arguments.values())))
+    named = zip(_signature(convert).parameters, arguments, strict=False)
+    views = tuple(map_arrays(partial(checks.view, name), x) for name, x in named)
+    tensors = list(arrays(arguments))
     if not tensors or not on_gpu(tensors[0]):
-        return convert(**views)
+        return convert(*views)
 
-    key = convert, *(id(_owner(x)) for x in tensors), _identity(tuple(views.values()))
+    key = convert, *(id(_owner(x)) for x in tensors), _identity(views)
     if (found := _conversions.get(key)) is None or found.has_moved():
         for moved in [other for other, x in list(_conversions.items()) if x.has_moved()]:
             _conversions.pop(moved, None)
-        borrowed = {name: map_arrays(_borrowed, x) for name, x in views.items()}
-        found = _Conversion(key, partial(convert, **borrowed), tensors)
+        found = _Conversion(key, partial(convert, *map_arrays(_borrowed, views)), tensors)
         found.renew(tensors)
         _conversions[key] = found
     elif found.watch.changed(tensors) and not found.renew(tensors):

@@ -40,11 +40,11 @@ def from_marlin(kind: str, qweight: Any, scales: Any, zeros: Any, g_idx: Any, pe
     if kind == "float4_e2m1f":
         ones = namespace(qweight).full(math.prod(leading), _GLOBAL_UNIT[FP16], FP16)
         return layouts.from_marlin_nvfp4(qweight, scales, ones)
-    if g_idx is None or has_equal_groups(g_idx, (*leading, 16 * tiles), scales):
-        return layouts.from_marlin(qweight, scales, zeros, perm, bits=BITS[kind])
-    scales, zeros = (None if x is None else by_column(x, g_idx) for x in (scales, zeros))
+    is_ragged = g_idx is not None and not has_equal_groups(g_idx, (*leading, 16 * tiles), scales)
+    if is_ragged:
+        scales, zeros = (None if x is None else by_column(x, g_idx) for x in (scales, zeros))
     q = layouts.from_marlin(qweight, scales, zeros, perm, bits=BITS[kind])
-    return dequantize(q, q.scale.dtype)
+    return dequantize(q, q.scale.dtype) if is_ragged else q
 
 
 def with_global_scale(w: Operand, name: str, stored: Array | None) -> Operand:

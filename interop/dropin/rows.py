@@ -8,8 +8,8 @@ from ...base.limits import check_rows
 from ...layouts import checks
 from ...packing.rows import contiguous
 from ...verbs.dispatch import copy_rows
-from ..core.dlpack import Array, namespace
-from .arguments import bits, filling, flat_rows
+from ..core.dlpack import Array, bits, namespace
+from .arguments import filling, flat_rows
 
 
 def row_numbers(index: Array, count: int, is_used: Array | bool = True) -> Array:

@@ -14,8 +14,8 @@ from ...layouts.fields import as_bytes
 from ...packing.rows import take_columns
 from ...packing.scales import LEAST_GROUP
 from ...qarray import Operand, QArray, packed
-from ..core.dlpack import Array, namespace
-from .arguments import FP8, bits
+from ..core.dlpack import Array, bits, namespace
+from .arguments import FP8
 
 
 def experts_of(*matrices: Operand | None, **options: Any) -> Experts:

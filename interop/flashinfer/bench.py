@@ -1,5 +1,7 @@
 """FlashInfer-Bench's `moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e32_h7168_i2048`."""
 
+from functools import partial
+
 from ... import FP8_BLOCK, FP8_GROUP, QArray, moe, route
 from ...base.limits import ceil_div
 from ...layouts import checks
@@ -9,6 +11,9 @@ from ..dropin.calls import scoped
 from .modes import read_experts
 
 __all__ = ["run"]
+
+_route = partial(route, k=8, score="sigmoid", n_groups=8, top_groups=4)
+"""DeepSeek-V3's rule."""
 
 
 @scoped
@@ -35,14 +40,6 @@ def run(
     codes = checks.array("hidden_states", hidden_states, FP8, T=len(logits), H=hidden)
     groups = ceil_div(hidden, 128)
     scale = checks.array("hidden_states_scale", hidden_states_scale, groups=groups, T=len(logits))
-    choice = route(
-        logits,
-        8,
-        score="sigmoid",
-        bias=routing_bias,
-        n_groups=8,
-        top_groups=4,
-        scale=routed_scaling_factor,
-    )
+    choice = _route(logits, bias=routing_bias, scale=routed_scaling_factor)
     x = QArray(codes, scale.T, FP8_GROUP)
     return moe(x, experts, *choice, expert_offset=local_expert_offset)

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ... import FP8_TENSOR, NVFP4, moe
+from ... import FP8_TENSOR, NVFP4, combine, moe
 from ...base.dtypes import FP32, INDICES, UINT8
 from ...base.limits import ceil_div
 from ...layouts import checks
 from ...qarray import Operand, QArray
-from ..core.dlpack import Array, namespace
+from ..core.dlpack import Array, bits, namespace
 from ..core.spans import overlap, span
-from ..dropin.arguments import FP8, any_array, bits, flat_rows
+from ..dropin.arguments import FP8, any_array, flat_rows
 from ..dropin.calls import scoped
 from ..dropin.weights import from_swizzled
 from .activations import ActivationType
 from .modes import Mode, choose_mode, read_experts
-from .stepwise import moe_by_steps
+from .stepwise import expert_rows
 
 __all__ = ["cutlass_fused_moe"]
 
@@ -100,7 +100,8 @@ def cutlass_fused_moe(
 
     offset, dtype = ep_rank * len(experts), checks.dtype(output_dtype)
     if static and experts.input_scale is None:
-        return [moe_by_steps(x, experts, static, ids, weights, offset, dtype, output)]
+        y, order = expert_rows(x, experts, static, ids, offset)
+        return [combine(y, order, weights, dtype=dtype, out=output)]
     return [moe(x, experts, ids, weights, expert_offset=offset, dtype=dtype, out=output)]
 
 

@@ -62,9 +62,7 @@ def read_experts(
         activation: The arguments of `activation_of`.
     """
     blocks = tuple(quant_scales[i] for i in _BLOCK_SCALES.get(mode, ()))
-    experts = converted(
-        _experts, mode=mode, weights=weights, scales=blocks, activation=activation, biases=biases
-    )
+    experts = converted(_experts, mode, weights, blocks, activation, biases)
     if mode not in (FP8_TENSOR, NVFP4):
         return experts, ()
 

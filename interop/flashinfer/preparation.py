@@ -2,8 +2,7 @@
 
 from ...base.dtypes import E8M0, UINT8
 from ...layouts import checks
-from ..core.dlpack import Array
-from ..dropin.arguments import bits
+from ..core.dlpack import Array, bits
 from ..dropin.calls import stand_in
 
 __all__ = [

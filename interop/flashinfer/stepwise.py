@@ -2,25 +2,18 @@
 
 from dataclasses import replace
 
-from ... import Experts, activate, combine, dispatch, matmul, plan, quantize
-from ...base.dtypes import FP32, DType
+from ... import Experts, Plan, activate, dispatch, matmul, plan, quantize
+from ...base.dtypes import FP32
 from ...base.values import map_arrays
 from ...formats import FP8_ROW, NVFP4, Format, static_keyword
 from ...qarray import Operand, QArray
 from ..core.dlpack import Array
 
 
-def moe_by_steps(
-    x: Operand,
-    experts: Experts,
-    static: tuple[Array, ...],
-    ids: Array,
-    weights: Array,
-    expert_offset: int,
-    dtype: DType,
-    out: Array | None,
-) -> Array:
-    """Tokens are quantized after they are dispatched, when each row has one expert.
+def expert_rows(
+    x: Operand, experts: Experts, static: tuple[Array, ...], ids: Array, expert_offset: int
+) -> tuple[Array, Plan]:
+    """What `combine` takes. Tokens are quantized once dispatched, when each row has one expert.
 
     `static` has the scales of the inputs of both GEMMs, each `[1]` or `[E]`.
     """
@@ -44,8 +37,7 @@ def moe_by_steps(
         gate, linear(rows, experts.up, experts.up_bias), experts.activation, groups=groups
     )
     hidden = _quantize_rows(hidden, format, by_row(static[1]))
-    y = linear(hidden, experts.down, experts.down_bias)
-    return combine(y, order, weights, dtype=dtype, out=out)
+    return linear(hidden, experts.down, experts.down_bias), order
 
 
 def _quantize_rows(x: Array, format: Format, scales: Array) -> Operand:

@@ -5,7 +5,7 @@ are no arrays, such as `k` and a format, are static. Nothing here has a gradient
 """
 
 import inspect
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +33,7 @@ def route(logits: Array, k: int, **options: Any) -> tuple[Array, Array]:
 
 def quantize(x: Array, format: cumoe.Format, **options: Any) -> QArray:
     """`cumoe.quantize`: `x`, `[..., N, K]`, as codes and scales."""
-    q: QArray = stage(cumoe.quantize, x, format, **options)
-    return q
+    return cast(QArray, stage(cumoe.quantize, x, format, **options))
 
 
 def matmul(a: Operand, w: Operand, groups: cumoe.Groups | None = None, **options: Any) -> Array:
@@ -132,6 +131,5 @@ def _in_jax(q: QArray, like: Array) -> QArray:
     def copy(x: Array) -> Array:
         return jnp.copy(dlpack.export(x, like)).block_until_ready()
 
-    dense: QArray = jax.tree.map(lambda x: x if x.flags.c_contiguous else Strided.of(x), q)
-    copied: QArray = jax.tree.map(copy, dense)
-    return copied
+    dense = jax.tree.map(lambda x: x if x.flags.c_contiguous else Strided.of(x), q)
+    return cast(QArray, jax.tree.map(copy, dense))

@@ -58,7 +58,7 @@ def is_array(x: Any) -> bool:
 
 
 def _as_strided(x: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
-    bits = x.view(f"u{x.itemsize}")  # NumPy cannot restride the narrow floats
+    bits = dlpack.bits(x)  # NumPy cannot restride the narrow floats
     return dlpack.namespace(x).lib.stride_tricks.as_strided(bits, shape, strides).view(x.dtype)
 
 

@@ -10,8 +10,8 @@ from ... import QArray, matmul
 from ...base.dtypes import BF16, E5M2, HALVES, INT8, DType
 from ...formats import FP8_BLOCK, FP8_GROUP, FP8_ROW, INT8_ROW, Format, scale_shape
 from ...layouts import checks
-from ..core.dlpack import Array
-from ..dropin.arguments import FP8, bits, each, filling
+from ..core.dlpack import Array, bits
+from ..dropin.arguments import FP8, each, filling
 from ..dropin.calls import scoped, stand_in
 
 __all__ = [

@@ -31,15 +31,8 @@ def gptq_gemm(
 
     `b_g_idx` is each column's group or, with `use_shuffle`, what `gptq_shuffle` was given.
     """
-    w = converted(
-        _weights,
-        qweight=b_q_weight,
-        qzeros=b_gptq_qzeros,
-        scales=b_gptq_scales,
-        index=optional(b_g_idx),
-        is_shuffled=checks.flag("use_shuffle", use_shuffle),
-        bits=checks.bits(bit),
-    )
+    options = checks.flag("use_shuffle", use_shuffle), checks.bits(bit)
+    w = converted(_weights, b_q_weight, b_gptq_qzeros, b_gptq_scales, optional(b_g_idx), *options)
     return matmul(checks.array("a", a, HALVES, M=None, K=w.shape[1]), w)
 
 

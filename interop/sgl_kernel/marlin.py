@@ -58,14 +58,6 @@ def gptq_marlin_gemm(
     dtypes = FLOATS if checks.flag("is_zp_float", is_zp_float) else WORDS
     if zeros is not None:
         checks.array(f"with is_zp_float={is_zp_float}, b_zeros", zeros, dtypes)
-    w = converted(
-        from_marlin,
-        kind=kind,
-        qweight=b_q_weight,
-        scales=b_scales,
-        zeros=zeros,
-        g_idx=optional(g_idx),
-        perm=optional(perm),
-    )
+    w = converted(from_marlin, kind, b_q_weight, b_scales, zeros, optional(g_idx), optional(perm))
     checks.shape("unpacked, b_q_weight", w, N=size_n, K=size_k)
     return matmul(a, with_global_scale(w, "global_scale", global_scale), out=c)

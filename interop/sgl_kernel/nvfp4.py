@@ -103,7 +103,7 @@ def cutlass_scaled_fp4_mm(
     a: Array, b: Array, block_scale_a: Array, block_scale_b: Array, alpha: Array, out_dtype: Any
 ) -> Array:
     """`alpha * a @ b.T` on NVFP4 codes `[M, K / 2]` and `[N, K / 2]`, with swizzled scales."""
-    w = converted(_operand, name="b", codes=b, swizzled=block_scale_b)
+    w = converted(_operand, "b", b, block_scale_b)
     a = checks.array("a", a, (UINT8,), M=None, **{"K / 2": w.shape[1] // 2})
     # A code times its scale is exact in BF16, so `alpha` is left until after the sum.
     product = matmul(_operand("a", a, block_scale_a), w, dtype=FP32)

@@ -27,7 +27,7 @@ def qserve_w4a8_per_chn_gemm(
     out_feats: Array | None = None,
 ) -> Array:
     """`(in_feats @ codes.T) * wscales * ascales - w_szs * a_ssums`, as `float16 [M, N]`."""
-    w = converted(_codes, kernel=kernel)
+    w = converted(_integers, kernel)
     y = _product(in_feats, w, wscales, ascales)
     sums = each("a_ssums", a_ssums, y, len(y))
     y -= each("w_szs", w_szs, y, y.shape[1]) * sums[:, None]
@@ -45,23 +45,17 @@ def qserve_w4a8_per_group_gemm(
     out_feats: Array | None = None,
 ) -> Array:
     """`(in_feats @ (codes * scales_i8 + zeros).T) * wscales * ascales`, as `float16 [M, N]`."""
-    w = converted(_first_level, kernel=kernel, scales_i8=scales_i8, zeros=zeros)
+    w = converted(_integers, kernel, (scales_i8, zeros))
     return _result(_product(in_feats, w, wscales, ascales), out_feats)
 
 
-def _codes(kernel: Array) -> QArray:
-    ones = _ones(kernel)
-    return layouts.from_qserve_channels(kernel, ones, 0 * ones)
-
-
-def _first_level(kernel: Array, scales_i8: Array, zeros: Array) -> QArray:
-    return layouts.from_qserve_groups(kernel, _ones(kernel), scales_i8, zeros)
-
-
-def _ones(kernel: Any) -> Array:
-    """A scale of 1 for each channel."""
+def _integers(kernel: Any, groups: tuple[Array, ...] = ()) -> QArray:
+    """The weights with a scale of 1 for each channel, and any scales and zeros of `groups`."""
     checks.array("kernel", kernel, (INT8, UINT8), N=None, bytes=None)
-    return namespace(kernel).ones(len(kernel), FP16)
+    ones = namespace(kernel).ones(len(kernel), FP16)
+    if groups:
+        return layouts.from_qserve_groups(kernel, ones, *groups)
+    return layouts.from_qserve_channels(kernel, ones, 0 * ones)
 
 
 def _product(in_feats: Array, w: QArray, wscales: Array, ascales: Array) -> Array:

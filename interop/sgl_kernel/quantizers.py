@@ -12,8 +12,8 @@ from ...base.limits import ceil_div
 from ...formats import ELEMENTS, FP8_ROW, FP8_TENSOR, Format
 from ...layouts import checks
 from ...reference.quantize import AMAX_FLOOR
-from ..core.dlpack import Array, namespace
-from ..dropin.arguments import FP8, bits, flat_rows, rows_to_fill
+from ..core.dlpack import Array, bits, namespace
+from ..dropin.arguments import FP8, flat_rows, rows_to_fill
 from ..dropin.calls import stand_in
 from ..dropin.quantizing import check_mask, quantize_into, result_shape, store_scales
 

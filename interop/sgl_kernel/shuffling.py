@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from ...base.dtypes import INDICES
 from ...layouts import checks
-from ..core.dlpack import Array, namespace
-from ..dropin.arguments import any_array, bits
+from ..core.dlpack import Array, bits, namespace
+from ..dropin.arguments import any_array
 from ..dropin.calls import stand_in
 from ..dropin.rows import row_numbers, scatter
 

@@ -108,20 +108,10 @@ def fused_experts_none_to_flashinfer_cutlass(
         dtype = BF16 if info.quant_type == "fp4" else checks.array("hidden_states", x).dtype
     if info.quant_type != "fp4" and info.apply_routed_scaling_factor:
         weights = _times_factor(weights, config.routed_scaling_factor)
-    [y] = cutlass_fused_moe(
-        x,
-        routing.topk_ids,
-        weights,
-        info.w13_weight,
-        info.w2_weight,
-        dtype,
-        info.quant_scales,
-        input_sf=tokens.hidden_states_scale,
-        output=tokens.moe_output,
-        activation_type=_ACTIVATIONS[config.activation, config.is_gated],
-        **_settings(quant_info, config),
-    )
-    return CombineInput(y)
+    options = {"input_sf": tokens.hidden_states_scale, "output": tokens.moe_output}
+    options["activation_type"] = _ACTIVATIONS[config.activation, config.is_gated]
+    inputs = x, routing.topk_ids, weights
+    return CombineInput(_run(quant_info, config, inputs, dtype, info.quant_scales, **options))
 
 
 fused_experts_flashinfer_to_flashinfer_cutlass = fused_experts_none_to_flashinfer_cutlass
@@ -140,33 +130,29 @@ def fused_experts_none_to_flashinfer_mxfp4(
     if info.padded_hidden is not None:
         padded = checks.integer("padded_hidden", info.padded_hidden, hidden)
     is_step = checks.flag("use_swiglu_step", info.use_swiglu_step)
-    [y] = cutlass_fused_moe(
-        x if padded == hidden else _resized(x, padded),
-        routing.topk_ids,
-        routing.topk_weights,
-        info.w13_weight,
-        info.w2_weight,
-        BF16,
-        [info.w13_weight_scale, info.w2_weight_scale],
-        info.w13_bias,
-        info.w2_bias,
-        use_w4_group_scaling=True,
-        activation_type=ActivationType.SwigluStep if is_step else ActivationType.Swiglu,
-        **_settings(quant_info, config),
-    )
+    kind = ActivationType.SwigluStep if is_step else ActivationType.Swiglu
+    inputs = x if padded == hidden else _resized(x, padded), routing.topk_ids, routing.topk_weights
+    scales, biases = [info.w13_weight_scale, info.w2_weight_scale], (info.w13_bias, info.w2_bias)
+    options = {"activation_type": kind, "use_w4_group_scaling": True}
+    y = _run(quant_info, config, inputs, BF16, scales, *biases, **options)
     return CombineInput(y if padded == hidden else _resized(y, hidden))
 
 
-def _settings(quant_info: Any, config: Any) -> dict[str, Any]:
-    """The keywords of `cutlass_fused_moe` that both records may give: ranks and SwiGLU's."""
-    ranks = {name: _agreed(name, quant_info, "runner_config", config) for name in RANKS}
-    keywords = {name.removeprefix("moe_"): n for name, n in ranks.items() if n is not None}
+def _run(quant_info: Any, config: Any, inputs: Any, *rest: Any, **keywords: Any) -> Array:
+    """`cutlass_fused_moe` on the record's weights, with the ranks and SwiGLU of either record.
+
+    `inputs` are the arguments that come before the weights, and `rest` those that follow them.
+    """
+    for name in RANKS:
+        if (n := _agreed(name, quant_info, "runner_config", config)) is not None:
+            keywords[name.removeprefix("moe_")] = n
     for setting, field in _SWIGLU_SETTINGS.items():
         keywords[field] = values = getattr(quant_info, field, None)
         if (number := getattr(config, setting)) is not None:
             with scope(values) if is_array(values) else nullcontext():
-                converted(_check_equal, setting=setting, number=number, values=values)
-    return keywords
+                converted(_check_equal, setting, number, values)
+    arguments = *inputs, quant_info.w13_weight, quant_info.w2_weight, *rest
+    return cutlass_fused_moe(*arguments, **keywords)[0]
 
 
 def _agreed(field: str, quant_info: Any, name: str, other: Any) -> Any:

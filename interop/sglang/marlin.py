@@ -120,12 +120,9 @@ def fused_marlin_moe(
     said = "the type of the codes" if quant_type_id is None else "quant_type_id"
     check_parts(said, kind, w1_zeros=w1_zeros, w1_global_scale=w1_global_scale)
     check_parts(said, kind, w2_zeros=w2_zeros, w2_global_scale=w2_global_scale)
-    experts = converted(
-        _experts,
-        kind=kind,
-        w1=(w1, w1_scale, w1_zeros, optional(g_idx1), optional(sort_indices1)),
-        w2=(w2, w2_scale, w2_zeros, optional(g_idx2), optional(sort_indices2)),
-    )
+    first = w1, w1_scale, w1_zeros, optional(g_idx1), optional(sort_indices1)
+    second = w2, w2_scale, w2_zeros, optional(g_idx2), optional(sort_indices2)
+    experts = converted(_experts, kind, first, second)
     count, hidden, inner = experts.down.shape
     parts: dict[str, Any] = {}  # which are read on every call
     if w1_global_scale is not None:

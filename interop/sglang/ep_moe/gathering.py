@@ -4,8 +4,8 @@ from typing import Any
 
 from ....base.dtypes import FLOATS, INDICES
 from ....layouts import checks
-from ...core.dlpack import Array, namespace
-from ...dropin.arguments import bits, flat_rows, rows_to_fill, times_factor
+from ...core.dlpack import Array, bits, namespace
+from ...dropin.arguments import flat_rows, rows_to_fill, times_factor
 from ...dropin.calls import stand_in
 from ...dropin.rows import row_numbers, slot_rows, weighted_sum
 from .launch import Kernel
