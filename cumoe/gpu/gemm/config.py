@@ -308,7 +308,7 @@ def _cluster(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> Tile
     """The largest cluster split-K with which all tiles of a batch still run at once, if any."""
     (gemm,), rows = problem.gemms, problem.most_rows
     # Two row blocks share their loads by multicast, if half the SMs then take part. Without that,
-    # FP8 weights of 7168 by 16384 take a fifth longer at 128 rows on an H200.
+    # FP8 weights of 7168 by 16384 take 10 to 20% longer at 128 rows on an H200.
     is_long = _LARGEST_CLUSTER in _cluster_sizes(gemm, 2)
     if is_long and 2 * NARROW.rows < rows <= 4 * NARROW.rows and not gemm.operands.decoded:
         for size in range(_LARGEST_CLUSTER // 2, 1, -1):
