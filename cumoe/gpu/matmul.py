@@ -18,7 +18,8 @@ from .gemm import config
 from .gemm.launch import Schedule, gemm
 from .gemm.operands import Tokens, Weights, check_pair, is_plain
 from .quantize import dequantize
-from .rowwise.copy import aligned, as_matrix, contiguous, narrow_rows, row_groups
+from .rowwise.copy import aligned, as_matrix, contiguous, row_groups
+from .rowwise.narrow import narrow_rows
 from .rowwise.reorder import reorder
 
 

@@ -22,7 +22,8 @@ from .ids import FEW_SLOTS, Ids
 from .matmul import as_tokens, clusters_at_once
 from .plan import plan_layer
 from .quantize import dequantize, quantize
-from .rowwise.copy import contiguous, mask_rows
+from .rowwise.copy import contiguous
+from .rowwise.mask import mask_rows
 from .rowwise.reorder import reorder
 from .workspace import integers, rows_buffer
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ...base.dtypes import BF16, E2M1, E4M3, E5M2, FLOATS, FP16, FP32, INT8, UINT4, DType
 from ...base.limits import ceil_div
+from ...formats import ELEMENTS
 from ...packing.scales import Scaling
 from ...runtime.architecture import Gpu
 
@@ -32,6 +33,8 @@ FEW_ROWS = 4
 _MAX_STAGES, _MAX_GEMV_STAGES = 8, 16
 _LARGEST_CLUSTER = 8
 
+_CODE_BITS = {element.dtype: element.bits for element in ELEMENTS.values()}
+
 _FIT_FP16 = {FP16: (UINT4, INT8), E4M3: (UINT4, E2M1)}
 """For a type of scale, the codes whose scaled values lose nothing among FP16's subnormals."""
 
@@ -51,7 +54,7 @@ class Operands(NamedTuple):
 
     @property
     def weight_bits(self) -> int:
-        return 4 if self.weight in (UINT4, E2M1) else 8 * self.weight.itemsize
+        return _CODE_BITS.get(self.weight, 16)
 
     @property
     def decoded(self) -> bool:

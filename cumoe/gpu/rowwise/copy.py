@@ -1,4 +1,4 @@
-"""Copies that give a kernel what it can read: another layout or type, or masked or FP16 rows.
+"""Copies that give a kernel what it can read: another layout or type.
 
 An array that has the layout and the type already is returned as it is.
 """
@@ -6,15 +6,13 @@ An array that has the layout and the type already is returned as it is.
 import math
 from typing import Any
 
-from ...base.dtypes import FP16, FP32, DType
-from ...base.limits import ceil_div, round_up
+from ...base.dtypes import DType
 from ...groups import Groups
 from ...interop.core.dlpack import Array
 from ...packing.rows import has_aligned_rows, padded
-from ...runtime.builder import buffer, empty, launch
+from ...runtime.builder import empty, launch
 from ...runtime.compile import cuda_kernel
 from ...runtime.sources import struct
-from ..ids import Ids, id_constants
 from . import strips
 
 
@@ -79,30 +77,3 @@ def row_groups(groups: Groups | None) -> Any:
     if groups is None:
         return struct("RowGroups")()
     return struct("RowGroups")(contiguous(groups.starts), contiguous(groups.counts), len(groups))
-
-
-def mask_rows(x: Array, ids: Ids, out: Array) -> Array:
-    """Fill `out` with the 16-bit `x`, but with zeros for each token that has no local expert."""
-    source, target = strips.matrices(unit_stride(x)), strips.matrices(out)
-    params = struct("MaskParams")(strips.extent(x.shape), source, target, ids.params())
-    settings = id_constants(*ids.types) | {"aligned": strips.is_aligned(x.shape[1], source, target)}
-    kernel = cuda_kernel("rowwise/mask_rows.cu", **settings)
-    launch(kernel, strips.cta_count(x.shape), strips.THREADS, params)
-    return out
-
-
-def narrow_rows(x: Array, live: Groups | None = None) -> tuple[Array, Array]:
-    """Each row of `x` in FP16, divided by a factor of its own; and those factors, in float32.
-
-    `live` has one group, of the leading rows that are in use. By default all are.
-    """
-    rows, columns = x.shape
-    out, factors = padded(x.shape, FP16, buffer), buffer((rows,), FP32)
-    count = None if live is None else live.counts
-    params = struct("NarrowParams")(
-        strips.matrices(x), strips.matrices(out), factors, count, columns
-    )
-    threads = min(round_up(ceil_div(columns, 8), 32), strips.MAX_THREADS)  # eight columns each
-    kernel = cuda_kernel("rowwise/narrow_rows.cu", source=x.dtype)
-    launch(kernel, rows, threads, params)
-    return out, factors
