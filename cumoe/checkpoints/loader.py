@@ -17,6 +17,7 @@ from .families import Architecture
 from .schemes import Method, method_of
 from .storage.documents import read_object
 from .storage.folder import Folder, snapshot_of
+from .storage.safetensors import Shards
 from .storage.tensors import Tensors
 
 Source = str | os.PathLike[str]
@@ -83,7 +84,7 @@ def load(
             f"{files.source}: layer {layer} {problem}; "
             f"the MoE layers are {as_ranges(model.moe_layers)}"
         )
-    tensors = Tensors(files, model.family.prefixes(layer))
+    tensors = Tensors(Shards(files), model.family.prefixes(layer))
     method = find_method(files, config, tensors)
     if method is not None and format is not None:
         raise ValueError(

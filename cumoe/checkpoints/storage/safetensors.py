@@ -4,16 +4,14 @@ A safetensors file is the length of its header (8 bytes, little-endian), the hea
 tensor's type, shape and offsets into the data), then the data. An index names each tensor's file.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from .documents import LFS_POINTER, parse_object, read_object, reject_lfs_pointer
 from .folder import Folder, Span
 
-SINGLE_FILE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-SHARDS = "model-*.safetensors"
 PICKLES = ("*model*.bin", "*.pt", "*.pth", "*.ckpt")
 # For all the headers that one layer needs. A shard of a large model has a few thousand tensors.
 MAX_HEADER_BYTES = 64 << 20
@@ -29,66 +27,81 @@ class Entry(NamedTuple):
     span: Span
 
 
-def locate(files: Folder, prefixes: Sequence[str]) -> tuple[str, dict[str, Entry]]:
-    """The first of the prefixes that is in use, and the entries under it."""
-    headers = Headers(files)
-    file = find_weights(files)
-    shards = read_index(files) if file == INDEX else dict.fromkeys(headers[file], file)
+class Shards(Mapping[str, Entry]):
+    """Every tensor of a checkpoint, by its whole name.
 
-    for prefix in prefixes:
-        if names := [name for name in shards if name.startswith(prefix)]:
-            break
-    else:
-        raise ValueError(f"{files.source} has no tensors named {prefixes[0]}*")
+    The files are `<stem>.safetensors`, or else those that `<stem>.safetensors.index.json` names.
+    The index is read at once, and each shard's header when one of its tensors is first asked for.
+    """
 
-    entries = {}
-    for name in names:
-        shard = shards[name]
-        if name not in headers[shard]:
-            raise ValueError(f"{files.source}/{shard} lacks {name}, which {INDEX} puts there")
-        entries[name.removeprefix(prefix)] = headers[shard][name]
-    return prefix, entries
+    def __init__(self, files: Folder, stem: str = "model") -> None:
+        self.files, self._index = files, find_weights(files, stem)
+        self._headers: dict[str, dict[str, Entry]] = {}
+        self._lengths: dict[str, int] = {}
+        if self._index.endswith(".json"):
+            self._shards = read_index(files, self._index)
+        else:
+            self._open([self._index])
+            self._shards = dict.fromkeys(self._headers[self._index], self._index)
+        self._sorted = sorted(self._shards)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shards)
 
-def find_weights(files: Folder) -> str:
-    """The file that names the tensors. Any other safetensors file is not the model's."""
-    if file := files.find(SINGLE_FILE, INDEX):
-        return file
-    if not files.find(SHARDS) and (pickle := files.find(*PICKLES)):
-        raise ValueError(
-            f"{files.source} has only pickled weights ({pickle}), which can run code when "
-            "loaded: convert them to safetensors"
-        )
-    raise FileNotFoundError(f"{files.source} has neither {SINGLE_FILE} nor {INDEX}")
+    def __len__(self) -> int:
+        return len(self._shards)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._shards
 
-def read_index(files: Folder) -> dict[str, str]:
-    """The shard of each tensor."""
-    where = f"{files.source}/{INDEX}"
-    shards = read_object(files, INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
-        raise ValueError(f"{where} has no weight_map from tensors to files")
-    for name in (*shards, *set(shards.values())):
-        if not (name and name.isprintable()):
-            raise ValueError(f"{where} has {name!r} for the name of a tensor or a file")
-    return shards
+    def __getitem__(self, name: str) -> Entry:
+        return self.entries([name])[name]
 
+    def under(self, prefix: str) -> list[str]:
+        """The names that start with `prefix`, sorted."""
+        start = bisect_left(self._sorted, prefix)
+        stop = bisect_left(self._sorted, True, start, key=lambda name: not name.startswith(prefix))
+        return self._sorted[start:stop]
 
-class Headers(dict[str, dict[str, Entry]]):
-    """The entries of each shard, read when they are first asked for."""
+    def entries(self, names: Sequence[str]) -> dict[str, Entry]:
+        """Those of tensors that are needed together, whose shards' headers share the limits."""
+        self._open(sorted({self._shards[name] for name in names}))
+        for name in names:
+            if name not in self._headers[shard := self._shards[name]]:
+                raise ValueError(
+                    f"{self.files.source}/{shard} lacks {name}, which {self._index} puts there"
+                )
+        return {name: self._headers[self._shards[name]][name] for name in names}
 
-    def __init__(self, files: Folder) -> None:
-        self._files, self._bytes_read = files, 0
+    def _open(self, shards: Iterable[str]) -> None:
+        files, total_bytes, total_tensors = self.files, 0, 0
+        for shard in shards:
+            where = f"{files.source}/{shard}"
+            if shard not in self._lengths:
+                self._lengths[shard] = self._header_length(shard, where)
+            length = self._lengths[shard]
+            total_bytes += length
+            if total_bytes > MAX_HEADER_BYTES or total_tensors > MAX_TENSORS:
+                raise ValueError(
+                    f"{where} has a header of {length} bytes, and the limit for all the headers "
+                    f"of a layer's shards is {MAX_HEADER_BYTES >> 20} MiB and {MAX_TENSORS:,} "
+                    "tensors"
+                )
+            if shard not in self._headers:
+                text = files.read(Span(shard, 8, 8 + length))
+                data = Span(shard, 8 + length, files.size(shard))
+                self._headers[shard] = parse_header(text, data, where)
+            total_tensors += len(self._headers[shard])
 
-    def __missing__(self, shard: str) -> dict[str, Entry]:
-        files = self._files
+    def _header_length(self, shard: str, where: str) -> int:
         # Judged by name, since a Hub cache's files are all links to elsewhere. The Windows rules
         # cover both kinds of slash.
-        path = PureWindowsPath(shard)
+        files, path = self.files, PureWindowsPath(shard)
         if path.anchor or ".." in path.parts:
-            raise ValueError(f"{files.source}/{INDEX} points outside the checkpoint, to {shard}")
-
-        where, size = f"{files.source}/{shard}", files.size(shard)
+            raise ValueError(
+                f"{files.source}/{self._index} points outside the checkpoint, to {shard}"
+            )
+        size = files.size(shard)
         head = files.read(Span(shard, 0, min(size, len(LFS_POINTER))))
         reject_lfs_pointer(head, where)
         length = int.from_bytes(head[:8], "little")
@@ -97,15 +110,32 @@ class Headers(dict[str, dict[str, Entry]]):
                 f"{where} is truncated or not safetensors: it has {size} bytes, "
                 f"and claims a header of {length}"
             )
-        self._bytes_read += length
-        if self._bytes_read > MAX_HEADER_BYTES or sum(map(len, self.values())) > MAX_TENSORS:
-            raise ValueError(
-                f"{where} has a header of {length} bytes, and the limit for all the headers of a "
-                f"layer's shards is {MAX_HEADER_BYTES >> 20} MiB and {MAX_TENSORS:,} tensors"
-            )
-        text = files.read(Span(shard, 8, 8 + length))
-        self[shard] = parse_header(text, Span(shard, 8 + length, size), where)
-        return self[shard]
+        return length
+
+
+def find_weights(files: Folder, stem: str) -> str:
+    """The file that names the tensors. Any other safetensors file is not the model's."""
+    single, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+    if file := files.find(single, index):
+        return file
+    if not files.find(f"{stem}-*.safetensors") and (pickle := files.find(*PICKLES)):
+        raise ValueError(
+            f"{files.source} has only pickled weights ({pickle}), which can run code when "
+            "loaded: convert them to safetensors"
+        )
+    raise FileNotFoundError(f"{files.source} has neither {single} nor {index}")
+
+
+def read_index(files: Folder, index: str) -> dict[str, str]:
+    """The shard of each tensor."""
+    where = f"{files.source}/{index}"
+    shards = read_object(files, index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
+        raise ValueError(f"{where} has no weight_map from tensors to files")
+    for name in (*shards, *set(shards.values())):
+        if not (name and name.isprintable()):
+            raise ValueError(f"{where} has {name!r} for the name of a tensor or a file")
+    return shards
 
 
 def parse_header(text: bytearray, data: Span, where: str) -> dict[str, Entry]:
@@ -123,7 +153,7 @@ def parse_header(text: bytearray, data: Span, where: str) -> dict[str, Entry]:
             } if (
                 0 <= start <= stop
                 and len(shape) <= MAX_AXES
-                and all(type(side) is int for side in shape)
+                and all(type(side) is int and side >= 0 for side in shape)
                 and (name + dtype).isprintable()
             ):
                 span = Span(data.file, data.start + start, data.start + stop)

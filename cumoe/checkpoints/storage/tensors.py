@@ -1,7 +1,7 @@
-"""The tensors of one block of a checkpoint, checked and read as arrays."""
+"""The tensors of one part of a checkpoint, checked and read as arrays."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...base.dtypes import BF16, E4M3, E5M2, E8M0, FP16, FP32, INT8, INT32, INT64, UINT8, DType
-from .folder import Folder, Span
-from .safetensors import Entry, locate
+from .folder import Span
+from .safetensors import Entry, Shards
 
 DTYPES: dict[str, DType] = {
     "BF16": BF16,
+    "BOOL": np.dtype(np.bool_),
     "F16": FP16,
     "F32": FP32,
     "F64": np.dtype(np.float64),
@@ -21,9 +22,12 @@ DTYPES: dict[str, DType] = {
     "F8_E5M2": E5M2,
     "F8_E8M0": E8M0,
     "I8": INT8,
+    "I16": np.dtype(np.int16),
     "I32": INT32,
     "I64": INT64,
     "U8": UINT8,
+    "U16": np.dtype(np.uint16),
+    "U32": np.dtype(np.uint32),
 }
 FLOATS = ("BF16", "F16", "F32")
 ALL_FLOATS = (*FLOATS, "F64", "F8_E4M3", "F8_E5M2", "F8_E8M0")
@@ -33,14 +37,26 @@ STATIC_INPUT_SUFFIXES = ("input_scale", "input_global_scale", "input_zero_point"
 class Tensors(dict[str, Entry]):
     """The tensors under the first of `prefixes` that the checkpoint uses, named without it.
 
-    Only the shards that hold them are opened.
+    If `keep` is given, only the names that it accepts count. Only their shards are opened.
+
+    Attributes:
+        used: The whole names of those that have been read.
     """
 
-    def __init__(self, files: Folder, prefixes: Sequence[str]) -> None:
-        self._files, self.source = files, files.source
-        self.prefix, entries = locate(files, prefixes)
-        super().__init__(entries)
-        self._unread = set(entries)
+    def __init__(
+        self, shards: Shards, prefixes: Sequence[str], keep: Callable[[str], bool] | None = None
+    ) -> None:
+        self._files, self.source = shards.files, shards.files.source
+        for prefix in prefixes:
+            names = [n for n in shards.under(prefix) if not keep or keep(n.removeprefix(prefix))]
+            if names:
+                break
+        else:
+            raise ValueError(f"{self.source} has no tensors named {prefixes[0]}*")
+        super().__init__((n.removeprefix(prefix), e) for n, e in shards.entries(names).items())
+        self.prefix = prefix
+        self.used: set[str] = set()
+        self._progress: Callable[[int], object] = lambda size: None
 
     def __missing__(self, name: str) -> Entry:
         raise ValueError(f"{self.source} has no tensor {self.prefix}{name}")
@@ -80,21 +96,32 @@ class Tensors(dict[str, Entry]):
         from tqdm.auto import tqdm
 
         spans = [span for name in self for span in parts.get(name, [self[name].span])]
-        self._unread -= {name for name, own in parts.items() if not own}
         self._files.prefetch(spans)
         total = sum(span.size for span in spans)
-        self._bar = tqdm(
+        with tqdm(
             desc="Reading", total=total, unit="B", unit_scale=True, delay=1, leave=False
-        )
-        with self._bar:
+        ) as bar:
+            self._progress = bar.update
             yield
         # A tensor left over would be a bias or a scale missing from the result, unless it is a
         # static activation scale, which computing the scales at run time replaces.
-        unread = sorted(name for name in self._unread if not name.endswith(STATIC_INPUT_SUFFIXES))
+        unread = [
+            name
+            for name in self
+            if parts.get(name, True)
+            and self.prefix + name not in self.used
+            and not name.endswith(STATIC_INPUT_SUFFIXES)
+        ]
         if unread:
             raise ValueError(
                 f"{self.where(unread[0])} has no place in the layer that config.json describes"
             )
+
+    def array(self, name: str) -> NDArray[Any]:
+        """A whole tensor, in the shape and the type that it is stored in."""
+        shape = self[name].shape
+        self.check(name, shape, DTYPES)
+        return self.read(name, shape, None)
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: DType | None, expert: int = 0
@@ -105,8 +132,8 @@ class Tensors(dict[str, Entry]):
         start = entry.span.start + expert * stored.nbytes
         span = Span(entry.span.file, start, start + stored.nbytes)
         self._files.read_into(span, stored.reshape(-1).view(UINT8).data)
-        self._bar.update(span.size)
-        self._unread.discard(name)
+        self._progress(span.size)
+        self.used.add(self.prefix + name)
         with np.errstate(over="ignore"):  # What it cannot hold is refused later, as an infinity.
             return stored if dtype is None else stored.astype(dtype, copy=False)
 
