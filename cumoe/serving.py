@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, TypeVar
 
 from .base.resident import refresh_written
@@ -17,6 +16,7 @@ from .layer import MoE
 from .qarray import Operand, QArray
 from .router import Router
 from .runtime.trace import collecting
+from .verbs.ahead import each_choice
 
 Layer = TypeVar("Layer", MoE, Experts, Router)
 
@@ -58,23 +58,12 @@ def warm_up(function: Callable[..., object], *inputs: Operand) -> list[str]:
         raise TypeError(f"warm_up: function is a {type(function).__name__}, but must be callable")
     tokens = _count_tokens(inputs)
 
-    @cache
     def kernels(count: int) -> list[str]:
         with trace() as lines:
             function(*(x[:count] for x in inputs))
         return lines
 
-    # Each choice of kernels serves one range of batches, so halving finds them all. The largest
-    # batch goes first, so that the others reuse its memory.
-    found: set[str] = set()
-    ranges = [(tokens, 1)]
-    while ranges:
-        most, least = ranges.pop()
-        found.update(kernels(most), kernels(least))
-        if kernels(most) != kernels(least) and most - least > 1:
-            middle = (most + least) // 2
-            ranges += (most, middle), (middle, least)
-    return sorted(found)
+    return sorted(set(each_choice(kernels, tokens)))
 
 
 def _count_tokens(inputs: tuple[Operand, ...]) -> int:

@@ -11,7 +11,8 @@ from typing import Any
 from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 from ..interop.core.frameworks import CUPY, FRAMEWORKS, Framework, Layout
-from ..interop.core.placeholder import Placeholder
+from ..interop.core.placeholder import Placeholder, c_strides
+from .dtypes import DType
 from .limits import ALIGNMENT
 from .values import Value
 
@@ -51,6 +52,11 @@ def describe_value(
 ) -> Description:
     """That of a value with these fields. A name that begins with `_` is a cached property's."""
     return _value, kind, tuple(names), describe(parts, found)
+
+
+def describe_new(shape: tuple[int, ...], dtype: DType, device: int) -> Description:
+    """That which a new, contiguous array on this GPU would have."""
+    return _placeholder, (device, dtype, shape, c_strides(shape, dtype), 1), 0
 
 
 def rebuild(description: Description, make: Maker) -> Any:

@@ -55,18 +55,19 @@ def resident_clusters(kernel: Kernel, index: int, size: int) -> int:
 
 
 @cache
-def _loaded(kernel: Kernel, index: int) -> Any:
-    loaded = kernel.load(device.architecture(index))
-    loaded.max_dynamic_shared_size_bytes = device.shared_bytes(index) - loaded.shared_size_bytes
-    return loaded
+def loaded(kernel: Kernel, index: int) -> Any:
+    """The kernel, compiled if need be, as a `cupy.RawKernel` on the current GPU."""
+    raw = kernel.load(device.architecture(index))
+    raw.max_dynamic_shared_size_bytes = device.shared_bytes(index) - raw.shared_size_bytes
+    return raw
 
 
 @cache
 def _function(kernel: Kernel, index: int, much_shared: bool) -> Any:
-    loaded = _loaded(kernel, index)
+    raw = loaded(kernel, index)
     if much_shared:  # an SM cannot turn more of L1 into shared memory while a CTA runs on it
-        loaded.preferred_shared_memory_carveout = 100
-    return driver.CUfunction(loaded.kernel.ptr)
+        raw.preferred_shared_memory_carveout = 100
+    return driver.CUfunction(raw.kernel.ptr)
 
 
 @lru_cache(4096)

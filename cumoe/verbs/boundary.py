@@ -68,6 +68,7 @@ def prepared(function: Callable[P, R]) -> Callable[P, R]:
             pass
         return boundary.cross(given, boundary.launch_in_scope)
 
+    vars(wrapper)["boundary"] = boundary  # for those who prepare calls ahead
     return cast(Callable[P, R], wrapper)
 
 

@@ -18,7 +18,7 @@ from ..core import dlpack
 from ..core.dlpack import Array
 from . import operator
 from .layers import Placed as _Placed  # Pickles from cumoe 0.1 look for it here.
-from .settings import SEPARATOR, dumps, loads, split
+from .settings import SEPARATOR, dumps, join, loads, split
 from .states import check_writable, fit
 
 __all__ = ["Experts", "MoE"]
@@ -36,6 +36,11 @@ class _Layer(torch.nn.Module):
         for name, array in arrays.items():
             self.register_buffer(name, _as_tensor(array))
         self.refresh()
+
+    @property
+    def value(self) -> Any:
+        """What the module wraps, made anew of its buffers."""
+        return join(loads(self._settings), self._buffers.__getitem__)
 
     def refresh(self) -> None:
         """Take up buffers that were changed in place. Captured graphs stay valid."""

@@ -11,6 +11,7 @@ from support import dirty, put
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, NVFP4
 from cumoe.base.dtypes import BF16, FP32, UINT8
+from cumoe.verbs.ahead import Compiler
 
 MOST = 9000
 BATCHES = [*range(1, 140), *(n + step for n in range(192, MOST, 192) for step in (0, 1)), MOST]
@@ -31,6 +32,20 @@ def kernels_of(call):
     return set(lines)
 
 
+def compiled_ahead(gpu, monkeypatch, layer, width=2048):
+    """What a `Compiler` loads. It must load each kernel once, and neither allocate nor launch."""
+    from cumoe.runtime import launch
+
+    loaded, before = [], (gpu.next_address, len(gpu.started))
+    monkeypatch.setattr(launch, "loaded", lambda kernel, device: loaded.append(str(kernel)))
+    with Compiler() as compiler:
+        for _ in range(2):
+            compiler.add(layer, 0, x=((width,), BF16))
+        assert len(list(compiler)) == 1 + len(set(loaded))
+    assert (gpu.next_address, len(gpu.started)) == before
+    return set(loaded)
+
+
 def blank(*shape, storage=BF16):
     """Weights of any size for the imaginary GPU, which takes only shapes and types."""
     if not isinstance(storage, cumoe.Format):
@@ -48,7 +63,7 @@ def blank_experts(storage, act_format, count, inner, hidden):
     ("name", "invariant"),
     [*((name, False) for name in LAYERS), ("bf16", True), ("fp8 by group", True)],
 )
-def test_warm_up_finds_the_kernels_of_every_batch(name, invariant, imaginary_gpu):
+def test_warm_up_finds_the_kernels_of_every_batch(name, invariant, imaginary_gpu, monkeypatch):
     storage, act_format, count, k = LAYERS[name]
     layer = cumoe.MoE(
         cumoe.Router(blank(count, 2048), k),
@@ -62,6 +77,7 @@ def test_warm_up_finds_the_kernels_of_every_batch(name, invariant, imaginary_gpu
     assert set(warmed) == set().union(*(kernels_of(partial(layer, x[:n])) for n in BATCHES))
     assert batches[0] == MOST
     assert len(batches) < 150
+    assert compiled_ahead(imaginary_gpu, monkeypatch, layer) >= set(warmed)
 
 
 @pytest.mark.gpu
