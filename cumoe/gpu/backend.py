@@ -2,7 +2,7 @@
 
 from ..reference.backend import Backend
 from ..runtime import builder
-from . import activate, combine, dispatch, matmul, moe, plan, quantize, route
+from . import activate, combine, dispatch, matmul, moe, plan, quantize, route, search
 from .rowwise import copy
 
 
@@ -19,6 +19,7 @@ class GpuBackend(Backend):
 
     dequantize = staticmethod(quantize.dequantize)
     quantize = staticmethod(quantize.quantize)
+    search = staticmethod(search.search)
     route = staticmethod(route.route)
     plan = staticmethod(plan.plan)
     dispatch = staticmethod(dispatch.dispatch)

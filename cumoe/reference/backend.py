@@ -1,6 +1,6 @@
 """The seam between the verbs and the two machines."""
 
-from . import activate, combine, dispatch, matmul, moe, plan, quantize, route, rows
+from . import activate, combine, dispatch, matmul, moe, plan, quantize, route, rows, search
 
 
 class Backend:
@@ -20,6 +20,7 @@ class Backend:
 
     dequantize = staticmethod(quantize.dequantize)
     quantize = staticmethod(quantize.quantize)
+    search = staticmethod(search.search)
     route = staticmethod(route.route)
     plan = staticmethod(plan.plan)
     dispatch = staticmethod(dispatch.dispatch)

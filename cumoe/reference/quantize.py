@@ -1,8 +1,10 @@
 """`quantize` and `dequantize`. Each step is one float32 operation, which the kernels repeat."""
 
+from functools import cache
+
 import numpy as np
 
-from ..base.dtypes import E4M3, FP32, INT32, UINT8, DType
+from ..base.dtypes import BF16, FP32, INT32, UINT8, DType
 from ..formats import ELEMENTS, SCALES, Format, block_shape, has_outer_scale
 from ..groups import Groups
 from ..interop.core.dlpack import Array
@@ -23,16 +25,15 @@ def quantize(x: Array, out: QArray, static: Static = None, groups: Groups | None
     x = np.where(live, x.astype(FP32), np.float32(0))
     scale, outer = static, np.ones((*x.shape[:-2], 1, 1), FP32)
     if has_outer_scale(format):
-        top = largest * np.float32(LARGEST_E4M3)
-        scale, outer[...] = None, _amax(x, (None, None)) * (1 / top) if static is None else static
+        scale, outer[...] = None, outer_scale(x, format, static)
         store(outer, out.outer_scale)
     if scale is None:
         scale = _amax(x, format.block) * (1 / largest)
     scale = np.broadcast_to(np.asarray(scale, FP32), out.scale.shape)
 
-    stored = _encode_scale(scale * (1 / outer), format)
-    inverse = 1 / (_decode_scale(stored, format) * outer)
-    codes = _encode(x * _spread(inverse, format, x.shape), format)
+    stored = encode_scale(scale * (1 / outer), format)
+    inverse = 1 / (decode_scale(stored, format) * outer)
+    codes = encode(x * _spread(inverse, format, x.shape), format)
     store(pack_codes(codes, format.bits), out.data, live)
     store(stored, out.scale, live if format.block[0] == 1 else True)
     return out
@@ -50,40 +51,69 @@ def as_float32(x: Operand) -> Array:
     if not isinstance(x, QArray):
         return x.astype(FP32, copy=False)
     q, format = x.unpacked(), x.format
-    values = _table(format.code.dtype, format.bits)[unpack_codes(q.data, format.bits)]
+    values = _table(format.code.dtype, format.bits).take(unpack_codes(q.data, format.bits))
     if q.zero is not None:
         values -= _spread(q.zero.astype(FP32), format, q.shape, q.group_index)
     elif format.code.zero:
         values -= format.code.zero
-    values *= _spread(_decode_scale(q.scale, format), format, q.shape, q.group_index)
+    values *= _spread(decode_scale(q.scale, format), format, q.shape, q.group_index)
     if q.outer_scale is not None:
         values *= q.outer_scale.astype(FP32)
     return values if q.order is None else take_columns(values, np.argsort(q.order))
 
 
-def _encode(x: Array, format: Format) -> Array:
-    """The nearest codes, one to a byte. NaN becomes zero in an element type that has no NaN."""
-    largest, is_nan = format.code.largest, np.isnan(x)
-    x = np.where(is_nan, np.float32(0), x)
-    if format.code.zero is not None:
-        signed = np.rint(np.clip(x, -largest - 1, largest)).astype(INT32)
-        return (signed + format.code.zero).astype(UINT8)
-    codes = np.clip(x, -largest, largest).astype(format.code.dtype).view(UINT8)
-    return np.where(is_nan, np.uint8(FP8_NAN), codes) if format.bits == 8 else codes
+def outer_scale(x: Array, format: Format, static: Static) -> Array:
+    """The static one, or else that which gives each matrix's largest block the largest scale."""
+    top = np.float32(format.code.largest) * np.float32(LARGEST_E4M3)
+    return _amax(x, (None, None)) * (1 / top) if static is None else static
 
 
-def _encode_scale(scale: Array, format: Format) -> Array:
+def encode(x: Array, format: Format, zero: Array | None = None) -> Array:
+    """The nearest codes, one to a byte. NaN becomes zero in an element type that has no NaN.
+
+    `zero` is how far the zero points of integer codes lie from the default one.
+    """
+    if format.code.zero is None:
+        return _float_codes(x, format.element)
+    whole, largest = np.rint(x), format.code.largest
+    whole[np.isnan(whole)] = 0
+    signed = np.clip(whole if zero is None else whole + zero, -largest - 1, largest)
+    return (signed.astype(INT32) + format.code.zero).astype(UINT8)
+
+
+def _float_codes(x: Array, element: str) -> Array:
+    """A table is several times faster than a cast.
+
+    It is indexed by the upper half of each float32. Of the lower half it matters only whether any
+    bit is set, which breaks a tie, so that goes into the last bit of the index.
+    """
+    bits = x.view(np.uint32)
+    return _nearest_to_bf16(element).take((bits | (bits & 0xFFFF) + 0xFFFF) >> 16)
+
+
+@cache
+@np.errstate(all="ignore")
+def _nearest_to_bf16(element: str) -> Array:
+    """The code for every BF16 value."""
+    code, x = ELEMENTS[element], np.arange(2**16, dtype=np.uint16).view(BF16).astype(FP32)
+    codes = np.clip(x, -code.largest, code.largest).astype(code.dtype).view(UINT8)
+    return np.where(np.isnan(x), np.uint8(FP8_NAN if code.bits == 8 else 0), codes)
+
+
+def encode_scale(scale: Array, format: Format) -> Array:
     """Scales as they are stored. Neither 8-bit type gives zero, a negative scale or NaN."""
     if format.scale == "e8m0":  # any bit of the mantissa carries into the exponent
         exponent = (np.abs(scale).view(np.uint32) + 0x7FFFFF) >> 23
         return np.clip(exponent, 1, 254).astype(UINT8)
     if format.scale == "e4m3":
-        return np.fmin(np.fmax(scale, LEAST_E4M3), LARGEST_E4M3).astype(E4M3).view(UINT8)
+        return _float_codes(np.fmax(scale, LEAST_E4M3), "e4m3")
     return scale
 
 
-def _decode_scale(scale: Array, format: Format) -> Array:
-    return scale.astype(FP32) if format.scale == "float32" else _table(SCALES[format.scale])[scale]
+def decode_scale(scale: Array, format: Format) -> Array:
+    """Stored scales in float32."""
+    is_float = format.scale == "float32"
+    return scale.astype(FP32) if is_float else _table(SCALES[format.scale]).take(scale)
 
 
 def _table(dtype: DType, bits: int = 8) -> Array:

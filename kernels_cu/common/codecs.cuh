@@ -40,6 +40,15 @@ template <Element E> requires(E.is_integer) struct CodeCodec<E> {
   }
 };
 
+// The nearest magnitude that a float code has. Taken from a large multiple of itself, a float keeps
+// only the first bits of its mantissa. The floor keeps the steps from getting finer than those of
+// the code's subnormals.
+template <Element E> DEVICE float nearest_magnitude(float x) {
+  constexpr float LARGE = 1 << (23 - E.mantissa), FLOOR = 1.5f / (1 << (E.bias - 1));
+  const float magnitude = ptx::min_nan(ptx::abs(x), E.largest), size = fmaxf(magnitude, FLOOR);
+  return fmaf(size, LARGE, -fmaf(size, LARGE, -magnitude));
+}
+
 // These GPUs have no conversion for E2M1. But once its magnitude is scaled down to the least
 // exponents of a wider float, that float's bits are the code.
 template <> struct CodeCodec<E2M1> {
@@ -48,7 +57,8 @@ template <> struct CodeCodec<E2M1> {
   static DEVICE Codes encode(const Eight<float>& v) {
     u32 magnitudes = 0, signs = 0;
     UNROLL for (int i = 0; i < 4; ++i) {
-      const __half2 pair = __floats2half2_rn(rounded(v.at[i]), rounded(v.at[i + 4]));
+      const __half2 pair = __floats2half2_rn(nearest_magnitude<E2M1>(v.at[i]),
+                                             nearest_magnitude<E2M1>(v.at[i + 4]));
       const __half2 tiny = __hmul2_sat(pair, __float2half2_rn(0x1p-14f));  // NaN becomes 0
       const u32 bits = reinterpret_cast<const u32&>(tiny);                 // 9 to 11, and 25 to 27
       magnitudes += i < 3 ? bits >> (9 - 4 * i) : bits << 3;
@@ -64,14 +74,6 @@ template <> struct CodeCodec<E2M1> {
       v.at[i] = ptx::mul_rn(__uint_as_float(bits), 0x1p126f);
     }
     return v;
-  }
-
- private:
-  // The nearest magnitude that E2M1 has. Added to 2^22 times itself, a float keeps one bit of its
-  // mantissa. The floor of 1.5 keeps the spacing from getting finer than 0.5.
-  static DEVICE float rounded(float x) {
-    const float magnitude = ptx::min_nan(ptx::abs(x), 6.f), size = fmaxf(magnitude, 1.5f);
-    return fmaf(size, 0x1p22f, -fmaf(size, 0x1p22f, -magnitude));
   }
 };
 

@@ -3,12 +3,17 @@
 
 namespace ptx {
 
-// The next three are exact to one rounding. They keep subnormals, which the compiler is told to
+// The next four are exact to one rounding. They keep subnormals, which the compiler is told to
 // flush in plain C++, and are never merged into a multiply-add.
 
 // Unlike fabsf, which has to flush, this costs no instruction.
 DEVICE float abs(float a) {
   asm("abs.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+DEVICE float add_rn(float a, float b) {
+  asm("add.rn.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
   return a;
 }
 

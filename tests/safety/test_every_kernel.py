@@ -16,7 +16,7 @@ from paths import LOOPS, assert_layer, assert_product, check, every_loop, fused,
 from support import ROOT, assert_same_bits, get, put, transposed
 
 import cumoe
-from cumoe import FP8_BLOCK, FP8_ROW, FP8_TENSOR, NVFP4
+from cumoe import FP8_BLOCK, FP8_ROW, FP8_TENSOR, INT4, NVFP4
 from cumoe.base.dtypes import FP16, FP32, INT32
 from cumoe.parallel.messages import plan_ranks
 
@@ -27,6 +27,7 @@ KERNELS = {
         "route", "plan", "plan_few", "gemm", "gemv", "combine", "dispatch", "tile_list",
     },
     "test_quantizers": {"activate_quantize", "fill_scales", "dequantize"},
+    "test_search": {"search_scales"},
     "test_fp16": {"narrow_rows"},
     "test_ranks": {"destinations"},
     "test_act_order": {"reorder"},
@@ -81,6 +82,13 @@ def test_quantizers(format, device, unpooled, rng):
         assert_same_bits(got, cumoe.dequantize(cumoe.quantize(x, format, **static)))
     q = cumoe.quantize(put(x, device), FP8_ROW, scale=0.5)
     np.testing.assert_array_equal(formulas.values(get(q)), formulas.round_trip(x, FP8_ROW, 0.5))
+
+
+@pytest.mark.parametrize("format", [INT4, FP8_ROW, NVFP4], ids=str)
+def test_search(format, device, unpooled, rng):
+    x, importance = cases.matrix(rng, (133, 330)), rng.random(330, FP32)
+    got = cumoe.quantize(put(x, device), format, importance=put(importance, device))
+    assert_same_bits(got.data, cumoe.quantize(x, format, importance=importance).data)
 
 
 @pytest.mark.parametrize("tokens", [1, 21])

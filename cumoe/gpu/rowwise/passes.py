@@ -94,6 +94,11 @@ class Passes:
             self._by_strips("encode", format, strips.block_width(format))
         return out
 
+    def find_outer_scale(self, out: QArray, static: Static) -> None:
+        """Fill `out.outer_scale` alone."""
+        top = out.format.code.largest * ELEMENTS[out.format.scale].largest
+        self._find_scales(out.outer_scale, FP8_TENSOR, static, top)
+
     def _whole_tiles(self, format: Format) -> CtaTiles | None:
         """The tiles, if each is a block and has the bytes of its codes to itself."""
         cut = cta_tiles(self.shape, format.block)
