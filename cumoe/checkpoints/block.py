@@ -10,7 +10,7 @@ import numpy as np
 
 from ..base.values import check_device, first_array, move
 from ..experts import Experts
-from ..formats import Format, has_outer_scale
+from ..formats import Format
 from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
 from ..layer import MoE
@@ -20,14 +20,12 @@ from ..shares import WHOLE, Share, columns_of, ids_of, placement_of
 from ..verbs.quantize import dequantize, quantize
 from .families import Architecture
 from .families.known import ROUTER, STACKS
-from .linear import Linear, StackedLinear
+from .linear import ALL_ROWS, Linear, StackedLinear
 from .parts import needed_parts
-from .schemes import Method, Scheme
+from .schemes import Method, Scheme, settle_inputs
 from .slicing import slice_experts
 from .stacking import stack_experts
 from .storage.tensors import FLOATS, Tensors
-
-ALL_ROWS = (slice(None),)
 
 
 class Projection(NamedTuple):
@@ -102,14 +100,16 @@ class Block:
         family, hidden, count = self.model.family, self.model.hidden, self.model.num_experts
         renamed = any(name.startswith(STACKS[0]) for name in self.tensors)
         shapes = (2 * width, hidden), (hidden, width)
+        halves = np.s_[0::2, 1::2] if family.interleaved else np.s_[:width, width:]
         gate_up, down = (
             [
-                StackedLinear(self.tensors, module, shape, e, count, family.transposed)
+                StackedLinear(self.tensors, module, shape, e, count, family.transposed, rows)
                 for e in range(count)
             ]
-            for module, shape in zip(STACKS if renamed else family.stacks, shapes, strict=True)
+            for module, shape, rows in zip(
+                STACKS if renamed else family.stacks, shapes, (halves, ALL_ROWS), strict=True
+            )
         )
-        halves = np.s_[0::2, 1::2] if family.interleaved else np.s_[:width, width:]
         return [self.projection(gate_up, halves), self.projection(down)]
 
     def projection(self, linears: Sequence[Linear], rows: Sequence[slice] = ALL_ROWS) -> Projection:
@@ -127,9 +127,8 @@ class Block:
         return Projection(linears, scheme, rows)
 
     def scheme(self, linear: Linear) -> Scheme | None:
-        if self.method is None or linear.is_unquantized:
-            return None
-        return self.method(self.tensors.prefix + linear.module)
+        routed = isinstance(linear, StackedLinear) or linear.module.startswith("experts.")
+        return self.method.scheme_of(linear, routed) if self.method else None
 
     # The router.
 
@@ -214,30 +213,20 @@ class Block:
         if not isinstance(self.act_format, str):
             return {"act_format": self.act_format}
         format, *others = {scheme.act_format if scheme else None for scheme in schemes}
-        if format is None or others:  # One format must serve both GEMMs.
+        if others:  # One format must serve both GEMMs.
             return {}
-        if format.block[0] == 1 and not has_outer_scale(format):
-            return {"act_format": format}
-
-        # The format has a scale for the whole tensor, which the checkpoint means for one expert's
-        # tokens. `Experts` has one for all experts, so it will do only if theirs are equal. Llama
-        # 4's was calibrated on weighted tokens, and we quantize before the weighting.
-        scales = common_scale(projections[:-1]), common_scale(projections[-1:])
-        if is_weighted or any(scale is None for scale in scales):
-            return {"act_format": Format(format.element, (1, format.block[1]))}
-        first, second = move(scales, self.device)
+        # Llama 4's scales were calibrated on weighted tokens, and we quantize before the weighting.
+        gemms = projections[:-1], projections[-1:]
+        format, scales = settle_inputs(format, *(None if is_weighted else static(g) for g in gemms))
+        first, second = move(scales or (None, None), self.device)
         return {"act_format": format, "input_scale": first, "hidden_scale": second}
 
 
-def common_scale(projections: Sequence[Projection]) -> Array | None:
-    """The static scale of these projections' input, if every expert has the same one.
-
-    It is an array, since a graph would capture a number and `reload` could not change it.
-    """
+def static(projections: Sequence[Projection]) -> Array | None:
+    """The static scales of these projections' input in all the experts, if they have any."""
     scales: list[Array] = []
     for linears, scheme, _ in projections:
         if scheme is None or scheme.input_scale is None:
             return None
         scales += map(scheme.input_scale, linears)
-    distinct = np.unique(scales)
-    return distinct if len(distinct) == 1 and distinct[0] > 0 else None
+    return np.concatenate(scales)

@@ -14,7 +14,7 @@ from ..shares import WHOLE, Share
 from .block import Block
 from .config import Config
 from .families import Architecture
-from .schemes import Method, method_of
+from .schemes import find_method
 from .storage.documents import read_object
 from .storage.folder import Folder, snapshot_of
 from .storage.safetensors import Shards
@@ -22,7 +22,6 @@ from .storage.tensors import Tensors
 
 Source = str | os.PathLike[str]
 
-MODELOPT_CONFIG = "hf_quant_config.json"
 MAX_MESSAGE = 1000
 
 
@@ -98,17 +97,6 @@ def load(
 def moe_layers(source: Source, *, revision: str | None = None) -> list[int]:
     """The layers of a checkpoint that `load` accepts. Only `config.json` is downloaded and read."""
     return Architecture(read_config(open_files(source, revision), "config.json")).moe_layers
-
-
-def find_method(files: Folder, config: Config, tensors: Tensors) -> Method | None:
-    """How a checkpoint is quantized, or None if it is not."""
-    for holder in (config, config.section("text_config", {})):
-        if "quantization_config" in holder:
-            return method_of(holder.section("quantization_config"))
-    # Looking for a file may need the network, which a cached unquantized model must not.
-    if any("_scale" in name for name in tensors) and files.find(MODELOPT_CONFIG):
-        return method_of(read_config(files, MODELOPT_CONFIG).section("quantization"))
-    return None
 
 
 def open_files(source: Source, revision: str | None) -> Folder:

@@ -25,10 +25,11 @@ LIMITS = {None: 0.015, "int8": 0.03, "e4m3": 0.06, "e2m1": 0.22}
 
 UP = "model.layers.1.mlp.experts.3.up_proj"
 INT8 = {"dtype": np.int8}
+UE8M0_GROUP = Format("e4m3", (1, 128), "e8m0")
 
 # Each writer, and the activations that it asks for.
 SCHEMES = {
-    "fp8 block ue8m0": (w.FP8.but(scale_fmt="ue8m0"), Format("e4m3", (1, 128), "e8m0")),
+    "fp8 block ue8m0": (w.FP8.but(scale_fmt="ue8m0"), UE8M0_GROUP),
     "fp8 tensor dynamic": (w.FP8_DYNAMIC, FP8_ROW),
     "fp8 tensor static": (w.FP8_STATIC, FP8_TENSOR),
     **{
@@ -50,7 +51,7 @@ SCHEMES = {
     "modelopt fp8": (w.MODELOPT_FP8, FP8_TENSOR),
     "modelopt nvfp4": (w.MODELOPT_NVFP4, NVFP4),
     "w4afp8": (w.W4AFP8, FP8_TENSOR),
-    "mixed precision": (Writer({"quant_algo": "MIXED_PRECISION"}, w.w4afp8), FP8_TENSOR),
+    "mixed precision": (Writer({"quant_algo": "MIXED_PRECISION"}, w.W4AFP8.draw), FP8_TENSOR),
     "ct fp8 block": (w.COMPRESSED_FP8, FP8_GROUP),
     "ct fp8 channel": (w.COMPRESSED_FP8_ROWS, FP8_ROW),
     "ct fp8 tensor static": (
@@ -131,6 +132,46 @@ SCHEMES = {
         ),
         FP8_GROUP,
     ),
+    "deepseek mxfp4": (w.deepseek_v4(expert_dtype="fp4"), UE8M0_GROUP),
+    "deepseek mxfp4, blocks of 32": (w.deepseek_v4(32, expert_dtype="fp4"), MXFP8),
+    "deepseek nvfp4": (
+        w.deepseek_v4(routed=w.MODELOPT_NVFP4.draw, expert_dtype="fp4", moe_quant_algo="NVFP4"),
+        NVFP4,
+    ),
+    "ling mxfp4": (
+        Writer(
+            w.FP8.config | {"routed_experts_quant_method": "mxfp4"},
+            w.ByRole(w.respelled(w.unpacked_mxfp4, weight_scale="weight_scale_inv"), w.FP8.draw),
+        ),
+        FP8_GROUP,
+    ),
+    "transformers fp8 static": (
+        Writer(
+            w.FP8_STATIC.config,
+            w.respelled(
+                w.FP8_STATIC.draw, weight_scale="weight_scale_inv", input_scale="activation_scale"
+            ),
+        ),
+        FP8_TENSOR,
+    ),
+    "modelopt w4a16 nvfp4": (w.modelopt("W4A16_NVFP4", w.MODELOPT_NVFP4.draw), None),
+    "modelopt mxfp8": (w.modelopt("MXFP8", w.mxfp8), MXFP8),
+    "modelopt fp8 block": (w.modelopt("fp8_pb_wo", w.modelopt_blocks), FP8_GROUP),
+    "modelopt w8a16": (w.modelopt("W8A16_FP8", w.by_tensor), None),
+    "minimax mxfp8": (w.MINIMAX_MXFP8, MXFP8),
+    "minimax nvfp4": (w.MINIMAX_NVFP4, Format("e2m1", (1, 16))),
+    "mistral block": (w.MISTRAL_BLOCKS, FP8_GROUP),
+    "mistral block ue8m0": (w.MISTRAL_BLOCKS.but(use_ue8m0_for_qscales=True), UE8M0_GROUP),
+    "mistral static": (w.mistral(w.FP8_STATIC.draw), FP8_TENSOR),
+    "mistral dynamic": (w.mistral(w.by_tensor, qscheme_act="NO_SCALES"), FP8_ROW),
+    "quark mxfp4 weights": (w.quark(w.QUARK_MXFP4, None, w.unpacked_mxfp4), None),
+    "quark fp8 static": (w.quark(w.QUARK_FP8, w.QUARK_FP8, w.FP8_STATIC.draw), FP8_TENSOR),
+    "auto-round": (w.AUTO_ROUND, None),
+    "auto-round zeros as they are": (
+        w.auto_round("auto_round", gptq_writer(sym=False, v2=True).draw, sym=False),
+        None,
+    ),
+    "auto-round awq": (w.auto_round("auto_round:auto_awq", w.AWQ.draw, group=64, sym=False), None),
 }
 
 

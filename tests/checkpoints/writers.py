@@ -12,7 +12,7 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 
-BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+BF16, E4M3, E8M0 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 AWQ_COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]
 
@@ -24,6 +24,28 @@ class Writer:
 
     def but(self, **keys):
         return Writer(self.config | keys, self.draw)
+
+
+@dataclass(frozen=True)
+class ByRole:
+    """A `draw` with one layout for the routed experts, and one for all other modules."""
+
+    routed: Callable
+    other: Callable
+
+    def __call__(self, rng, module, shape):
+        return (self.routed if "experts" in module.split(".") else self.other)(rng, module, shape)
+
+
+def respelled(draw, **suffixes):
+    """The same tensors under other suffixes. Those that become None are left out."""
+
+    def renamed(rng, module, shape):
+        tensors, values = draw(rng, module, shape)
+        tensors = {suffixes.get(suffix, suffix): x for suffix, x in tensors.items()}
+        return {suffix: x for suffix, x in tensors.items() if suffix}, values
+
+    return renamed
 
 
 def words(items, bits, axis):
@@ -54,10 +76,10 @@ def scales(rng, shape, block, code_size):
     return drawn.astype(BF16).astype(np.float16).astype(BF16).astype(np.float32)
 
 
-def exponents(rng, shape, code_size):
+def exponents(rng, shape, code_size, block=(1, 32)):
     middle = 127 - round(np.log2(code_size * shape[1] ** 0.5))
-    drawn = rng.integers(middle - 1, middle + 1, blocks(shape, (1, 32))).astype(np.uint8)
-    return drawn, spread(2.0 ** (drawn - 127.0), shape, (1, 32))
+    drawn = rng.integers(middle - 1, middle + 1, blocks(shape, block)).astype(np.uint8)
+    return drawn, spread(2.0 ** (drawn - 127.0), shape, block)
 
 
 def calibrated(module, largest_code):
@@ -98,6 +120,30 @@ def mxfp4(rng, module, shape, *, gpt_oss=False):
     if gpt_oss:
         tensors = {"blocks": nibbles(codes).reshape(shape[0], -1, 16), "scales": stored}
     return tensors, E2M1_VALUES[codes] * scale
+
+
+def deepseek_fp4(rng, module, shape):
+    tensors, values = mxfp4(rng, module, shape)
+    codes, scale = tensors["weight_packed"].view(np.int8), tensors["weight_scale"].view(E8M0)
+    return {"weight": codes, "scale": scale}, values
+
+
+def deepseek_fp8(rng, module, shape, *, side=128):
+    codes = (rng.normal(size=shape) * 64).clip(-448, 448).astype(E4M3)
+    stored, scale = exponents(rng, shape, 64, (side, side))
+    return {"weight": codes, "scale": stored.view(E8M0)}, codes.astype(np.float64) * scale
+
+
+def modelopt_blocks(rng, module, shape):
+    tensors, values = eight_bits(rng, module, shape, block=(128, 128))
+    return tensors | {"weight_scale": tensors["weight_scale"][:, None, :, None]}, values
+
+
+def minimax_nvfp4(rng, module, shape):
+    tensors, values = nvfp4(rng, module, shape, modelopt=False)
+    if not module.endswith(("down_proj", "w2")):
+        tensors["input_global_scale"] = np.ones(1, np.float32)
+    return tensors, values
 
 
 def nvfp4(rng, module, shape, *, modelopt):
@@ -174,8 +220,6 @@ def pack_quantized(rng, module, shape, *, bits=4, group=128, symmetric=True, act
 
 
 def w4afp8(rng, module, shape):
-    if "shared" in module:
-        return FP8.draw(rng, module, shape)
     codes, scale = rng.integers(-8, 8, shape), scales(rng, shape, (1, 128), 5)
     alias = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}[module.rpartition(".")[2]]
     return {
@@ -230,7 +274,7 @@ AWQ = Writer({"quant_method": "awq", "bits": 4, "group_size": 64}, partial(awq, 
 MODELOPT_FP8 = Writer({"quant_method": "modelopt", "quant_algo": "FP8"}, FP8_STATIC.draw)
 MODELOPT_NVFP4 = Writer({"quant_algo": "NVFP4", "group_size": 16}, partial(nvfp4, modelopt=True))
 MXFP4 = Writer({"quant_method": "mxfp4"}, partial(mxfp4, gpt_oss=True))
-W4AFP8 = Writer({"quant_method": "w4afp8"}, w4afp8)
+W4AFP8 = Writer({"quant_method": "w4afp8"}, ByRole(w4afp8, FP8.draw))
 
 COMPRESSED_FP8 = compressed(
     "float-quantized",
@@ -250,3 +294,49 @@ COMPRESSED_NVFP4 = compressed(
 COMPRESSED_MXFP4 = compressed(
     "mxfp4-pack-quantized", arguments("float", 4, "group", group_size=32), None, mxfp4
 )
+
+unpacked_mxfp4 = respelled(mxfp4, weight_packed="weight")
+minimax_mxfp8 = respelled(mxfp8, weight_scale="weight_scale_inv")
+weights_only_nvfp4 = respelled(MODELOPT_NVFP4.draw, input_scale=None)
+
+
+def deepseek_v4(side=128, routed=deepseek_fp4, **keys):
+    config = FP8.config | {"fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [side, side]}
+    return Writer(config | keys, ByRole(routed, partial(deepseek_fp8, side=side)))
+
+
+def modelopt(algorithm, draw, **keys):
+    return Writer({"quant_method": "modelopt", "quant_algo": algorithm} | keys, draw)
+
+
+def mistral(draw, **keys):
+    names = dict.fromkeys(["weight_scale", "weight_scale_inv"], "qscale_weight")
+    draw = respelled(draw, input_scale="qscale_act", **names)
+    return Writer({"qformat_weight": "fp8_e4m3"} | keys, draw)
+
+
+def quark(weight, inputs, draw):
+    settings = {"weight": weight, "input_tensors": inputs, "output_tensors": None, "bias": None}
+    config = {"quant_method": "quark", "export": {"weight_format": "real_quantized"}}
+    return Writer(config | {"global_quant_config": settings}, draw)
+
+
+def auto_round(packing, draw, bits=4, group=128, sym=True):
+    config = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+    config |= {"bits": bits, "group_size": group, "sym": sym}
+    return Writer(config, respelled(draw, g_idx=None))
+
+
+MINIMAX_MXFP8 = Writer({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, minimax_mxfp8)
+MINIMAX_NVFP4 = Writer(
+    MINIMAX_MXFP8.config
+    | {"moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-quantized", "group_size": 16},
+    ByRole(minimax_nvfp4, minimax_mxfp8),
+)
+MISTRAL_BLOCKS = mistral(
+    FP8.draw, qscheme_weight="BLOCK", qscheme_act="BLOCK", block_size_out=128, block_size_in=128
+)
+QUARK_MXFP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+QUARK = quark(QUARK_MXFP4, QUARK_MXFP4 | {"is_dynamic": True}, unpacked_mxfp4)
+AUTO_ROUND = auto_round("auto_round:auto_gptq", gptq)

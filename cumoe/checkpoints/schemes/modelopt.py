@@ -1,52 +1,93 @@
 """ModelOpt, which has one algorithm for the whole model or a table with one for each module."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import cache
 
-from ...formats import NVFP4
+from ...formats import FP8_ROW, FP8_TENSOR, MXFP4
 from ..config import Config
-from .floats import STATIC_FP8, block_fp8
-from .integers import W4AFP8, w4afp8
-from .readers import InputScale, Number, Plain
-from .scheme import Method, Scheme
+from .floats import DYNAMIC_MXFP8, STATIC_FP8, block_fp8, modelopt_nvfp4
+from .integers import W4afp8
+from .method import Method
+from .readers import Plain
+from .scheme import Scheme
 
 
-def nvfp4(config: Config) -> Scheme:
-    format = replace(NVFP4, block=(1, config.integer("group_size", 16)))
-    weights = Plain(format, outer_scale=Number("weight_scale_2"))
-    return Scheme(weights, format, InputScale("input_scale"))
+def square_blocks(config: Config) -> Scheme:
+    side = config.integer("group_size", 128)
+    return block_fp8((side, side))
 
 
 # By `quant_algo`.
 ALGORITHMS: dict[str, Callable[[Config], Scheme]] = {
     "FP8": lambda config: STATIC_FP8,
     "FP8_BLOCK_SCALES": lambda config: block_fp8((128, 128)),
-    "NVFP4": nvfp4,
-    "W4A8_AWQ": lambda config: W4AFP8,
+    "FP8_PB_WO": square_blocks,
+    "FP8_PER_CHANNEL_PER_TOKEN": lambda config: Scheme(Plain(FP8_ROW), FP8_ROW),
+    "MXFP4": lambda config: Scheme(Plain(MXFP4), MXFP4),
+    "MXFP8": lambda config: DYNAMIC_MXFP8,
+    "NVFP4": modelopt_nvfp4,
+    "W4A16_MXFP4": lambda config: Scheme(Plain(MXFP4)),
+    "W4A16_NVFP4": lambda config: Scheme(modelopt_nvfp4(config).read),
+    "W4A8_AWQ": lambda config: W4afp8.routed,
+    "W8A16_FP8": lambda config: Scheme(Plain(FP8_TENSOR)),
 }
 
-
-def modelopt(config: Config) -> Method:
-    algorithm = config.choice("quant_algo", [*ALGORITHMS, "MIXED_PRECISION"])
-    if algorithm in ALGORITHMS:
-        return lambda module: ALGORITHMS[algorithm](config)
-    if "quantized_layers" in config:
-        return by_table(config.section("quantized_layers"))
-    return w4afp8(config)  # TensorRT-LLM's converter to W4AFP8 puts no table here.
+# A table may name projections that engines fuse by the fused name.
+FUSED = dict.fromkeys(["gate_proj", "up_proj", "w1", "w3"], "gate_up_proj")
+FUSED |= dict.fromkeys(["q_proj", "k_proj", "v_proj"], "qkv_proj")
 
 
-def by_table(table: Config) -> Method:
-    """A key names a module, gate and up as one, or a module that holds it, such as `experts`."""
-    keys = {key.replace("language_model.", ""): key for key in table.values}
+class ModelOpt(Method):
+    """A key of `quantized_layers` names a module, or one that holds it, such as `experts`."""
 
-    def method(module: str) -> Scheme:
-        *path, own = module.replace("language_model.", "").split(".")
-        fused = "gate_up_proj" if own in ("gate_proj", "up_proj") else own
+    name = "modelopt"
+    exclusion_keys = ("exclude_modules", "ignore")
+
+    def __init__(self, config: Config, model: Config) -> None:
+        super().__init__(config, model)
+        self._is_mixed = algorithm(config, "MIXED_PRECISION") == "MIXED_PRECISION"
+        self._table = config.section("quantized_layers", {})
+        self._keys = {without_root(key): key for key in self._table.values}
+        self._scheme = cache(self._read_scheme)
+
+    def scheme(self, module: str, routed: bool) -> Scheme:
+        if not self._is_mixed:
+            return self._scheme(None)
+        if "quantized_layers" not in self.config:  # TensorRT-LLM's converter to W4AFP8 has none.
+            return W4afp8.routed if routed else W4afp8.other
+        if (key := self._key(module)) is None:
+            raise ValueError(f"{self._table.where} does not list {module}, which is quantized")
+        return self._scheme(key)
+
+    def excludes(self, module: str, routed: bool) -> bool:
+        if self._is_mixed and "quantized_layers" in self.config:
+            return self._key(module) is None
+        return super().excludes(module, routed)
+
+    def _key(self, module: str) -> str | None:
+        *path, own = without_root(module).split(".")
         parents = (path[:depth] for depth in range(len(path), 0, -1))
-        for name in map(".".join, ([*path, own], [*path, fused], *parents)):
-            if name in keys:
-                entry = table.section(keys[name])
-                return ALGORITHMS[entry.choice("quant_algo", ALGORITHMS)](entry)
-        raise ValueError(f"{table.where} does not list {module}, which is quantized")
+        names = map(".".join, ([*path, own], [*path, FUSED.get(own, own)], *parents))
+        return next((self._keys[name] for name in names if name in self._keys), None)
 
-    return method
+    def _read_scheme(self, key: str | None) -> Scheme:
+        config = self.config if key is None else self._table.section(key)
+        if "weight_scale_encoding" in config:
+            raise ValueError(
+                f"{config.where}: weight_scale_encoding compresses the scales, "
+                "which cumoe does not undo"
+            )
+        return ALGORITHMS[algorithm(config)](config)
+
+
+def algorithm(config: Config, *others: str) -> str:
+    """Some versions write it in lower case."""
+    known = sorted([*ALGORITHMS, *others])
+    if (name := str(config.values.get("quant_algo")).upper()) in known:
+        return name
+    return config.choice("quant_algo", known)
+
+
+def without_root(module: str) -> str:
+    """`model.language_model.` and `language_model.model.` both stand for `model.`."""
+    return module.replace("language_model.", "")

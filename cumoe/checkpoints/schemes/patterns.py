@@ -1,11 +1,12 @@
-"""The regular expressions by which configs pick modules, under limits on their size and time.
+"""The names and regular expressions by which configs pick modules, under limits on size and time.
 
-They are run by `regex`, since `re` cannot be stopped once it starts to backtrack.
+Expressions are run by `regex`, since `re` cannot be stopped once it starts to backtrack.
 """
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,32 @@ import regex  # type: ignore[import-untyped]
 MAX_LENGTH = 1 << 16
 MAX_TOTAL = 1 << 22
 MAX_SECONDS = 5.0  # Of the thread's own time, which a busy machine does not stretch.
+SECONDS_A_MODULE = 0.002  # Each module wins back this much, since a model may have 100,000.
+
+MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+
+class Names:
+    """A config's list of modules. An entry covers all the modules inside the one that it names.
+
+    It is a name or any run of its parts, a glob, or a regular expression after "re:".
+    """
+
+    def __init__(self, texts: Iterable[str], where: str) -> None:
+        self._plain = set(texts)
+        rules = {text[3:]: text for text in self._plain if text.startswith("re:")}
+        self._patterns = Patterns(rules, where)
+        self._globs = [text for text in self._plain - {*rules.values()} if "*" in text]
+
+    def __contains__(self, module: str) -> bool:
+        path = module.split(".")
+        parents = [".".join(path[:stop]) for stop in range(1, len(path) + 1)]
+        runs = (".".join(path[i:j]) for j in range(1, len(path) + 1) for i in range(j))
+        return (
+            not self._plain.isdisjoint(runs)
+            or any(fnmatchcase(parent, glob) for glob in self._globs for parent in parents)
+            or self._patterns.first(module) is not None
+        )
 
 
 class Patterns:
@@ -25,6 +52,7 @@ class Patterns:
 
     def first(self, module: str) -> str | None:
         """The name of the first pattern that matches the start of `module`."""
+        self._seconds = min(self._seconds + SECONDS_A_MODULE, MAX_SECONDS)
         deadline = time.thread_time() + self._seconds
         for text, name in self._names.items():
             try:

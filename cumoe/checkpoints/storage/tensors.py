@@ -31,7 +31,16 @@ DTYPES: dict[str, DType] = {
 }
 FLOATS = ("BF16", "F16", "F32")
 ALL_FLOATS = (*FLOATS, "F64", "F8_E4M3", "F8_E5M2", "F8_E8M0")
-STATIC_INPUT_SUFFIXES = ("input_scale", "input_global_scale", "input_zero_point")
+STATIC_INPUT_SUFFIXES = (
+    "input_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "input_amax",
+    "activation_scale",
+    "qscale_act",
+)
+# These may go unread: scales that are computed at run time instead, and Inkling's note of a shape.
+UNNEEDED_SUFFIXES = (*STATIC_INPUT_SUFFIXES, "original_shape")
 
 
 class Tensors(dict[str, Entry]):
@@ -75,11 +84,12 @@ class Tensors(dict[str, Entry]):
     def check(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> None:
         """Raises unless the tensor is there, with this shape and one of these types.
 
-        Writers differ on whether a scale is [] or [1], and [N] or [N, 1], so those are alike.
+        Writers differ on whether a scale is [] or [1], and [N] or [N, 1], so those are alike. So
+        are [N, K] and [N, 1, K, 1], as ModelOpt stores the scales of blocks.
         """
         entry, where = self[name], self.where(name)
         dtype = DTYPES[self.type_of(name, dtypes)]
-        if without_last_ones(entry.shape) != without_last_ones(shape):
+        if simplest(entry.shape) != simplest(shape):
             raise ValueError(
                 f"{where} is {list(entry.shape)}, but config.json implies {list(shape)}"
             )
@@ -103,14 +113,13 @@ class Tensors(dict[str, Entry]):
         ) as bar:
             self._progress = bar.update
             yield
-        # A tensor left over would be a bias or a scale missing from the result, unless it is a
-        # static activation scale, which computing the scales at run time replaces.
+        # A tensor left over would be a bias or a scale missing from the result.
         unread = [
             name
             for name in self
             if parts.get(name, True)
             and self.prefix + name not in self.used
-            and not name.endswith(STATIC_INPUT_SUFFIXES)
+            and not name.endswith(UNNEEDED_SUFFIXES)
         ]
         if unread:
             raise ValueError(
@@ -138,7 +147,9 @@ class Tensors(dict[str, Entry]):
             return stored if dtype is None else stored.astype(dtype, copy=False)
 
 
-def without_last_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+def simplest(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if len(shape) >= 4 and shape[-3] == shape[-1] == 1:
+        shape = (*shape[:-3], shape[-2])
     while shape[-1:] == (1,):
         shape = shape[:-1]
     return shape
