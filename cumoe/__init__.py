@@ -1,7 +1,7 @@
 """Quantized Mixture-of-Experts inference. NumPy arrays run in NumPy, and GPU arrays in kernels."""
 
 from . import layouts, parallel
-from .activations import GEGLU, IDENTITY, RELU2, SWIGLU, Activation
+from .activations import GEGLU, GEGLU_TANH, IDENTITY, RELU2, SWIGLU, Activation
 from .checkpoints import load
 from .experts import Experts
 from .formats import (
@@ -19,6 +19,8 @@ from .formats import (
 )
 from .groups import Groups, Plan
 from .layer import MoE
+from .norm import RMSNorm
+from .projection import Projection
 from .qarray import QArray
 from .router import Router
 from .runtime.architecture import limited_to
@@ -40,6 +42,7 @@ __all__ = [
     "FP8_ROW",
     "FP8_TENSOR",
     "GEGLU",
+    "GEGLU_TANH",
     "IDENTITY",
     "INT4",
     "INT8_GROUP",
@@ -55,7 +58,9 @@ __all__ = [
     "Groups",
     "MoE",
     "Plan",
+    "Projection",
     "QArray",
+    "RMSNorm",
     "Router",
     "activate",
     "check_ids",

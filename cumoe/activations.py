@@ -8,11 +8,15 @@ from .base import checks
 from .base.values import Value, first_array
 from .interop.core.dlpack import Array
 
-KINDS = ("identity", "relu2", "geglu", "swiglu", "swiglu_step")
+KINDS = ("identity", "relu2", "geglu", "swiglu", "swiglu_step", "geglu_tanh", "swiglu_softcap")
 """In the order of `enum class Kind` in kernels_cu/common/activation.cuh."""
 
-_DEFAULTS = {"alpha": 1.0, "beta": 0.0, "limit": math.inf}
-_PARAMETERS = {"swiglu": ("alpha", "beta", "limit"), "swiglu_step": ("limit",)}
+_DEFAULTS = {"alpha": 1.0, "beta": 0.0, "limit": math.inf, "gate_limit": math.inf}
+_PARAMETERS = {
+    "swiglu": ("alpha", "beta", "limit"),
+    "swiglu_step": ("limit",),
+    "swiglu_softcap": ("limit", "gate_limit"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,15 +25,20 @@ class Activation(Value):
 
     With a gate the result is `f(gate) * (clip(up, -limit, limit) + beta)`; without, `f(up)`.
 
-        kind           f(x)
-        "swiglu"       m * sigmoid(alpha * m), where m = min(x, limit)
-        "swiglu_step"  min(silu(x), limit)
-        "geglu"        gelu(x), by erf
-        "relu2"        max(x, 0) ** 2
-        "identity"     x
+        kind              f(x)
+        "swiglu"          m * sigmoid(alpha * m), where m = min(x, limit)
+        "swiglu_step"     min(silu(x), limit)
+        "swiglu_softcap"  cap(x, gate_limit) * sigmoid(x)
+        "geglu"           gelu(x), by erf
+        "geglu_tanh"      gelu(x), by its approximation with tanh
+        "relu2"           max(x, 0) ** 2
+        "identity"        x
 
-    `alpha`, `beta` and `limit` are numbers, or arrays `[E]` with a value for each expert. GPT-OSS
-    is `Activation("swiglu", alpha=1.702, beta=1, limit=7)`.
+    `cap(x, c)` is `c * tanh(x / c)`, or `x` if `c` is infinite. "swiglu_softcap" also has
+    `cap(up, limit)` in place of the clip.
+
+    The parameters are numbers, or arrays `[E]` with a value for each expert. GPT-OSS is
+    `Activation("swiglu", alpha=1.702, beta=1, limit=7)`.
     """
 
     kind: str = "swiglu"
@@ -37,19 +46,21 @@ class Activation(Value):
     alpha: float | Array = 1.0
     beta: float | Array = 0.0
     limit: float | Array = math.inf
+    gate_limit: float | Array = math.inf
 
     def __post_init__(self) -> None:
         checks.choice("Activation", "kind", self.kind, KINDS)
         for name, value in parameters(self).items():
             if isinstance(value, Real):
-                check = checks.positive if name == "limit" else checks.number
+                check = checks.positive if name.endswith("limit") else checks.number
                 number = value if value == _DEFAULTS[name] else check("Activation", name, value)
                 object.__setattr__(self, name, float(number))
             else:
                 checks.array("Activation", name, value, E=None)
             is_default = isinstance(value, Real) and value == _DEFAULTS[name]
             if not is_default and name not in _PARAMETERS.get(self.kind, ()):
-                raise ValueError(f"Activation: {self.kind!r} has no {name}; 'swiglu' has")
+                owner = next(kind for kind, names in _PARAMETERS.items() if name in names)
+                raise ValueError(f"Activation: {self.kind!r} has no {name}; {owner!r} has")
         first_array(self)
 
 
@@ -70,5 +81,6 @@ def check_activation(call: str, activation: Activation, experts: int | None) -> 
 
 SWIGLU = Activation("swiglu")
 GEGLU = Activation("geglu")
+GEGLU_TANH = Activation("geglu_tanh")
 RELU2 = Activation("relu2")
 IDENTITY = Activation("identity")

@@ -12,6 +12,7 @@ from .base.values import footprint
 from .formats import Format
 from .interop.core import dlpack
 from .interop.core.dlpack import Array
+from .norm import RMSNorm, check_norm
 from .qarray import Operand, QArray, Static, check_operand, packed
 
 
@@ -29,6 +30,7 @@ class Experts(Resident, Summarized):
             number or an array of one element. For NVFP4 they are the outer scales.
         gate_bias, up_bias, down_bias: `[E, I]`, `[E, I]` and `[E, H]`.
         weight_on_input: Apply the router's weight to an expert's input, as Llama 4 does.
+        output_norm: Normalizes each expert's output, before the router's weight multiplies it.
 
     On a GPU, weights of 8 or 16 bits are read where they lie, if their rows are contiguous and
     16-byte aligned, and so are biases and what `QArray.packed` gives. Other weights are packed into
@@ -47,6 +49,7 @@ class Experts(Resident, Summarized):
     up_bias: Array | None = None
     down_bias: Array | None = None
     weight_on_input: bool = False
+    output_norm: RMSNorm | None = None
 
     def __post_init__(self) -> None:
         check_operand("Experts", "up", self.up, E=None, I=None, H=None)
@@ -70,22 +73,11 @@ class Experts(Resident, Summarized):
                     "codes to a byte, so both must be even"
                 )
         for name in ("input_scale", "hidden_scale"):
-            self._check_static_scale(name)
+            scale = check_static_scale("Experts", name, getattr(self, name), self.act_format)
+            object.__setattr__(self, name, scale)
+        check_norm("Experts", "output_norm", self.output_norm, hidden, count)
         checks.flag("Experts", "weight_on_input", self.weight_on_input)
         self.refresh()
-
-    def _check_static_scale(self, name: str) -> None:
-        if (scale := getattr(self, name)) is None:
-            return
-        if self.act_format is None:
-            raise ValueError(f"Experts: {name} is for quantized activations, so pass act_format=")
-        if not dlpack.is_array(scale):
-            object.__setattr__(self, name, checks.positive("Experts", name, scale))
-        elif checks.array("Experts", name, scale).size != 1:
-            raise ValueError(
-                f"Experts: {name} is {list(scale.shape)}, but all experts share one; "
-                "if theirs differ, leave it out for dynamic scales"
-            )
 
     def __len__(self) -> int:
         return int(self.up.shape[0])
@@ -111,6 +103,22 @@ class Experts(Resident, Summarized):
 def matrices(experts: Experts) -> tuple[Operand, ...]:
     """Gate, if there is one, up and down."""
     return tuple(w for w in (experts.gate, experts.up, experts.down) if w is not None)
+
+
+def check_static_scale(call: str, name: str, scale: Any, act_format: Format | None) -> Static:
+    """Check any scale of activations. Returns it, with a number as a float."""
+    if scale is None:
+        return None
+    if act_format is None:
+        raise ValueError(f"{call}: {name} is for quantized activations, so pass act_format=")
+    if not dlpack.is_array(scale):
+        return checks.positive(call, name, scale)
+    if checks.array(call, name, scale).size != 1:
+        raise ValueError(
+            f"{call}: {name} is {list(scale.shape)}, but all experts share one, and so do all "
+            "tokens; if theirs differ, leave it out for dynamic scales"
+        )
+    return scale
 
 
 def as_scalar(scale: Static) -> Static:

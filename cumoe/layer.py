@@ -1,5 +1,6 @@
 """A whole MoE layer."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -7,21 +8,33 @@ from typing import Any
 from .base import checks
 from .base.descriptions import Description, Found, describe_value
 from .base.display import Facts, Summarized
+from .base.dtypes import FP32
 from .base.limits import check_weights
 from .base.values import Value, first_array, footprint
 from .experts import Experts
 from .interop.core.dlpack import Array
+from .norm import RMSNorm, check_norm
+from .projection import Projection, check_invariant_projection, project
 from .reference.combine import Addend
-from .router import Router, check_tokens, choose
+from .reference.route import Choice
+from .router import Router, check_token_ids, check_tokens, choose
 from .verbs.boundary import backend, prepared
 from .verbs.moe import check_invariance
 from .verbs.outputs import result
 from .verbs.plan import check_placement
 
+AddUp = Callable[[Array, Addend | None], Array]
+"""Fills an array with the weighted sum of each token's routed experts, and any addend."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MoE(Value, Summarized):
     """A router and its experts: `layer(x)` maps `[..., H]` to `[..., H]`.
+
+    The router and the shared expert see `x`. Each other step here is optional too:
+
+        routed = experts(input_norm(input_proj(x)))  # the weighted sum
+        layer(x) = output_norm(output_proj(sum_norm(routed)) + shared(x))
 
     Attributes:
         router: Chooses among all the experts of the model, identity experts included.
@@ -32,8 +45,13 @@ class MoE(Value, Summarized):
         expert_offset: The id of local expert 0.
         expert_map: In place of an offset, the local expert of each id that is no identity, or -1.
         batch_invariant: Give each token the same bits whatever else is in the batch.
+        input_proj, output_proj: `[L, H]` and `[H, L]`, for experts that map `L` columns to `L`.
+        input_norm, sum_norm, output_norm: Of `L`, `L` and `H` columns.
+        routed_shared: `shared` has any number of experts, which are the router's last outputs, and
+            are weighted like the others. An infinite `bias` makes every token choose them.
 
-    If the outputs of several ranks are summed, give `shared` and `identity_experts` to one of them.
+    If the outputs of several ranks are summed, give `shared`, `identity_experts` and the bias of
+    `output_proj` to one of them. With `sum_norm` or `output_norm`, ranks need a `ParallelMoE`.
     """
 
     router: Router
@@ -45,31 +63,64 @@ class MoE(Value, Summarized):
     expert_offset: int = 0
     expert_map: Array | None = None
     batch_invariant: bool = False
+    input_proj: Projection | None = None
+    input_norm: RMSNorm | None = None
+    sum_norm: RMSNorm | None = None
+    output_proj: Projection | None = None
+    output_norm: RMSNorm | None = None
+    routed_shared: bool = False
 
     def __post_init__(self) -> None:
         checks.instance("MoE", "router", self.router, Router)
         checks.instance("MoE", "experts", self.experts, Experts)
         check_weights("MoE", "experts.up", self.experts.up.shape)
-        hidden = self.experts.up.shape[2]
-        checks.shape("MoE", "router.weight", self.router.weight, E=None, H=hidden)
+        self._check_widths()
+        self._check_shared()
+        if checks.flag("MoE", "batch_invariant", self.batch_invariant):
+            self._check_invariance()
+        self._check_ids()
+        first_array(self)
+        _ = self._gate  # made now, so that no graph captures its making
+
+    def _check_widths(self) -> None:
+        hidden, latent = self.router.weight.shape[1], self.experts.up.shape[2]
+        for name, (n, k) in ("input_proj", (latent, hidden)), ("output_proj", (hidden, latent)):
+            if (projection := getattr(self, name)) is None:
+                checks.shape("MoE", "router.weight", self.router.weight, E=None, H=latent)
+            else:
+                checks.instance("MoE", name, projection, Projection)
+                checks.shape("MoE", f"{name}.weight", projection.weight, N=n, K=k)
+        check_norm("MoE", "input_norm", self.input_norm, latent)
+        check_norm("MoE", "sum_norm", self.sum_norm, latent)
+        check_norm("MoE", "output_norm", self.output_norm, hidden)
+
+    def _check_shared(self) -> None:
+        hidden = self.router.weight.shape[1]
+        is_routed = checks.flag("MoE", "routed_shared", self.routed_shared)
         if self.shared is not None:
             checks.instance("MoE", "shared", self.shared, Experts)
-            checks.shape("MoE", "shared.up", self.shared.up, E=1, I=None, H=hidden)
+            count = None if is_routed else 1
+            checks.shape("MoE", "shared.up", self.shared.up, E=count, I=None, H=hidden)
             check_weights("MoE", "shared.up", self.shared.up.shape)
         if self.shared_gate is not None:
             checks.array("MoE", "shared_gate", self.shared_gate, E=1, H=hidden)
             if self.shared is None:
                 raise ValueError("MoE: there is a shared_gate but no expert for it; pass shared=")
-        if checks.flag("MoE", "batch_invariant", self.batch_invariant):
-            for experts in filter(None, (self.experts, self.shared)):
-                check_invariance("MoE", experts)
-        self._check_ids()
-        first_array(self)
-        _ = self._gate  # made now, so that no graph captures its making
+        has_other_terms = self.shared_gate is not None or self.identity_experts
+        if is_routed and (self.shared is None or has_other_terms):
+            raise ValueError(
+                "MoE: routed_shared needs shared=, and takes no shared_gate or identity_experts"
+            )
+
+    def _check_invariance(self) -> None:
+        for experts in filter(None, (self.experts, self.shared)):
+            check_invariance("MoE", experts)
+        for projection in filter(None, (self.input_proj, self.output_proj)):
+            check_invariant_projection("MoE", projection)
 
     def _check_ids(self) -> None:
         checks.integer("MoE", "identity_experts", self.identity_experts, 0, len(self.router) - 1)
-        real = len(self.router) - self.identity_experts
+        real = routed_experts(self)
         offset = check_placement("MoE", self.expert_offset, self.expert_map)
         if self.expert_map is not None:
             checks.shape("MoE", "expert_map", self.expert_map, ids=real)
@@ -86,34 +137,50 @@ class MoE(Value, Summarized):
         return {"routing": routing, **self.experts._facts(), **footprint(self), **shared}
 
     @prepared
-    def __call__(self, x: Array, *, out: Array | None = None) -> Array:
+    def __call__(
+        self, x: Array, token_ids: Array | None = None, *, out: Array | None = None
+    ) -> Array:
         """The layer's output, `[..., H]`, in the type of `out`, or else of `x`.
 
-        On a GPU `x` is BF16 or FP16, and nothing waits for the host, so a graph can capture this.
+        `token_ids`, `[...]`, are for a router with a `table`; others ignore them. On a GPU `x` is
+        BF16 or FP16, and nothing waits for the host, so a graph can capture this.
         """
         check_tokens("MoE", x, self.router)
+        check_token_ids("MoE", token_ids, x, self.router)
+        self._check_whole()
         machine, out = backend(x), result("MoE", x, x.shape, None, out)
         tokens = machine.as_matrix(x)
-        machine.moe(
-            tokens,
-            self.experts,
-            *choose(self.router, tokens, self.batch_invariant),
-            machine.as_matrix(out),
-            self.batch_invariant,
-            int(self.expert_offset),
-            self.expert_map,
-            addend=self._shared_output(tokens),
-            identity=self._identity_ids,
-        )
+        choice = choose(self.router, tokens, self.batch_invariant, token_ids)
+        inputs = self._experts_input(tokens)
+
+        def add_up(total: Array, addend: Addend | None) -> Array:
+            return machine.moe(
+                inputs,
+                self.experts,
+                *choice,
+                total,
+                self.batch_invariant,
+                int(self.expert_offset),
+                self.expert_map,
+                addend=addend,
+                identity=self._identity_ids,
+            )
+
+        self._finish(add_up, tokens, choice, machine.as_matrix(out))
         return out
 
-    def route(self, x: Array) -> tuple[Array, Array]:
+    def route(self, x: Array, token_ids: Array | None = None) -> tuple[Array, Array]:
         """The `(ids, weights)` of `x`, `[..., H]`: `int32 [..., k]` and `float32 [..., k]`."""
-        return self.router(x, batch_invariant=self.batch_invariant)
+        return self.router(x, token_ids, batch_invariant=self.batch_invariant)
+
+    def logits(self, x: Array) -> Array:
+        """The router's logits for `x`, `[..., H]`: `float32 [..., E]`."""
+        return self.router.logits(x, batch_invariant=self.batch_invariant)
 
     def refresh(self) -> None:
         """Take up weights that were changed in place, as `Experts.refresh` does."""
-        for part in (self.router, self.experts, self.shared, self._gate):
+        projections = self.input_proj, self.output_proj
+        for part in (self.router, self.experts, self.shared, self._gate, *projections):
             if part is not None:
                 part.refresh()
 
@@ -138,13 +205,73 @@ class MoE(Value, Summarized):
     def _describe(self, found: Found) -> Description:
         return describe_value(MoE, *self._parts, found)
 
-    def _shared_output(self, x: Array) -> Addend | None:
-        """That of the shared expert for checked tokens, within a prepared function."""
+    def _check_whole(self) -> None:
+        has_norm = self.sum_norm is not None or self.output_norm is not None
+        if has_norm and len(self.experts) < routed_experts(self):
+            raise ValueError(
+                f"MoE: this layer normalizes the sum of its {routed_experts(self)} experts, but "
+                f"holds only {len(self.experts)}; run its shares with cumoe.parallel.ParallelMoE"
+            )
+
+    # The steps of a call. They take checked tokens, `[T, H]`, within a prepared function.
+
+    def _experts_input(self, x: Array) -> Array:
+        machine, shape = backend(x), (len(x), self.experts.up.shape[2])
+        if self.input_proj is not None:
+            x = project(self.input_proj, x, self.batch_invariant, machine.empty(shape, x.dtype))
+        if self.input_norm is not None:
+            x = machine.normalize(x, self.input_norm, machine.empty(shape, x.dtype))
+        return x
+
+    def _finish(self, add_up: AddUp, x: Array, choice: Choice, out: Array) -> None:
+        """Fill `out` from the routed experts' sum, which is another's job to make."""
+        machine, shared = backend(x), self._shared_output(x, choice)
+        total = out if self.output_norm is None else machine.empty(out.shape, FP32)
+        if self.sum_norm is None and self.output_proj is None:
+            add_up(total, shared)
+        else:
+            routed = self._routed_output(add_up, x, total if shared is None else None)
+            if routed is not total:
+                machine.combine(routed, None, None, total, shared)
+        if self.output_norm is not None:
+            machine.normalize(total, self.output_norm, out)
+
+    def _routed_output(self, add_up: AddUp, x: Array, out: Array | None) -> Array:
+        """`output_proj(sum_norm(routed))`. A projection fills any `out`."""
+        machine, shape = backend(x), (len(x), self.experts.up.shape[2])
+        y = add_up(machine.empty(shape, x.dtype if self.sum_norm is None else FP32), None)
+        if self.sum_norm is not None:
+            y = machine.normalize(y, self.sum_norm, machine.empty(shape, x.dtype))
+        if self.output_proj is None:
+            return y
+        out = machine.empty(x.shape, x.dtype) if out is None else out
+        return project(self.output_proj, y, self.batch_invariant, out)
+
+    def _shared_output(self, x: Array, choice: Choice) -> Addend | None:
         if self.shared is None:
             return None
+        if self.routed_shared:
+            total, first = backend(x).empty(x.shape, FP32), routed_experts(self)
+            return backend(x).moe(x, self.shared, *choice, total, self.batch_invariant, first), None
         weights = None
         if (gate := self._gate) is not None:
             checks.shape("MoE", "shared_gate", gate.weight, E=1, H=x.shape[1])  # as it is today
             weights = choose(gate, x, self.batch_invariant)[1]
         on_input, on_output = (weights, None) if self.shared.weight_on_input else (None, weights)
         return backend(x).shared_expert(x, self.shared, on_input, self.batch_invariant), on_output
+
+
+def routed_experts(layer: MoE) -> int:
+    """How many of the router's outputs are experts that `experts` holds, on one rank or another."""
+    shared = len(layer.shared) if layer.routed_shared and layer.shared is not None else 0
+    return len(layer.router) - int(layer.identity_experts) - shared
+
+
+def check_share(call: str, layer: MoE, tensor_parallel: int) -> None:
+    """A slice of an expert gives only a part of its output, and cannot tell that it is a slice."""
+    norms = layer.experts.output_norm, layer.sum_norm, layer.output_norm
+    if tensor_parallel > 1 and any(norms):
+        raise ValueError(
+            f"{call}: tensor_parallel is {tensor_parallel}, but this layer normalizes what "
+            "its experts give, which their slices cannot do; divide it by experts alone"
+        )

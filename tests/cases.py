@@ -110,6 +110,9 @@ ACTIVATIONS = {
     "clamped": cumoe.Activation("swiglu", alpha=1.702, beta=1, limit=0.75),
     "step": cumoe.Activation("swiglu_step", limit=0.75),
     "geglu": cumoe.GEGLU,
+    "geglu by tanh": cumoe.GEGLU_TANH,
+    "soft caps": cumoe.Activation("swiglu_softcap", gate_limit=1.5, limit=0.75),
+    "soft cap on the gate": cumoe.Activation("swiglu_softcap", gate_limit=1.5),
     "relu2": cumoe.RELU2,
     "identity": cumoe.IDENTITY,
 }

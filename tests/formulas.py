@@ -114,18 +114,36 @@ def sigmoid(x):
     return (1 + np.tanh(x / 2)) / 2
 
 
+def soft_cap(x, cap):
+    return x if cap in (None, math.inf) else cap * np.tanh(x / cap)
+
+
+def normalize(x, norm, expert=None):
+    """By an `RMSNorm`, or by none."""
+    if norm is None:
+        return x
+    weight = 1 if norm.weight is None else values(norm.weight) + norm.offset
+    weight = weight[expert] if np.ndim(weight) == 2 else weight
+    x, after = (x * weight, 1) if norm.weight_first else (x, weight)
+    return x / (np.sum(x * x, -1, keepdims=True) / x.shape[-1] + norm.eps) ** 0.5 * after
+
+
 def activate(gate, up, activation, expert=None):
-    alpha, beta, limit = (
+    alpha, beta, limit, gate_limit = (
         p if isinstance(p, float) else float(p[expert])
-        for p in (activation.alpha, activation.beta, activation.limit)
+        for p in (activation.alpha, activation.beta, activation.limit, activation.gate_limit)
     )
     f = {
         "swiglu": lambda x: np.minimum(x, limit) * sigmoid(alpha * np.minimum(x, limit)),
         "swiglu_step": lambda x: np.minimum(x * sigmoid(x), limit),
         "geglu": lambda x: x * (1 + np.vectorize(math.erf, otypes=[float])(x / 2**0.5)) / 2,
+        "swiglu_softcap": lambda x: soft_cap(x, gate_limit) * sigmoid(x),
+        "geglu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
         "relu2": lambda x: np.where(x > 0, x * x, 0),
         "identity": lambda x: x,
     }[activation.kind]
+    if gate is not None and activation.kind == "swiglu_softcap":
+        return f(gate) * soft_cap(up, limit)
     return f(up) if gate is None else f(gate) * (np.clip(up, -limit, limit) + beta)
 
 
@@ -139,27 +157,58 @@ def route(
     group_score="top2",
     normalize=True,
     scale=1.0,
+    *,
+    expert_scale=None,
+    choose_by="scores",
+    dropped_score=None,
+    logit_scale=1.0,
+    softcap=None,
+    jitter=0.0,
+    ids=None,
 ):
     """Ids, weights, and whether each token's choice is clear of float32's rounding."""
-    ids, weights, clear = [], [], []
-    for row in values(logits):
-        scores = sigmoid(row) if score == "sigmoid" else np.exp(row) / np.exp(row).sum()
-        choice = scores if bias is None else scores + values(bias)
+    given, ids, weights, clear = ids, [], [], []
+    for token, row in enumerate(soft_cap(values(logits) * logit_scale, softcap)):
+        scores = _SCORES[score](row)
+        choice = (row if choose_by == "logits" else scores) + (0 if bias is None else values(bias))
         groups = np.split(np.arange(len(row)), n_groups)
         best = 2 if group_score == "top2" else 1
         merits = [sum(sorted(choice[group])[-best:]) for group in groups]
         kept = sorted(range(n_groups), key=lambda g: -merits[g])[:top_groups]
-        ranked = sorted((e for g in kept for e in groups[g]), key=lambda e: (-choice[e], e))
-        chosen = scores[ranked[:k]]
-        ids.append(ranked[:k])
-        weights.append(scale * chosen / (chosen.sum() if normalize else 1))
+        allowed = [e for g in kept for e in groups[g]]
+        if dropped_score is not None:
+            choice[np.setdiff1d(range(len(row)), allowed)] = dropped_score
+            allowed = range(len(row))
+        ranked = sorted(allowed, key=lambda e: (-choice[e], e))
+        own = ranked[:k] if given is None else given[token]
+        chosen = scores[own]
+        if score == "sparsemixer":
+            chosen = np.array([_sparsemixer(row[ranked[slot:]], jitter) for slot in range(k)])
+        by_expert = 1 if expert_scale is None else values(expert_scale)[own]
+        ids.append(own)
+        weights.append(scale * by_expert * chosen / (chosen.sum() if normalize else 1))
         clear.append(_apart(sorted(merits)[::-1][: top_groups + 1], choice[ranked[: k + 1]]))
     return np.array(ids), np.array(weights), np.array(clear)
 
 
+_SCORES = {
+    "softmax": lambda z: np.exp(z) / np.exp(z).sum(),
+    "sigmoid": sigmoid,
+    "sqrtsoftplus": lambda z: np.log1p(np.exp(z)) ** 0.5,
+    "sparsemixer": lambda z: z,
+}
+
+
+def _sparsemixer(left, jitter):
+    """The weight of the first and best of these logits."""
+    close = [z for z in left if left[0] - z <= 2 * jitter * max(abs(z), left[0])]
+    return _SCORES["softmax"](np.array(close))[0]
+
+
 def _apart(*rankings):
     """Whether all neighbours are exactly tied, or further apart than float32 could confuse."""
-    gaps = np.concatenate([np.abs(np.diff(r) / np.abs(r).max()) for r in rankings])
+    finite = [np.array(r)[np.isfinite(r)] for r in rankings]
+    gaps = np.concatenate([np.abs(np.diff(r)) / np.abs(r).max(initial=1e-300) for r in finite])
     return ((gaps == 0) | (gaps > 2e-6)).all()
 
 
@@ -186,7 +235,40 @@ def moe(x, experts, ids, weights):
         hidden[owners == e] = activate(gate, up, experts.activation, e)
     hidden = round_trip(hidden, format, experts.hidden_scale)
     for e in np.unique(owners):
-        y[owners == e] = linear(hidden[owners == e], experts.down, experts.down_bias, e)
+        own = linear(hidden[owners == e], experts.down, experts.down_bias, e)
+        y[owners == e] = normalize(own, experts.output_norm, e)
     total = np.zeros(x.shape)
     np.add.at(total, token, after * y)
     return total
+
+
+def project(x, projection):
+    """By a `Projection`, or by none."""
+    if projection is None:
+        return x
+    x = round_trip(x, projection.act_format, projection.input_scale)
+    return x @ values(projection.weight).T + (
+        0 if projection.bias is None else values(projection.bias)
+    )
+
+
+def layer(x, layer, ids, weights):
+    """A `MoE`, given its routing."""
+    x, weights = values(x), values(weights)
+    first_identity = len(layer.router) - layer.identity_experts
+    if layer.expert_map is None:
+        local = ids - layer.expert_offset
+    else:
+        local = np.append(layer.expert_map, [-1] * layer.identity_experts)[ids]
+    inputs = normalize(project(x, layer.input_proj), layer.input_norm)
+    y = moe(inputs, layer.experts, local, weights)
+    y += (weights * (ids >= first_identity)).sum(1, keepdims=True) * inputs
+    y = project(normalize(y, layer.sum_norm), layer.output_proj)
+    if layer.routed_shared:
+        y += moe(x, layer.shared, ids - (len(layer.router) - len(layer.shared)), weights)
+    elif layer.shared is not None:
+        weight = np.ones((len(x), 1))
+        if layer.shared_gate is not None:
+            weight = sigmoid(x @ values(layer.shared_gate).T)
+        y += moe(x, layer.shared, np.zeros((len(x), 1)), weight)
+    return normalize(y, layer.output_norm)

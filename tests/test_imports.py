@@ -20,7 +20,7 @@ ORDER = [
     ["reference"],
     ["gpu"],
     ["verbs"],
-    ["router"],
+    ["router", "projection"],
     ["layer"],
     ["serving", "plot"],
     ["layouts"],

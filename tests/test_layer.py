@@ -31,20 +31,7 @@ def routed(router, x):
 
 
 def output(layer, x):
-    ids, weights = routed(layer.router, x)
-    is_identity = ids >= len(layer.router) - layer.identity_experts
-    if layer.expert_map is None:
-        local = ids - layer.expert_offset
-    else:
-        local = np.append(layer.expert_map, [-1] * layer.identity_experts)[ids]
-    y = formulas.moe(x, layer.experts, local, weights)
-    y += (weights * is_identity).sum(1, keepdims=True) * wide(x)
-    if layer.shared is not None:
-        weight = np.ones((len(x), 1))
-        if layer.shared_gate is not None:
-            weight = formulas.sigmoid(wide(x) @ wide(layer.shared_gate).T)
-        y += formulas.moe(x, layer.shared, np.zeros((len(x), 1)), weight)
-    return y
+    return formulas.layer(x, layer, *routed(layer.router, x))
 
 
 def check(layer, x, device):

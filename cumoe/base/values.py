@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Value:
-    """The base of `QArray`, `Groups`, `Plan`, `Activation`, `Experts`, `Router` and `MoE`."""
+    """The base of `QArray`, `Groups`, `Plan`, `MoE` and its parts, such as `Experts`."""
 
     def to(self, device: str) -> Self:
         """This value in NumPy arrays ("cpu") or CuPy arrays ("cuda", "cuda:1")."""

@@ -144,5 +144,5 @@ def token_type(moe: MoE) -> np.dtype[Any]:
 
 def random_tokens(moe: MoE, count: int, device: str) -> Array:
     """`[count, H]`, normal, and the same each time."""
-    x = np.random.default_rng(0).standard_normal((count, moe.experts.up.shape[2]), FP32)
+    x = np.random.default_rng(0).standard_normal((count, moe.router.weight.shape[1]), FP32)
     return move(x.astype(token_type(moe)), device)

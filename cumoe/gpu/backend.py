@@ -3,13 +3,14 @@
 from ..reference.backend import Backend
 from ..runtime import builder
 from . import activate, combine, dispatch, matmul, moe, plan, quantize, route, search
-from .rowwise import copy
+from .rowwise import copy, norm
 
 
 class GpuBackend(Backend):
     """Its functions take placeholders."""
 
     logits = staticmethod(matmul.logits)
+    normalize = staticmethod(norm.normalize)
     shared_expert = staticmethod(moe.shared_expert)
     workspace_size = staticmethod(moe.workspace_size)
     destinations = staticmethod(plan.destinations)

@@ -27,7 +27,7 @@ def combine(
     identity: tuple[Operand, Array, Array, range] | None = None,
     early: bool = False,
 ) -> Array:
-    """See `cumoe.reference.combine`. With no `rows`, slot `s` has row `s`.
+    """See `cumoe.reference.combine`.
 
     If `early`, all inputs but `y` were complete before the previous kernel began. They must then be
     contiguous already.

@@ -24,6 +24,7 @@ from .plan import plan_layer
 from .quantize import dequantize, quantize
 from .rowwise.copy import contiguous
 from .rowwise.mask import mask_rows
+from .rowwise.norm import normalize_outputs
 from .rowwise.reorder import reorder
 from .workspace import integers, rows_buffer
 
@@ -152,6 +153,8 @@ class _Layer:
         input_weights = contiguous(input_weights, FP32)
         hidden = self._first_gemms(*self._plan(x, spare), input_weights)
         self._second_gemm(hidden, y)
+        if self.experts.output_norm is not None:
+            normalize_outputs(y, self.experts.output_norm, self.ids, self.rows)
         return y
 
     def _rows_for(self, columns: int, storage: Format | DType) -> Any:

@@ -9,7 +9,7 @@ from ..base.dtypes import DType
 from ..base.limits import ceil_div, check_router
 from ..interop.core.dlpack import Array
 from ..interop.core.spans import address
-from ..reference.route import Choice, Rule
+from ..reference.route import Choice, Rule, RuleArrays
 from ..runtime.builder import launch
 from ..runtime.numba_kernel import NumbaKernel
 from .rowwise.copy import contiguous, unit_stride
@@ -25,7 +25,10 @@ class Settings(NamedTuple):
     experts: int
     rule: Rule
     logits: str
-    bias: str | None
+    bias: str | None  # the type of each of the `RuleArrays`, if it is there
+    expert_scale: str | None
+    ids: str | None
+    token_ids: str | None
     logits_width: int  # the elements of one load
     bias_width: int
     group_lanes: int  # the lanes that share a group, a power of two
@@ -33,12 +36,13 @@ class Settings(NamedTuple):
     warps: int  # the tokens of one CTA
 
 
-def route(logits: Array, rule: Rule, bias: Array | None, out: Choice) -> Choice:
+def route(logits: Array, rule: Rule, arrays: RuleArrays, out: Choice) -> Choice:
     """See `cumoe.route`."""
     (tokens, experts), (ids, weights) = logits.shape, out
-    logits, bias = unit_stride(logits), contiguous(bias)
-    types = logits.dtype, None if bias is None else bias.dtype
-    kernel = route_kernel(experts, rule._replace(scale=1.0), *types, alignment(logits, bias))
+    logits, arrays = unit_stride(logits), RuleArrays(*map(contiguous, arrays))
+    types = RuleArrays(*(None if x is None else x.dtype for x in arrays))
+    aligned_to = alignment(logits, arrays.bias)
+    kernel = route_kernel(experts, rule._replace(scale=1.0), logits.dtype, types, aligned_to)
     warps = kernel.settings.warps
     launch(
         kernel,
@@ -46,7 +50,8 @@ def route(logits: Array, rule: Rule, bias: Array | None, out: Choice) -> Choice:
         32 * warps,
         c_void_p(address(logits)),
         c_int64(row_stride(logits)),
-        c_void_p(address(bias)),
+        *(c_void_p(address(x)) for x in arrays),
+        c_uint32(0 if arrays.ids is None else len(arrays.ids)),
         c_void_p(address(ids)),
         c_void_p(address(weights)),
         c_uint32(tokens),
@@ -57,9 +62,12 @@ def route(logits: Array, rule: Rule, bias: Array | None, out: Choice) -> Choice:
 
 @cache
 def route_kernel(
-    experts: int, rule: Rule, logits: DType, bias: DType | None, aligned_to: int
+    experts: int, rule: Rule, logits: DType, types: RuleArrays, aligned_to: int
 ) -> NumbaKernel:
-    """The router for a rule, whose logits and bias have rows on multiples of `aligned_to` bytes."""
+    """The router for a rule, whose logits and bias have rows on multiples of `aligned_to` bytes.
+
+    `types` has the type of each array in its place.
+    """
     k, n_groups = rule.k, rule.n_groups
     check_router("route", k, n_groups)
     group_size = experts // n_groups
@@ -74,9 +82,9 @@ def route_kernel(
         experts,
         rule,
         logits=logits.name,
-        bias=None if bias is None else bias.name,
+        **{name: None if kind is None else kind.name for name, kind in types._asdict().items()},
         logits_width=width(logits),
-        bias_width=1 if bias is None else width(bias),
+        bias_width=1 if types.bias is None else width(types.bias),
         group_lanes=group_lanes,
         run=run,
         warps=min(_MAX_WARPS, _SHARED_BYTES // shared_bytes),

@@ -4,7 +4,7 @@ One warp owns one token. Each lane holds a run of neighbouring experts of one gr
 so the lower lane always has the lower index. Choices become integer keys of the same order, and
 each lane sorts its own. A slot then costs one warp-wide maximum and one vote, and the lane that
 wins moves on to its next key. Indices take no part in any of this: each slot finds its own
-afterwards, all slots at once, in the winner's unsorted keys.
+afterwards, all slots at once, in the winner's unsorted keys. Given ids skip all but the weighing.
 
 Numba widens arithmetic to 64 bits, which the casts undo. Reference: cumoe.reference.route.
 """
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from numba import cuda
 from numba.cuda import libdevice, types
 from numba.cuda.extending import register_jitable
-from numpy import float32, int32, uint8, uint32
+from numpy import float32, int32, int64, uint8, uint32
 
 from ..runtime import intrinsics as ptx
 
@@ -52,6 +52,10 @@ def exp(x: Any) -> Any:
     return ptx.ex2(x * LOG2_E)
 
 
+def sqrt_softplus(x: Any) -> Any:
+    return libdevice.sqrtf(libdevice.fmaxf(x, ZERO) + libdevice.log1pf(exp(-libdevice.fabsf(x))))
+
+
 def divide(a: Any, b: Any) -> Any:
     """`a / b` for a normal `b`, with no slow path. The correction makes `b / b` exactly 1."""
     inverse = ptx.rcp_ftz(b)
@@ -59,7 +63,7 @@ def divide(a: Any, b: Any) -> Any:
     return libdevice.fmaf(libdevice.fmaf(-quotient, b, a), inverse, quotient)
 
 
-for _function in flip, key_of, value_of, sigmoid, exp, divide:
+for _function in flip, key_of, value_of, sigmoid, exp, sqrt_softplus, divide:
     register_jitable(_function)
 
 
@@ -68,13 +72,20 @@ def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
     rule = settings.rule
     k, n_groups, top_groups = rule.k, rule.n_groups, rule.top_groups
     warps, group_lanes, run = settings.warps, settings.group_lanes, settings.run
-    group_size = settings.experts // n_groups
-    is_padded = 32 * run > settings.experts
-    is_softmax, is_top2 = rule.score == "softmax", rule.group_score == "top2"
-    has_bias, normalize = settings.bias is not None, rule.normalize
-    by_score = has_bias or n_groups > 1
+    experts, group_size = settings.experts, settings.experts // n_groups
+    is_padded = 32 * run > experts
+    is_softmax, is_sigmoid = rule.score == "softmax", rule.score == "sigmoid"
+    is_sparsemixer, margin = rule.score == "sparsemixer", float32(2 * rule.jitter)
+    is_top2, normalize = rule.group_score == "top2", rule.normalize
+    has_bias, has_expert_scale = settings.bias is not None, settings.expert_scale is not None
+    is_given, has_token_ids = settings.ids is not None, settings.token_ids is not None
+    is_scaled, logit_scale = rule.logit_scale != 1, float32(rule.logit_scale)
+    is_capped, cap = rule.softcap is not None, float32(rule.softcap or 1)
+    inverse_cap, may_take_dropped = ONE / cap, rule.dropped_score is not None
+    dropped_score = float32(rule.dropped_score or 0)
+    by_score = (has_bias or n_groups > 1) and rule.choose_by == "scores"
     # The softmax's denominator cancels where the best scores are renormalised.
-    needs_row_sum = is_softmax and (by_score or not normalize)
+    needs_row_sum = is_softmax and (has_bias or n_groups > 1 or is_given or not normalize)
     depth = min(run, max(k, 2))  # of a lane's keys, only so many can matter
     queue_size = depth + 1
     group_steps = group_lanes.bit_length() - 1
@@ -99,6 +110,12 @@ def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
     read_logits = run_reader(settings.logits, settings.logits_width)
     read_bias = run_reader(settings.bias or "float32", settings.bias_width)
     load_logit = ptx.float_loader(settings.logits, 1)
+    load_expert_scale = ptx.float_loader(settings.expert_scale or "float32", 1)
+
+    def adjusted(logit: Any) -> Any:
+        if is_scaled:
+            logit = logit * logit_scale
+        return cap * libdevice.tanhf(logit * inverse_cap) if is_capped else logit
 
     def run_of(lane: Any) -> Any:
         """A lane's first expert, and the experts from there to the end of its group."""
@@ -122,7 +139,19 @@ def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
         return peak, ptx.rcp_ftz(total)
 
     def score_of(logit: Any, peak: Any, factor: Any) -> Any:
-        return exp(logit - peak) * factor if is_softmax else sigmoid(logit)
+        if is_softmax:
+            return exp(logit - peak) * factor
+        return sigmoid(logit) if is_sigmoid else sqrt_softplus(logit)
+
+    def sparsemixer(logits: Any, start: Any, expert: Any) -> Any:
+        """An expert's softmax among those that rank below it, and come close to it."""
+        best, total = adjusted(load_logit(logits, start + expert)[0]), ONE
+        for other in range(experts):
+            logit = adjusted(load_logit(logits, start + other)[0])
+            is_below = (logit < best) | ((logit == best) & (other > expert))
+            if is_below & (best - logit <= margin * libdevice.fmaxf(libdevice.fabsf(logit), best)):
+                total += exp(logit - best)
+        return divide(ONE, total)
 
     def insert(queue: Any, key: Any) -> None:
         """Keep the best keys, in descending order."""
@@ -153,6 +182,15 @@ def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
             place = int32(place + cuda.popc(uint32(votes & own_lanes)))
         return place < top_groups
 
+    def drop(queue: Any, keys: Any, count: Any) -> None:
+        """Take this lane out of the choice, or give all its experts the score of dropped ones."""
+        queue[0] = NO_KEY
+        if may_take_dropped:
+            for i in range(run):
+                keys[i] = key_of(dropped_score) if i < count else NO_KEY
+            for i in range(depth):
+                queue[i] = key_of(dropped_score) if i < count else NO_KEY
+
     def select(queue: Any, lane: Any, slot_keys: Any, slot_lanes: Any) -> None:
         """Merge the lanes' queues, noting each slot's key and the lane that it came from."""
         lower_lanes = cuda.lanemask_lt()
@@ -177,11 +215,28 @@ def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
                 index = int32(index + 1)
         return int32(run_of(owner)[0] + index)
 
-    for function in run_of, softmax_terms, score_of, insert, is_group_kept, select, expert_of:
+    def given_expert(slot: Any, token: Any, table: Any, token_ids: Any, table_rows: Any) -> Any:
+        """-1 if there is no such row of the table, or no such expert."""
+        row = int64(token_ids[token]) if has_token_ids else int64(token)
+        expert = int64(table[row * k + slot]) if 0 <= row < table_rows else -1
+        return int32(expert if 0 <= expert < experts else -1)
+
+    scoring = adjusted, run_of, softmax_terms, score_of, sparsemixer
+    for function in *scoring, insert, is_group_kept, drop, select, expert_of, given_expert:
         register_jitable(function)
 
     def route(
-        logits: Any, stride: Any, bias: Any, ids: Any, weights: Any, tokens: Any, scale: Any
+        logits: Any,
+        stride: Any,
+        bias: Any,
+        expert_scale: Any,
+        table: Any,
+        token_ids: Any,
+        table_rows: Any,
+        ids: Any,
+        weights: Any,
+        tokens: Any,
+        scale: Any,
     ) -> None:
         warp, lane = uint32(cuda.threadIdx.x) >> 5, int32(cuda.threadIdx.x & 31)
         token = uint32(cuda.blockIdx.x * warps + warp)
@@ -199,35 +254,51 @@ def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
         read_logits(row, logits, token * stride + first, count)
         if has_bias:
             read_bias(offsets, bias, first, count)
+        if is_scaled or is_capped:
+            for i in range(run):
+                row[i] = adjusted(row[i]) if not is_padded or i < count else LOWEST
         peak, factor = softmax_terms(row) if is_softmax else (ZERO, ONE)
 
-        # Sort within the lane.
-        queue = cuda.local.array(queue_size, int32)
-        for i in range(queue_size):
-            queue[i] = NO_KEY
-        for i in range(run):
-            choice = score_of(row[i], peak, factor) if by_score else row[i]
-            if has_bias:
-                choice += offsets[i]
-            key = key_of(choice) if not is_padded or i < count else NO_KEY
-            keys[lane, i] = key
-            insert(queue, key)
+        if not is_given:
+            # Sort within the lane.
+            queue = cuda.local.array(queue_size, int32)
+            for i in range(queue_size):
+                queue[i] = NO_KEY
+            for i in range(run):
+                choice = score_of(row[i], peak, factor) if by_score else row[i]
+                if has_bias:
+                    choice += offsets[i]
+                key = key_of(choice) if not is_padded or i < count else NO_KEY
+                keys[lane, i] = key
+                insert(queue, key)
 
-        # Choose groups, then experts.
-        if top_groups < n_groups and not is_group_kept(queue[0], queue[1], lane):
-            queue[0] = NO_KEY
-        select(queue, lane, slot_keys, slot_lanes)
-        cuda.syncwarp(ALL_LANES)
+            # Choose groups, then experts.
+            if top_groups < n_groups and not is_group_kept(queue[0], queue[1], lane):
+                drop(queue, keys[lane], count)
+            select(queue, lane, slot_keys, slot_lanes)
+            cuda.syncwarp(ALL_LANES)
 
         # Weigh, a slot to a lane.
         scores, total = cuda.local.array(lane_slots, float32), ZERO
         for i in range(lane_slots):
             slot = uint32(32 * i + lane)
             if slot < k:
-                expert = expert_of(slot, keys, slot_keys, slot_lanes)
+                if is_given:
+                    expert = given_expert(slot, token, table, token_ids, table_rows)
+                else:
+                    expert = expert_of(slot, keys, slot_keys, slot_lanes)
                 ids[token * k + slot] = expert
-                scores[i] = score_of(load_logit(logits, token * stride + expert)[0], peak, factor)
+                if is_given and expert < 0:
+                    scores[i] = ZERO
+                    continue
+                if is_sparsemixer:
+                    scores[i] = sparsemixer(logits, token * stride, expert)
+                else:
+                    logit = adjusted(load_logit(logits, token * stride + expert)[0])
+                    scores[i] = score_of(logit, peak, factor)
                 total += scores[i]
+                if has_expert_scale:  # which is no part of the sum
+                    scores[i] *= load_expert_scale(expert_scale, expert)[0]
         if normalize:
             for step in range(slot_steps):
                 total += cuda.shfl_xor_sync(ALL_LANES, total, 1 << step)
@@ -237,5 +308,10 @@ def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
                 score = divide(scores[i], total + SUM_FLOOR) if normalize else scores[i]
                 weights[token * k + slot] = score * scale
 
-    raw, ints, floats = (types.CPointer(kind) for kind in (types.uint8, types.int32, types.float32))
-    return route, (raw, types.int64, raw, ints, floats, types.uint32, types.float32)
+    def pointer(dtype: str | None) -> Any:
+        return types.CPointer(getattr(types, dtype or "int32"))
+
+    raw = pointer("uint8")
+    inputs = raw, types.int64, raw, raw, pointer(settings.ids), pointer(settings.token_ids)
+    results = pointer("int32"), pointer("float32")
+    return route, (*inputs, types.uint32, *results, types.uint32, types.float32)

@@ -7,13 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.dtypes import FP32
-from ..base.values import move
+from ..base.values import Value, move
 from ..experts import Experts
 from ..formats import Format
 from ..interop.core.dlpack import Array, is_array
-from ..layer import MoE
+from ..layer import MoE, routed_experts
 from ..qarray import Operand, storage
 from .engines import Engine
+
+_WHOLE_PARTS = (
+    "shared_gate",
+    "routed_shared",
+    "input_proj",
+    "input_norm",
+    "sum_norm",
+    "output_proj",
+    "output_norm",
+)
 
 
 class _Part(NamedTuple):
@@ -39,15 +49,16 @@ def agree(engine: Engine, local: MoE, tensor_parallel: int, **options: Any) -> A
                     f"but rank {rank} has {part.facts[name]}"
                 )
     holds = np.stack([part.holds for part in parts], 1)
-    _check_cover(holds[: len(holds) - local.identity_experts], parts, tensor_parallel)
+    _check_cover(holds[: routed_experts(local)], parts, tensor_parallel)
     return holds
 
 
 def _held(local: MoE) -> Array:
-    """`bool [ids]`. No rank holds an identity expert."""
+    """`bool [ids]`. No rank holds an identity expert, or a shared one."""
     places = np.arange(len(local.router)) - local.expert_offset
     if local.expert_map is not None:
-        places = np.append(move(local.expert_map, "cpu"), [-1] * local.identity_experts)
+        others = len(local.router) - routed_experts(local)
+        places = np.append(move(local.expert_map, "cpu"), [-1] * others)
     return (places >= 0) & (places < len(local.experts))
 
 
@@ -55,7 +66,7 @@ def _facts(local: MoE, sliced: bool) -> dict[str, Any]:
     experts, router, shared = local.experts, local.router, local.shared
     shared_facts = {} if shared is None else _expert_facts(shared, sliced=False)
     return {
-        "H": experts.up.shape[2],
+        "H": router.weight.shape[1],
         "the number of experts": len(router),
         "identity_experts": local.identity_experts,
         "batch_invariant": bool(local.batch_invariant),
@@ -63,7 +74,8 @@ def _facts(local: MoE, sliced: bool) -> dict[str, Any]:
         **{f"the router's {name}": _summary(value) for name, value in router._fields.items()},
         "the shared expert's shape": None if shared is None else list(shared.up.shape),
         **{f"{name}, in the shared expert": fact for name, fact in shared_facts.items()},
-        "shared_gate": _summary(local.shared_gate),
+        "the shared expert's output_norm": shared and _summary(shared.output_norm),
+        **{name: _summary(getattr(local, name)) for name in _WHOLE_PARTS},
     }
 
 
@@ -74,6 +86,8 @@ def _expert_facts(experts: Experts, sliced: bool) -> dict[str, Any]:
     facts["the activation"] = experts.activation.kind
     for name in ("act_format", "input_scale", "hidden_scale", "weight_on_input"):
         facts[name] = _summary(getattr(experts, name))
+    norm = experts.output_norm  # whose weights may be those of this rank's experts
+    facts["the experts' output_norm"] = norm and (norm.eps, norm.offset, bool(norm.weight_first))
     return facts
 
 
@@ -86,6 +100,9 @@ def _format(w: Operand | None, sliced: bool) -> str:
 
 
 def _summary(value: Any) -> Any:
+    if isinstance(value, Value):
+        parts = move(value, "cpu")._fields
+        return {name: _summary(part) for name, part in parts.items() if part is not None}
     if not is_array(value):
         return value
     return f"an array with checksum {zlib.crc32(move(value, 'cpu').astype(FP32).tobytes()):08x}"

@@ -7,7 +7,7 @@ from ..base.values import device_name, first_array, map_arrays
 from ..checkpoints.slicing import slice_experts
 from ..experts import Experts
 from ..interop.core import dlpack
-from ..layer import MoE
+from ..layer import MoE, check_share, routed_experts
 from ..shares import Share, ids_of, placement_of
 
 _WEIGHTS = ("gate", "up", "down")
@@ -18,7 +18,8 @@ def cut(layer: MoE, share: Share) -> MoE:
     """What `load(..., share=share)` gives, from a whole layer. The share's weights are copied."""
     checks.instance("cut", "layer", layer, MoE)
     checks.instance("cut", "share", share, Share)
-    count = len(layer.router) - layer.identity_experts
+    check_share("cut", layer, share.tensor_parallel)
+    count = routed_experts(layer)
     if len(layer.experts) != count or layer.expert_map is not None:
         raise ValueError(f"cut: layer is a share already, but must hold all {count} experts by id")
     device = device_name(dlpack.device_of(first_array(layer)))
@@ -35,4 +36,5 @@ def _cut_experts(whole: Experts, share: Share) -> Experts:
     experts = (iter([None if w is None else w[e] for w in stacks]) for e in ids)
     weights, biases = slice_experts(len(ids), experts, biases, share)
     parts = dict(zip(_WEIGHTS + _BIASES, weights + biases, strict=True))
-    return replace(whole, activation=activation, **parts)  # type: ignore[arg-type]
+    norm = map_arrays(lambda x: x[ids] if x.ndim == 2 else x, whole.output_norm)
+    return replace(whole, activation=activation, output_norm=norm, **parts)  # type: ignore[arg-type]

@@ -14,6 +14,7 @@ from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 from ..layer import MoE
 from ..qarray import Operand, QArray
+from ..reference.combine import Addend
 from ..verbs.boundary import backend, prepared
 from ..verbs.dispatch import copy_rows
 from ..verbs.plan import plan
@@ -41,6 +42,12 @@ class Batch(NamedTuple):
         ids, weights, data, *scales = arrays
         x = replace(self.x, data=data, scale=scales[0] if scales else self.x.scale)
         return Batch(x, ids, weights)
+
+
+@prepared
+def experts_input(x: Array, layer: MoE) -> Array:
+    """The tokens after any projection and norm, which the rank that owns them applies."""
+    return layer._experts_input(x)
 
 
 def as_sent(x: Array, experts: Experts) -> Operand:
@@ -80,15 +87,20 @@ def pack(batch: Batch, order: Plan, live: int | None = None) -> Batch:
 
 @prepared
 def sum_ranks(
-    y: Array, rows: Array, layer: MoE | None = None, batch: Any = None, *, out: Array
+    y: Array, rows: Array, layer: MoE | None = None, batch: Any = None, x: Any = None, *, out: Array
 ) -> Array:
     """Add up what the ranks sent back for each token, in rank order.
 
-    With a `layer`, its shared and identity experts for the `Batch` join the sum. One rank does this
-    for each token, so they count once.
+    With a `layer`, go on to its output for the tokens `x` and their `Batch`. One rank does this for
+    each token, so shared and identity experts count once, and a norm sees the whole sum.
     """
     if layer is None:
         return backend(y).combine(y, rows, None, out)
-    x, ids, weights = batch
-    identity = (x, ids, weights, layer._identity_ids) if layer.identity_experts else None
-    return backend(y).combine(y, rows, None, out, layer._shared_output(x), identity)
+    inputs, ids, weights = batch
+    identity = (inputs, ids, weights, layer._identity_ids) if layer.identity_experts else None
+
+    def add_up(total: Array, addend: Addend | None) -> Array:
+        return backend(y).combine(y, rows, None, total, addend, identity)
+
+    layer._finish(add_up, x, (ids, weights), out)
+    return out

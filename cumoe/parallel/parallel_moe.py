@@ -11,8 +11,8 @@ from ..base.values import common_array, device_name, first_array, move, on_gpu, 
 from ..interop.core import dlpack
 from ..interop.core.captures import is_capturing
 from ..interop.core.dlpack import Array
-from ..layer import MoE
-from ..router import check_tokens
+from ..layer import MoE, check_share
+from ..router import check_token_ids, check_tokens
 from ..runtime.trace import note
 from ..shares import part
 from ..verbs.boundary import verb
@@ -20,7 +20,7 @@ from ..verbs.moe import moe
 from ..verbs.outputs import check_out
 from .agreement import agree
 from .engines import Engine, to_host
-from .messages import Batch, as_sent, pack, plan_ranks, sum_ranks
+from .messages import Batch, as_sent, experts_input, pack, plan_ranks, sum_ranks
 from .stamps import checksums, layer_key, require_equal
 
 _EXPERTS_MOVED = "ParallelMoE: expert_map names other experts than it did; build the layer again"
@@ -38,7 +38,7 @@ class ParallelMoE:
 
     Args:
         local: This rank's share of the layer, from `load(..., share=)` or `cut`. Every rank has
-            the whole router and shared expert, and the same `batch_invariant`.
+            all of it but the routed experts, and the same `batch_invariant`.
         engine: From `connect`.
         tensor_parallel: The number of ranks that hold a slice of each expert, as in `Share`.
         replicated: All ranks pass the same tokens, and get the same result. Only sums travel.
@@ -82,28 +82,38 @@ class ParallelMoE:
             capacity=capacity,
             dtype=str(self._dtype),
         )
+        check_share(call, local, self._copies)
         self._number = next(engine._layer_numbers)
-        key = layer_key(self._number, local.experts.up.shape[2])
+        key = layer_key(self._number, local.router.weight.shape[1])
         self._holds, self._key = move((holds, key), device)
 
     def __repr__(self) -> str:
         return f"ParallelMoE(rank {self._engine.rank} of {self._engine.size}, {self._local})"
 
     @verb
-    def __call__(self, x: Array, *, out: Array | None = None) -> Array:
-        """The output, `[..., H]`, for this rank's tokens, `[..., H]`. There may be none."""
+    def __call__(
+        self, x: Array, token_ids: Array | None = None, *, out: Array | None = None
+    ) -> Array:
+        """The output, `[..., H]`, for this rank's tokens, `[..., H]`. There may be none.
+
+        `token_ids`, `[...]`, are for a router with a `table`.
+        """
         local = self._local
         tokens = self._checked(x)
+        check_token_ids("ParallelMoE", token_ids, x, local.router)
         check_out("ParallelMoE", out, x.shape, self._dtype)
         if local.expert_map is not None:
             held = self._holds[: len(local.expert_map), self._engine.rank]
             require_equal(view(local.expert_map) >= 0, held, _EXPERTS_MOVED)
         y = dlpack.namespace(x).empty(x.shape, x.dtype) if out is None else out
-        batch = Batch(tokens, *local.route(tokens))
-        stamp = checksums(tokens, self._key) if self._replicated else self._key[:1]
+        token_ids = None if local.router.table is None else token_ids.reshape(-1)  # type: ignore[union-attr]
+        is_bare = local.input_proj is None and local.input_norm is None
+        inputs = tokens if is_bare else experts_input(tokens, local)
+        batch = Batch(inputs, *local.route(tokens, token_ids))
+        stamp = checksums(tokens, self._key, token_ids) if self._replicated else self._key[:1]
         run = self._run_replicated if self._replicated else self._run_own
         with self._engine._step(self._action(tokens)):
-            stamps = run(batch, stamp, y.reshape(tokens.shape))
+            stamps = run(tokens, batch, stamp, y.reshape(tokens.shape))
         require_equal(stamps, stamp, _STAMPS_DIFFER)
         return y
 
@@ -143,7 +153,7 @@ class ParallelMoE:
         action = f"{manner} layer {self._number}"
         return f"{action} on {len(tokens)} replicated tokens" if self._replicated else action
 
-    def _run_own(self, batch: Batch, stamp: Array, out: Array) -> Array:
+    def _run_own(self, x: Array, batch: Batch, stamp: Array, out: Array) -> Array:
         """Send this rank's tokens to their experts, and add up what comes back.
 
         Like `_run_replicated`, it returns every rank's stamp.
@@ -161,10 +171,10 @@ class ParallelMoE:
         guests = rows.with_arrays(self._all_to_all(rows.arrays(), sent, received))
         partial = _partial_sums(local, guests, self._dtype)
         sums, stamps = self._all_to_all([partial], received, sent, stamp)
-        sum_ranks(sums, order.rows, local, batch, out=out)
+        sum_ranks(sums, order.rows, local, batch, x, out=out)
         return stamps
 
-    def _run_replicated(self, batch: Batch, stamp: Array, out: Array) -> Array:
+    def _run_replicated(self, x: Array, batch: Batch, stamp: Array, out: Array) -> Array:
         """Add up all ranks' sums for a run of the tokens, then hand the totals round."""
         engine, local = self._engine, self._local
         runs = [part(len(out), engine.size, rank) for rank in range(engine.size)]
@@ -172,7 +182,8 @@ class ParallelMoE:
         size, partial = sizes[engine.rank], _partial_sums(local, batch, self._dtype)
         sums, stamps = self._all_to_all([partial], sizes, [size] * engine.size, stamp)
         rows = dlpack.namespace(out).arange(len(sums), dtype=INT32).reshape(engine.size, size)
-        sum_ranks(sums, rows.T.copy(), local, Batch(*(x[own] for x in batch)), out=out[own])
+        own_batch = Batch(*(array[own] for array in batch))
+        sum_ranks(sums, rows.T.copy(), local, own_batch, x[own], out=out[own])
         peers = [rank for rank in range(engine.size) if rank != engine.rank]
         engine._exchange([(r, out[own]) for r in peers], [(r, out[runs[r]]) for r in peers])
         return stamps

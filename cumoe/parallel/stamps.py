@@ -19,12 +19,16 @@ def layer_key(number: int, hidden: int) -> Array:
     return np.random.default_rng(number).integers(2**32, size=hidden, dtype=np.uint32) | 1
 
 
-def checksums(x: Array, key: Array) -> Array:
-    """`uint32 [T]`: a hash of the key and of each token's bits. Integer sums need no set order."""
+def checksums(x: Array, key: Array, token_ids: Array | None = None) -> Array:
+    """`uint32 [T]`: a hash of the key, and of each token's bits and any id.
+
+    Integer sums need no set order.
+    """
     words = x.view(f"u{x.itemsize}")
     if x.itemsize == 4:  # or the sign would reach only the top bit of a product
         words = words ^ (words >> 16)
-    return (words * key).sum(1, dtype=np.uint32) + key[:1]
+    sums = (words * key).sum(1, dtype=np.uint32) + key[:1]
+    return sums if token_ids is None else sums + token_ids.astype(np.uint32) * key[-1:]
 
 
 def require_equal(a: Array, b: Array, message: str) -> None:

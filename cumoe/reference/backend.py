@@ -1,6 +1,6 @@
 """The seam between the verbs and the two machines."""
 
-from . import activate, combine, dispatch, matmul, moe, plan, quantize, route, rows, search
+from . import activate, combine, dispatch, matmul, moe, norm, plan, quantize, route, rows, search
 
 
 class Backend:
@@ -11,6 +11,7 @@ class Backend:
     """
 
     logits = staticmethod(matmul.logits)
+    normalize = staticmethod(norm.normalize)
     shared_expert = staticmethod(moe.shared_expert)
     workspace_size = staticmethod(moe.workspace_size)
     destinations = staticmethod(plan.destinations)

@@ -14,7 +14,7 @@ Addend = tuple[Array, Array | None]
 
 def combine(
     y: Array,
-    rows: Array,
+    rows: Array | None,
     weights: Array | None,
     out: Array,
     addend: Addend | None = None,
@@ -23,12 +23,15 @@ def combine(
     """Fill `out[t]` with the sum of `weights[t, j] * y[rows[t, j]]`, in float32 and in that order.
 
     Args:
-        rows: `int32 [T, k]`. A row of -1 is skipped, and its weight is not used.
+        rows: `int32 [T, k]`. A row of -1 is skipped, and its weight is not used. With None,
+            each slot has the row of its own number.
         weights: `[T, k]`, or None for ones.
         addend: What joins the sum last, such as a shared expert's output.
         identity: `(x, ids, identity_weights, id_range)`. A slot whose id is in the range adds
             `identity_weights[t, j] * x[t]`. These have a `k` of their own.
     """
+    if rows is None:
+        rows = np.arange(len(y)).reshape(len(out), len(y) // max(len(out), 1))
     total = np.zeros(out.shape, FP32)
     weights = np.ones(rows.shape, FP32) if weights is None else weights.astype(FP32)
     for own, weight in zip(rows.T, weights.T, strict=True):

@@ -11,9 +11,10 @@ from .activate import activate
 from .combine import Addend, combine
 from .dispatch import dispatch
 from .matmul import matmul
+from .norm import normalize_output
 from .plan import plan
 from .quantize import as_float32, quantize
-from .rows import empty
+from .rows import empty, ranges
 
 
 def moe(
@@ -72,4 +73,8 @@ def _expert_outputs(
     up = multiply(rows, experts.up, experts.up_bias)
     hidden = up if format is None else empty_quantized(up.shape, format, empty)
     activate(gate, up, experts.activation, hidden, as_scalar(experts.hidden_scale), groups)
-    return multiply(hidden, experts.down, experts.down_bias)
+    y = multiply(hidden, experts.down, experts.down_bias)
+    if experts.output_norm is not None:
+        for expert, own in ranges(groups):
+            normalize_output(y[own], experts.output_norm, expert, y[own])
+    return y

@@ -41,10 +41,10 @@ def destinations(ids: Array, holds: Array, width: int) -> Array:
     """`int32 [T, width]`: the ranks that hold one of a token's experts, ascending, and then -1.
 
     Args:
-        ids: `int32 [T, k]`, each from 0 to `E - 1`.
+        ids: `int32 [T, k]`, each from 0 to `E - 1`, or -1 for no expert.
         holds: `bool [E, ranks]`.
         width: The most ranks that one token can have.
     """
-    held = holds[ids].any(1)
+    held = (holds[ids] & (ids >= 0)[..., None]).any(1)
     first = np.argsort(~held, stable=True)[:, :width]
     return np.where(np.take_along_axis(held, first, 1), first, -1).astype(INT32)

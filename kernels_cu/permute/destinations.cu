@@ -24,7 +24,7 @@ extern "C" __global__ void destinations(const __grid_constant__ DestinationsPara
     const int rank = base + lane_id();
     int held = 0;
     if (rank < p.ranks)
-      for (int j = 0; j < p.k; ++j) held |= p.holds[i64(ids[j]) * p.ranks + rank];
+      for (int j = 0; j < p.k; ++j) held |= ids[j] >= 0 && p.holds[i64(ids[j]) * p.ranks + rank];
     const u32 holders = __ballot_sync(ALL_LANES, held);
     if (held) out[count + __popc(holders & ((1u << lane_id()) - 1))] = rank;
     count += __popc(holders);

@@ -44,6 +44,10 @@ class Warp:
             float_loader=float_loader,
         )
         libdevice = SimpleNamespace(
+            fabsf=np.abs,
+            log1pf=np.log1p,
+            sqrtf=np.sqrt,
+            tanhf=np.tanh,
             fmaxf=np.fmax,
             fmaf=lambda a, b, c: a * b + c,
             float_as_int=lambda x: int(np.float32(x).view(np.int32)),

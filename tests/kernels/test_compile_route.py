@@ -12,9 +12,9 @@ from support import ROOT
 
 pytest.importorskip("cupy")
 
-from cumoe.base.dtypes import BF16, FP16, FP32
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32, INT64
 from cumoe.gpu import route
-from cumoe.reference.route import Rule
+from cumoe.reference.route import Rule, RuleArrays
 from cumoe.runtime import numba_kernel, toolchain
 from cumoe.runtime.architecture import ARCHITECTURES
 from cumoe.runtime.numba_kernel import NumbaKernel
@@ -22,7 +22,8 @@ from cumoe.runtime.toolchain import link
 
 
 def route_kernel(experts, k, logits=FP32, bias=None, aligned_to=16, **rule):
-    return route.route_kernel(experts, Rule(k, **rule), logits, bias, aligned_to)
+    types = RuleArrays(bias, *(rule.pop(name, None) for name in RuleArrays._fields[1:]))
+    return route.route_kernel(experts, Rule(k, **rule), logits, types, aligned_to)
 
 
 GROUPED = {"n_groups": 8, "top_groups": 4}
@@ -34,13 +35,20 @@ USUAL = {
     "kimi": route_kernel(384, 8, score="sigmoid", logits=FP16, bias=BF16),
     "longcat": route_kernel(768, 12, bias=FP32, normalize=False),
     "one-expert": route_kernel(1, 1, score="sigmoid"),
+    "deepseek-v4": route_kernel(256, 6, score="sqrtsoftplus", bias=FP32),
+    "by-token-id": route_kernel(256, 6, score="sqrtsoftplus", ids=INT32, token_ids=INT64),
+    "given-ids": route_kernel(60, 4, ids=INT64, expert_scale=FP16),
+    "gemma": route_kernel(128, 8, logit_scale=0.02, expert_scale=BF16),
+    "phi": route_kernel(16, 2, score="sparsemixer", jitter=0.01, normalize=False),
+    "capped": route_kernel(160, 6, FP32, FP32, softcap=30.0, dropped_score=0.0, **GROUPED),
+    "kolibri": route_kernel(384, 6, score="sigmoid", bias=FP32, choose_by="logits"),
 }
 LARGE = {
     "most-experts": route_kernel(4096, 128),
     "most-shared-memory": route_kernel(4080, 2048, n_groups=17, top_groups=9),
 }
 SMALL = USUAL["one-expert"]
-SAMPLE = {"deepseek-v3", "qwen2-misaligned", "most-shared-memory"}
+SAMPLE = {"deepseek-v3", "qwen2-misaligned", "by-token-id", "most-shared-memory"}
 """Those that are compiled without --exhaustive."""
 
 ptx_of = cache(NumbaKernel.ptx)
@@ -119,8 +127,8 @@ def test_a_hit_in_a_new_process_does_not_import_numba(compiled):
     SMALL.cubin()
     script = (
         "import sys; from cumoe.base.dtypes import FP32; "
-        "from cumoe.gpu.route import Rule, route_kernel; "
-        "route_kernel(1, Rule(1, 'sigmoid'), FP32, None, 16).cubin(); "
+        "from cumoe.gpu.route import Rule, RuleArrays, route_kernel; "
+        "route_kernel(1, Rule(1, 'sigmoid'), FP32, RuleArrays(), 16).cubin(); "
         "assert 'numba' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

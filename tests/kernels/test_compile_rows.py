@@ -20,6 +20,16 @@ KERNELS = [
     cuda_kernel("rowwise/narrow_rows.cu", source=BF16),
     cuda_kernel("rowwise/mask_rows.cu", **id_constants(INT64, None), aligned=True),
     *(
+        cuda_kernel(
+            "rowwise/rms_norm.cu",
+            **id_constants(INT64, INT32 if first else None),
+            **dict(zip(("x", "out", "weight"), types, strict=True)),
+            has_weight=True,
+            weight_first=first,
+        )
+        for types, first in (((BF16, BF16, FP32), True), ((FP32, FP16, BF16), False))
+    ),
+    *(
         cuda_kernel("rowwise/copy.cu", source=source, target=target)
         for source, target in ((FP16, BF16), (E8M0, FP32), (INT64, INT32))
     ),

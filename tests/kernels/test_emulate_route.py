@@ -11,9 +11,11 @@ import cumoe
 from cumoe.base.dtypes import FP32
 from cumoe.gpu import router_kernel
 from cumoe.gpu.route import route_kernel
-from cumoe.reference.route import Rule
+from cumoe.reference.route import Rule, RuleArrays
 
 SIGMOID = {"score": "sigmoid"}
+THREE_GROUPS = {"n_groups": 3, "top_groups": 2}
+TABLE, TOKEN_IDS = np.arange(-2, 43).reshape(15, 3), np.array([13, 0, 15, -1, 14, 3, 9])
 RULES = {
     "deepseek-v3": (256, 8, True, {**SIGMOID, "n_groups": 8, "top_groups": 4}),
     "deepseek-v2": (160, 6, False, {"n_groups": 8, "top_groups": 3, "group_score": "max"}),
@@ -24,10 +26,18 @@ RULES = {
     "one-expert": (1, 1, False, {}),
     "all-experts": (70, 70, False, {}),
     "two-slots-a-lane": (34, 33, False, {}),
-    "odd-groups": (105, 7, True, {**SIGMOID, "n_groups": 3, "top_groups": 2}),
+    "odd-groups": (105, 7, True, {**SIGMOID, **THREE_GROUPS}),
     "pairs": (4, 1, False, {**SIGMOID, "n_groups": 2, "top_groups": 1}),
     "a-lane-a-group": (51, 6, False, {**SIGMOID, "n_groups": 17, "top_groups": 2}),
     "groups-of-one": (32, 3, True, {"n_groups": 32, "top_groups": 3, "group_score": "max"}),
+    "deepseek-v4": (40, 6, True, {"score": "sqrtsoftplus"}),
+    "by-logits": (40, 3, True, {"choose_by": "logits"}),
+    "capped": (60, 4, False, {"logit_scale": 2.0, "softcap": 4.0, "normalize": False}),
+    "dropped-groups": (105, 7, True, {**SIGMOID, **THREE_GROUPS, "dropped_score": 0.625}),
+    "phi": (16, 3, False, {"score": "sparsemixer", "jitter": 0.25, "normalize": False}),
+    "expert-scale": (40, 3, False, {"expert_scale": np.linspace(1, 2, 40, dtype=FP32)}),
+    "given": (40, 3, False, {"ids": TABLE[:7], "expert_scale": np.arange(40, dtype=FP32)}),
+    "by-token-id": (40, 3, False, {**SIGMOID, "ids": TABLE, "token_ids": TOKEN_IDS}),
 }
 SLOW = {"all-experts", "groups-of-one"}
 
@@ -51,18 +61,24 @@ def test_the_router_matches_the_reference(experts, k, has_bias, rule, monkeypatc
     warp = Warp()
     for name, stand_in in warp.globals().items():
         monkeypatch.setattr(router_kernel, name, stand_in)
-    settings = route_kernel(experts, Rule(k, **rule), FP32, FP32 if has_bias else None, 16).settings
+    bias = np.random.default_rng(0).choice([-1, -0.9, 0.03], experts).astype(FP32)
+    rule = rule | {"bias": bias if has_bias else None}
+    arrays = RuleArrays(*map(rule.get, RuleArrays._fields))
+    types = RuleArrays(*(None if x is None else x.dtype for x in arrays))
+    constants = Rule(k, **{name: rule[name] for name in rule.keys() & Rule._fields})
+    settings = route_kernel(experts, constants, FP32, types, 16).settings
     kernel, _ = router_kernel.build(settings)
 
     logits = awkward_logits(experts)
-    bias = np.random.default_rng(0).choice([-1, -0.9, 0.03], experts).astype(FP32)
+    inputs = logits.ravel(), experts, *(None if x is None else x.ravel() for x in arrays)
+    table_rows = len(rule.get("ids", ()))
     tokens, scale = len(logits), np.float32(2.5)
     ids, weights = np.full(tokens * k, -1, np.int32), np.full(tokens * k, np.nan, FP32)
     for token in range(tokens + 1):
         place = divmod(token, settings.warps)
-        warp.run(kernel, *place, logits.ravel(), experts, bias, ids, weights, tokens, scale)
+        warp.run(kernel, *place, *inputs, table_rows, ids, weights, tokens, scale)
 
-    wanted = cumoe.route(logits, k, bias=bias if has_bias else None, scale=scale, **rule)
+    wanted = cumoe.route(logits, k, scale=scale, **rule)
     wanted_ids, wanted_weights = (part.ravel() for part in wanted)
     np.testing.assert_array_equal(ids, wanted_ids)
     defined = ~np.isnan(wanted_weights)

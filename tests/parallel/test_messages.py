@@ -14,11 +14,13 @@ from cumoe.parallel.messages import Batch, as_sent, pack, plan_ranks, sum_ranks
 
 @pytest.mark.parametrize(("ranks", "copies"), [(1, 1), (3, 1), (64, 1), (70, 5)])
 def test_a_token_goes_once_to_each_rank_with_one_of_its_experts(ranks, copies, device, rng):
-    ids = rng.integers(0, 40, (70, 8), INT32)
+    ids = rng.integers(-1, 40, (70, 8), INT32)
     holds = rng.permuted(np.tile(np.arange(ranks) < copies, (40, 1)), axis=1)
-    holds[::3] = False  # as for identity experts
+    holds[1::3] = False  # as for identity experts
     x, weights = layers.tokens(70), rng.random(ids.shape, FP32)
-    wanted = [[t for t in range(70) if any(holds[e, r] for e in ids[t])] for r in range(ranks)]
+    wanted = [
+        [t for t in range(70) if any(holds[e, r] for e in ids[t] if e >= 0)] for r in range(ranks)
+    ]
     batch, table = Batch(*put((x, ids, weights), device)), put(holds, device)
 
     tokens = [t for own in wanted for t in own]
@@ -76,5 +78,5 @@ def test_identity_experts_have_a_k_that_is_not_the_number_of_ranks(ranks, device
     experts = cumoe.Experts(*np.zeros((3, 8, 256, 256), BF16))
     layer = cumoe.MoE(cumoe.Router(x[:1].repeat(10, 0), 3), experts, identity_experts=2)
     out = dirty((3, 256), BF16, device)
-    sum_ranks(*put((y, rows, layer, (x, ids, weights)), device), out=out)
+    sum_ranks(*put((y, rows, layer, (x, ids, weights), x), device), out=out)
     assert get(out).tolist() == [[total] * 256 for total in (68, 88, 64)]

@@ -29,6 +29,7 @@ KERNELS = {
     "test_quantizers": {"activate_quantize", "fill_scales", "dequantize"},
     "test_search": {"search_scales"},
     "test_fp16": {"narrow_rows"},
+    "test_norms": {"rms_norm"},
     "test_ranks": {"destinations"},
     "test_act_order": {"reorder"},
     "test_sums_that_blocks_share": {"gemm"},
@@ -94,6 +95,12 @@ def test_search(format, device, unpooled, rng):
 @pytest.mark.parametrize("tokens", [1, 21])
 def test_fp16(tokens, device, unpooled, rng):
     check(device, *problem(rng, cases.Row(FP16, FP16), tokens, **ODD), paths=[fused])
+
+
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_norms(tokens, device, unpooled, rng):
+    norm = cumoe.RMSNorm(cases.matrix(rng, (ODD["count"], ODD["hidden"])))
+    check(device, *problem(rng, LOOPS["shared"], tokens, **ODD, output_norm=norm), paths=[fused])
 
 
 def test_act_order(device, unpooled, rng):

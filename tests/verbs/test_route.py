@@ -1,6 +1,7 @@
 """`route`, against transformers' routers and the formulas."""
 
 import json
+import re
 
 import formulas
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from support import assert_same_bits, dirty, get, put, strided, transposed, vector
 
 import cumoe
-from cumoe.base.dtypes import BF16, FP16, FP32, INT32
+from cumoe.base.dtypes import BF16, FP16, FP32, INT32, INT64
 
 VECTOR_RULES = {
     "deepseek_v3": {"score": "sigmoid"},
@@ -41,6 +42,11 @@ RULES = {
     "kimi": (384, 8, 0.1, {"score": "sigmoid", "scale": 2.827}),
     "longcat": (768, 12, 0.002, {"normalize": False, "scale": 6.0}),
     "odd count": (1025, 10, 0, {}),
+    "deepseek v4": (256, 6, 0.1, {"score": "sqrtsoftplus", "scale": 1.5}),
+    "bias on the logits": (96, 6, 1, {"score": "sigmoid", "choose_by": "logits"}),
+    "scaled and capped": (60, 4, 0, {"logit_scale": 3.0, "softcap": 4.0, "normalize": False}),
+    "dropped groups compete": (40, 8, 0.5, {**DEEPSEEK, "n_groups": 5, "dropped_score": 0.5}),
+    "phi": (16, 2, 0, {"score": "sparsemixer", "jitter": 0.2, "normalize": False}),
 }
 
 
@@ -83,6 +89,67 @@ def test_matches_formulas(name, dtype, device, rng):
     assert clear.mean() > 0.9
     np.testing.assert_array_equal(ids[clear], want_ids[clear])
     np.testing.assert_allclose(weights[clear], want_weights[clear], rtol=1e-5)
+
+
+def test_a_scale_for_each_expert_is_no_part_of_the_sum(device, rng):
+    logits, by_expert = rng.standard_normal((9, 60), FP32), rng.uniform(0.5, 2, 60).astype(BF16)
+    ids, weights = route(logits, device, 4, expert_scale=strided(by_expert, device))
+    plain_ids, plain = route(logits, device, 4)
+    np.testing.assert_array_equal(ids, plain_ids)
+    np.testing.assert_allclose(weights, plain * by_expert.astype(FP32)[ids], rtol=1e-6)
+
+
+def test_sqrtsoftplus_neither_overflows_nor_rounds_to_zero(device):
+    logits = np.array([[1e4, 100, -30, -60]], FP32)
+    _, weights = route(logits, device, 4, score="sqrtsoftplus", normalize=False)
+    np.testing.assert_allclose(weights, [[100, 10, np.exp(-15), np.exp(-30)]], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("score", "dtype"), [("softmax", INT32), ("sqrtsoftplus", INT64)], ids=str)
+def test_given_ids_are_only_weighed(score, dtype, device, rng):
+    logits, table = rng.standard_normal((9, 60), FP32), rng.integers(0, 60, (30, 4), dtype)
+    token_ids = rng.integers(0, 30, 9, dtype)
+    want_ids, want_weights, _ = formulas.route(logits, 4, score, ids=table[token_ids])
+    for given in (
+        {"ids": strided(table[token_ids], device)},
+        {"ids": put(table, device), "token_ids": put(token_ids, device)},
+    ):
+        ids, weights = route(logits, device, 4, score=score, **given)
+        np.testing.assert_array_equal(ids, want_ids)
+        np.testing.assert_allclose(weights, want_weights, rtol=1e-5)
+
+
+def test_given_ids_that_are_out_of_range_take_no_weight(device):
+    table = np.array([[59, -1, 60, 2], [2**32, 0, -(2**32), -7]])
+    token_ids = np.array([0, 1, 2, -1, 2**32])
+    given = {"ids": put(table, device), "token_ids": put(token_ids, device)}
+    ids, weights = route(np.zeros((5, 60), FP32), device, 4, score="sqrtsoftplus", **given)
+    assert ids.tolist() == [[59, -1, -1, 2], [-1, 0, -1, -1], *[[-1] * 4] * 3]
+    np.testing.assert_allclose(weights, [[0.5, 0, 0, 0.5], [0, 1, 0, 0], *[[0] * 4] * 3], rtol=1e-6)
+
+
+IDS = np.zeros((3, 2), INT32)
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ({"choose_by": "logit"}, "known: scores, logits"),
+        ({"logit_scale": -1}, "logit_scale is -1, but must be positive"),
+        ({"softcap": 0}, "softcap is 0, but must be positive"),
+        ({"dropped_score": np.nan}, "dropped_score is nan"),
+        ({"jitter": 0.1}, "jitter is 0.1"),
+        ({"score": "sparsemixer", "n_groups": 2}, "'sparsemixer' takes no bias"),
+        ({"expert_scale": np.ones(3)}, "expert_scale is [3], but must be [E=8]"),
+        ({"ids": IDS[:2]}, "ids is [2, 2], but must be [T=3, k=2]"),
+        ({"ids": IDS, "bias": np.ones(8)}, "the ids are given"),
+        ({"token_ids": IDS[:, 0]}, "with token_ids, ids is a NoneType"),
+        ({"ids": IDS[:0], "token_ids": IDS[:, 0]}, "the size of the vocabulary is 0"),
+    ],
+)
+def test_a_rule_that_makes_no_sense_is_refused(rule, message):
+    with pytest.raises((ValueError, TypeError), match=re.escape(message)):
+        cumoe.route(np.zeros((3, 8), FP32), 2, **rule)
 
 
 @pytest.mark.parametrize("rule", [{}, DEEPSEEK], ids=["plain", "groups"])
