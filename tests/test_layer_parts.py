@@ -147,11 +147,11 @@ def test_the_same_bits_in_any_batch(name, device):
 
 @every_layer
 def test_a_pickle_and_a_reload_carry_every_part(name, device):
-    layer, source = (composed.layer(name, seed).to(device) for seed in (0, 1))
+    layer, source = composed.layer(name).to(device), composed.layer(name, seed=1)
     arguments = put(composed.inputs(20), device)
     layer(*arguments)
-    cumoe.reload(layer, pickle.loads(pickle.dumps(source)))
-    assert_same_bits(layer(*arguments), source(*arguments))
+    cumoe.reload(layer, pickle.loads(pickle.dumps(source)).to(device))
+    assert_same_bits(layer(*arguments), source.to(device)(*arguments))
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ The modules work under `torch.compile(fullgraph=True)` and `torch.cuda.graph`. T
 current stream, and take results and scratch from its allocator.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -23,7 +24,8 @@ from .states import check_writable, fit
 
 __all__ = ["Experts", "MoE"]
 
-_WEIGHTS = ("gate", "up", "down")
+_MATRICES = re.compile(rf".*{SEPARATOR}(gate|up|down)|.*_proj{SEPARATOR}weight")
+"""The names of the buffers that a cast changes: unquantized weights, but for the router's."""
 
 
 class _Layer(torch.nn.Module):
@@ -81,7 +83,7 @@ class _Layer(torch.nn.Module):
         """Behind `to`, `cuda` and `half`. A cast must not round scales or a router."""
         for name, part in self._buffers.items():
             changed = fn(part)
-            if changed.dtype != part.dtype and name.rpartition(SEPARATOR)[2] not in _WEIGHTS:
+            if changed.dtype != part.dtype and not _MATRICES.fullmatch(name):
                 changed = part.to(changed.device)
             self._buffers[name] = changed
         self.refresh()
@@ -98,9 +100,16 @@ class MoE(_Layer):
         checks.instance("MoE", "layer", layer, cumoe.MoE)
         super().__init__(layer)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """The layer's output, `[..., H]`, in the type of `x`."""
-        return self._run(x)
+    def forward(self, x: Tensor, token_ids: Tensor | None = None) -> Tensor:
+        """The layer's output, `[..., H]`, in the type of `x`.
+
+        `token_ids`, `[...]`, are for a router with a table; others ignore them.
+        """
+        return self._run(x) if token_ids is None else self._run(x, token_ids)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """The router's logits, `float32 [..., E]`, by the operator `torch.ops.cumoe.logits`."""
+        return operator.logits([x], list(self._buffers.values()), self._settings)
 
 
 class Experts(_Layer):

@@ -67,24 +67,46 @@ def _borrowed(x: Tensor) -> Tensor:
     return alias
 
 
+def _find(parts: list[Tensor], settings: str) -> Any:
+    """The layer of these tensors, which is put together if this is its first call."""
+    if (layer := _layers.get(_key(parts, settings))) is None:
+        layer, storages = _build(parts, settings), [x.untyped_storage() for x in parts]
+        # The owner has no address in it, so that the layer of a storage that moved is replaced.
+        owner = settings, *map(id, storages), *(x.storage_offset() for x in parts)
+        _keep(owner, layer, storages)
+    return layer
+
+
 @torch.library.custom_op("cumoe::moe", mutates_args=())
 def moe(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
     """`skeleton` is the layer's settings. Exported programs store these arguments by name."""
-    if (layer := _layers.get(_key(parts, skeleton))) is None:
-        layer, storages = _build(parts, skeleton), [x.untyped_storage() for x in parts]
-        # The owner has no address in it, so that the layer of a storage that moved is replaced.
-        owner = skeleton, *map(id, storages), *(x.storage_offset() for x in parts)
-        _keep(owner, layer, storages)
     # A result made within a `Scope` is a view, and autograd lets no one change an operator's view.
-    return layer(*inputs).detach()
+    return _find(parts, skeleton)(*inputs).detach()
 
 
 @moe.register_fake
 def _result_like(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
-    """torch also calls this if any tensor is on the meta device, and would return its garbage."""
-    if len(devices := {str(x.device) for x in inputs + parts}) > 1:
-        raise ValueError(f"cumoe::moe: tensors are on {sorted(devices)}; move them to one device")
+    _check_devices(inputs + parts)
     return inputs[0].new_empty(inputs[0].shape)
+
+
+@torch.library.custom_op("cumoe::logits", mutates_args=())
+def logits(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
+    """The router's logits, for the same `MoE` that `moe` would run."""
+    return _find(parts, skeleton).logits(*inputs).detach()
+
+
+@logits.register_fake
+def _logits_like(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
+    _check_devices(inputs + parts)
+    (x,), router_weight = inputs, parts[0]
+    return x.new_empty((*x.shape[:-1], router_weight.shape[0]), dtype=torch.float32)
+
+
+def _check_devices(tensors: list[Tensor]) -> None:
+    """torch also calls a fake if any tensor is on the meta device, and would return its garbage."""
+    if len(devices := {str(x.device) for x in tensors}) > 1:
+        raise ValueError(f"cumoe::moe: tensors are on {sorted(devices)}; move them to one device")
 
 
 @torch.library.custom_op("cumoe::no_gradient", mutates_args=())
@@ -104,3 +126,4 @@ def _backward(ctx: Any, gradient: Tensor) -> Any:
 
 _no_gradient.register_fake(lambda gradient: gradient.new_empty(()))
 moe.register_autograd(_backward, setup_context=_note_shapes)
+logits.register_autograd(_backward, setup_context=_note_shapes)

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ... import Activation, Experts, Format, MoE, QArray, Router
+from ... import Activation, Experts, Format, MoE, Projection, QArray, RMSNorm, Router
 from ...qarray import Packed
 from ..core.dlpack import Array, is_array
 from .layers import Fused, Placed
@@ -31,10 +31,8 @@ SEPARATOR = "__"
 """Joins the fields on the way to an array: torch allows no dot in a buffer's name."""
 
 _VERSION = 2
-_CLASSES = {
-    kind.__name__: kind
-    for kind in (Activation, Experts, Format, Fused, MoE, Packed, Placed, QArray, Router)
-}
+_VALUES = Activation, Experts, Format, MoE, Packed, Projection, QArray, RMSNorm, Router
+_CLASSES = {kind.__name__: kind for kind in (*_VALUES, Fused, Placed)}
 _RENAMED = {"_Placed": "Placed", "_Stored": "Fused"}
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 import cases
+import composed
 import numpy as np
 import pytest
 from support import ROUNDOFF, assert_rows_close, assert_same_bits, get, put, strided, transposed
@@ -54,6 +55,24 @@ def test_values_are_pytrees_whose_leaves_are_their_arrays(rng):
     assert jax.tree_util.keystr(jax.tree.leaves_with_path(experts)[0][0]) == ".gate.data"
     x = cases.matrix(rng, (3, 256))
     assert_same_bits(tree.unflatten(leaves)(x), layer(x))
+
+
+@pytest.mark.parametrize("name", ["normed outputs", "norms with no weights", "by token id"])
+def test_so_are_the_optional_parts(name):
+    layer, inputs = composed.layer(name), composed.inputs(3)
+    leaves, tree = jax.tree.flatten(layer)
+    assert list(map(id, leaves)) == list(map(id, arrays(layer)))
+    assert_same_bits(tree.unflatten(leaves)(*inputs), layer(*inputs))
+
+
+def test_given_ids_and_a_norm_for_each_expert(device, to_jax, rng):
+    def run(verbs, x, token_ids, experts, table):
+        routing = verbs.route(x[:, : len(experts)], composed.K, ids=table, token_ids=token_ids)
+        return verbs.moe(x, experts, *routing)
+
+    experts = composed.layer("a norm for each expert").experts
+    arguments = *composed.inputs(20), experts, composed.layer("by token id").router.table
+    assert_same(jax.jit(partial(run, cj))(*to_jax(arguments)), run(cumoe, *put(arguments, device)))
 
 
 def test_route(device, to_jax, rng):

@@ -10,6 +10,7 @@ import weakref
 from dataclasses import replace
 
 import cases
+import composed
 import numpy as np
 import pytest
 from support import ROOT, assert_same_bits, put
@@ -79,6 +80,33 @@ def test_a_layer_from_any_arrays(storage, x, device, to_torch, rng):
         assert_same_bits(module(x), want)
         assert module(x[:0]).shape == (0, 256)
         assert module(x[None]).shape == (1, 37, 256)
+
+
+@pytest.mark.parametrize("name", composed.NAMES)
+def test_a_state_dict_carries_every_optional_part(name, device, torch, to_torch):
+    source, inputs = composed.layer(name, seed=1), to_torch(composed.inputs(20))
+    torch.save(MoE(source).state_dict(), file := io.BytesIO())
+    module = MoE(composed.layer(name)).to(device)
+    module.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert_same_bits(module(*inputs), source.to(device)(*inputs))
+
+
+def test_token_ids_and_logits_under_the_compiler(device, torch, to_torch, compiled):
+    layer, (x, token_ids) = composed.layer("by token id"), to_torch(composed.inputs(20))
+    module, x, token_ids = MoE(layer).to(device), x.view(4, 5, -1), token_ids.view(4, 5).long()
+    want = layer.to(device)(x, token_ids), layer.to(device).logits(x)
+    run = compiled(lambda x, ids: (module(x, ids), module.logits(x)), backend="aot_eager")
+    for got, own in zip(run(x.clone().requires_grad_(), token_ids), want, strict=True):
+        assert torch.equal(got, own)
+    arguments = [x], list(module.buffers()), module.extra_repr()
+    assert set(torch.library.opcheck(operator.logits, arguments).values()) == {"SUCCESS"}
+
+
+def test_a_cast_changes_projections_but_no_norm(torch):
+    buffers = MoE(composed.layer("normed outputs")).half().named_buffers()
+    matrices = ["experts__gate", "experts__up", "experts__down"]
+    halves = [name for name, part in buffers if part.dtype == torch.float16]
+    assert halves == [*matrices, "input_proj__weight", "output_proj__weight"]
 
 
 @pytest.mark.parametrize("name", ["expert_offset", "expert_map", "batch_invariant"])

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import cases
+import composed
 import layers
 import numpy as np
 import pytest
@@ -149,6 +150,30 @@ def test_a_batch_invariant_layer_stays_so(device):
             assert_matches_one_process(y, case.layer(), case.tokens(rank), device)
             for part in few:
                 assert_same_bits(part, y[: len(part)])
+
+
+def run_composed(engine, dtype, device):
+    """Each layer's outputs in each mode. Some token ids are outside the table."""
+    outputs = {}
+    for name in composed.NAMES:
+        local = cut(composed.layer(name).to(device), Share(engine.rank, engine.size))
+        for mode in {}, {"capacity": 20}, {"replicated": True}:
+            seed = 0 if "replicated" in mode else engine.rank
+            x, token_ids = composed.inputs(20, dtype, seed)
+            token_ids[3] = -1
+            layer = ParallelMoE(local, engine, dtype=dtype, **mode)
+            y = layer(*put((x[None], token_ids[None]), device))
+            outputs[name, *mode] = x, token_ids, get(y)[0]
+    return outputs
+
+
+def test_projections_norms_and_tables(device):
+    """On a GPU both sides round up to eight times, at different places."""
+    dtype, limit = (FP32, 1e-5) if device == "cpu" else (BF16, 4 * ROUNDOFF[BF16])
+    for outputs in on_ranks(2, run_composed, dtype, device):
+        for (name, *_), (x, token_ids, y) in outputs.items():
+            want = composed.layer(name).to(device)(*put((x, token_ids), device))
+            assert_rows_close(y, want, limit)
 
 
 def run_torch(engine):

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 
+import composed
 import layers
 import numpy as np
 import pytest
@@ -43,7 +44,19 @@ def mistakes(engine):
     decoded = replace(shared, up=cumoe.dequantize(shared.up))
     biased = with_experts(sliced, down_bias=whole.experts.down_bias)
     plain = ParallelMoE(local, engine, capacity=4)
+    latent = cut(composed.layer("latent", seed=0), Share(engine.rank, engine.size))
+    other_projection = composed.layer("latent", seed=engine.rank).output_proj
+    by_id = cut(composed.layer("by token id"), Share(engine.rank, engine.size))
+    by_id = ParallelMoE(by_id, engine, replicated=True)
     return {
+        "disagree on output_proj": lambda: ParallelMoE(
+            replace(latent, output_proj=other_projection), engine
+        ),
+        "divide it by experts alone": lambda: ParallelMoE(
+            replace(sliced, sum_norm=cumoe.RMSNorm()), engine, tensor_parallel=3
+        ),
+        "pass token_ids": lambda: by_id(x),
+        "the ranks passed different tokens": lambda: by_id(x, np.arange(5) + odd),
         "disagree on H: rank 0 has 256, but rank 1 has 128": build(resized(640, 128)),
         "disagree on I: expert 0 has 640, but expert 3 has 128": build(resized(128, 256)),
         "format of down: rank 0 has FP8_BLOCK, but rank 1 has FP8_ROW": build(
