@@ -1,6 +1,6 @@
 """Quantized Mixture-of-Experts inference. NumPy arrays run in NumPy, and GPU arrays in kernels."""
 
-from . import layouts, parallel
+from . import calibration, layouts, parallel
 from .activations import GEGLU, GEGLU_TANH, IDENTITY, RELU2, SWIGLU, Activation
 from .checkpoints import load
 from .experts import Experts
@@ -63,6 +63,7 @@ __all__ = [
     "RMSNorm",
     "Router",
     "activate",
+    "calibration",
     "check_ids",
     "combine",
     "dequantize",

@@ -86,6 +86,37 @@ def test_compare_takes_tokens_as_a_model_holds_them(command, rng, tmp_path):
     assert errors(x) == errors(x.reshape(10, HIDDEN).astype(FP32))
 
 
+def test_run_and_bench_route_the_given_tokens(command, device, rng, tmp_path):
+    """Twenty copies of one token go to the same k experts, as random tokens would not."""
+    layer, x = cumoe.load(BF16_FOLDER, 1), rng.standard_normal((1, HIDDEN)).astype(BF16)
+    np.save(tmp_path / "x.npy", x.repeat(20, 0).reshape(4, 5, HIDDEN))
+    arguments = BF16_FOLDER, "--layer", 1, "--input", tmp_path / "x.npy", "--device", device
+    counts = 20 * np.bincount(layer.route(x)[0][0], minlength=len(layer.router))
+    assert " ".join(f"{count:2}" for count in counts) in command("run", *arguments).out
+
+    for sizes, options in ([1, 16, 20], []), ([7], ["--tokens", 7]):
+        rows = json.loads(command("bench", *arguments, *options, "--json").out)["rows"]
+        assert [row["tokens"] for row in rows] == sizes
+        assert {row["active_experts"] for row in rows} == {layer.router.k}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "x", "cause"),
+    [
+        (["bench", "--tokens", "3"], np.ones((2, HIDDEN)), "--input holds only 2"),
+        (["bench"], np.ones((2, 3)), "bench --input: x is [2, 3]"),
+        (["run"], np.ones((0, HIDDEN)), "must hold at least one token"),
+        (["run"], np.full(HIDDEN, np.inf), "run: --input must hold only numbers that are finite"),
+    ],
+)
+def test_run_and_bench_refuse_tokens_that_do_not_fit(arguments, x, cause, capsys, tmp_path):
+    np.save(tmp_path / "x.npy", x)
+    name, *options = arguments
+    options += ["--layer", "1", "--input", str(tmp_path / "x.npy")]
+    assert main([name, str(BF16_FOLDER), *options]) == 1
+    assert cause in capsys.readouterr().err
+
+
 def test_bench_counts_the_least_work_of_a_checkpoint(command, device):
     arguments = SHARED_FOLDER, "--layer", 1, "--tokens", 1, 300, "--device", device, "--json"
     report = json.loads(command("bench", *arguments).out)

@@ -22,7 +22,7 @@ ORDER = [
     ["verbs"],
     ["router", "projection"],
     ["layer"],
-    ["serving", "plot"],
+    ["serving", "calibration", "plot"],
     ["layouts"],
     ["checkpoints"],
     ["parallel"],

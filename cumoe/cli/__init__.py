@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         own.set_defaults(command=function)
         return own
 
-    running = command("run", run, "Run one MoE layer on random tokens, time it and check it.")
+    running = command("run", run, "Run one MoE layer, time it and check it.")
     comparing = command("compare", compare, "Give a layer's memory, error and time in each format.")
     timing = command("bench", bench, "Time a layer at several batch sizes, beside the floor.")
     command("info", lambda _: info(), "Say what is installed, what is missing and how to get it.")
@@ -84,7 +84,6 @@ def _parser() -> argparse.ArgumentParser:
         metavar="CHECKPOINT",
         help="a folder or a name on Hugging Face (default: a random DeepSeek-shaped FP8 layer)",
     )
-    add("--tokens", type=int, default=256, metavar="T", help="the batch size (default: 256)")
     add(
         "--expert-parallel",
         action="store_true",
@@ -99,10 +98,14 @@ def _parser() -> argparse.ArgumentParser:
         help="under mpiexec, slice each expert among all ranks, or with --expert-parallel among N",
     )
 
-    add, batch = comparing.add_argument, comparing.add_mutually_exclusive_group().add_argument
+    own_tokens = "your own tokens: floats [..., H] in a .npy"
+    for own in running, comparing:
+        add = own.add_mutually_exclusive_group().add_argument
+        add("--tokens", type=int, default=256, metavar="T", help="random tokens (default: 256)")
+        add("--input", type=Path, metavar="FILE", help=own_tokens)
+
+    add = comparing.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="an unquantized one's folder or Hugging Face name")
-    batch("--tokens", type=int, default=256, metavar="T", help="random tokens (default: 256)")
-    batch("--input", type=Path, metavar="FILE", help="your own tokens: floats [..., H] in a .npy")
     about = f"the weights' formats (default: {' '.join(_FORMATS)})"
     _add_format(comparing, "--format", about, _FORMATS, nargs="+", default=list(PRESETS.values()))
     about = "the activations' formats to pair each with, or none (default: none)"
@@ -114,10 +117,10 @@ def _parser() -> argparse.ArgumentParser:
         "--tokens",
         type=int,
         nargs="+",
-        default=[1, 16, 64, 256, 1024, 4096],
         metavar="T",
-        help="the batch sizes (default: 1 16 64 256 1024 4096)",
+        help="the batch sizes (default: 1 16 64 256 1024 4096, up to all of --input)",
     )
+    add("--input", type=Path, metavar="FILE", help=f"{own_tokens}; a batch takes the first ones")
 
     for own in running, timing:
         about = f"quantize unquantized weights to one of: {', '.join(_FORMATS)}"

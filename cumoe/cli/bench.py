@@ -6,19 +6,23 @@ from argparse import Namespace
 from ..base import checks
 from ..qarray import storage
 from . import floor, machine
-from .models import MODELS, Source, from_checkpoint, from_shape, random_tokens
+from .models import MODELS, Source, from_checkpoint, from_shape
 from .report import progress, say, say_json, say_table
 from .timing import compile_together, measure
+from .tokens import Tokens
+
+SIZES = (1, 16, 64, 256, 1024, 4096)
 
 
 def bench(args: Namespace) -> None:
     """Time a layer at each batch size, beside the floor."""
-    checks.integer("bench", "--tokens", min(args.tokens), 1)
+    tokens = Tokens("bench", args.input)
+    sizes = _sizes(args.tokens, tokens.count)
     device, about_device = machine.choose(args.device)
     source = _find(args.model, args.layer, device)
-    with progress(len(args.tokens) + 3, "Making the layer") as step:
+    with progress(len(sizes) + 3, "Making the layer") as step:
         moe = source.open(device=device, format=args.format, act_format=args.act_format)
-        batches = [random_tokens(moe, count, device) for count in args.tokens]
+        batches = [tokens.first(count, moe, device) for count in sizes]
 
         step("Compiling")
         compile_together(moe, *batches)
@@ -46,6 +50,7 @@ def bench(args: Namespace) -> None:
         )
     say("Device", *about_device)
     say("Layer", source.name, repr(moe))
+    say("Tokens", str(tokens))
     say("Time", result.method)
     say("Floor", f"{ceilings.read_gb_s:.4g} GB/s of reads, {ceilings.tflops:.4g} TFLOP/s of GEMM")
     say_table(
@@ -60,6 +65,16 @@ def bench(args: Namespace) -> None:
         }
         for row in rows
     )
+
+
+def _sizes(asked: list[int] | None, held: int | None) -> list[int]:
+    """The batch sizes. A file's tokens are not repeated, since that would change the routing."""
+    if asked is None:
+        return list(SIZES) if held is None else [*(size for size in SIZES if size < held), held]
+    checks.integer("bench", "--tokens", min(asked), 1)
+    if held is not None and max(asked) > held:
+        raise ValueError(f"bench: --tokens has {max(asked)}, but --input holds only {held}")
+    return asked
 
 
 def _find(name: str, layer: int | None, device: str) -> Source:

@@ -120,7 +120,7 @@ def random_layer(
     def weights(*shape: int) -> Operand:
         cycle = rng.normal(0, shape[-1] ** -0.5, _CYCLE).astype(BF16)
         stack = move(np.resize(cycle, shape), device)
-        return stack if format is None else quantize(stack, format)
+        return stack if format is None else quantize(stack, format, search=True)
 
     def experts(count: int) -> Experts:
         gate, up = weights(count, inner, hidden), weights(count, inner, hidden)

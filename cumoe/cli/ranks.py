@@ -13,14 +13,15 @@ from ..parallel import Engine, ParallelMoE, Share, connect
 from ..parallel.engines import shares_a_gpu
 from ..shares import part
 from . import accuracy, machine
-from .models import checkpoint_or_demo, random_tokens
+from .models import checkpoint_or_demo
 from .report import say
+from .tokens import Tokens
 
 ALL = object()
 """What `--tensor-parallel` stands for with no number."""
 
 
-def run_on_ranks(args: Namespace) -> None:
+def run_on_ranks(args: Namespace, tokens: Tokens) -> None:
     """Run a layer on all ranks, and compare its output with that of one process."""
     replicated = not args.expert_parallel
     with connect("mpi", timeout=None) as world:  # One rank's download may take much longer.
@@ -28,7 +29,7 @@ def run_on_ranks(args: Namespace) -> None:
         source = checkpoint_or_demo(args, device)
         read = partial(source.open, device=device, format=args.format, act_format=args.act_format)
         local = read(share=Share(world.rank, world.size, tensor_parallel=group))
-        x = random_tokens(local, args.tokens, device)
+        x = tokens.first(tokens.count or args.tokens, local, device)
         own = x if replicated else x[part(len(x), world.size, world.rank)]
 
         name = "nccl" if all(world.gather(device != "cpu")) and not shares_a_gpu(world) else "mpi"

@@ -12,32 +12,34 @@ from ..experts import Experts
 from ..interop.core.dlpack import Array
 from ..layer import MoE
 from . import accuracy, machine
-from .models import checkpoint_or_demo, random_tokens
+from .models import checkpoint_or_demo
 from .ranks import run_on_ranks
 from .report import say
 from .timing import measure
+from .tokens import Tokens
 
 CHECKED_TOKENS = 16
 """The reference decodes every expert that a token uses, so it gets a sample."""
 
 
 def run(args: Namespace) -> None:
-    """Run a layer on random tokens and report on it. Raises if an error is over its bound."""
+    """Run a layer and report on it. Raises if an error is over its bound."""
     checks.integer("run", "--tokens", args.tokens, 1)
+    tokens = Tokens("run", args.input)
     if args.expert_parallel or args.tensor_parallel is not None:
-        return run_on_ranks(args)
+        return run_on_ranks(args, tokens)
     device, about_device = machine.choose(args.device)
     say("Device", *about_device)
     source = checkpoint_or_demo(args, device)
     moe = source.open(device=device, format=args.format, act_format=args.act_format)
     static = [] if moe.experts.hidden_scale is None else ["Its activations have static scales"]
     say("Layer", source.name, repr(moe), *static)
-    x = random_tokens(moe, args.tokens, device)
+    x = tokens.first(tokens.count or args.tokens, moe, device)
 
     result = measure(moe, x)
     say("Kernels", *result.kernels)
     _say_load(moe, x)
-    rate = args.tokens / result.seconds
+    rate = len(x) / result.seconds
     say("Time", f"{result.seconds * 1e3:.3f} ms, {rate:,.0f} tokens/s ({result.method})")
 
     rows = accuracy.sample(len(x), CHECKED_TOKENS)
