@@ -134,7 +134,9 @@ class MoE(Value, Summarized):
         """Those of the routed experts, but the memory is the whole layer's."""
         routing = f"top {self.router.k} of {len(self.router)} by {self.router.score}"
         shared = {} if self.shared is None else {"shared I": self.shared.up.shape[1]}
-        return {"routing": routing, **self.experts._facts(), **footprint(self), **shared}
+        facts = {"routing": routing, **self.experts._facts(), **footprint(self), **shared}
+        hidden = self.router.weight.shape[1]
+        return facts if facts["H"] == hidden else facts | {"H": hidden, "latent": facts["H"]}
 
     @prepared
     def __call__(

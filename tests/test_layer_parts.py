@@ -190,6 +190,11 @@ def test_a_norm_is_one_launch_and_no_part_needs_a_copy(name, norms, tokens, imag
     assert "copy" not in kernels
 
 
+def test_a_latent_layer_shows_both_sizes():
+    shown = repr(composed.layer("latent"))
+    assert f"H={HIDDEN}," in shown and f"latent={LATENT})" in shown
+
+
 def changed(name, **parts):
     return replace(composed.layer(name), **parts)
 

@@ -241,6 +241,14 @@ def test_every_activation_with_no_gate(kind):
     assert_gemm_clean(OPERANDS["bf16"], Epilogue(BF16, kind), tiles.NARROW)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["geglu_tanh", "swiglu_softcap"])
+def test_the_longest_activations_fit_the_widest_tile_and_a_gemv(kind):
+    operands, epilogue = OPERANDS["mxfp4_x_bf16"], FIRST._replace(activation=kind)
+    assert_gemm_clean(operands, epilogue)
+    assert_clean(make_gemv(operands, epilogue))
+
+
 def test_a_narrow_tile_with_all_that_an_epilogue_can_have():
     epilogue = FIRST._replace(result=FP32, biased=True, weighted=True)
     assert_gemm_clean(OPERANDS["fp16"], epilogue, tiles.NARROW)
