@@ -22,7 +22,7 @@ from .layers import Placed as _Placed  # Pickles from cumoe 0.1 look for it here
 from .settings import SEPARATOR, dumps, join, loads, split
 from .states import check_writable, fit
 
-__all__ = ["Experts", "MoE"]
+__all__ = ["Experts", "Linear", "MoE"]
 
 _MATRICES = re.compile(rf".*{SEPARATOR}(gate|up|down)|.*_proj{SEPARATOR}weight")
 """The names of the buffers that a cast changes: unquantized weights, but for the router's."""
@@ -132,6 +132,18 @@ class Experts(_Layer):
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of each token's experts: `[T, H]`, from `[T, H]` and `[T, k]` twice."""
         return self._run(x, ids, weights)
+
+
+class Linear(_Layer):
+    """A `cumoe.Projection`, such as a quantized linear layer, as a module."""
+
+    def __init__(self, projection: cumoe.Projection) -> None:
+        checks.instance("Linear", "projection", projection, cumoe.Projection)
+        super().__init__(projection)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """`[..., N]` from `[..., K]`, by the operator `torch.ops.cumoe.linear`."""
+        return operator.linear([x], list(self._buffers.values()), self._settings)
 
 
 def _as_tensor(array: Array) -> Tensor:

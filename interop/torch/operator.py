@@ -103,6 +103,21 @@ def _logits_like(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Te
     return x.new_empty((*x.shape[:-1], router_weight.shape[0]), dtype=torch.float32)
 
 
+@torch.library.custom_op("cumoe::linear", mutates_args=())
+def linear(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
+    """As `moe`, for a `Projection`."""
+    return _find(parts, skeleton)(*inputs).detach()
+
+
+@linear.register_fake
+def _product_like(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
+    """The weight or its codes come first. Only tiled codes lack a row for each feature."""
+    _check_devices(inputs + parts)
+    (x,), weight = inputs, loads(skeleton)["weight"]
+    is_tiled = weight != ARRAY and "sides" in weight
+    return x.new_empty((*x.shape[:-1], weight["sides"][0] if is_tiled else parts[0].shape[0]))
+
+
 def _check_devices(tensors: list[Tensor]) -> None:
     """torch also calls a fake if any tensor is on the meta device, and would return its garbage."""
     if len(devices := {str(x.device) for x in tensors}) > 1:
@@ -125,5 +140,5 @@ def _backward(ctx: Any, gradient: Tensor) -> Any:
 
 
 _no_gradient.register_fake(lambda gradient: gradient.new_empty(()))
-moe.register_autograd(_backward, setup_context=_note_shapes)
-logits.register_autograd(_backward, setup_context=_note_shapes)
+for _operator in (moe, logits, linear):
+    _operator.register_autograd(_backward, setup_context=_note_shapes)

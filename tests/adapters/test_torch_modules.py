@@ -23,7 +23,7 @@ from cumoe.experts import matrices
 
 pytest.importorskip("torch")
 
-from cumoe.interop.torch import Experts, MoE, operator, settings
+from cumoe.interop.torch import Experts, Linear, MoE, operator, settings
 
 every_storage = pytest.mark.parametrize("storage", [BF16, FP8_BLOCK, MXFP4], ids=str)
 gpu_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -100,6 +100,18 @@ def test_token_ids_and_logits_under_the_compiler(device, torch, to_torch, compil
         assert torch.equal(got, own)
     arguments = [x], list(module.buffers()), module.extra_repr()
     assert set(torch.library.opcheck(operator.logits, arguments).values()) == {"SUCCESS"}
+
+
+@every_storage
+def test_a_projection_is_a_linear_layer(storage, x, device, torch, rng):
+    """40 features are five tiles of 4-bit codes, so their number is not a side of the buffer."""
+    weight, bias = cases.matrix(rng, (40, 256)), cases.matrix(rng, (1, 40), FP32)[0]
+    weight = weight if storage == BF16 else put(cumoe.quantize(weight, storage), device).packed()
+    module = Linear(cumoe.Projection(put(weight, device), bias=put(bias, device)))
+    assert_same_bits(module(x[None])[0], cumoe.matmul(x, module.value.weight, bias=module.bias))
+    arguments = [x[None]], list(module.buffers()), module.extra_repr()
+    torch.library.opcheck(operator.linear, arguments, test_utils="test_faketensor")
+    assert (next(module.half().buffers()).dtype == torch.float16) == (storage == BF16)
 
 
 def test_a_cast_changes_projections_but_no_norm(torch):
