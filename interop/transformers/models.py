@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
 
+from ..torch import Experts
 from .experts import is_experts
+from .modules import Block
 
 
 def _wrap(method: str, hook: Callable[..., None], *, after: bool = False) -> None:
@@ -64,6 +66,8 @@ def refuse_own_experts(model: PreTrainedModel) -> None:
 
 def _runs_on_cumoe(module: Module) -> bool:
     """The FP8 experts of transformers have a list of implementations of their own."""
+    if isinstance(module, Block):
+        return True
     return is_experts(module) and all(w.itemsize > 1 for w in module.parameters())
 
 
@@ -76,7 +80,7 @@ def _with_rows_along_k(w: Tensor) -> Tensor:
 
 
 def _refuse_quantized(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-    if any(is_experts(module) and hasattr(module, "quantized") for module in model.modules()):
+    if any(isinstance(module, Block | Experts) for module in model.modules()):
         raise ValueError(
             "save_pretrained: cumoe has quantized this model's experts, which from_pretrained "
             "could not read back; save the original, and quantize it after loading"

@@ -16,7 +16,7 @@ transformers = pytest.importorskip("transformers")
 
 from cumoe.interop.torch import operator  # noqa: E402
 from cumoe.interop.transformers import quantize  # noqa: E402
-from cumoe.interop.transformers.experts import _OWN_GATES  # noqa: E402
+from cumoe.interop.transformers.experts import _OWN_GATES, _PLAIN_GATES, _SOFTCAPPED  # noqa: E402
 
 EXPERTS, HIDDEN, INNER = 4, 256, 128
 SIZES = {
@@ -46,13 +46,19 @@ FAMILIES = {
     "MiniMaxM3VLExperts": ("minimax_m3_vl", {}),
     "OpenAIPrivacyFilterExperts": ("openai_privacy_filter", {}),
     "Step3p7Experts": ("step3p7", {"limit_after_act": True}),
+    "BeamExperts": ("beam", {}),
+    "Gemma4TextExperts": ("gemma4", {"hidden_activation": "gelu_pytorch_tanh"}),
+    "Inkling2Experts": ("inkling2", {"mlp_gate_softcap": 0.75, "mlp_up_softcap": 1.5}),
+    "Inkling2LoopExperts": ("inkling2_loop", {"mlp_gate_softcap": 1.5, "mlp_up_softcap": 0.75}),
+    "ErgoExperts": ("ergo", {"rms_norm_eps": 0.1}),
+    "MuseSparkExperts": ("muse_spark", {"moe_hidden_size": HIDDEN, "post_norm_eps": 0.1}),
 }
 """Each way of storing and activating experts: a class, its folder, and a change to its config."""
 
 cpu_only = pytest.mark.parametrize("device", ["cpu"])
 gpu_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
-GPU_FAMILIES = ["Qwen3MoeExperts", "NemotronHExperts", "GptOssExperts"]
+GPU_FAMILIES = ["Qwen3MoeExperts", "NemotronHExperts", "GptOssExperts", "Gemma4TextExperts"]
 
 
 class Config:
@@ -79,7 +85,7 @@ def some_experts(torch, name, device="cpu", **changes):
         module.limit = 0.75  # low enough to matter
     torch.manual_seed(0)
     for parameter in module.parameters():
-        torch.nn.init.normal_(parameter, std=0.5 if parameter.ndim == 2 else HIDDEN**-0.5)
+        torch.nn.init.normal_(parameter, std=0.5 if parameter.ndim < 3 else HIDDEN**-0.5)
     return module.to(device, torch.bfloat16)
 
 
@@ -132,7 +138,7 @@ def builds(monkeypatch):
 
 
 def test_every_gate_that_cumoe_knows_is_tested():
-    assert set(_OWN_GATES) <= set(FAMILIES)
+    assert {*_OWN_GATES, *_PLAIN_GATES, *_SOFTCAPPED} <= set(FAMILIES)
 
 
 @pytest.mark.parametrize(
@@ -291,8 +297,8 @@ def test_experts_that_transformers_has_quantized_refuse_cumoe(torch, device):
 @cpu_only
 def test_experts_that_cumoe_would_get_wrong_are_refused(torch, device):
     tokens = some_tokens(torch, device)
-    with pytest.raises(ValueError, match="no activation like GELUTanh"):
-        on_cumoe(some_experts(torch, "MixtralExperts", hidden_act="gelu_pytorch_tanh"), *tokens)
+    with pytest.raises(ValueError, match="no activation like MishActivation"):
+        on_cumoe(some_experts(torch, "MixtralExperts", hidden_act="mish"), *tokens)
     with pytest.raises(ValueError, match="does not know this class's _apply_gate"):
         on_cumoe(some_experts(torch, "DeepseekV4Experts", hidden_act="gelu"), *tokens)
     module = some_experts(torch, "GptOssExperts")
@@ -303,8 +309,9 @@ def test_experts_that_cumoe_would_get_wrong_are_refused(torch, device):
     patched._apply_gate = lambda both: both.chunk(2, -1)[0]
     with pytest.raises(ValueError, match="this module has an _apply_gate of its own"):
         on_cumoe(patched, *tokens)
-    module.has_post_expert_norm = True
-    with pytest.raises(ValueError, match="norms each expert's output"):
+    module = some_experts(torch, "MixtralExperts")
+    module.has_post_expert_norm, module.post_expert_norm = True, torch.nn.LayerNorm(HIDDEN)
+    with pytest.raises(ValueError, match="no norm like LayerNorm"):
         on_cumoe(module, *tokens)
 
 
@@ -392,7 +399,10 @@ def test_quantize_gives_the_model_of_rounded_weights(family, format, act_format,
     )
     halves = first.chunk(2, 1) if module.is_concatenated else (first[:, ::2], first[:, 1::2])
     for w in (*halves, down):
-        w.copy_(torch.from_numpy(cumoe.dequantize(cumoe.quantize(get(w), format), FP32)))
+        stored = get(w.to(model.dtype))  # whose type the scales take
+        w.copy_(
+            torch.from_numpy(cumoe.dequantize(cumoe.quantize(stored, format, search=True), FP32))
+        )
 
     quantize(model, format, act_format=act_format)
     tokens = some_tokens(torch, device)

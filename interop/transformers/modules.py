@@ -1,0 +1,143 @@
+"""The modules that `from_pretrained` puts in place of transformers' own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
+from transformers.utils.output_capturing import OutputRecorder, _active_collector
+
+import cumoe
+
+from .. import torch as on_torch
+
+_RETURN_A_PAIR = ("GptOssMLP", "Llama4TextMoe", "OpenAIPrivacyFilterMLP")
+"""The blocks whose decoder layer expects the router's scores too, though it drops them."""
+
+
+class Block(on_torch.MoE):
+    """A decoder layer's router, experts and shared expert, as one operator.
+
+    Attributes:
+        index: The number of that layer in the checkpoint.
+        source, stored_as: The folder that it was read from, and the names of its tensors there.
+    """
+
+    source: str | None = None
+    stored_as: Sequence[str] = ()
+
+    def __init__(self, layer: cumoe.MoE, replaces: Module, index: int) -> None:
+        super().__init__(layer)
+        self.index = index
+        self.router_logits = RouterLogits()
+        self._returns_a_pair = type(replaces).__name__ in _RETURN_A_PAIR
+        self._routes_by_token = layer.router.table is not None
+        self._summary = repr(layer)
+
+    def forward(self, x: Tensor, *routing: None, input_ids: Tensor | None = None) -> Any:
+        """`routing` is what a `NoRouter` gave, in a layer that calls its router itself."""
+        # transformers installs its hooks when any output is first asked for, and leaves them.
+        if self.router_logits._forward_hooks and "router_logits" in (_active_collector.get() or ()):
+            self.router_logits(self.logits(x).flatten(0, -2))
+        y = super().forward(x, input_ids if self._routes_by_token else None)
+        return (y, None) if self._returns_a_pair else y
+
+    def extra_repr(self) -> str:
+        return self._summary
+
+
+class RouterLogits(torch.nn.Identity):
+    """Where transformers records a block's logits, which are computed only when it asks."""
+
+
+def record_router_logits(model: PreTrainedModel) -> None:
+    """Tell transformers where to find them. This holds for its classes, so it is done once."""
+    ours = OutputRecorder(RouterLogits)
+    for part in model.modules():
+        outputs = getattr(part, "_can_record_outputs", None) or {}
+        theirs = outputs.get("router_logits")
+        recorders = theirs if isinstance(theirs, list) else [theirs]
+        if theirs is not None and ours not in recorders:
+            outputs["router_logits"] = [*recorders, ours]
+
+
+class NoRouter(Module):
+    """In place of a router beside the block, which now routes for itself."""
+
+    def forward(self, x: Tensor) -> tuple[None, None, None]:
+        return None, None, None
+
+
+class NoSharedExpert(Module):
+    """In place of a shared expert beside the block, whose output now includes it."""
+
+    def forward(self, x: Tensor) -> int:
+        return 0
+
+
+BESIDE: dict[str, type[Module]] = {
+    "router": NoRouter,
+    "pre_feedforward_layernorm_2": torch.nn.Identity,
+    "shared_mlp": NoSharedExpert,
+}
+"""What becomes of the other children of a decoder layer whose work a `Block` has taken over."""
+
+
+class Linear(on_torch.Linear):
+    """A quantized linear layer, with the attributes that models read of a `torch.nn.Linear`.
+
+    Attributes:
+        stored_as: The checkpoint's tensors that it was read from.
+    """
+
+    stored_as: Sequence[str] = ()
+
+    def __init__(self, projection: cumoe.Projection, dtype: torch.dtype) -> None:
+        super().__init__(projection)
+        self.out_features, self.in_features = projection.weight.shape
+        self.dtype = dtype
+        self._summary = repr(projection.weight)
+        if projection.bias is None:
+            self.bias = None
+
+    @property
+    def weight(self) -> "Weight":
+        return Weight(self)
+
+    def extra_repr(self) -> str:
+        return self._summary
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
+        return super()._apply(fn, recurse)
+
+
+class Weight:
+    """The weight of a `Linear`. Its type and shape cost nothing, and any other use decodes it.
+
+    Several models ask for that type on each call, and Jamba multiplies by one weight itself.
+    """
+
+    def __init__(self, linear: Linear) -> None:
+        self._linear, self.dtype = linear, linear.dtype
+        self.shape = torch.Size((linear.out_features, linear.in_features))
+        self.device = linear.weight__data.device
+
+    def decoded(self) -> Tensor:
+        return cumoe.dequantize(self._linear.value.weight.unpacked()).to(self.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.decoded(), name)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self.decoded() @ other
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs or {}))
+        return function(*args, **kwargs)
