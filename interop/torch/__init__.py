@@ -24,7 +24,7 @@ from .states import check_writable, fit
 
 __all__ = ["Experts", "Linear", "MoE"]
 
-_MATRICES = re.compile(rf".*{SEPARATOR}(gate|up|down)|.*_proj{SEPARATOR}weight")
+_MATRICES = re.compile(rf".*{SEPARATOR}(gate|up|down)|(.*_proj{SEPARATOR})?weight")
 """The names of the buffers that a cast changes: unquantized weights, but for the router's."""
 
 
