@@ -7,8 +7,9 @@ routers and shared experts, and its routed experts run on their own parameters.
 from transformers.integrations.moe import ExpertsInterface
 
 from .experts import forward
+from .inputs import importances, layer_inputs
 from .quantizing import quantize
 
-__all__ = ["quantize"]
+__all__ = ["importances", "layer_inputs", "quantize"]
 
 ExpertsInterface.register("cumoe", forward)
