@@ -2,7 +2,7 @@
 
 from . import calibration, layouts, parallel
 from .activations import GEGLU, GEGLU_TANH, IDENTITY, RELU2, SWIGLU, Activation
-from .checkpoints import load
+from .checkpoints import Checkpoint, load
 from .experts import Experts
 from .formats import (
     FP8_BLOCK,
@@ -53,6 +53,7 @@ __all__ = [
     "RELU2",
     "SWIGLU",
     "Activation",
+    "Checkpoint",
     "Experts",
     "Format",
     "Groups",

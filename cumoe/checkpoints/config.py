@@ -1,5 +1,6 @@
 """Checked access to config.json: a key has a usable value, or the error names it."""
 
+import difflib
 import json
 import reprlib
 from collections.abc import Callable, Collection
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 
 LARGEST = 1 << 24  # Beyond any model's sizes and counts.
+MAX_LISTED = 12  # Of more names than this, an error gives only the nearest.
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,11 @@ class Config:
     where: str
 
     def __contains__(self, key: str) -> bool:
-        return self.values.get(key) is not None
+        return self.lookup(key)[1] is not None
+
+    def lookup(self, key: str) -> tuple[str, Any]:
+        """The key as the file spells it, and its unchecked value or None."""
+        return key, self.values.get(key)
 
     def either(self, key: str, other: str) -> str:
         """Whichever of two spellings of a key is in use."""
@@ -45,11 +51,13 @@ class Config:
         sides: list[int] = self._get(key, None, "[rows, columns]", valid)
         return sides[0], sides[1]
 
-    def number(self, key: str, default: float | None = None) -> float:
-        def valid(value: Any) -> bool:
-            return type(value) in (int, float) and 0 < value <= LARGEST
+    def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
+        """A positive number, or with `zero` also 0."""
 
-        return float(self._get(key, default, "a positive number", valid))
+        def valid(value: Any) -> bool:
+            return type(value) in (int, float) and 0 <= value <= LARGEST and (zero or value > 0)
+
+        return float(self._get(key, default, "0 or more" if zero else "a positive number", valid))
 
     def flag(self, key: str, default: bool | None = None) -> bool:
         return self._get(key, default, "true or false", is_a(bool))
@@ -61,9 +69,11 @@ class Config:
         return self._get(key, default, "a list of strings", is_list_of(str))
 
     def choice(self, key: str, known: Collection[Item], default: Item | None = None) -> Item:
-        rule = f"one that cumoe knows: {', '.join(map(str, known))}"
         exact = [(type(item), item) for item in known]  # 4.0 equals 4, but is no count of bits.
-        return self._get(key, default, rule, lambda value: (type(value), value) in exact)
+        _, value = self.lookup(key)
+        is_known = (type(value), value) in exact
+        rule = "" if is_known else f"one that cumoe knows{suggest(value, known)}"
+        return self._get(key, default, rule, lambda _: is_known)
 
     def section(self, key: str, default: dict[str, Any] | None = None) -> "Config":
         values = self._get(key, default, "an object", is_a(dict))
@@ -74,15 +84,26 @@ class Config:
         return [Config(values, f"{self.where}: {key}[{i}]") for i, values in enumerate(items)]
 
     def _get(self, key: str, default: Item | None, rule: str, valid: Callable[[Any], bool]) -> Item:
-        if key not in self:
+        value: Item | None
+        key, value = self.lookup(key)
+        if value is None:
             if default is None:
                 raise ValueError(f"{self.where}: {key} is missing; it must be {rule}")
             return default
-        value: Item = self.values[key]
         if not valid(value):
             shown = reprlib.repr(value) if isinstance(value, list | dict) else json.dumps(value)
             raise ValueError(f"{self.where}: {key} is {shown}, but must be {rule}")
         return value
+
+
+def suggest(value: object, known: Collection[object]) -> str:
+    """All that is `known` if that is little, and otherwise the names nearest to `value`."""
+    names = [item if isinstance(item, str) else json.dumps(item) for item in known]
+    if len(names) <= MAX_LISTED:
+        return f": {', '.join(names)}"
+    word = value[:100].lower() if isinstance(value, str) else ""
+    nearest = difflib.get_close_matches(word, names, n=3, cutoff=0)
+    return f"; of those {len(names)}, the nearest are {', '.join(nearest)}" if word else ""
 
 
 def is_a(kind: type) -> Callable[[Any], bool]:

@@ -164,6 +164,37 @@ class StackedLinear(Linear):
         return transpose(own) if transposed else own
 
 
+@dataclass(frozen=True)
+class FlatLinear(StackedLinear):
+    """One expert of an unquantized stack that has no axis for them: DBRX's `[E * I, H]`."""
+
+    def read(
+        self, suffix: str, shape: Shape, stored: Collection[str], dtype: DType | None = None
+    ) -> NDArray[Any]:
+        if len(shape) != 2:
+            return super().read(suffix, shape, stored, dtype)
+        rows, columns = shape[::-1] if self.transposed else shape
+        self.tensors.check(name := self.name(suffix), (self.count * rows, columns), stored)
+        self.consumed.add(name)
+        own = self.tensors.read(name, (rows, columns), dtype, self.expert)
+        return transpose(own) if self.transposed else own
+
+
+@dataclass(frozen=True)
+class BareLinear(Linear):
+    """A matrix that is a tensor and not a module, stored `[K, N]` as JAX and Paddle have it."""
+
+    def names(self, suffix: str) -> Sequence[str]:
+        return [self.module + f"_{suffix}".removeprefix("_weight")]
+
+    def read(
+        self, suffix: str, shape: Shape, stored: Collection[str], dtype: DType | None = None
+    ) -> NDArray[Any]:
+        if len(shape) != 2:
+            return super().read(suffix, shape, stored, dtype)
+        return transpose(super().read(suffix, shape[::-1], stored, dtype))
+
+
 def transpose(matrix: NDArray[Any]) -> NDArray[Any]:
     """A copy, made in bands. A band stays in cache, which makes it four times as fast."""
     out = np.empty(matrix.shape[::-1], matrix.dtype)

@@ -1,10 +1,10 @@
 """The bytes of a block that a rank needs, if it holds only some of the experts."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from .linear import Linear, StackedLinear
+from .places import EXPERT
 from .storage.folder import Span
 from .storage.tensors import STATIC_INPUT_SUFFIXES, Tensors
 
@@ -28,7 +28,7 @@ def needed_parts(
         _, shape, (file, start, stop) = tensors[name]
         if name.endswith(STATIC_INPUT_SUFFIXES):
             continue
-        if (own := re.match(r"experts\.(\d+)\.", name)) and int(own[1]) in others:
+        if (own := EXPERT.search(name)) and int(own[1]) in others:
             parts[name] = []
         elif name.startswith(stacks) and math.prod(shape) > 1:
             size = (stop - start) // count

@@ -37,7 +37,8 @@ def test_other_float_types(model_type, dtype, device, tmp_path):
     assert_loads(model, model.save(tmp_path), device)
     rounded = device != "cpu" and dtype is np.float32
     layer = cumoe.load(tmp_path, LAYER, device=device)
-    assert layer.experts.down.dtype == layer.router.weight.dtype == (BF16 if rounded else dtype)
+    assert layer.experts.down.dtype == (BF16 if rounded else dtype)
+    assert layer.router.weight.dtype == dtype
 
 
 @pytest.mark.parametrize("model_type", ["glm4_moe", "llama4_text"])

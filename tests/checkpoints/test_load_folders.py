@@ -331,7 +331,7 @@ def test_awq_groups_are_not_guessed_from_the_scales(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "phrases"),
     [
-        ({"model_type": "llama"}, ["model_type", '"llama"', "mixtral", "qwen3_moe"]),
+        ({"model_type": "llama"}, ["model_type", '"llama"', "the nearest are llama4"]),
         ({"hidden_size": None}, ["config.json", "hidden_size is missing"]),
         ({"hidden_size": "256"}, ['hidden_size is "256"', "integer"]),
         ({"hidden_act": "gelu"}, ['hidden_act is "gelu"', "silu"]),
@@ -368,7 +368,7 @@ def test_groups_beyond_the_gpu_are_refused_before_the_weights_are_needed(
     model, monkeypatch, tmp_path
 ):
     pytest.importorskip("cupy")
-    monkeypatch.setattr("cumoe.checkpoints.loader.check_device", lambda device: 0)
+    monkeypatch.setattr("cumoe.checkpoints.request.check_device", lambda device: 0)
     model.config |= {"n_routed_experts": 128, "n_group": 64}
     (model.save(tmp_path) / "model.safetensors").unlink()
     assert_refused(tmp_path, ValueError, "config.json", "GPU takes at most 32", device="cuda")

@@ -392,7 +392,7 @@ def assert_quantized_as_a_whole(folder, format, device):
     assert_same_bits(layer.router.weight, plain.router.weight)
     for got, source in [(layer.experts, plain.experts), (layer.shared, plain.shared)]:
         for name in ("gate", "up", "down") if source is not None else ():
-            want = cumoe.quantize(getattr(source, name), format)
+            want = cumoe.quantize(getattr(source, name), format, search=True)
             assert getattr(got, name).format == format
             assert_same_bits(cumoe.dequantize(get(getattr(got, name))), cumoe.dequantize(want))
 

@@ -5,6 +5,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+CONFIG = "config.json"
+PARAMS = "params.json"  # Mistral's own config.
+
 
 class Span(NamedTuple):
     """Bytes `start` to `stop` of a file."""
@@ -38,6 +41,13 @@ class Folder:
     def size(self, file: str) -> int:
         return self._existing(file).stat().st_size
 
+    def sizes(self, pattern: str) -> dict[str, int]:
+        """Those of the files that match a glob."""
+        return {path.name: self.size(path.name) for path in self.path.glob(pattern)}
+
+    def download(self, patterns: Iterable[str]) -> None:
+        """Makes the files that match any of the globs local, as these are already."""
+
     def prefetch(self, spans: Iterable[Span]) -> None:
         """Announces the spans that are about to be read. Local files need no fetching."""
 
@@ -67,7 +77,7 @@ class Folder:
 def snapshot_of(folder: Path) -> Path:
     """For a model's folder in a Hub cache, its main branch or only commit. Any other is itself."""
     snapshots, main = sorted(folder.glob("snapshots/*/")), folder / "refs/main"
-    if not snapshots or (folder / "config.json").exists():
+    if not snapshots or (folder / CONFIG).exists():
         return folder
     chosen = snapshots
     if main.is_file():

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -29,11 +29,10 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from .cache import Cache
 from .documents import check_size, read_object
-from .folder import Folder, Span
+from .folder import CONFIG, PARAMS, Folder, Span
 
 Result = TypeVar("Result")
 
-CONFIG = "config.json"
 LISTING = "sizes.json"
 PIECE_BYTES = 32 << 20  # Long enough to hide a request's latency, short enough to lose.
 CONNECTIONS = 8
@@ -46,8 +45,8 @@ class Hub(Folder):
 
     def __init__(self, model: str, revision: str | None) -> None:
         self.source = model
-        self.path = self._retried(CONFIG, lambda: self._fetch_config(revision)).parent
-        self._commit = self.path.name
+        config = self._retried(CONFIG, lambda: self._fetch_either_config(revision))
+        self.path, self._commit, self._config = config.parent, config.parent.name, config.name
         self._pieces: list[Span] = []
 
     def find(self, *patterns: str) -> str | None:
@@ -57,6 +56,16 @@ class Hub(Folder):
     def size(self, file: str) -> int:
         is_remote = not self._is_whole(file) and file in self._sizes
         return self._sizes[file] if is_remote else super().size(file)
+
+    def sizes(self, pattern: str) -> dict[str, int]:
+        return {file: size for file, size in self._sizes.items() if fnmatchcase(file, pattern)}
+
+    def download(self, patterns: Iterable[str]) -> None:
+        """Whole files go to the Hub's own cache, where other programs find them too."""
+        request = partial(
+            hf.snapshot_download, self.source, revision=self._commit, allow_patterns=[*patterns]
+        )
+        self._retried("the whole model", request)
 
     def prefetch(self, spans: Iterable[Span]) -> None:
         self._pieces = cut_into_pieces(span for span in spans if not self._is_whole(span.file))
@@ -72,6 +81,8 @@ class Hub(Folder):
         if self._is_whole(span.file):
             return super().read_into(span, out)
         prefetched = [piece for piece in self._pieces if overlap(piece, span)]
+        if sum(overlap(piece, span) for piece in prefetched) < span.size:
+            prefetched = []
         for piece in prefetched or cut_into_pieces([span]):
             name = cache_name(piece)
             if not (prefetched and (self._cache.path / name).exists()):
@@ -95,13 +106,26 @@ class Hub(Folder):
 
     # The requests.
 
-    def _fetch_config(self, revision: str | None) -> Path:
+    def _fetch_either_config(self, revision: str | None) -> Path:
+        try:
+            return self._fetch_config(CONFIG, revision)
+        except errors.RemoteEntryNotFoundError:
+            with suppress(errors.RemoteEntryNotFoundError):
+                return self._fetch_config(PARAMS, revision)
+            raise FileNotFoundError(f"{self.source} has neither {CONFIG} nor {PARAMS}") from None
+        except errors.LocalEntryNotFoundError:
+            cached = hf.try_to_load_from_cache(self.source, PARAMS, revision=revision)
+            if not isinstance(cached, str):
+                raise
+            return Path(cached)
+
+    def _fetch_config(self, file: str, revision: str | None) -> Path:
         """The client fetches this one file, and so finds the commit, offline too."""
-        if not hf.try_to_load_from_cache(self.source, CONFIG, revision=revision):
+        if not hf.try_to_load_from_cache(self.source, file, revision=revision):
             with suppress(HTTPError, OSError):  # The download says what is wrong.
-                url = hf.hf_hub_url(self.source, CONFIG, revision=revision)
-                check_size(hf.get_hf_file_metadata(url).size or 0, f"{self.source}/{CONFIG}")
-        return Path(hf.hf_hub_download(self.source, CONFIG, revision=revision))
+                url = hf.hf_hub_url(self.source, file, revision=revision)
+                check_size(hf.get_hf_file_metadata(url).size or 0, f"{self.source}/{file}")
+        return Path(hf.hf_hub_download(self.source, file, revision=revision))
 
     def _list(self, out: BinaryIO) -> None:
         def request() -> dict[str, int]:
@@ -111,8 +135,10 @@ class Hub(Folder):
         sizes = {}
         with suppress(json.JSONDecodeError):  # A proxy's web page lists nothing.
             sizes = self._retried("the list of files", request)
-        if CONFIG not in sizes:
-            raise OSError(f"{self.source}: the server's list of files lacks {CONFIG}; try again")
+        if self._config not in sizes:
+            raise OSError(
+                f"{self.source}: the server's list of files lacks {self._config}; try again"
+            )
         out.write(json.dumps(sizes).encode())
 
     def _fetch(self, piece: Span) -> Span:
@@ -210,8 +236,9 @@ def cut_into_pieces(spans: Iterable[Span]) -> list[Span]:
     ]
 
 
-def overlap(a: Span, b: Span) -> bool:
-    return a.file == b.file and a.start < b.stop and b.start < a.stop
+def overlap(a: Span, b: Span) -> int:
+    """The number of bytes that are in both."""
+    return max(min(a.stop, b.stop) - max(a.start, b.start), 0) if a.file == b.file else 0
 
 
 def cache_name(piece: Span) -> str:

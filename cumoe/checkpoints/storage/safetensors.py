@@ -57,6 +57,10 @@ class Shards(Mapping[str, Entry]):
     def __getitem__(self, name: str) -> Entry:
         return self.entries([name])[name]
 
+    @property
+    def shard_files(self) -> list[str]:
+        return sorted(set(self._shards.values()))
+
     def under(self, prefix: str) -> list[str]:
         """The names that start with `prefix`, sorted."""
         start = bisect_left(self._sorted, prefix)
