@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ..base import checks
 from ..base.dtypes import FP32, INT32
 from ..base.values import move
 from ..experts import Experts
@@ -66,11 +65,7 @@ class Assembly:
         if self.request.format is None:
             check_types(projections)
         columns_of(share, settings.width)
-        if self.request.importance is not None:
-            of_input, of_hidden = self.request.importance
-            count = settings.num_experts
-            checks.array("load", "importance[0]", of_input, E=count, H=settings.latent)
-            checks.array("load", "importance[1]", of_hidden, E=count, I=settings.width)
+        self.request.check_importance(settings)
 
     def floats(self, name: str, shape: Shape) -> Array:
         """A small tensor in float32, by one of the family's names."""
@@ -181,7 +176,7 @@ class Assembly:
         block, settings, request = self.block, self.block.settings, self.request
         biases = read_biases(block.shared, range(len(block.shared[0].linears)), block.family.biases)
         return Experts(
-            **read_weights(block.shared, biases, WHOLE, request),
+            **read_weights(block.shared, biases, WHOLE, request, request.shared_importance),
             **read_activations(block.shared, request, block.method is not None, False),
             activation=settings.shared_activation,
             output_norm=move(self.norm("shared", settings.hidden), request.device),

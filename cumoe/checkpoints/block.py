@@ -111,19 +111,6 @@ class Block:
         names = next((names for names in options if self.has(names[0])), family.shared)
         return self._projections([names], sizes)
 
-    def module_of(self, role: str, expert: int, shared: bool = False) -> str:
-        """The whole name of a module that holds just one matrix, as `load` would look for it."""
-        family, index = self.family, ROLES.index(role) - len(ROLES)
-        if not shared:
-            name = f"experts.{expert}.{family.projections[index]}"
-        elif family.routed_shared:
-            name = f"{self._shared_module}.{expert}.{family.projections[index]}"
-        elif len(family.shared) < len(family.projections):
-            name = within(self._shared_module)[index]
-        else:
-            name = family.shared[index]
-        return self.tensors.prefix + self.place.name(name)
-
     def expert_names(self) -> list[str]:
         """The whole names of the weights, scales and biases of the routed and shared experts."""
         linears = [p.linears[0] for p in self.routed if isinstance(p.linears[0], StackedLinear)]

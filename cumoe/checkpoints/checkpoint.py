@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..base import checks
+from ..calibration import Importance
 from ..formats import Format
 from ..layer import MoE
 from ..shares import Share
@@ -16,7 +17,7 @@ from .assembly import Assembly
 from .block import Block
 from .families import Architecture
 from .places import find_place, later_layers
-from .request import ActFormat, Importance, Request
+from .request import ActFormat, Request
 from .schemes import Dense, Method, find_method, read_linear
 from .sources import Source, open_config, open_files
 from .storage.safetensors import Entry, Shards

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from ..base.dtypes import FP32
 from ..base.values import first_array, move
+from ..calibration import Importance
+from ..formats import has_outer_scale
 from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
-from ..qarray import Operand, packed
+from ..qarray import Operand, QArray, packed
 from ..shares import Share, ids_of
 from ..verbs.quantize import quantize
 from .block import ROLES, ExpertProjection
-from .request import Importance, Request
+from .request import Request
 from .schemes import settle_inputs
 from .slicing import slice_experts
 from .stacking import stack_experts
@@ -22,24 +25,44 @@ from .storage.tensors import FLOATS
 Projections = Sequence[ExpertProjection]
 
 
+def gemms_of(projections: Projections) -> tuple[Projections, Projections]:
+    """Those of the first GEMM, which are any gate and up, and that of the second."""
+    return projections[:-1], projections[-1:]
+
+
 def read_matrices(
-    projection: ExpertProjection, expert: int, request: Request, importance: Importance | None
-) -> list[Operand]:
-    """One expert's, on the host. Gate and up are parted first, so that they share no scale."""
-    linear, scheme, format = projection.linears[expert], projection.scheme, request.format
-    w = scheme.read(linear) if scheme else linear.read_unquantized(request.for_gpu and not format)
-    parts = [w[rows] for rows in projection.rows]
+    gemm: Projections, expert: int, request: Request, importance: Importance | None
+) -> Iterator[Operand]:
+    """One expert's matrices for one GEMM, on the host.
+
+    Gate and up are quantized apart, so that no block spans both. But they share an outer scale,
+    since other runtimes keep only one for the two.
+    """
+    format, device = request.format, request.device
+    matrices = chain.from_iterable(read_stored(p, expert, request) for p in gemm)
     if format is None:
-        return parts
+        return matrices
     columns = None
     if importance is not None:
-        of_input, of_hidden = importance
-        own = (of_hidden if projection.roles == ("down",) else of_input)[expert]
-        columns = move(own, request.device)
-    return [
-        quantize(move(part, request.device), format, search=True, importance=columns).to("cpu")
-        for part in parts
-    ]
+        own = importance.hidden if gemm[0].roles == ("down",) else importance.input
+        columns = move(own[expert], device)
+
+    def search(w: Array) -> QArray:
+        options = {"importance": columns, "zero_points": request.zero_points}
+        return quantize(move(w, device), format, search=True, **options).to("cpu")
+
+    if has_outer_scale(format) and gemm[0].roles[0] == "gate":
+        gate, up = matrices
+        both = search(np.concatenate([gate, up], dtype=FP32))
+        return iter([both[: len(gate)], both[len(gate) :]])
+    return map(search, matrices)
+
+
+def read_stored(projection: ExpertProjection, expert: int, request: Request) -> list[Operand]:
+    linear, scheme = projection.linears[expert], projection.scheme
+    is_for_kernels = request.for_gpu and request.format is None
+    w = scheme.read(linear) if scheme else linear.read_unquantized(is_for_kernels)
+    return [w[rows] for rows in projection.rows]
 
 
 def read_weights(
@@ -55,20 +78,18 @@ def read_weights(
 
     def down_gate_up(expert: int) -> Iterator[Operand | None]:
         """Each is read only when it is asked for, and is not held once it has been handed over."""
-        *firsts, down = projections
-        yield from read_matrices(down, expert, request, importance)
+        first, second = gemms_of(projections)
+        yield from read_matrices(second, expert, request, importance)
         yield from no_gate
-        yield from chain.from_iterable(
-            read_matrices(p, expert, request, importance) for p in firsts
-        )
+        yield from read_matrices(first, expert, request, importance)
 
     weights: Iterable[Any]
     if share.tensor_parallel > 1:
         weights, biases = slice_experts(len(ids), map(down_gate_up, ids), biases, share)
     else:
         stacks = (
-            stack_experts(len(ids), (read_matrices(p, e, request, importance) for e in ids))
-            for p in projections
+            stack_experts(len(ids), ([*read_matrices(gemm, e, request, importance)] for e in ids))
+            for gemm in gemms_of(projections)
         )
         weights = chain(no_gate, chain.from_iterable(stacks))
     placed = [None if w is None else place(w, request) for w in weights]
@@ -123,7 +144,7 @@ def read_activations(
     if others:  # One format must serve both GEMMs.
         return {}
     # Llama 4's scales were calibrated on weighted tokens, and we quantize before the weighting.
-    gemms = projections[:-1], projections[-1:]
+    gemms = gemms_of(projections)
     format, scales = settle_inputs(format, *(None if is_weighted else static(g) for g in gemms))
     first, second = move(scales or (None, None), request.device)
     return {"act_format": format, "input_scale": first, "hidden_scale": second}

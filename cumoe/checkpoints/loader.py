@@ -1,11 +1,12 @@
 """`load` and `moe_layers`, for a checkpoint that is opened for one call."""
 
+from ..calibration import Importance
 from ..formats import Format
 from ..layer import MoE
 from ..shares import Share
 from .checkpoint import Checkpoint, short_errors
 from .families import Architecture
-from .request import ActFormat, Importance, Request
+from .request import ActFormat, Request
 from .sources import Source, open_config, open_files
 
 
@@ -37,7 +38,7 @@ def load(
         revision: A branch, tag or commit on Hugging Face.
         share: Read only one rank's experts, and only its slice of them: see `cumoe.parallel`.
         importance: With `format`, what each input column of the routed experts counts for in the
-            search: `[E, H]` for gate and up, and `[E, I]` for down.
+            search: `[E, H]` for gate and up, and `[E, I]` for down; or an `Importance`.
     """
     request = Request(device, format, act_format, share, importance)  # Checked before any download.
     return Checkpoint(source, revision=revision).layer(layer, **vars(request))

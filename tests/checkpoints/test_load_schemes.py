@@ -16,6 +16,7 @@ from writers import BF16, Writer, arguments, compressed, gptq_writer, packed_wri
 import cumoe
 from cumoe import FP8_GROUP, FP8_ROW, FP8_TENSOR, INT8_ROW, MXFP8, NVFP4, Format
 from cumoe.base.values import arrays
+from cumoe.calibration import importance, quantize_experts
 from cumoe.checkpoints.linear import is_finite
 from cumoe.checkpoints.storage.tensors import DTYPES
 from cumoe.formats import PRESETS
@@ -392,9 +393,9 @@ def assert_quantized_as_a_whole(folder, format, device):
     assert_same_bits(layer.router.weight, plain.router.weight)
     for got, source in [(layer.experts, plain.experts), (layer.shared, plain.shared)]:
         for name in ("gate", "up", "down") if source is not None else ():
-            want = cumoe.quantize(getattr(source, name), format, search=True)
+            want = cumoe.dequantize(getattr(quantize_experts(source, format), name))
             assert getattr(got, name).format == format
-            assert_same_bits(cumoe.dequantize(get(getattr(got, name))), cumoe.dequantize(want))
+            assert_same_bits(cumoe.dequantize(get(getattr(got, name))), want)
 
 
 @pytest.mark.parametrize("format", PRESETS.values(), ids=str)
@@ -404,8 +405,24 @@ def test_format(format, device, tmp_path):
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.parametrize("format", [cumoe.FP8_BLOCK, NVFP4], ids=str)
-def test_format_gives_gate_and_up_their_own_scales(model_type, format, tmp_path):
+def test_format_gives_gate_and_up_their_own_blocks(model_type, format, tmp_path):
     assert_quantized_as_a_whole(Model(model_type, width=192).save(tmp_path), format, "cpu")
+
+
+def test_format_gives_gate_and_up_one_outer_scale(tmp_path):
+    experts = cumoe.load(Model("mixtral").save(tmp_path), LAYER, format=NVFP4).experts
+    assert_same_bits(experts.gate.outer_scale, experts.up.outer_scale)
+
+
+def test_format_takes_the_importance_of_routed_and_shared_experts(tmp_path):
+    model = Model("qwen2_moe")
+    plain = cumoe.load(model.save(tmp_path), LAYER)
+    found = importance(plain, model.x * np.geomspace(0.1, 10, model.hidden, dtype=np.float32))
+    layer = cumoe.load(tmp_path, LAYER, format=cumoe.INT4, importance=found)
+    for part, own in ("experts", found), ("shared", found.shared):
+        want = quantize_experts(getattr(plain, part), cumoe.INT4, importance=own)
+        assert_same_bits(getattr(layer, part).gate.data, want.gate.data)
+        assert_same_bits(getattr(layer, part).down.data, want.down.data)
 
 
 def test_format_with_act_format(tmp_path):
