@@ -40,8 +40,15 @@ def load(
         importance: With `format`, what each input column of the routed experts counts for in the
             search: `[E, H]` for gate and up, and `[E, I]` for down; or an `Importance`.
     """
-    request = Request(device, format, act_format, share, importance)  # Checked before any download.
-    return Checkpoint(source, revision=revision).layer(layer, **vars(request))
+    Request(device, format, act_format, share, importance)  # Checked before any download.
+    return Checkpoint(source, revision=revision).layer(
+        layer,
+        device=device,
+        format=format,
+        act_format=act_format,
+        share=share,
+        importance=importance,
+    )
 
 
 @short_errors()
