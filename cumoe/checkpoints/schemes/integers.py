@@ -116,9 +116,8 @@ class AutoRound(Method):
         key = "backend" if early and "packing_format" not in config else "packing_format"
         self._layout = self.LAYOUTS[config.choice(key, self.LAYOUTS, "auto_round:auto_gptq")]
         self._extra = extra = config.section("extra_config", {})
-        rules = {
-            f".*?(?:{key})": key for key in extra.values if re.search(r"[][*+?^$(){}|\\]", key)
-        }
+        expressions = (key for key in extra.values if re.search(r"[][*+?^$(){}|\\]", key))
+        rules = {found_anywhere(key): key for key in expressions}
         self._patterns, self._scheme = Patterns(rules, extra.where), cache(self._read_scheme)
 
     def scheme(self, module: str, routed: bool) -> Scheme:
@@ -151,6 +150,11 @@ class AutoRound(Method):
         bits, group = config.choice("bits", WIDTHS), group_size(config, "group_size")
         subtracted = AS_THEY_ARE if self._layout == "gptq_v2" else subtracted_by_v1(config, bits)
         return Scheme(GptqWords(bits, group, False, config.flag("sym", False), subtracted))
+
+
+def found_anywhere(pattern: str) -> str:
+    """One that matches from the start. A second wildcard there would square the time."""
+    return pattern if pattern.startswith(".*") and "|" not in pattern else f".*?(?:{pattern})"
 
 
 class MixtralInputScale(InputScale):
