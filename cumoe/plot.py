@@ -1,4 +1,4 @@
-"""Pictures of a layer's routing, error and speed. It needs matplotlib: the `plot` extra.
+"""Pictures of routing, error and speed. It needs matplotlib: the `plot` extra.
 
 Each function draws on `ax`, or else on a new figure, and returns the axes. Values may be on any
 device; what is drawn is copied to the host, which waits for a GPU.
@@ -6,24 +6,29 @@ device; what is drawn is copied to the host, which waits for a GPU.
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator
+from matplotlib.colors import LogNorm
+from matplotlib.image import AxesImage
+from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
 
 from .base import checks
 from .base.dtypes import FP32
-from .base.values import first_array, view
+from .base.limits import ceil_div
+from .base.values import first_array, move, view
 from .experts import Experts, matrices
 from .formats import PRESETS, Format
 from .groups import Plan
+from .interop.core.dlpack import Array
 from .interop.core.scopes import scope
 from .qarray import Operand, QArray
 from .verbs.quantize import dequantize, quantize
 
-__all__ = ["errors", "layout", "load", "times"]
+__all__ = ["error_shares", "errors", "layout", "load", "loads", "times"]
 
 
 def load(plan: Plan, *, ax: Axes | None = None) -> Axes:
@@ -40,6 +45,25 @@ def load(plan: Plan, *, ax: Axes | None = None) -> Axes:
     ax.set_ylim(0, 1.05 * max(totals.max(), 1))
     ax.locator_params(integer=True, min_n_ticks=1)
     return _legend(ax, *ax.get_legend_handles_labels())
+
+
+def loads(plans: Mapping[int, Plan], *, ax: Axes | None = None) -> Axes:
+    """A cell for each layer and expert: the slots that chose it, over its layer's even share.
+
+    Args:
+        plans: A plan for each layer, by the layer's index.
+    """
+    rows = {}
+    for layer, plan in _by_layer("plot.loads", "plans", plans):
+        checks.instance("plot.loads", f"plans[{layer}]", plan, Plan)
+        counts = move(plan.groups.counts, "cpu") + move(plan.overflow, "cpu")
+        rows[layer] = counts / (counts.mean() or 1)
+    ax = _axes(ax, "Load on each expert", "expert", "layer")
+    image = _cells(ax, rows, "RdBu_r", LogNorm(1 / 8, 8))
+    bar = ax.figure.colorbar(image, ax=ax, label="tokens, over an even share", extend="both")
+    bar.set_ticks([1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8], labels=["1/8", "1/4", "1/2", *"1248"])
+    bar.minorticks_off()
+    return ax
 
 
 def layout(plan: Plan, *, ax: Axes | None = None) -> Axes:
@@ -62,8 +86,9 @@ def errors(
 ) -> Axes:
     """A line for each format, of the error `[E]` that it gives each expert's weights.
 
-    That is `norm(quantized - weights) / norm(weights)`, over gate, up and down together. Weights
-    that are quantized already count as the values that they hold.
+    That is `norm(quantized - weights) / norm(weights)`, over gate, up and down together, with
+    searched scales. Weights that are quantized already count as the values that they hold. It ranks
+    formats; to rank experts, see `error_shares`.
 
     Args:
         formats: By default, all the presets.
@@ -88,6 +113,45 @@ def errors(
     ax.locator_params("x", integer=True, min_n_ticks=1)
     worst_first = np.argsort(-table.mean(0), kind="stable")
     return _legend(ax, [lines[i] for i in worst_first], [str(formats[i]) for i in worst_first])
+
+
+def error_shares(errors: Array | Mapping[int, Array], *, ax: Axes | None = None) -> Axes:
+    """Each expert's share of the squared error in the output.
+
+    Args:
+        errors: What `cumoe.calibration.output_errors` gives for a layer, `[E]`, for a bar for each
+            expert. Or those of several layers by their index, for a cell for each expert of each,
+            and a bar for each layer.
+    """
+    is_one = not isinstance(errors, Mapping)
+    rows = {}
+    for layer, given in _by_layer("plot.error_shares", "errors", {0: errors} if is_one else errors):
+        name = "errors" if is_one else f"errors[{layer}]"
+        rows[layer] = checks.array("plot.error_shares", name, move(given, "cpu"), E=None)
+        if not (rows[layer].size and (np.isfinite(rows[layer]) & (rows[layer] >= 0)).all()):
+            raise ValueError(f"plot.error_shares: {name} must be squared errors, 0 or more each")
+    total = sum(row.astype(float).sum() for row in rows.values()) or 1
+    shares = {layer: row.astype(float) / total for layer, row in rows.items()}
+    title = "Each expert's share of the output's squared error"
+    if is_one:
+        ax = _axes(ax, title, "expert", "share")
+        ax.bar(np.arange(len(shares[0])), shares[0])
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+        ax.locator_params("x", integer=True, min_n_ticks=1)
+        return ax
+
+    # A few experts may have nearly all of it, so the colours span what lies about the median.
+    ax, cells = _axes(ax, title, "expert", "layer"), np.concatenate(list(shares.values()))
+    middle = np.median(cells[cells > 0]) if cells.any() else 1
+    image = _cells(ax, shares, "magma_r", LogNorm(middle / 30, min(middle * 1000, 1)))
+    ax.figure.colorbar(image, ax=ax, extend="both", format=lambda share, _: f"{100 * share:g}%")
+    side = ax.inset_axes((1.02, 0, 0.22, 1), sharey=ax)
+    side.barh(range(len(shares)), [row.sum() for row in shares.values()], color="0.4")
+    side.set_xlabel("layer's share")
+    side.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    side.tick_params(labelleft=False)
+    side.spines[["top", "right"]].set_visible(False)
+    return ax
 
 
 def times(
@@ -123,16 +187,37 @@ def times(
 def _errors(stacks: Sequence[Operand], expert: int, formats: Sequence[Format]) -> list[float]:
     """One expert's error in each format."""
     parts = (w[expert] for w in stacks)
-    weights = [dequantize(w) if isinstance(w, QArray) else w.astype(FP32) for w in parts]
-    energy = sum(float((w * w).sum()) for w in weights)
+    weights = [dequantize(w) if isinstance(w, QArray) else w for w in parts]
+    energy = sum(float((w.astype(FP32) ** 2).sum()) for w in weights)
     if not np.isfinite(energy):
         raise ValueError(f"plot.errors: the weights of expert {expert} hold a NaN or an infinity")
 
     def error(format: Format) -> float:
-        noise = sum(float(((dequantize(quantize(w, format)) - w) ** 2).sum()) for w in weights)
+        lost = (dequantize(quantize(w, format, search=True)) - w.astype(FP32) for w in weights)
+        noise = sum(float((each**2).sum()) for each in lost)
         return float(noise and np.sqrt(noise / energy))
 
     return list(map(error, formats))
+
+
+def _by_layer(call: str, name: str, given: Mapping[int, Any]) -> list[tuple[int, Any]]:
+    if not (isinstance(given, Mapping) and given):
+        raise TypeError(f"{call}: {name} must be a dict by layer, and not empty")
+    layers = sorted(checks.integer(call, f"a layer of {name}", layer, 0) for layer in given)
+    return [(layer, given[layer]) for layer in layers]
+
+
+def _cells(ax: Axes, rows: Mapping[int, Array], colours: str, norm: LogNorm) -> AxesImage:
+    """A row of cells for each layer. A cell of 0, which has no logarithm, is grey."""
+    layers, table = list(rows), np.zeros((len(rows), max(map(len, rows.values()))))
+    for cells, row in zip(table, rows.values(), strict=True):
+        cells[: len(row)] = row
+    palette = pyplot.get_cmap(colours).with_extremes(bad="0.6")
+    image = ax.imshow(table, palette, norm, aspect="auto", interpolation="nearest")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    named = range(0, len(layers), ceil_div(len(layers), 12))
+    ax.set_yticks(named, [str(layers[row]) for row in named])
+    return image
 
 
 def _points(name: str, points: Mapping[int, float]) -> list[tuple[int, float]]:

@@ -58,12 +58,13 @@ def test_a_plan_of_no_tokens_draws_on_the_given_axes():
 
 
 def test_errors_are_those_of_the_formulas(device, rng):
-    """In FP16, since BF16 puts NVFP4's scales on ties that float32 and float64 break apart."""
     w = rng.standard_t(4, (3, 2, 128, 128)).astype(np.float16)
     ax = plot.errors(cumoe.Experts(*w).to(device))
     exact = w.astype(float)
     for format, line in zip(PRESETS.values(), ax.lines, strict=True):
-        noise = ((formulas.round_trip(exact, format) - exact) ** 2).sum((0, 2, 3))
+        noise = ((formulas.values(cumoe.quantize(w, format, search=True)) - exact) ** 2).sum(
+            (0, 2, 3)
+        )
         want = np.sqrt(noise / (exact**2).sum((0, 2, 3)))
         np.testing.assert_allclose(line.get_ydata(), want, rtol=1e-4)
     colours = {name: line.get_color() for name, line in zip(PRESETS, ax.lines, strict=True)}
@@ -82,6 +83,24 @@ def test_errors_of_torch_tensors(device, to_torch, rng):
     experts = cumoe.Experts(*rng.standard_normal((3, 2, 128, 128)).astype(BF16))
     got, want = (plot.errors(x, [cumoe.INT4]).lines[0] for x in (to_torch(experts), experts))
     np.testing.assert_allclose(got.get_ydata(), want.get_ydata(), rtol=1e-4)
+
+
+def test_loads_are_relative_to_each_layers_even_share(device):
+    plans = {7: cumoe.plan(put(IDS, device), 4, capacity=3), 3: cumoe.plan(put(IDS, device), 3)}
+    ax = plot.loads(plans)
+    want = [[2 / 2, 0, 4 / 2, 0], np.array([2, 0, 4, 1]) / (7 / 4)]
+    np.testing.assert_allclose(ax.images[0].get_array(), want)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["3", "7"]
+    assert not plot.loads({0: cumoe.plan(IDS[:0], 4)}).images[0].get_array().any()
+
+
+def test_error_shares_add_up_to_one():
+    errors = {2: np.array([1.0, 3, 0]), 5: np.array([10.0, 4, 2])}
+    ax = plot.error_shares(errors)
+    np.testing.assert_allclose(ax.images[0].get_array(), [[0.05, 0.15, 0], [0.5, 0.2, 0.1]])
+    assert [bar.get_width() for bar in ax.child_axes[0].patches] == pytest.approx([0.2, 0.8])
+    assert [bar.get_height() for bar in plot.error_shares(errors[2]).patches] == [0.25, 0.75, 0]
+    assert not plot.error_shares({0: np.zeros(3)}).images[0].get_array().any()
 
 
 def test_times_are_in_the_order_of_their_tokens_and_the_floor_is_last():
@@ -112,6 +131,13 @@ ONES = cumoe.Experts(*np.ones((3, 1, 2, 2)))
         (plot.errors, [ONES, ["int4"]], "must be a cumoe.Format"),
         (plot.errors, [ONES, []], "the number of formats is 0"),
         (plot.errors, [cumoe.Experts(*np.full((3, 1, 2, 2), np.nan))], "expert 0 hold a NaN"),
+        (plot.loads, [{}], "must be a dict by layer"),
+        (plot.loads, [{"a": IDS}], "a layer of plans is 'a'"),
+        (plot.loads, [{3: IDS}], "must be a cumoe.Plan"),
+        (plot.error_shares, [ONES], "errors is a Experts"),
+        (plot.error_shares, [{1: np.ones((2, 2))}], "but must be .E."),
+        (plot.error_shares, [-np.ones(2)], "must be squared errors"),
+        (plot.error_shares, [{1: np.full(2, np.nan)}], "must be squared errors"),
         (plot.times, [{}], "not empty"),
         (plot.times, [{1: 2.0}], "'1' must be {tokens: microseconds}"),
         (plot.times, [{"a": {0: 2.0}}], "tokens of 'a' is 0"),
