@@ -19,12 +19,11 @@ from .groups import Plan
 from .interop.core import dlpack
 from .interop.core.dlpack import Array
 from .interop.core.scopes import scope
-from .layer import MoE, routed_experts
+from .layer import MoE, experts_input, routed_experts
 from .qarray import Operand, QArray
 from .reference.rows import ranges
 from .router import check_token_ids, check_tokens
 from .verbs.activate import activate
-from .verbs.boundary import prepared
 from .verbs.dispatch import dispatch
 from .verbs.matmul import matmul
 from .verbs.moe import moe
@@ -151,7 +150,7 @@ def _batches(layer: MoE, x: Array, token_ids: Array | None) -> Iterator[_Batch]:
         own = None if token_ids is None else move(token_ids[first : first + size], device)
         ids, weights = layer.route(tokens, own)
         has_steps = layer.input_proj is not None or layer.input_norm is not None
-        inputs = _experts_input(tokens, layer) if has_steps else tokens
+        inputs = experts_input(tokens, layer) if has_steps else tokens
         placement = {"expert_offset": layer.expert_offset, "expert_map": layer.expert_map}
         routed, shared = _rows(inputs, ids, weights, len(layer.experts), **placement), None
         if layer.shared is not None and layer.routed_shared:
@@ -163,11 +162,6 @@ def _batches(layer: MoE, x: Array, token_ids: Array | None) -> Iterator[_Batch]:
             ones = np.ones((len(tokens), 1), FP32)
             shared = _rows(tokens, move(np.zeros_like(ones, INT32), device), ones, 1)
         yield _Batch(routed, shared)
-
-
-@prepared
-def _experts_input(x: Array, layer: MoE) -> Array:
-    return layer._experts_input(x)
 
 
 def _rows(x: Array, ids: Array, weights: Array, count: int, **placement: Any) -> _Rows:

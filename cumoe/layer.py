@@ -263,6 +263,12 @@ class MoE(Value, Summarized):
         return backend(x).shared_expert(x, self.shared, on_input, self.batch_invariant), on_output
 
 
+@prepared
+def experts_input(x: Array, layer: MoE) -> Array:
+    """Checked tokens after the layer's `input_proj` and `input_norm`, of which it must have one."""
+    return layer._experts_input(x)
+
+
 def routed_experts(layer: MoE) -> int:
     """How many of the router's outputs are experts that `experts` holds, on one rank or another."""
     shared = len(layer.shared) if layer.routed_shared and layer.shared is not None else 0

@@ -168,10 +168,3 @@ def test_refusals(rng):
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             call()
-
-
-def test_what_a_gpu_launches(imaginary_gpu, rng):
-    into, back = cumoe.Projection(random(rng, 32, H)), cumoe.Projection(random(rng, H, 32))
-    layer = layer_of(rng, experts_of(rng, width=32), input_proj=into, output_proj=back)
-    x, layer = imaginary_gpu.put((tokens_of(rng), layer))
-    assert calibration._experts_input(x, layer).shape == (TOKENS, 32)

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -115,6 +116,24 @@ def test_run_and_bench_refuse_tokens_that_do_not_fit(arguments, x, cause, capsys
     options += ["--layer", "1", "--input", str(tmp_path / "x.npy")]
     assert main([name, str(BF16_FOLDER), *options]) == 1
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["run", "compare", "bench"])
+def test_a_router_with_a_table_gets_random_token_ids(name, command, device, monkeypatch):
+    def load(*arguments, device="cpu", **options):
+        layer = cumoe.load(*arguments, device=device, **options)
+        table = put(np.array([[0, 1], [1, 3]], np.int32), device)
+        return replace(layer, router=cumoe.Router(layer.router.weight, 2, table=table))
+
+    monkeypatch.setattr("cumoe.cli.models.load", load)
+    options = "--layer 1 --tokens 20 --format int8_row --device"
+    printed = command(name, BF16_FOLDER, *options.split(), device).out
+    if name == "run":
+        assert "from 0 to 20 on each expert" in printed
+    elif name == "compare":
+        assert float(table(printed)[1]["error"]) < 0.02
+    else:
+        assert table(printed)[0]["active experts"] == "3"
 
 
 def test_bench_counts_the_least_work_of_a_checkpoint(command, device):

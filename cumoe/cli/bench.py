@@ -2,11 +2,12 @@
 
 import os
 from argparse import Namespace
+from functools import partial
 
 from ..base import checks
 from ..qarray import storage
 from . import floor, machine
-from .models import MODELS, Source, from_checkpoint, from_shape
+from .models import MODELS, Source, from_checkpoint, from_shape, random_ids
 from .report import progress, say, say_json, say_table
 from .timing import compile_together, measure
 from .tokens import Tokens
@@ -30,7 +31,7 @@ def bench(args: Namespace) -> None:
         rows = []
         for x in batches:
             step(f"Timing {len(x)} tokens")
-            result = measure(moe, x, cold=True)
+            result = measure(partial(moe, token_ids=random_ids(moe, x)), x, cold=True)
             rows.append({"tokens": len(x), **floor.least_work(moe, x), "us": result.seconds * 1e6})
 
         step("Measuring the floor")  # last, since its GEMMs heat a GPU

@@ -14,7 +14,7 @@ from ..experts import matrices
 from ..layer import MoE
 from ..qarray import storage
 from . import accuracy, machine
-from .models import from_checkpoint
+from .models import from_checkpoint, random_ids
 from .report import progress, say, say_json, say_table
 from .timing import compile_together, measure
 from .tokens import Tokens
@@ -32,6 +32,7 @@ def compare(args: Namespace) -> None:
     # This comes first, so that a quantized checkpoint is refused before it is downloaded.
     first = read(device=device, format=args.format[0])
     x = tokens.first(tokens.count or args.tokens, first, "cpu")
+    ids = random_ids(first, x)
 
     def layers() -> Iterator[MoE]:
         yield read(device=device)
@@ -42,12 +43,12 @@ def compare(args: Namespace) -> None:
 
     rows, sample = [], accuracy.sample(len(x), CHECKED_TOKENS)
     with progress(2 + len(args.format) * len(args.act_format), "Computing the reference") as step:
-        want = unquantized()(x[sample].astype(FP32))
-        x = move(x, device)
+        want = unquantized()(x[sample].astype(FP32), ids[sample])
+        x, ids = move((x, ids), device)
         for moe in layers():
             step(f"Timing {storage(moe.experts.up)}")
             compile_together(moe, x)
-            y, _, seconds, method = measure(moe, x, cold=True)
+            y, _, seconds, method = measure(partial(moe, token_ids=ids), x, cold=True)
             row: dict[str, Any] = {
                 "format": storage(moe.experts.up),
                 "act_format": moe.experts.act_format,

@@ -18,6 +18,7 @@ from ..layer import MoE
 from ..qarray import Operand
 from ..verbs.matmul import matmul
 from ..verbs.quantize import quantize
+from .models import random_ids
 from .timing import measure
 
 ON_CPU, ON_GPU = (2**28, 1024, FP32), (2**31, 8192, BF16)
@@ -38,7 +39,7 @@ def least_work(moe: MoE, x: Array) -> dict[str, float]:
 
     They, the router, the input and the output each cross the memory bus once.
     """
-    ids = move(moe.route(x)[0], "cpu")
+    ids = move(moe.route(x, random_ids(moe, x))[0], "cpu")
     local = ids[ids < len(moe.experts)]
     active = len(np.unique(local))
     size = nbytes(moe.router) + active * nbytes(moe.experts) // len(moe.experts) + 2 * x.nbytes

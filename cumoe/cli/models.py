@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..base.dtypes import BF16, FP16, FP32
-from ..base.values import move
+from ..base.dtypes import BF16, FP16, FP32, INT32
+from ..base.values import device_name, move
 from ..checkpoints import load, moe_layers
 from ..experts import Experts
 from ..formats import FP8_BLOCK, FP8_GROUP, MXFP4, Format
-from ..interop.core.dlpack import Array
+from ..interop.core.dlpack import Array, device_of
 from ..layer import MoE
 from ..parallel import Share, cut
 from ..qarray import Operand
@@ -146,3 +146,10 @@ def random_tokens(moe: MoE, count: int, device: str) -> Array:
     """`[count, H]`, normal, and the same each time."""
     x = np.random.default_rng(0).standard_normal((count, moe.router.weight.shape[1]), FP32)
     return move(x.astype(token_type(moe)), device)
+
+
+def random_ids(moe: MoE, x: Array) -> Array:
+    """Token ids for `x`, on its device. Only a router with a table reads them."""
+    count = 1 if moe.router.table is None else len(moe.router.table)
+    ids = np.random.default_rng(0).integers(count, size=len(x), dtype=INT32)
+    return move(ids, device_name(device_of(x)))

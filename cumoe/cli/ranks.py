@@ -13,7 +13,7 @@ from ..parallel import Engine, ParallelMoE, Share, connect
 from ..parallel.engines import shares_a_gpu
 from ..shares import part
 from . import accuracy, machine
-from .models import checkpoint_or_demo
+from .models import checkpoint_or_demo, random_ids
 from .report import say
 from .tokens import Tokens
 
@@ -30,22 +30,24 @@ def run_on_ranks(args: Namespace, tokens: Tokens) -> None:
         read = partial(source.open, device=device, format=args.format, act_format=args.act_format)
         local = read(share=Share(world.rank, world.size, tensor_parallel=group))
         x = tokens.first(tokens.count or args.tokens, local, device)
-        own = x if replicated else x[part(len(x), world.size, world.rank)]
+        ids = random_ids(local, x)
+        mine = slice(None) if replicated else part(len(x), world.size, world.rank)
+        own = x[mine]
 
         name = "nccl" if all(world.gather(device != "cpu")) and not shares_a_gpu(world) else "mpi"
         with connect(name) as engine:
             layer = ParallelMoE(
                 local, engine, tensor_parallel=group, replicated=replicated, dtype=x.dtype
             )
-            outputs = engine.gather(move(layer(own), "cpu"))
+            outputs = engine.gather(move(layer(own, ids[mine]), "cpu"))
             start = time.perf_counter()
-            move(layer(own), "cpu")
+            move(layer(own, ids[mine]), "cpu")
             seconds = max(engine.gather(time.perf_counter() - start))
 
         count, inner, _ = local.experts.up.shape
-        ids = f"{local.expert_offset}-{local.expert_offset + count - 1}"
+        held = f"{local.expert_offset}-{local.expert_offset + count - 1}"
         ranks = world.gather(
-            f"{world.rank}: experts {ids}, {inner} columns of I, {len(own)} tokens"
+            f"{world.rank}: experts {held}, {inner} columns of I, {len(own)} tokens"
         )
         devices = world.gather(machine.describe(device))
     if world.rank == 0:
@@ -56,7 +58,8 @@ def run_on_ranks(args: Namespace, tokens: Tokens) -> None:
         say("Time", f"{seconds * 1e3:.3f} ms (the second call, with its copy to the host)")
         y = outputs[0] if replicated else np.concatenate(outputs)
         bound = accuracy.bound(whole.experts.act_format)
-        accuracy.check("Error", y, move(whole(x), "cpu"), bound, f"one process on {len(y)} tokens")
+        want = move(whole(x, ids), "cpu")
+        accuracy.check("Error", y, want, bound, f"one process on {len(y)} tokens")
 
 
 def _group_size(args: Namespace, ranks: int) -> int:

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ..experts import Experts
 from ..interop.core.dlpack import Array
 from ..layer import MoE
 from . import accuracy, machine
-from .models import checkpoint_or_demo
+from .models import checkpoint_or_demo, random_ids
 from .ranks import run_on_ranks
 from .report import say
 from .timing import measure
@@ -35,20 +36,22 @@ def run(args: Namespace) -> None:
     static = [] if moe.experts.hidden_scale is None else ["Its activations have static scales"]
     say("Layer", source.name, repr(moe), *static)
     x = tokens.first(tokens.count or args.tokens, moe, device)
+    ids = random_ids(moe, x)
 
-    result = measure(moe, x)
+    result = measure(partial(moe, token_ids=ids), x)
     say("Kernels", *result.kernels)
-    _say_load(moe, x)
+    _say_load(moe, x, ids)
     rate = len(x) / result.seconds
     say("Time", f"{result.seconds * 1e3:.3f} ms, {rate:,.0f} tokens/s ({result.method})")
 
     rows = accuracy.sample(len(x), CHECKED_TOKENS)
     y, x = accuracy.finite("run", result.output)[rows], move(x, "cpu")[rows].astype(FP32)
-    want = accuracy.with_experts(moe.to("cpu"), _exact)(x)
+    ids = move(ids, "cpu")[rows]
+    want = accuracy.with_experts(moe.to("cpu"), _exact)(x, ids)
     bound = max(accuracy.bound(own.act_format) for own in (moe.experts, moe.shared) if own)
     accuracy.check("Error", y, want, bound, f"the float32 reference on {len(rows)} tokens")
     if format := args.format:
-        before = source.unquantized()(x)
+        before = source.unquantized()(x, ids)
         accuracy.check("Loss", want, before, accuracy.bound(format), f"the weights before {format}")
 
 
@@ -61,8 +64,8 @@ def _exact(experts: Experts) -> Experts:
     return replace(experts, act_format=None) if is_dynamic else experts
 
 
-def _say_load(moe: MoE, x: Array) -> None:
-    counts = np.bincount(move(moe.route(x)[0], "cpu").ravel(), minlength=len(moe.router))
+def _say_load(moe: MoE, x: Array, token_ids: Array) -> None:
+    counts = np.bincount(move(moe.route(x, token_ids)[0], "cpu").ravel(), minlength=len(moe.router))
     width = len(str(counts.max()))
     cells = [f"{count:>{width}}" for count in counts]
     say(

@@ -14,6 +14,7 @@ from ..interop.core.scopes import scope
 from ..layer import MoE
 from ..runtime.trace import collecting
 from ..serving import trace
+from .models import random_ids
 
 REPLAYS = 20
 
@@ -47,7 +48,7 @@ def compile_together(layer: MoE, *batches: Array) -> None:
 
     with collecting(dry_run=True) as launches:
         for x in batches:
-            layer(x)
+            layer(x, random_ids(layer, x))
 
     def load(kernel: CudaKernel) -> None:
         with scope(first_array(layer)):

@@ -44,12 +44,6 @@ class Batch(NamedTuple):
         return Batch(x, ids, weights)
 
 
-@prepared
-def experts_input(x: Array, layer: MoE) -> Array:
-    """The tokens after any projection and norm, which the rank that owns them applies."""
-    return layer._experts_input(x)
-
-
 def as_sent(x: Array, experts: Experts) -> Operand:
     """`x` in `act_format`, unless a scale would depend on which other tokens are at hand."""
     format, static = experts.act_format, experts.input_scale

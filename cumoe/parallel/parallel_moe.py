@@ -11,7 +11,7 @@ from ..base.values import common_array, device_name, first_array, move, on_gpu, 
 from ..interop.core import dlpack
 from ..interop.core.captures import is_capturing
 from ..interop.core.dlpack import Array
-from ..layer import MoE, check_share
+from ..layer import MoE, check_share, experts_input
 from ..router import check_token_ids, check_tokens
 from ..runtime.trace import note
 from ..shares import part
@@ -20,7 +20,7 @@ from ..verbs.moe import moe
 from ..verbs.outputs import check_out
 from .agreement import agree
 from .engines import Engine, to_host
-from .messages import Batch, as_sent, experts_input, pack, plan_ranks, sum_ranks
+from .messages import Batch, as_sent, pack, plan_ranks, sum_ranks
 from .stamps import checksums, layer_key, require_equal
 
 _EXPERTS_MOVED = "ParallelMoE: expert_map names other experts than it did; build the layer again"
