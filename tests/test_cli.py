@@ -71,7 +71,7 @@ def test_run_every_scheme(name, device, capsys):
 
 def test_run_with_static_scales(device, monkeypatch, capsys):
     scale = np.array([0.02], np.float32)
-    monkeypatch.setattr("cumoe.checkpoints.experts.common_scale", lambda projections: scale)
+    monkeypatch.setattr("cumoe.checkpoints.experts.static", lambda projections: scale)
     folder = VECTORS / "checkpoints/mixtral_fp8_static"
     status, report, errors = cumoe(capsys, "run", folder, "--layer", 1, "--device", device)
     assert (status, errors) == (0, [])
@@ -112,7 +112,7 @@ def test_run_the_demo_in_other_formats(options, weights, activations, device, mo
 
 
 def test_weights_that_lose_too_much_fail(monkeypatch, capsys):
-    module = import_module("cumoe.checkpoints.block")
+    module = import_module("cumoe.checkpoints.experts")
     quantize = module.quantize
     monkeypatch.setattr(module, "quantize", lambda x, format, **_: quantize(x + x, format))
     arguments = "run", BF16_FOLDER, "--layer", 1, "--format", "int4", "--device", "cpu"
