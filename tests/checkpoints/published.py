@@ -38,7 +38,11 @@ class Miniature:
         self.published, self.tensors, self.rng = published, {}, np.random.default_rng(0)
         self.x = self.rng.normal(size=(TOKENS, HIDDEN)).astype(BF16).astype(np.float32)
         self.token_ids = self.rng.integers(0, VOCABULARY, TOKENS)
-        self.output = published.formula(self, self.x.astype(np.float64))
+        self.kept = slice(None)  # A formula may leave tokens out.
+        output = published.formula(self, self.x.astype(np.float64))
+        self.x, self.token_ids, self.output = (
+            a[self.kept] for a in (self.x, self.token_ids, output)
+        )
 
     def save(self, folder):
         config, writer = self.published.config, self.published.writer
@@ -75,7 +79,8 @@ class Miniature:
         for suffix in drawn[0][0]:
             stack = np.stack([tensors[suffix] for tensors, _ in drawn])
             stack = stack.reshape(EXPERTS, -1, *stack.shape[2:])
-            self.store(name if suffix == "weight" else f"{name}_{suffix}", stack.squeeze())
+            ending = "" if suffix == "weight" else suffix if suffix[0] == "." else f"_{suffix}"
+            self.store(name + ending, stack.squeeze())
         return np.stack([values for _, values in drawn]).reshape(EXPERTS, -1, shape[1])
 
     def _quantization(self, module):
@@ -105,6 +110,10 @@ def swiglu(gate, up):
 def clamped(gate, up, alpha=1, beta=0):
     gate = np.minimum(gate, LIMIT)
     return gate * sigmoid(alpha * gate) * (up.clip(-LIMIT, LIMIT) + beta)
+
+
+def capped(gate, up):
+    return 2 * np.tanh(gate / 2) * sigmoid(gate) * 3 * np.tanh(up / 3)
 
 
 def among(scores, ids):
@@ -166,9 +175,6 @@ def deepseek_v4(m, x, by_token=False, images=False):
 
 
 def kimi_k3(m, x):
-    def capped(gate, up):
-        return 2 * np.tanh(gate / 2) * sigmoid(gate) * 3 * np.tanh(up / 3)
-
     weights = biased(m, sigmoid(m.linear("gate", EXPERTS, x)))
     y = routed(m, weights, m.linear("routed_expert_down_proj", LATENT, x), W132, capped)
     y = rms(y) * m.plain("routed_expert_norm.weight", (LATENT,), 1, 0.2)
@@ -199,8 +205,10 @@ def gemma4(m, x):
 
     mlp(m, "mlp", x)  # The dense branch of the same layer, which is no part of the block.
     scaled = rms(x) * m.plain("router.scale", (HIDDEN,), 16, 3) / HIDDEN**0.5
-    weights = top(softmax(m.linear("router.proj", EXPERTS, scaled)))
-    weights = weights * m.plain("router.per_expert_scale", (EXPERTS,), 1, 0.2)
+    logits = m.linear("router.proj", EXPERTS, scaled)
+    # A GPU rounds the norm's result to 16 bits, which could turn a near tie.
+    m.kept = np.diff(np.sort(logits))[:, -TOP_K] > 0.03
+    weights = top(softmax(logits)) * m.plain("router.per_expert_scale", (EXPERTS,), 1, 0.2)
     normed = rms(x) * m.plain("pre_feedforward_layernorm_2.weight", (HIDDEN,), 1, 0.2)
     return stacked(m, weights, normed, geglu)
 
@@ -422,4 +430,69 @@ CHECKPOINTS = {
     "mistralai/Mistral-Large-4-1T-A52B": Published(
         MISTRAL, "layers.{}.", mistral, w.MISTRAL_BLOCKS
     ),
+}
+
+
+# Inkling, whose stacks have layouts that none of those has.
+
+
+def inkling(m, x, shared=0, activation=swiglu):
+    """The last outputs of the router weigh the `shared` experts, which every token takes."""
+    scores = sigmoid(m.linear("gate", EXPERTS + shared, x))
+    choice = scores[:, :EXPERTS] + m.plain("gate.bias", (EXPERTS,), std=0.1)
+    always = np.broadcast_to(EXPERTS + np.arange(shared), (TOKENS, shared))
+    weights = SCALE * among(scores, np.hstack([np.argsort(-choice)[:, :TOP_K], always]))
+    shapes = {"w13_weight": (2 * WIDTH, HIDDEN), "w2_weight": (HIDDEN, WIDTH)}
+    stacks = [m.stack(f"experts.{name}", shape) for name, shape in shapes.items()]
+    if shared:
+        weights = weights * m.plain("gate.global_scale", (1,), 1, 0.2)
+        for i, (name, shape) in enumerate(shapes.items()):
+            m.store(f"experts.{name}.original_shape", [EXPERTS, *shape])
+            own = m.plain(f"shared_experts.shared_{name}", (shared, *shape))
+            stacks[i] = np.concatenate([stacks[i], own])
+    first = x @ stacks[0].mT
+    y = activation(first[..., 0::2], first[..., 1::2]) @ stacks[1].mT
+    return np.einsum("te,eth->th", weights, y)
+
+
+def inkling2(m, x, nvfp4):
+    for name in nvfp4:
+        m.store(f"experts.{name}_outer_scale_denominator", np.array([1536], np.float32))
+    return inkling(m, x, activation=capped)
+
+
+def inkling_nvfp4(rng, module, shape):
+    own, values = NVFP4.draw(rng, module, shape)
+    tensors = {"weight": own["weight"], ".scale": own["weight_scale"]}
+    amax = np.array(33 if "w2" in module else 5.5, np.float32)
+    return tensors | {".scale2": own["weight_scale_2"], ".input_amax": amax}, values
+
+
+def inkling2_stack(rng, module, shape, nvfp4):
+    if not module.endswith(nvfp4):
+        return w.respelled(w.mxfp8, weight_scale="scale")(rng, module, shape)
+    own, values = NVFP4.draw(rng, module, shape)
+    tensors = {"weight": own["weight"], "scale": own["weight_scale"]}
+    return tensors | {"amax": own["weight_scale_2"] * 1536}, values
+
+
+def inkling2_with(*nvfp4, config=NVFP4.config):
+    """The stacks that are not NVFP4 are MXFP8."""
+    keys = INKLING | {"mlp_gate_softcap": 2.0, "mlp_up_softcap": 3.0}
+    writer = w.Writer(config, partial(inkling2_stack, nvfp4=nvfp4))
+    return Published(nested("inkling2", keys), LLM, partial(inkling2, nvfp4=nvfp4), writer)
+
+
+LLM = "model.llm.layers.{}.mlp."
+INKLING = MOE | {"n_routed_experts": EXPERTS, "route_scale": SCALE}
+INKLINGS = {
+    "Inkling": Published(
+        flat("inkling_mm_model", {"text_config": INKLING | {"n_shared_experts": 2}}),
+        LLM,
+        partial(inkling, shared=2),
+        w.Writer(NVFP4.config, inkling_nvfp4),
+    ),
+    "Inkling-2 NVFP4": inkling2_with("w13_weight", "w2_weight"),
+    "Inkling-2 MXFP8": inkling2_with(),
+    "Inkling-2 both, with no config": inkling2_with("w13_weight", config=None),
 }

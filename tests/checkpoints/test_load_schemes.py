@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import tracemalloc
 from functools import partial
 
@@ -346,6 +347,48 @@ def test_compressed_tensors_groups(device, tmp_path):
     assert (layer.experts.act_format, layer.shared.act_format) == (NVFP4, FP8_ROW)
 
 
+@pytest.mark.parametrize("target", ["RoutedExperts", "Glm4MoeExperts", "FusedMoE"])
+def test_compressed_tensors_may_target_the_experts_class(target, tmp_path):
+    def group(writer, target):
+        own = {"targets": [target], "format": writer.config["format"]}
+        return writer.config["config_groups"]["group_0"] | own
+
+    routed, other = packed_writer(inputs=w.FP8_TOKENS), w.COMPRESSED_FP8_ROWS
+    groups = {"others": group(other, "Linear"), "experts": group(routed, target)}
+    config = other.config | {"format": "mixed-precision", "config_groups": groups}
+    model = quantized(Writer(config, w.ByRole(routed.draw, other.draw)), "glm4_moe")
+    assert_loads(model, model.save(tmp_path), "cpu")
+
+
+def test_a_rotation_of_attention_is_no_matter_to_the_experts(tmp_path):
+    uses = [{"targets": ["re:.*self_attn.*"], "location": place} for place in ("q_attn", "input")]
+    writer = packed_writer().but(transform_config={"config_groups": {"R": {"apply": uses}}})
+    model = quantized(writer)
+    assert_loads(model, model.save(tmp_path), "cpu")
+
+
+@pytest.mark.parametrize("key", [r"experts\.\d+\.down", ".*down_proj.*", "down_proj"])
+def test_auto_round_overrides(key, tmp_path):
+    draw = by_module(w.gptq, down_proj=partial(w.gptq, bits=8, group=32))
+    config = w.AUTO_ROUND.config | {"extra_config": {key: {"bits": 8, "group_size": 32}}}
+    model = quantized(Writer(config, draw))
+    assert assert_loads(model, model.save(tmp_path), "cpu").experts.down.format.bits == 8
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "granitemoe"])
+@pytest.mark.parametrize(
+    ("writer", "suffix"), [(w.MODELOPT_FP8, "scale"), (w.MODELOPT_NVFP4, "scale_2")]
+)
+def test_a_stack_with_a_scale_for_gate_and_one_for_up(writer, suffix, model_type, tmp_path):
+    model = quantized(writer, model_type)
+    [name] = (
+        n for n in model.tensors if re.search(rf"(gate_up_proj|input_linear.weight)_{suffix}$", n)
+    )
+    model.tensors[name] = model.tensors[name][:, None] * np.array([1, 0.5], np.float32)
+    model.up = model.up * 0.5
+    assert_loads(model, model.save(tmp_path), "cpu")
+
+
 def test_w4afp8_shared_expert_is_block_fp8(tmp_path):
     shared = cumoe.load(quantized(w.W4AFP8, "deepseek_v3").save(tmp_path), LAYER).shared
     assert shared.up.format == cumoe.FP8_BLOCK
@@ -515,6 +558,21 @@ def with_group(writer, **keys):
             ),
             ["gate_proj.weight", "more than 3 bits"],
         ),
+        (
+            w.MODELOPT_NVFP4.but(weight_scale_encoding="csf"),
+            ["weight_scale_encoding", "compresses"],
+        ),
+        (w.deepseek_v4(expert_dtype="int4"), ['expert_dtype is "int4"', "fp8, fp4, mxfp4"]),
+        (w.deepseek_v4(expert_dtype="fp8"), ["gate_proj.weight is I8, but should be F8_E4M3"]),
+        (w.MINIMAX_NVFP4.but(moe_quant_algo="INT4"), ['moe_quant_algo is "INT4"', "NVFP4"]),
+        (w.MISTRAL_BLOCKS.but(qformat_weight="fp8_e5m2"), ['"fp8_e5m2"', "fp8_e4m3"]),
+        (w.quark(w.QUARK_MXFP4 | {"dtype": "fp6_e2m3"}, None, w.mxfp8), ['"fp6_e2m3"', "fp4"]),
+        (w.QUARK.but(export={"weight_format": "fake_quantized"}), ["weight_format", "real_quan"]),
+        (w.QUARK.but(algo_config=[{"name": "rotation", "r4": True}]), ["r4 transforms activ"]),
+        (w.AUTO_ROUND.but(data_type="mx_fp"), ['data_type is "mx_fp"', "int"]),
+        (w.AUTO_ROUND.but(act_bits=4), ["act_bits is 4"]),
+        (w.AUTO_ROUND.but(packing_format="auto_round"), ["qzeros", "contradict"]),
+        (w.AUTO_ROUND.but(rotation_config={"block_size": 32}), ["transforms activations"]),
         (w.AWQ.but(version="gemv"), ['"gemv"', "gemm"]),
         (w.FP8.but(scale_fmt="e5m3"), ['"e5m3"', "ue8m0"]),
         (w.MODELOPT_FP8.but(quant_algo="W4A16_AWQ"), ['"W4A16_AWQ"', "FP8", "NVFP4"]),
@@ -622,7 +680,11 @@ def test_a_broken_stack_names_its_expert(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["gptq act-order", "awq", "modelopt nvfp4", "ct nvfp4", "ct packed w4a8", "ct mxfp8"]
+    "name",
+    [
+        *("gptq act-order", "awq", "modelopt nvfp4", "ct nvfp4", "ct packed w4a8", "ct mxfp8"),
+        *("deepseek nvfp4", "minimax nvfp4", "mistral block", "quark mxfp4 weights", "auto-round"),
+    ],
 )
 def test_mutated_schemes_load_or_raise_errors_of_our_own(name, monkeypatch, tmp_path):
     monkeypatch.setattr("synthetic.EXPERTS", 2)

@@ -199,7 +199,8 @@ def stacked(writer, rng, shape):
         for suffix in gate.keys() - {"g_idx", "weight_shape"}:
             axis = 1 if suffix in ("qweight", "qzeros", "scales") else 0
             pair = np.atleast_1d(gate[suffix], up[suffix])
-            experts[-1][suffix] = np.concatenate(pair, axis)
+            both = np.concatenate(pair, axis)
+            experts[-1][suffix] = both.view(np.uint8) if both.dtype == w.E8M0 else both
         values.append([first, second])
     return {suffix: np.stack([e[suffix] for e in experts]) for suffix in experts[0]}, values
 
@@ -213,6 +214,19 @@ def test_an_engines_stacks(name, device, rng):
     for which, matrix in enumerate(read.assemble(parts, np.s_[:128, 128:])):
         assert matrix.format == read.format
         assert relative_error(cumoe.dequantize(get(matrix)), np.array(values)[:, which]) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["modelopt nvfp4", "deepseek mxfp4", "gptq v1 4 bits", "ct nvfp4"])
+def test_an_engines_stacks_in_torch(name, torch, rng):
+    def tensor(x):
+        if x.dtype == w.E4M3:
+            return torch.from_numpy(x.view(np.uint8)).view(torch.float8_e4m3fn)
+        return torch.from_numpy(x)
+
+    parts, values = stacked(SCHEMES[name][0], rng, (128, 256))
+    read = method(SCHEMES[name][0].config)(EXPERT, routed=True).read
+    _, up = read.assemble({suffix: tensor(x) for suffix, x in parts.items()}, np.s_[:128, 128:])
+    assert relative_error(cumoe.dequantize(up).numpy(), np.array(values)[:, 1]) < 1e-6
 
 
 def test_an_engines_stacks_without_a_scale(rng):

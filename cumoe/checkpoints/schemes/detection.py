@@ -6,10 +6,10 @@ from ..config import Config
 from ..storage.documents import read_object
 from ..storage.folder import Folder
 from .compressed import CompressedTensors
-from .floats import Fp8, GptOssMxfp4, Inkling2, MistralFp8, Mxfp8
+from .floats import Fp8, GptOssMxfp4, MistralFp8, Mxfp8
 from .integers import AutoRound, Awq, Gptq, W4afp8
 from .method import Method
-from .modelopt import ModelOpt
+from .modelopt import Inkling2, ModelOpt
 from .quark import Quark
 
 # By `quant_method`.
@@ -59,20 +59,26 @@ def find_method(files: Folder, config: Config, names: Iterable[str] | None = Non
         if key in holder
     )
     stated = next(sections, None)
-    if stated is None:
-        may_be_beside = names is None or any(name.endswith(MODELOPT_SCALES) for name in names)
-    else:
-        is_mixed = stated.values.get("quant_algo") == "MIXED_PRECISION"
-        is_modelopts = stated.values.get("quant_method") != "fp8"
-        may_be_beside = is_mixed and is_modelopts and "quantized_layers" not in stated
+    has_scales = names is not None and any(name.endswith(MODELOPT_SCALES) for name in names)
+    may_be_beside = lacks_its_table(stated) if stated else names is None or has_scales
     if may_be_beside and files.find(MODELOPT_CONFIG):
         beside = Config(read_object(files, MODELOPT_CONFIG), f"{files.source}/{MODELOPT_CONFIG}")
         if is_inkling2(config):
-            return Inkling2(beside, config)
+            return Inkling2(beside.section("quantization", {}), config)
         quantization = beside.section("quantization")
         if quantization.values.get("quant_algo", "missing") is not None:  # Else only the KV cache.
             return ModelOpt(quantization, config)
-    return method_of(stated, config) if stated else None
+    if stated is None:
+        return Inkling2(config, config) if has_scales and is_inkling2(config) else None
+    return method_of(stated, config)
+
+
+def lacks_its_table(quantization: Config) -> bool:
+    """Whether it is ModelOpt's, and does not say which module has which algorithm."""
+    values = quantization.values
+    is_modelopts = str(values.get("quant_method", "modelopt")).startswith("modelopt")
+    is_mixed = values.get("quant_algo") == "MIXED_PRECISION"
+    return is_modelopts and is_mixed and "quantized_layers" not in quantization
 
 
 def method_of(quantization: Config, model: Config | None = None) -> Method:
@@ -89,5 +95,4 @@ def method_of(quantization: Config, model: Config | None = None) -> Method:
 
 
 def is_inkling2(model: Config) -> bool:
-    """Its checkpoints claim to be ModelOpt's, but have a layout of their own."""
     return model.text("model_type", "").startswith("inkling2")

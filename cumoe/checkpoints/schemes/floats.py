@@ -5,7 +5,7 @@ from dataclasses import replace
 from ...formats import FP8_TENSOR, MXFP4, MXFP8, NVFP4, Format
 from ..config import Config
 from .method import Uniform
-from .readers import Blocks, InputScale, Number, Plain, Ratio
+from .readers import Blocks, InputScale, Number, Plain
 from .scheme import Scheme
 
 STATIC_FP8 = Scheme(Plain(FP8_TENSOR), FP8_TENSOR, InputScale("input_scale"))
@@ -110,17 +110,3 @@ class GptOssMxfp4(Uniform):
 
     def excludes(self, module: str, routed: bool) -> bool:
         return not routed or super().excludes(module, routed)
-
-
-class Inkling2(Uniform):
-    """Each stack of routed experts is NVFP4 or MXFP8, and nothing else is quantized."""
-
-    name = "inkling2"
-    routed = other = Scheme(
-        Plain(NVFP4, outer_scale=Ratio("weight_amax", by="weight_outer_scale_denominator")),
-        NVFP4,
-        otherwise=DYNAMIC_MXFP8,
-    )
-
-    def excludes(self, module: str, routed: bool) -> bool:
-        return not routed

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import cache
 
-from ...formats import FP8_ROW, FP8_TENSOR, MXFP4
+from ...formats import FP8_ROW, FP8_TENSOR, MXFP4, NVFP4
 from ..config import Config
 from .floats import DYNAMIC_MXFP8, STATIC_FP8, block_fp8, modelopt_nvfp4
 from .integers import W4afp8
 from .method import Method
-from .readers import Plain
+from .readers import Plain, Ratio
 from .scheme import Scheme
 
 
@@ -78,6 +78,32 @@ class ModelOpt(Method):
                 "which cumoe does not undo"
             )
         return ALGORITHMS[algorithm(config)](config)
+
+
+class Inkling2(Method):
+    """Inkling-2 claims to be ModelOpt's, but its stacks are NVFP4 or MXFP8 in their own layout.
+
+    Nothing else is quantized, unless ModelOpt has since exported the model under other names.
+    """
+
+    name = "modelopt"
+    STACKS = Scheme(
+        Plain(NVFP4, outer_scale=Ratio("weight_amax", by="weight_outer_scale_denominator")),
+        NVFP4,
+        otherwise=DYNAMIC_MXFP8,
+    )
+
+    def __init__(self, config: Config, model: Config) -> None:
+        super().__init__(config, model)
+        self._claimed = ModelOpt(config, model) if "quant_algo" in config else None
+
+    def scheme(self, module: str, routed: bool) -> Scheme:
+        if self._claimed is None or module.endswith(("w13_weight", "w2_weight")):
+            return self.STACKS
+        return self._claimed.scheme(module, routed)
+
+    def excludes(self, module: str, routed: bool) -> bool:
+        return self._claimed.excludes(module, routed) if self._claimed else not routed
 
 
 def algorithm(config: Config, *others: str) -> str:
