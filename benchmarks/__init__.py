@@ -1,6 +1,6 @@
 """Times cumoe beside its peers: `python -m benchmarks`. The method is in docs/performance.md.
 
-What is measured    suites/, problems, steps, formats, router, skews, ours, peers/
+What is measured    suites/, problems, layers, steps, formats, router, skews, ours, peers/
 How it is measured  timing, measure, ceilings
 Who runs when       run, workers, preload, watchdog, machine, lazy
 What comes out      report, tables, summary, chart, docs

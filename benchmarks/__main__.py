@@ -25,7 +25,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--only", nargs="+", default=[], metavar="NAME", help="rows whose names contain one")
     add("--burst-only", action="store_true", help="leave out the sustained times")
     add("--json", type=Path, metavar="PATH", help="default: benchmarks/results/<card>.json")
-    add("--no-docs", action="store_true", help="leave docs/performance.md and its chart alone")
+    add("--no-docs", action="store_true", help="leave the docs' tables and chart alone")
     add("--from-json", type=Path, metavar="PATH", help="time nothing: render this saved run")
     add("--compile-limit", type=float, metavar="S", help="for each cell; 240 s, cumoe 120 s")
     add("--turn-limit", type=float, default=30, metavar="S", help="for each cell's timing; 30 s")
@@ -39,8 +39,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def publish(shown: Mapping[str, Results], saved: Mapping[str, Results], write_docs: bool) -> None:
-    """Print the results of `shown`, and write the docs' tables from all that is `saved`."""
+def publish(shown: Mapping[str, Results], write_docs: bool) -> None:
+    """Print the results of `shown`, and write the docs' tables from the latest in RESULTS."""
     parts = [
         "Times are microseconds: burst / sustained.",
         tables.conditions(shown),
@@ -49,8 +49,8 @@ def publish(shown: Mapping[str, Results], saved: Mapping[str, Results], write_do
         summary.render(shown),
     ]
     print("", *filter(None, parts), sep="\n\n", flush=True)
-    if write_docs and (missing := docs.rewrite(saved)):
-        print(f"\nThe docs are left as they are, since the saved run lacks {', '.join(missing)}.")
+    if write_docs and (missing := docs.rewrite(report.latest(RESULTS))):
+        print(f"\nThe docs are left as they are, since the saved runs lack {', '.join(missing)}.")
 
 
 def benchmark(args: argparse.Namespace) -> int:
@@ -73,9 +73,9 @@ def benchmark(args: argparse.Namespace) -> int:
     try:
         run.collect(new, jobs, card.gigabytes, save)
     except KeyboardInterrupt:
-        publish(report.merged({}, new), {}, write_docs=False)
+        publish(report.merged({}, new), write_docs=False)
         return fail(f"cut short; the results so far are in {path}")
-    publish(new, report.merged(old, new), write_docs=not args.no_docs)
+    publish(new, write_docs=not args.no_docs)
     print(f"\nTook {time.monotonic() - started:.0f} s. Saved in {path}.")
     if failed := [name for name, results in new.items() if results.our_failures()]:
         return fail(f"cumoe's output is wrong or missing in {', '.join(failed)}")
@@ -92,8 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
     try:
         if args.from_json:
-            saved = report.load(args.from_json)
-            publish(saved, saved, write_docs=not args.no_docs)
+            publish(report.load(args.from_json), write_docs=not args.no_docs)
             return 0
         return benchmark(args)
     except (OSError, ValueError) as error:

@@ -11,9 +11,11 @@ from benchmarks import chart, tables
 from benchmarks.report import Results
 from benchmarks.suites import family
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+README = Path(__file__).parents[1] / "README.md"
+PAGE = README.parent / "docs" / "performance.md"
 CHARTED = "deepseek-v3-fp8"  # the suite whose chart lies beside the page, under the same name
-CONDITIONS = "conditions"  # the place that says what all the tables were measured on
+CONDITIONS = "conditions"  # the place that says what the page's tables were measured on
+HEADLINE = "headline"  # the place for the means of the whole layers alone
 
 
 def fill(text: str, name: str, table: str) -> str:
@@ -27,19 +29,23 @@ def fill(text: str, name: str, table: str) -> str:
 
 
 def rewrite(report: Mapping[str, Results]) -> list[str]:
-    """Make the page and its chart show this run, or else return the families that it lacks.
+    """Make the docs and the chart show these results, or else return the places that they lack.
 
-    The page says once what its tables were measured on, so it takes all of them or none.
+    Each suite may come from another run, on another card.
     """
-    text = PAGE.read_text(encoding="utf-8")
-    places = dict.fromkeys(re.findall(r"<!-- /?(\S+) -->", text))
-    shown = {name: _whole_jobs(report[name]) for name in report if family(name) in places}
-    parts = tables.render(shown) | {CONDITIONS: tables.conditions(shown)}
-    if missing := [place for place in places if place not in parts]:
+    texts = {path: path.read_text(encoding="utf-8") for path in (PAGE, README)}
+    places = {path: re.findall(r"<!-- /?(\S+) -->", text) for path, text in texts.items()}
+    wanted = dict.fromkeys(place for names in places.values() for place in names)
+    shown = {name: _whole_jobs(report[name]) for name in report if family(name) in wanted}
+    parts = tables.render(shown)
+    parts |= {CONDITIONS: tables.conditions(shown), HEADLINE: tables.headline(report)}
+    if missing := [place for place in wanted if not parts.get(place)]:
         return missing
-    for place in places:
-        text = fill(text, place, parts[place])
-    PAGE.write_text(text, encoding="utf-8")
+    for path, names in places.items():
+        for place in dict.fromkeys(names):
+            texts[path] = fill(texts[path], place, parts[place])
+    for path, text in texts.items():
+        path.write_text(text, encoding="utf-8")
     if CHARTED in shown:
         PAGE.with_suffix(".svg").write_text(chart.render(CHARTED, shown[CHARTED]), encoding="utf-8")
     return []

@@ -41,6 +41,7 @@ FORMATS = {
     "int8_row": Format("int8", (1, None), torch.bfloat16),
     "int8_group": Format("int8", (1, 128), torch.bfloat16),
     "int4": Format("int4", (1, 128), torch.bfloat16),
+    "int4_32": Format("int4", (1, 32), torch.bfloat16),
     "mxfp8": Format("e4m3", (1, 32), E8M0),
     "mxfp4": Format("e2m1", (1, 32), E8M0),
     "nvfp4": Format("e2m1", (1, 16), FP8),

@@ -77,9 +77,10 @@ def record(suite: Suite, row: Row, size: int, sustained: bool) -> Record:
             best = variant if best is None or variant.trial_us < best.trial_us else best
     found: Record = ({} if suite.on_host else problem.work()) | {"failures": failures}
     if best is not None:
-        found |= best.facts | {"options": best.options, "burst_us": best.timer.burst()}
-        if sustained:
-            found["sustained_us"] = best.timer.sustained()
+        calls = getattr(problem, "calls", 1)
+        found |= best.facts | {"options": best.options, "burst_us": best.timer.burst() / calls}
+        if sustained and suite.figure != "layers":  # whose table has no room for a second time
+            found["sustained_us"] = best.timer.sustained() / calls
     return found
 
 
@@ -95,7 +96,7 @@ def _finish_launches() -> None:
 
 def _try(suite: Suite, row: Row, problem: Problem, options: Options, trial: bool) -> Variant:
     run = row.build(problem, options)
-    timer = Eager(run) if suite.on_host else Replay(run)
+    timer = Eager(run, suite.on_host) if suite.on_host else Replay(run)
     facts: Record = {}
     if row.checked:
         facts["error"] = error = problem.error(timer.output())

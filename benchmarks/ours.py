@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import random
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 import cumoe
 from benchmarks import steps
+from benchmarks.layers import Layer, Stack
 from benchmarks.problems import (
     HIDDEN_PEAK,
     INPUT_PEAK,
@@ -22,22 +25,23 @@ from benchmarks.problems import (
     per_weight,
     randn,
 )
+from benchmarks.suites.base import FORMATS
 from cumoe.base.values import view
 
 
-def _preset(name: str | None) -> cumoe.Format | None:
-    return None if name is None else getattr(cumoe, name.upper())
+def _format(name: str | None) -> cumoe.Format | None:
+    return None if name is None else FORMATS[name]
 
 
 def _input(p: Moe | Gemm) -> Tensor | cumoe.QArray:
-    return p.x if p.x_scale is None else cumoe.QArray(p.x, p.x_scale, _preset(p.act_format))
+    return p.x if p.x_scale is None else cumoe.QArray(p.x, p.x_scale, _format(p.act_format))
 
 
 def _weight(w: Weight) -> Tensor | cumoe.QArray:
     if w.scale is None:
         return w.data
     extras = {name: getattr(w, name) for name in ("zero", "outer_scale", "group_index")}
-    return cumoe.QArray(w.data, w.scale, _preset(w.format), **extras)
+    return cumoe.QArray(w.data, w.scale, _format(w.format), **extras)
 
 
 @per_weight
@@ -53,7 +57,7 @@ def _experts(
         w13[:, :inner],
         w13[:, inner:],
         _weight(down),
-        act_format=_preset(act_format),
+        act_format=_format(act_format),
         input_scale=input_scale,
         hidden_scale=hidden_scale,
     )
@@ -64,16 +68,59 @@ def _layer(p: Moe) -> cumoe.Experts:
     return _experts(p.w13, p.w2, p.act_format, *scales)
 
 
+def _rule(p: Moe) -> dict[str, Any]:
+    return {
+        "score": "softmax" if p.bias is None else "sigmoid",
+        "bias": p.bias,
+        "n_groups": p.router.groups,
+        "top_groups": p.router.keep_groups,
+        "scale": p.router.scale,
+    }
+
+
 def _route(p: Moe) -> tuple[Tensor, Tensor]:
-    return cumoe.route(
-        p.logits,
-        p.router.top_k,
-        score="softmax" if p.bias is None else "sigmoid",
-        bias=p.bias,
-        n_groups=p.router.groups,
-        top_groups=p.router.keep_groups,
-        scale=p.router.scale,
+    return cumoe.route(p.logits, p.router.top_k, **_rule(p))
+
+
+def _packed(w: Tensor | cumoe.QArray) -> Tensor | cumoe.QArray:
+    return w.packed() if isinstance(w, cumoe.QArray) else w
+
+
+@per_weight
+def _packed_experts(gate_up: Weight, down: Weight, act_format: str | None) -> cumoe.Experts:
+    w13, inner = _weight(gate_up), down.shape[2]
+    weights = w13[:, :inner], w13[:, inner:], _weight(down)
+    return cumoe.Experts(*map(_packed, weights), act_format=_format(act_format))
+
+
+def _whole(p: Layer) -> cumoe.MoE:
+    routed, shared = p.routed, p.shared
+    return cumoe.MoE(
+        cumoe.Router(p.router_weight, routed.router.top_k, **_rule(routed)),
+        _packed_experts(routed.w13, routed.w2, routed.act_format),
+        shared=shared and _packed_experts(shared.w13, shared.w2, shared.act_format),
+        shared_gate=shared and shared.gate,
     )
+
+
+def layer(p: Layer) -> Run:
+    return p.run(_whole(p))
+
+
+def stack(p: Stack) -> Run:
+    """One layer sees every batch size first, so that no compiling is timed."""
+    layers, (tokens,) = [_whole(p.copy()) for _ in range(p.calls)], p.layer.inputs
+    batches, rng = [tokens[:count] for count in range(1, len(tokens) + 1)], random.Random(0)
+    for x in batches:
+        layers[0](x)
+
+    def run() -> Tensor:
+        x = rng.choice(batches)
+        for each in layers:
+            out = each(x)
+        return out
+
+    return run
 
 
 def moe(p: Moe, architecture: int | None = None, batch_invariant: bool = False) -> Run:
@@ -126,8 +173,7 @@ def routing(p: Moe) -> Run:
 
 
 def gemm(p: Gemm) -> Run:
-    w = _weight(p.w)[0]
-    return partial(cumoe.matmul, _input(p), w.packed() if isinstance(w, cumoe.QArray) else w)
+    return partial(cumoe.matmul, _input(p), _packed(_weight(p.w)[0]))
 
 
 def _parts(q: cumoe.QArray) -> tuple[Tensor, ...]:
@@ -135,7 +181,7 @@ def _parts(q: cumoe.QArray) -> tuple[Tensor, ...]:
 
 
 def quantize(p: Quantize) -> Run:
-    return lambda: _parts(cumoe.quantize(p.x, _preset(p.format)))
+    return lambda: _parts(cumoe.quantize(p.x, _format(p.format)))
 
 
 def _plan(p: steps.Step) -> cumoe.Plan:
@@ -151,12 +197,12 @@ def plan(p: steps.Plan) -> Run:
 
 
 def dispatch(p: steps.Dispatch) -> Run:
-    x, order = cumoe.QArray(p.x.data, p.x.scale, _preset(steps.FORMAT)), _plan(p)
+    x, order = cumoe.QArray(p.x.data, p.x.scale, _format(steps.FORMAT)), _plan(p)
     return lambda: _parts(cumoe.dispatch(x, order))
 
 
 def activate(p: steps.Activate) -> Run:
-    (gate, up), groups, format = p.gate_up.chunk(2, -1), _plan(p).groups, _preset(steps.FORMAT)
+    (gate, up), groups, format = p.gate_up.chunk(2, -1), _plan(p).groups, _format(steps.FORMAT)
     return lambda: _parts(cumoe.activate(gate, up, cumoe.SWIGLU, groups=groups, format=format))
 
 

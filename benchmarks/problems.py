@@ -25,6 +25,8 @@ INPUT_PEAK, HIDDEN_PEAK = 8.0, 32.0
 
 
 class Problem(Protocol):
+    """If a run of it is several calls, it has their number as `calls`, and a time is of one."""
+
     def error(self, out: Output) -> float:
         """How far an output is from the right one."""
 
@@ -72,6 +74,10 @@ class Weight:
     def dequantize(self, expert: int) -> Tensor:
         return formats.dequantize(self._matrix(expert), self.format)
 
+    def copy(self) -> Weight:
+        stacks = (getattr(self, name) for name in Quantized._fields)
+        return Weight(self.format, *(None if stack is None else stack.clone() for stack in stacks))
+
     def _matrix(self, expert: int) -> Quantized:
         stacks = (getattr(self, name) for name in Quantized._fields)
         return Quantized._make(None if stack is None else stack[expert] for stack in stacks)
@@ -90,7 +96,13 @@ def per_weight(function: Callable[..., T]) -> Callable[..., T]:
 
 
 @lru_cache(maxsize=2)
-def random_weight(
+def random_weight(format: str, experts: int, n: int, k: int, **options: bool) -> Weight:
+    """The same in every process."""
+    torch.manual_seed(n + 3 * k)
+    return draw_weight(format, experts, n, k, **options)
+
+
+def draw_weight(
     format: str, experts: int, n: int, k: int, zeros: bool = False, act_order: bool = False
 ) -> Weight:
     """Normal weights of variance 1/K, rounded to `format`."""
@@ -100,7 +112,6 @@ def random_weight(
         q = Quantized(w.bfloat16()) if format == "bf16" else formats.quantize(w, format, zeros)
         return formats.shuffle_columns(q) if act_order else q
 
-    torch.manual_seed(n + 3 * k)
     parts = zip(*(matrix() for _ in range(experts)), strict=True)
     return Weight(format, *(None if part[0] is None else torch.stack(part) for part in parts))
 
@@ -155,6 +166,7 @@ class Moe:
     router: Router
     first_expert: int
     act_format: str | None  # what each GEMM's input is rounded to; the reference leaves it
+    chosen: tuple[Tensor, Tensor] | None = None  # weights and ids, if a peer has routed already
 
     def static_scale(self, peak: float) -> float | None:
         """A GEMM's input scale, where checkpoints fix it: per-tensor FP8's, or NVFP4's outer."""

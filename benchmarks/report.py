@@ -14,13 +14,13 @@ from typing import Any, Literal, TypedDict
 from cumoe.cli.floor import Ceilings
 
 # One row at one size. Always: size, row, failures. Unless its worker was lost or it times the host:
-# bytes, flops. If a variant was correct: options, burst_us and, where they apply, sustained_us,
-# error, scratch_bytes.
+# bytes, flops and, for a whole layer, bf16_flops. If a variant was correct: options, burst_us and,
+# where they apply, sustained_us, error, scratch_bytes.
 Record = dict[str, Any]
 
 # What a table adds: the mean of its sizes, each one's multiple of the first, or the extra time of
-# the row INVARIANT.
-Figure = Literal["geometric mean", "growth", "invariance"]
+# the row INVARIANT. "layers" are a line each in one table, with means over all of them.
+Figure = Literal["geometric mean", "growth", "invariance", "layers"]
 INVARIANT = "cumoe batch invariant"
 
 
@@ -44,6 +44,7 @@ class Results:
     ceilings: dict[str, float] = field(default_factory=dict)
     records: list[Record] = field(default_factory=list)
     figure: Figure | None = None
+    started: str = ""  # in ISO 8601 and UTC
 
     def at(self, size: int) -> dict[str, Record]:
         """A column of a table: its records, by row name."""
@@ -66,6 +67,10 @@ class Results:
         moved, flops = (self.problem_fact(size, key) for key in ("bytes", "flops"))
         if not (moved and self.gb_s) or (flops and not self.tflops):
             return None
+        if bf16_flops := self.problem_fact(size, "bf16_flops"):
+            if not (bf16_tflops := self.ceilings.get("bf16_burst_tflops")):
+                return None
+            flops += bf16_flops * self.tflops / bf16_tflops
         return Ceilings(self.gb_s, self.tflops or math.inf).floor_us(moved, flops or 0)
 
     def ours(self, size: int) -> Record | None:
@@ -107,8 +112,7 @@ class Results:
 
     def mean(self, figure: Callable[[int], float | None]) -> float | None:
         """The geometric mean of a figure, if every size has it."""
-        values = [value for value in map(figure, self.sizes) if value]
-        return statistics.geometric_mean(values) if len(values) == len(self.sizes) else None
+        return geometric_mean([*map(figure, self.sizes)])
 
     def our_failures(self) -> list[str]:
         """Where cumoe was asked to run and gave no correct output."""
@@ -125,6 +129,11 @@ class Results:
 
     def _our(self, size: int, key: str) -> float | None:
         return (self.ours(size) or {}).get(key)
+
+
+def geometric_mean(values: list[float | None]) -> float | None:
+    """None if a value is missing."""
+    return statistics.geometric_mean(values) if values and all(values) else None
 
 
 def _ratio(over: float | None, under: float | None) -> float | None:
@@ -152,6 +161,12 @@ def save(report: Mapping[str, Results], path: Path) -> None:
 def merged(old: Mapping[str, Results], new: Mapping[str, Results]) -> dict[str, Results]:
     """`old`, with the suites that `new` has got to in place of its own."""
     return {**old, **{name: results for name, results in new.items() if results.records}}
+
+
+def latest(folder: Path) -> dict[str, Results]:
+    """The latest results of each suite, of all the runs that are saved in a folder."""
+    suites = [suite for path in sorted(folder.glob("*.json")) for suite in load(path).items()]
+    return dict(sorted(suites, key=lambda suite: suite[1].started))
 
 
 def card_slug(card: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from benchmarks import machine
 from benchmarks.lazy import lazy
@@ -31,11 +32,11 @@ class Settings:
 
 def new_results(suites: Sequence[Suite], card: str) -> dict[str, Results]:
     """For each suite, what will be run, with no records yet."""
-    versions = machine.versions(CREDITED)
+    versions, started = machine.versions(CREDITED), datetime.now(UTC).isoformat(timespec="seconds")
     return {
         suite.name: Results(
             card, versions, list(suite.sizes), suite.rate, suite.brief, [*map(_entry, suite.rows)],
-            figure=suite.figure,
+            figure=suite.figure, started=started,
         )
         for suite in suites
     }  # fmt: skip
@@ -48,11 +49,13 @@ def jobs(suites: Sequence[Suite], settings: Settings) -> list[Job]:
         rows = [row for row in suite.rows if not machine.missing(row.needs)]
         for size in suite.sizes:
             for row in (row for row in rows if size in row.sizes):
-                label = row.process.format(suite=suite.name, row=row.name)
-                cells.setdefault(label, []).append((suite, row, size))
-    rates = sorted({suite.rate for suite in suites if suite.rate})
+                cells.setdefault(row.worker(suite.name, size), []).append((suite, row, size))
+    rates = {suite.rate for suite in suites if suite.rate}
+    rates |= {"bf16" for suite in suites if suite.figure == "layers"}  # for the router's GEMM
     return [
-        Job("ceilings", [_ceiling(name, settings) for name in ("read", *rates)], RELEASE, 1),
+        Job(
+            "ceilings", [_ceiling(name, settings) for name in ("read", *sorted(rates))], RELEASE, 1
+        ),
         *(_job(label, shared, settings) for label, shared in cells.items()),
     ]
 

@@ -6,26 +6,45 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from benchmarks.report import INVARIANT, Record, Results, RowEntry
+from benchmarks.report import INVARIANT, Record, Results, RowEntry, card_slug, geometric_mean
 from benchmarks.suites import SUITES, family
 
 SUSTAINED_SHOWN_ABOVE = 0.02  # a smaller difference from the burst time is noise
 RATES = "bf16", "fp8"
+SPANS = range(1, 5), range(5, 129), range(129, 1 << 31)  # of tokens, for the whole layers' means
 
 Line = list[str]
 
 
 def render(report: Mapping[str, Results]) -> dict[str, str]:
     """The text for each family of suites: a table a suite, or one for all that are brief."""
+    return {name: _family(name, suites) for name, suites in _families(report).items()}
+
+
+def headline(report: Mapping[str, Results]) -> str:
+    """The means of the whole layers alone, or nothing if the report has none."""
+    suites = _families(report).get("layers")
+    return _with_notes([_layer_means(suites)], suites) if suites else ""
+
+
+def conditions(report: Mapping[str, Results]) -> str:
+    """For each card: the versions, and the rates behind the floors."""
+    cards: dict[str, dict[str, Results]] = {}
+    for suites in _families(report).values():
+        for name, results in suites.items():
+            cards.setdefault(results.card, {})[name] = results
+    return "\n\n".join(map(_conditions, cards.values()))
+
+
+def _families(report: Mapping[str, Results]) -> dict[str, dict[str, Results]]:
     place = {name: number for number, name in enumerate(SUITES)}
     families: dict[str, dict[str, Results]] = {}
     for name in sorted(report, key=lambda name: place.get(name, len(place))):
         families.setdefault(family(name), {})[name] = report[name]
-    return {name: _family(name, suites) for name, suites in families.items()}
+    return families
 
 
-def conditions(report: Mapping[str, Results]) -> str:
-    """The card, the versions and the rates behind the floors, once for all these suites."""
+def _conditions(report: Mapping[str, Results]) -> str:
     rates = {"GB/s": "read_gb_s", **{f"TFLOP/s in {r.upper()}": f"{r}_burst_tflops" for r in RATES}}
     used = []
     for unit, key in rates.items():
@@ -65,11 +84,24 @@ def not_run(results: Results) -> str:
 
 
 def _family(name: str, suites: Mapping[str, Results]) -> str:
-    if all(results.brief for results in suites.values()):
+    if all(results.figure == "layers" for results in suites.values()):
+        tables = [_layers(suites), _layer_means(suites)]
+    elif all(results.brief for results in suites.values()):
         tables = [_overview(name, suites)]
     else:
         tables = [_table(*suite) for suite in suites.items()]
-    notes = *_notes(suites, not_run), *_notes(suites, _burst_only)
+    return _with_notes(tables, suites)
+
+
+def _with_notes(tables: list[list[Line]], suites: Mapping[str, Results]) -> str:
+    """The first cell of each table names the card, if all its suites ran on one."""
+    cards = {card_slug(results.card).upper() for results in suites.values()}
+    notes = [*_notes(suites, not_run), *_notes(suites, _burst_only)]
+    if len(cards) > 1:
+        notes += _notes(suites, lambda results: f"{results.card}.")
+    else:
+        for head, *_ in tables:
+            head[0] += f", {min(cards)}"
     return "\n\n".join([*map(_markdown, tables), *map(_wrapped, notes)])
 
 
@@ -110,6 +142,43 @@ def _overview(name: str, suites: Mapping[str, Results]) -> list[Line]:
             lines.append({name: member} | _mean_cells(results))
     labels = [label for label in lines[0] if any(line.get(label) for line in lines)]
     return [labels, *([line.get(label, "") for label in labels] for line in lines)]
+
+
+def _layers(suites: Mapping[str, Results]) -> list[Line]:
+    """A line for each layer, and a column for each size."""
+    sizes = sorted({size for results in suites.values() for size in results.sizes})
+    lines = (
+        [name.partition("/")[2], *(_layer_cell(results, size) for size in sizes)]
+        for name, results in suites.items()
+    )
+    return [["time (floor) **fastest peer / cumoe**", *map(str, sizes)], *lines]
+
+
+def _layer_cell(results: Results, size: int) -> str:
+    if size not in results.sizes:
+        return ""
+    floor, ratio = results.floor_us(size), results.speed_ratio(size)
+    parts = time_cell(results.ours(size)), floor and f"({floor:.0f})", ratio and f"**{ratio:.2f}**"
+    return " ".join(filter(None, parts))
+
+
+def _layer_means(suites: Mapping[str, Results]) -> list[Line]:
+    """A column for each span of sizes. A mean needs every layer at every size of its span."""
+    sizes = sorted({size for results in suites.values() for size in results.sizes})
+    spans = list(filter(None, ([size for size in sizes if size in span] for span in SPANS)))
+
+    def line(label: str, figure: Callable[[Results, int], float | None], style: str) -> Line:
+        columns = ([figure(r, size) for r in suites.values() for size in span] for span in spans)
+        return [label, *(number(geometric_mean(column), style) for column in columns)]
+
+    lines = [
+        line("cumoe, us", lambda results, size: (results.ours(size) or {}).get("burst_us"), ".1f"),
+        line("cumoe / floor", Results.floor_ratio, ".2f"),
+        line("**fastest peer / cumoe**", Results.speed_ratio, ".2f"),
+        line("cumoe error / largest peer error", Results.error_ratio, ".2f"),
+    ]
+    head = ["geometric mean of the layers", *(" to ".join(_ends(span, "d")) for span in spans)]
+    return [head, *(line for line in lines if any(line[1:]))]
 
 
 def _overview_cells(results: Results, size: int) -> dict[str, str]:

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import triton
@@ -108,8 +108,8 @@ class Replay:
 class Eager:
     """The host's time in a call of `run`. The GPU is idle before it, and is not waited for."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, average: Literal["median", "mean"]) -> None:
+        self._run, self._average = run, average
 
     def _once(self) -> float:
         torch.cuda.synchronize()
@@ -126,16 +126,22 @@ class Eager:
         return torch.from_dlpack(out.view("int16")).view(torch.bfloat16)
 
     def burst(self) -> float:
-        """Median microseconds over 0.2 s. No power cap comes into it."""
+        """Microseconds: the median over 0.2 s, or the mean over 1 s. No power cap comes into it."""
+        if self._average == "mean":
+            return statistics.mean(_sample(self._once, 1))
         return _median(self._once, 0.2)
 
     trial = sustained = burst
 
 
 def _median(once: Callable[[], float], seconds: float) -> float:
+    return statistics.median(_sample(once, seconds))
+
+
+def _sample(once: Callable[[], float], seconds: float) -> list[float]:
     once()
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < 5 or time.perf_counter() < deadline:
         times.append(once())
-    return statistics.median(times)
+    return times

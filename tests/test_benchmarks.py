@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
@@ -17,7 +18,7 @@ import pytest
 import cumoe
 from benchmarks import __main__ as cli
 from benchmarks import chart, docs, machine, run, summary, tables
-from benchmarks.report import card_slug, load, save
+from benchmarks.report import card_slug, latest, load, save
 from benchmarks.suites import SUITES, family, select
 from benchmarks.workers import Job, Lost, Ready, Result, Step, Task, run_jobs
 
@@ -37,7 +38,7 @@ def record(row, size, burst=None, sustained=None, **facts):
 def cells(report, name=SUITE):
     lines = [line for line in tables.render(report)[name].splitlines() if line.startswith("|")]
     rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    return {label: figures for label, *figures in rows}
+    return {label.removesuffix(", H100"): figures for label, *figures in rows}
 
 
 def filled(names, sizes=(), card="NVIDIA H100"):
@@ -90,9 +91,13 @@ def report(no_humming):
 
 @pytest.fixture
 def page(tmp_path, monkeypatch):
+    """A copy of the page, beside an empty README and any runs that the test saves."""
     copy = tmp_path / "performance.md"
     copy.write_bytes(docs.PAGE.read_bytes())
     monkeypatch.setattr(docs, "PAGE", copy)
+    monkeypatch.setattr(docs, "README", tmp_path / "README.md")
+    monkeypatch.setattr(cli, "RESULTS", tmp_path)
+    docs.README.touch()
     return copy
 
 
@@ -139,7 +144,9 @@ def test_brief_suites_share_a_table_and_say_whose_machine_is_whose(all_peers):
     assert list(lines) == ["quantize", "---", "INT8_ROW", "NVFP4"]
     assert lines["NVFP4"] == ["8192", "100", "125", "1.25", "80%", "0.0100", "", "", ""]
     assert lines["INT8_ROW"][-3:] == ["Humming: 250", "**2.000** / 2.000", "1.00"]
-    assert "For quantize/NVFP4: card B" in tables.conditions(report)
+    assert "For quantize/NVFP4: card B." in tables.render(report)["quantize"]
+    paragraphs = tables.conditions(report).split("\n\n")
+    assert [text.partition(",")[0] for text in paragraphs] == ["NVIDIA H100", "card B"]
 
 
 def test_the_conditions_give_the_range_of_the_rates(all_peers):
@@ -213,13 +220,13 @@ def test_the_chart_has_the_whole_jobs_and_the_floor(report):
     assert charted(svg)["floor"] == {"1": 100, "512": 512}
 
 
-def test_the_docs_show_the_saved_run_and_nothing_else(page):
+def test_the_docs_show_the_saved_runs_and_nothing_else(page):
     committed = ROOT / "docs" / page.name
-    page.write_text(
-        re.sub(r"(<!-- (\S+) -->).*?(<!-- /\2 -->)", r"\1\3", page.read_text(), flags=re.S)
-    )
-    assert cli.main(["--from-json", str(cli.RESULTS / "h100.json")]) == 0
-    assert page.read_text() == committed.read_text()
+    texts = {page: committed.read_text(), docs.README: (ROOT / "README.md").read_text()}
+    for path, text in texts.items():
+        path.write_text(re.sub(r"(<!-- (\S+) -->).*?(<!-- /\2 -->)", r"\1\3", text, flags=re.S))
+    assert docs.rewrite(latest(ROOT / "benchmarks" / "results")) == []
+    assert {path: path.read_text() for path in texts} == texts
     drawn, saved = (charted(path.with_suffix(".svg").read_text()) for path in (page, committed))
     assert drawn == saved
 
@@ -228,8 +235,38 @@ def test_a_run_that_lacks_a_table_of_the_page_changes_none(report, page, tmp_pat
     before = page.read_text()
     save(report, tmp_path / "run.json")
     assert cli.main(["--from-json", str(tmp_path / "run.json")]) == 0
-    assert "the saved run lacks qwen3-30b-bf16, " in capsys.readouterr().out
+    assert re.search("the saved runs lack .*qwen3-30b-bf16, ", capsys.readouterr().out)
     assert page.read_text() == before
+
+
+def test_each_table_is_from_the_latest_run_that_has_it_and_names_its_card(page, all_peers):
+    page.write_text(places("conditions", "tenfold", "dense-w4a16"))
+    docs.README.write_text(places("headline"))
+    old, new = filled(["tenfold", "dense-w4a16"]), filled(["tenfold", "layers"], card="NVIDIA H200")
+    for results in old.values():
+        results.started = "2020-01-01T00:00:00+00:00"
+    save(old, page.parent / "z.json")
+    save(new, page.parent / "a.json")
+    assert cli.main(["--from-json", str(page.parent / "z.json")]) == 0
+    heads = re.findall(r"^\| (\S+, H\d+) \|", page.read_text(), re.M)
+    assert heads == ["tenfold, H200", "dense-w4a16, H100"]
+    assert page.read_text().count("The floors use") == 2
+    assert "| geometric mean of the layers, H200 | 1 to 4 |" in docs.README.read_text()
+
+
+def test_whole_layers_have_a_line_each_and_means_over_spans_of_sizes(all_peers):
+    report = filled(["layers/deepseek-v3-tp8", "layers/gpt-oss-120b"], [1, 4, 8, 1024])
+    first, second = report.values()
+    first.ours(4).update(burst_us=2000, sustained_us=2000)
+    first.ours(1024)["bf16_flops"] = 10**11  # 200 us, beside 1024 us in FP8
+    second.records.remove(second.ours(8))
+    lines = cells(report, "layers")
+    usual = "125 (100) **2.00**"
+    assert lines["deepseek-v3-tp8"] == [usual, "2000 (100) **0.12**", usual, "125 (1224) **2.00**"]
+    assert lines["gpt-oss-120b"][2:] == ["no result (100)", "125 (2048) **2.00**"]
+    assert lines["geometric mean of the layers"] == ["1 to 4", "8", "1024"]
+    assert lines["cumoe, us"] == ["250.0", "", "125.0"]
+    assert lines["**fastest peer / cumoe**"] == ["1.00", "", "2.00"]
 
 
 def test_summary_has_a_line_a_size_and_groups_failures(report):
@@ -244,7 +281,9 @@ def test_summary_has_a_line_a_size_and_groups_failures(report):
 
 
 def test_summary_of_everything_is_short(all_peers):
-    assert len(summary.render(filled([]))) < 9000
+    lines = summary.render(filled([])).splitlines()
+    assert len(lines) <= 1 + sum(len(suite.sizes) + 1 for suite in SUITES.values())
+    assert max(map(len, lines)) <= 100
 
 
 def test_missing_peer_gets_a_note_and_no_job(report):
@@ -268,6 +307,15 @@ def test_every_cell_is_in_one_job_and_only_the_rates_in_use_are_measured(all_pee
     assert [task.key for task in ceilings.tasks] == ["read", "bf16", "fp8"]
     ceilings, _ = run.jobs(select(["quantize"], [], ["cumoe"]), run.Settings())
     assert [task.key for task in ceilings.tasks] == ["read"]
+    ceilings, *_ = run.jobs(select(["layers/qwen3-next-fp8"], [], []), run.Settings())
+    assert [task.key for task in ceilings.tasks] == ["read", "bf16", "fp8"]
+
+
+def test_the_triton_row_without_wgmma_has_a_worker_to_itself(all_peers):
+    _, *jobs = run.jobs(select([], [], []), run.Settings())
+    rows = [{task.key[:2] for task in job.tasks} for job in jobs]
+    row = "mma-sync", "SGLang Triton"
+    assert [shared for shared in rows if row in shared] == [{row}]
 
 
 def test_missing_names_only_what_is_not_installed():
@@ -312,7 +360,10 @@ def small_problem(monkeypatch):
     sides = {"hidden": 256, "inner": 128, "n": 128, "k": 256}
 
     def make(suite, size=128):
-        smaller = {name: sides[name] for name in sides.keys() & suite.problem.keywords.keys()}
+        keywords = suite.problem.keywords
+        smaller = {name: sides[name] for name in sides.keys() & keywords.keys()}
+        if "shared_format" in keywords:  # a whole layer
+            smaller["router"] = replace(keywords["router"], experts=32)
         return suite.problem(size, **({} if family(suite.name) == "quantize" else smaller))
 
     yield make
@@ -333,6 +384,35 @@ def test_cumoe_on_the_cpu_agrees_with_the_benchmarks_reference(small_problem, su
         passes = 2 if suite.name.endswith(("FP8_TENSOR", "NVFP4")) else 1
         moved = passes * problem.x.nbytes + out[0].nbytes + out[1].nbytes
         assert problem.work()["bytes"] == moved
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "shared_bits", "narrow"),
+    [("qwen3-next-fp8", 8 + 32 / 128**2, 8 + 32 / 128**2, 11), ("kimi-k2-tp8-int4", 4.5, 16, 8)],
+)
+def test_the_work_of_a_whole_layer_is_that_of_one_call(
+    small_problem, name, bits, shared_bits, narrow
+):
+    problem = small_problem(SUITES[f"layers/{name}"], 1)
+    k, weights = problem.routed.router.top_k, 3 * 256 * 128
+    assert len({tuple(x[0].tolist()) for x in problem.inputs}) == problem.calls == 16
+    assert problem.work() == {
+        "active_experts": k,
+        "bytes": weights * (k * bits + shared_bits) / 8 + 2 * 256 * (32 + 2),
+        "flops": 2 * weights * narrow,
+        "bf16_flops": 2 * (256 * 32 + weights * (k + 1 - narrow)),
+    }
+    assert problem.error(problem.routed.reference) > 0.3  # which lacks the shared expert
+
+
+def test_a_stack_has_layers_of_their_own_and_draws_its_batches(small_problem):
+    suite = SUITES["host-time/58-layers"]
+    problem = replace(small_problem(suite, 4), calls=2)
+    assert problem.copy().routed.w2.data.data_ptr() != problem.layer.routed.w2.data.data_ptr()
+    step = suite.rows[0].build(problem, {})
+    outputs = [step() for _ in range(3)]
+    assert len({len(out) for out in outputs}) > 1
+    assert all(0 < problem.error(out) <= suite.tolerance for out in outputs)
 
 
 @pytest.mark.parametrize("suite", select(["steps"], [], []), ids=lambda s: s.name)
@@ -463,7 +543,6 @@ def fake_run(all_peers, page, monkeypatch):
         monkeypatch.setattr(run, "run_jobs", run_jobs)
         return cli.main(["--sizes", "1", *argv])
 
-    monkeypatch.setattr(cli, "RESULTS", page.parent)
     monkeypatch.setattr(machine, "card", lambda: machine.Card("NVIDIA H100", 85))
     return main
 

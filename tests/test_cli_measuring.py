@@ -14,7 +14,7 @@ from support import ROOT, VECTORS, put, relative_error
 import cumoe
 from cumoe.base.dtypes import BF16, FP32
 from cumoe.cli import floor, main
-from cumoe.cli.models import MODELS
+from cumoe.cli.models import MODELS, random_layer
 from cumoe.formats import PRESETS
 
 FP8_FOLDER = VECTORS / "checkpoints/deepseek_v3_fp8_block"
@@ -158,6 +158,49 @@ def test_the_least_work_of_a_rank_leaves_out_the_experts_of_others():
     assert floor.least_work(layer, x) == work
 
 
+def test_the_least_work_counts_projections_and_the_shared_gate_but_no_table():
+    def ones(*shape):
+        return np.ones(shape, FP32)
+
+    layer = cumoe.MoE(
+        cumoe.Router(ones(2, 8), 1, table=np.ones((1000, 1), np.int32)),
+        cumoe.Experts(*ones(3, 2, 4, 4)),
+        shared=cumoe.Experts(*ones(3, 1, 8, 8)),
+        shared_gate=ones(1, 8),
+        input_proj=cumoe.Projection(ones(4, 8)),
+        output_proj=cumoe.Projection(ones(8, 4)),
+    )
+    weights = 16 + 48 + 192 + 8 + 2 * 32
+    work = {"active_experts": 1, "bytes": 4 * (weights + 2 * 24), "flops": 2 * 3 * weights}
+    assert floor.least_work(layer, ones(3, 8)) == work
+
+
+def test_the_least_work_counts_the_shared_experts_that_are_chosen():
+    router, experts = (
+        cumoe.Router(np.eye(4, dtype=FP32), 1),
+        cumoe.Experts(*np.ones((3, 2, 4, 4), FP32)),
+    )
+    layer = cumoe.MoE(router, experts, shared=experts, routed_shared=True)
+    x = np.eye(4, dtype=FP32)[[0, 3, 3]]
+    work = {"active_experts": 1, "bytes": 4 * (16 + 2 * 48 + 2 * 12), "flops": 2 * 3 * (16 + 48)}
+    assert floor.least_work(layer, x) == work
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "shared"),
+    [
+        ("qwen3-next-fp8", {}, "format=FP8_BLOCK, act_format=FP8_GROUP"),
+        ("qwen3.5-35b-int4", {"act_format": cumoe.FP8_ROW}, "format=bfloat16, act_format=None"),
+        ("kimi-k2-tp8-int4", {"format": cumoe.MXFP4}, "format=MXFP4, act_format=None"),
+        ("deepseek-v4-flash-tp4", {}, "format=FP8_BLOCK, act_format=Format("),
+    ],
+)
+def test_a_named_layer_has_its_shared_expert(name, options, shared):
+    layer = random_layer(MODELS[name]._replace(experts=16, hidden=128, inner=32), **options)
+    assert shared in repr(layer.shared)
+    assert (layer.shared_gate is not None) == name.startswith("qwen")
+
+
 @pytest.mark.parametrize(
     ("options", "formats"),
     [
@@ -165,6 +208,7 @@ def test_the_least_work_of_a_rank_leaves_out_the_experts_of_others():
         ("granite-1b --format int8_row --act-format int8_row", "INT8_ROW, act_format=INT8_ROW"),
         ("deepseek-v3", "format=FP8_BLOCK, act_format=FP8_GROUP"),
         ("deepseek-v3 --format nvfp4", "format=NVFP4, act_format=None"),
+        ("qwen3.5-35b-int4", "format=INT4, act_format=None, "),
         ("gpt-oss-20b --act-format fp8_row", "format=MXFP4, act_format=FP8_ROW"),
     ],
 )

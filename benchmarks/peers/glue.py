@@ -13,12 +13,13 @@ from benchmarks.peers.sglang_loader import ops
 from benchmarks.problems import Moe, Quantize, Run, empty
 
 
-def route(p: Moe) -> tuple[Tensor, Tensor]:
-    """Weights and global expert ids, from SGLang's fused router."""
-    return ops("moe.moe_fused_gate").moe_fused_gate(
+def route(p: Moe, shared: int = 0) -> tuple[Tensor, Tensor]:
+    """Weights and global expert ids, from SGLang's fused router. It can append shared experts."""
+    return p.chosen or ops("moe.moe_fused_gate").moe_fused_gate(
         p.logits,
         p.bias,
-        p.router.top_k,
+        p.router.top_k + shared,
+        num_fused_shared_experts=shared,
         scoring_func="softmax" if p.bias is None else "sigmoid",
         routed_scaling_factor=p.router.scale,
         apply_routed_scaling_factor_on_output=p.router.scale != 1,
@@ -36,11 +37,11 @@ def count(p: Moe, ids: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
 @triton.jit(do_not_specialize=["routes", "capacity", "tile"])
 def _place_kernel(
     counts, slots, route_of_row, expert_of_tile, offsets, total, routes, capacity, tile,
-    EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
+    EXPERTS: tl.constexpr, EXPERT_LANES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Program i turns its block of slots into rows, and pads and labels expert i's tiles."""
-    pid, lane, experts = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, EXPERTS)
-    padded = tl.cdiv(tl.load(counts + experts), tile) * tile
+    pid, lane, experts = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, EXPERT_LANES)
+    padded = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, other=0), tile) * tile
     starts = tl.cumsum(padded, 0) - padded
 
     route = pid * BLOCK + lane
@@ -86,7 +87,7 @@ def sort(p: Moe, ids: Tensor, tile: int = 1) -> Layout:
     )
     _place_kernel[(max(experts, triton.cdiv(p.routes, 256)),)](
         counts, slots, route_of_row, expert_of_tile, offsets, total, p.routes, p.tokens, tile,
-        EXPERTS=experts, BLOCK=256,
+        EXPERTS=experts, EXPERT_LANES=triton.next_power_of_2(experts), BLOCK=256,
     )  # fmt: skip
     return Layout(route_of_row, expert_of_tile, total, slots.view_as(ids), offsets)
 
@@ -134,9 +135,13 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return ops("activation.activation").silu_and_mul(gate_up)
 
 
+def fp8(x: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """Codes, and a float32 scale for each 128 of them."""
+    return ops("quantization.per_token_group_quant").per_token_group_quant(x, **options)
+
+
 def swiglu_fp8(gate_up: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    quantize = ops("quantization.per_token_group_quant").per_token_group_quant
-    return quantize(gate_up, fuse_silu_and_mul=True, **options)
+    return fp8(gate_up, fuse_silu_and_mul=True, **options)
 
 
 def gather(p: Moe, y: Tensor, row_of_route: Tensor, weights: Tensor) -> Tensor:
@@ -162,4 +167,4 @@ def routing(p: Moe) -> Run:
 
 def quantize(p: Quantize) -> Run:
     """The quantizer alone."""
-    return lambda: ops("quantization.per_token_group_quant").per_token_group_quant(p.x)
+    return lambda: fp8(p.x)

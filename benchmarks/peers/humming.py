@@ -34,6 +34,7 @@ WEIGHTS: dict[str, dict[str, Any]] = {
     "fp8_block": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
     "int8_row": {"dtype": "uint8"},
     "int4": {"dtype": "uint4", "group_size": 128},
+    "int4_32": {"dtype": "uint4", "group_size": 32},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
     "nvfp4": {
         "dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3",
@@ -45,6 +46,7 @@ INPUTS: dict[str | None, dict[str, Any]] = {
     "fp8_tensor": {"dtype": "float8e4m3", "quant_mode": "static_tensor"},
     "fp8_row": {"dtype": "float8e4m3"},
     "fp8_group": {"dtype": "float8e4m3", "group_size": 128},
+    "fp8_ue8m0": {"dtype": "float8e4m3", "group_size": 128},  # its scales stay any float32
     "int8_row": {"dtype": "int8"},
     "int8_group": {"dtype": "int8", "group_size": 128},
 }

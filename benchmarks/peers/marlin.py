@@ -20,7 +20,7 @@ from benchmarks.problems import Gemm, Moe, Run, Weight, empty, per_weight
 # Marlin names a weight type by its fields packed in one integer: exponent bits, mantissa bits
 # << 8, signed << 16, bias << 17, finite only << 49, NaN encoding << 50.
 TYPES = {
-    "int4": SimpleNamespace(id=4 << 8 | 8 << 17 | 1 << 50),
+    **dict.fromkeys(("int4", "int4_32"), SimpleNamespace(id=4 << 8 | 8 << 17 | 1 << 50)),
     "mxfp4": SimpleNamespace(id=2 | 1 << 8 | 1 << 16 | 1 << 49),
 }
 
@@ -61,6 +61,7 @@ def _repack(w: Weight, parts: int = 1, pad_n: int = 0, pad_k: int = 0) -> Repack
     return Repacked(torch.stack(packed), scale, group_index, order)
 
 
+@cache
 def _locks() -> Tensor:
     processors = torch.cuda.get_device_properties().multi_processor_count
     return empty(4 * processors, dtype=torch.int32).zero_()
@@ -71,7 +72,7 @@ def moe(p: Moe) -> Run:
     experts, hidden, inner = p.w2.shape
     pad_h, pad_i = -hidden % 256, -inner % 128
     w13, w2, locks = _repack(p.w13, 2, pad_i, pad_h), _repack(p.w2, 1, pad_h, pad_i), _locks()
-    p = replace(p, x=pad(p.x, (0, pad_h)))
+    p = replace(p, x=pad(p.x, (0, pad_h))) if pad_h else p
     tile = next((t for t in (8, 16, 32, 48) if p.routes / experts < 0.9 * t), 64)
 
     def run() -> Tensor:
@@ -84,7 +85,7 @@ def moe(p: Moe) -> Run:
                 locks, *tables, weights,
                 moe_block_size=tile, top_k=1 if down else p.router.top_k, mul_topk_weights=down,
                 is_ep=False, b_q_type=TYPES[p.w2.format], size_m=len(a), size_n=n,
-                size_k=a.shape[1], use_atomic_add=p.w2.format == "int4", use_fp32_reduce=True,
+                size_k=a.shape[1], use_atomic_add=p.w2.format != "mxfp4", use_fp32_reduce=True,
                 expert_ids_are_sorted=True, has_inactive_prefix_count=True,
             )  # fmt: skip
 
@@ -94,28 +95,34 @@ def moe(p: Moe) -> Run:
     return run
 
 
-@cache
-def _dense_ops() -> Any:
-    """SGLang's dense Marlin, built with only its kernels for symmetric INT4 in groups of 128.
+def decode(p: Moe) -> Run:
+    """`moe` from a quicker build, which has only tiles of 8 rows, for groups of 32 and 128."""
+    wanted = "M_BLOCK_SIZE_8 && (GROUP_BLOCKS == 2 || GROUP_BLOCKS == 8)"
+    _trimmed("moe.moe_wna16_marlin", "marlin_moe/moe_wna16_marlin.cuh", wanted)
+    return moe(p)
 
-    The kernels are unchanged. With those of every other format, the build takes minutes.
+
+@cache
+def _trimmed(name: str, header: str, wanted: str) -> Any:
+    """One of SGLang's modules, which this process then builds with only the `wanted` kernels.
+
+    Those are unchanged. With the kernels of every format and tile, a build takes minutes.
     """
-    module = ops("gemm.gptq_marlin")
-    folder = sglang_root() / "kernels/jit/csrc/gemm/marlin"
-    wanted = "if constexpr (W_TYPE.id() == host::kU4B8.id() && GROUP_BLOCKS == 8) "
-    source = (folder / "gptq_marlin.cuh").read_text()
-    copy = Path(gettempdir()) / "gptq_marlin_int4.cuh"  # its path is part of the cache's key
-    copy.write_text(source.replace("kernel = Marlin<", wanted + "kernel = Marlin<"))
+    module, source = ops(name), sglang_root() / "kernels/jit/csrc/gemm" / header
+    copy = Path(gettempdir()) / f"trimmed_{source.name}"  # its path is part of the cache's key
+    choice = "kernel = Marlin<"
+    copy.write_text(source.read_text().replace(choice, f"if constexpr ({wanted}) {choice}"))
     load = module.load_jit
-    changes = {"cuda_files": [str(copy)], "extra_include_paths": [str(folder)]}
+    changes = {"cuda_files": [str(copy)], "extra_include_paths": [str(source.parent)]}
     module.load_jit = lambda *args, **options: load(*args, **options | changes)
     return module
 
 
 def gemm(p: Gemm) -> Run:
     (_, n, k), w = p.w.shape, _repack(p.w)
+    wanted = "W_TYPE.id() == host::kU4B8.id() && GROUP_BLOCKS == 8"  # INT4 in groups of 128
     return partial(
-        _dense_ops().gptq_marlin_gemm,
+        _trimmed("gemm.gptq_marlin", "marlin/gptq_marlin.cuh", wanted).gptq_marlin_gemm,
         p.x, None, w.data[0], w.scale[0], None, None, None, None, _locks(), TYPES[p.w.format],
         len(p.x), n, k, use_fp32_reduce=True,
     )  # fmt: skip

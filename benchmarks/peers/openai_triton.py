@@ -220,17 +220,29 @@ def _matmul(flags: opt_flags.OptFlags, x: Tensor, w: Any, *routes: Any, **option
         return ogs.matmul_ogs(x, w[0], None, *routes, precision_config=w[1], **options)
 
 
-def candidates(p: Moe) -> list[dict[str, Any]]:
-    """The tiles tuned for as many rows an expert, or for the next fewer and more; each combine."""
+def _nearest(p: Moe) -> list[list[tuple[int, Config, Config]]]:
+    """The tiles tuned for as many rows an expert, or for the next fewer and more."""
     table, tuned_for = TUNED[p.w13.format], TUNED_ROUTERS[p.w13.format]
     tokens = p.routes * tuned_for.experts / (p.router.experts * tuned_for.top_k)
     below = max((size for size in table if size <= tokens), default=min(table))
     above = min((size for size in table if size >= tokens), default=max(table))
+    return [table[size] for size in sorted({below, above})]
+
+
+def candidates(p: Moe) -> list[dict[str, Any]]:
     return [
         {"tile": tile, "up": up, "down": down, "combine": combine}
-        for size in sorted({below, above})
-        for tile, up, down in table[size]
+        for tiles in _nearest(p)
+        for tile, up, down in tiles
         for combine in ("gather", "sum", "own")
+    ]
+
+
+def likeliest(p: Moe) -> list[dict[str, Any]]:
+    """The first tiles of each size, with the combine that is the fastest on GPT-OSS-20B."""
+    return [
+        {"tile": tile, "up": up, "down": down, "combine": "sum" if tile == 16 else "gather"}
+        for (tile, up, down), *_ in _nearest(p)
     ]
 
 

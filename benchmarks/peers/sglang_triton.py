@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from functools import partial
 from typing import Any
 
@@ -22,9 +23,17 @@ TABLES = {
     "bf16": {768: ("triton_3_7_1/E=128,N=768,device_name=NVIDIA_H100_80GB_HBM3", 128)},
     "fp8_block": {
         256: (f"triton_3_5_1/E=257,N=256,{H200_FP8}", 257),
+        512: (f"triton_3_6_0/E=513,N=512,{H200_FP8}", 513),
         2048: (f"triton_3_8_0/E=36,N=2048,{H200_FP8}", 36),
     },
 }
+
+# For `mma.sync`: M, N, K, warps and stages. All fit an A100's shared memory.
+SMALL_TILES = [(16, 64, 128, 4, 4), (16, 128, 64, 4, 4), (16, 128, 128, 4, 3), (16, 256, 128, 8, 3)]
+LARGE_TILES = [
+    (128, 128, 64, 4, 3), (128, 128, 32, 4, 4), (128, 128, 64, 8, 3), (128, 256, 64, 8, 3),
+    (128, 256, 32, 8, 5), (64, 256, 64, 4, 3),
+]  # fmt: skip
 
 
 def _tuned(table: str, tokens: float) -> Config:
@@ -52,6 +61,33 @@ def candidates(p: Moe) -> list[dict[str, Any]]:
             if (options := dict(zip(("up", "down"), pair, strict=True))) not in found:
                 found.append(options)
     return found
+
+
+def likeliest(p: Moe) -> list[dict[str, Any]]:
+    """For a shape that has a table of its own: that table's config, and the same with all TMA."""
+    first = candidates(p)[0]
+    with_tma = {gemm: config | {"USE_TMA": True} for gemm, config in first.items()}
+    return [first] if first == with_tma else [first, with_tma]
+
+
+def mma_sync_candidates(p: Moe) -> list[dict[str, Any]]:
+    """None uses TMA, which an A100 lacks."""
+    names = "BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_warps", "num_stages"
+    configs = (
+        dict(zip(names, tile, strict=True)) | {"GROUP_SIZE_M": 1, "USE_TMA": False}
+        for tile in (SMALL_TILES if p.routes <= 16 * p.local_experts else LARGE_TILES)
+    )
+    return [{"up": config, "down": config} for config in configs]
+
+
+def mma_sync(p: Moe, up: Config, down: Config) -> Run:
+    """`moe` without `wgmma`, as is all that this process compiles from now on.
+
+    Triton reads the variable as it compiles. It is in the key of the cache on disk, but not in that
+    of the cache in memory.
+    """
+    os.environ["DISABLE_MMA_V3"] = "1"
+    return moe(p, up, down)
 
 
 @per_weight

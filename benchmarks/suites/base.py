@@ -4,21 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from benchmarks.lazy import lazy
 from benchmarks.report import Figure
 from benchmarks.router import Router
-from cumoe.cli.models import MODELS
+from cumoe.cli.models import FP8_UE8M0, INT4_32, MODELS
+from cumoe.formats import PRESETS
 
 if TYPE_CHECKING:
     from benchmarks.problems import Problem, Run
 
 Options = dict[str, Any]
 
+# cumoe's formats, by the benchmark's names for them.
+FORMATS = {name.lower(): format for name, format in PRESETS.items()}
+FORMATS |= {"int4_32": INT4_32, "fp8_ue8m0": FP8_UE8M0}
+
 # By the format of the activations. The reference does not round them, so that counts as error.
 TOLERANCES = {None: 0.02, "int8_row": 0.08, "nvfp4": 0.25} | dict.fromkeys(
-    ("fp8_tensor", "fp8_row", "fp8_group"), 0.08
+    ("fp8_tensor", "fp8_row", "fp8_group", "fp8_ue8m0"), 0.08
 )
 # INT8 and FP8 have the same peak rate. Hopper has no FP4 arithmetic, so NVFP4 runs in 16 bits.
 RATES = {name: "bf16" if name in (None, "nvfp4") else "fp8" for name in TOLERANCES}
@@ -34,7 +39,7 @@ class Row:
     variants: Sequence[Options] | str = ({},)  # or a function of the problem that lists them
     checked: bool = True  # False if its output is not the problem's
     compared: bool = True  # False if it does part of the job, or needs counts on the host
-    process: str = "{suite}: {row}"  # rows share a worker if this comes out the same
+    process: str = "{suite}: {row}"  # cells share a worker if their `worker` is the same
     gigabytes: float | None = None  # in place of its suite's
     sizes: range = range(1 << 31)  # it is not run at others, where it cannot be the fastest
 
@@ -46,6 +51,10 @@ class Row:
     def compile_limit(self) -> float:
         """Seconds for one size, with more compilers than cores. cumoe needs no nvcc."""
         return 120 if self.ours else 240
+
+    def worker(self, suite: str, size: int) -> str:
+        batches = "small batches" if size <= 16 else "large batches"
+        return self.process.format(suite=suite, row=self.name, batches=batches)
 
     def options(self, problem: Problem) -> Sequence[Options]:
         return lazy(self.variants)(problem) if isinstance(self.variants, str) else self.variants
@@ -67,7 +76,8 @@ class Suite:
     rows: Sequence[Row] = field(compare=False)
     brief: bool = field(default=False, compare=False)  # a line a size in the docs, not a table
     figure: Figure | None = field(default=None, compare=False)  # what its table adds
-    on_host: bool = field(default=False, compare=False)  # time an eager call, not the GPU's work
+    # Time eager calls, not the GPU's work, and give this average of them.
+    on_host: Literal["median", "mean"] | None = field(default=None, compare=False)
 
 
 def family(suite: str) -> str:

@@ -91,6 +91,15 @@ MODELS = [
               format="mxfp4", act_format="fp8_row", **GPT_OSS),
 ]  # fmt: skip
 
+# Triton compiles a kernel once in a process, so its row here must have a worker to itself.
+MMA_SYNC = moe_suite(
+    "mma-sync", (64, 8192), 3,
+    [OUR_MMA_SYNC,
+     Row("SGLang Triton", "peers.sglang_triton.mma_sync", SGLANG,
+         "peers.sglang_triton.mma_sync_candidates")],
+    format="bf16", **shape_of("qwen3-30b"),
+)  # fmt: skip
+
 INVARIANCE_ROWS = together(
     "{suite}",
     Row("cumoe", "ours.moe_from_tokens"),
@@ -187,4 +196,4 @@ QUANTIZERS = [
     quantizer("nvfp4", 0.105),
 ]
 
-SUITES = [DEEPSEEK, *MODELS, *INVARIANCE, *DENSE, *MIXTRAL_FORMATS, *QUANTIZERS]
+SUITES = [DEEPSEEK, *MODELS, MMA_SYNC, *INVARIANCE, *DENSE, *MIXTRAL_FORMATS, *QUANTIZERS]

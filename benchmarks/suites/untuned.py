@@ -120,7 +120,7 @@ HOST_TIME = brief(
         )
         for name, native in (("cupy", True), ("torch", False))
     ),
-    on_host=True,
+    on_host="median",
 )  # fmt: skip
 
 # It takes most of the card, so it comes last, when the other workers have ended.

@@ -14,7 +14,7 @@ from ..formats import Format
 from ..interop.core import dlpack
 from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
-from ..layer import MoE
+from ..layer import MoE, routed_experts
 from ..qarray import Operand
 from ..verbs.matmul import matmul
 from ..verbs.quantize import quantize
@@ -37,21 +37,29 @@ class Ceilings(NamedTuple):
 def least_work(moe: MoE, x: Array) -> dict[str, float]:
     """What one call cannot avoid. `active_experts` are the routed ones that have a token.
 
-    They, the router, the input and the output each cross the memory bus once.
+    Each of these crosses the memory bus once: the experts that have a token, the router, the shared
+    gate, the projections, the input and the output. Norms and a router's table are left out.
     """
     ids = move(moe.route(x, random_ids(moe, x))[0], "cpu")
-    local = ids[ids < len(moe.experts)]
-    active = len(np.unique(local))
-    size = nbytes(moe.router) + active * nbytes(moe.experts) // len(moe.experts) + 2 * x.nbytes
-    products = len(x) * moe.router.weight.size + len(local) * _weights_of_one(moe.experts)
+    local = ids[(ids >= 0) & (ids < len(moe.experts))]
+    size, products = _experts_work(moe.experts, local)
     if moe.shared is not None:
-        size += nbytes(moe.shared)
-        products += len(x) * _weights_of_one(moe.shared)
-    return {"active_experts": active, "bytes": size, "flops": 2 * products}
+        chosen = ids[ids >= routed_experts(moe)] if moe.routed_shared else np.zeros(len(x))
+        shared_size, shared_products = _experts_work(moe.shared, chosen)
+        size, products = size + shared_size, products + shared_products
+    projections = (each.weight for each in (moe.input_proj, moe.output_proj) if each is not None)
+    dense = tuple(w for w in (moe.router.weight, moe.shared_gate, *projections) if w is not None)
+    return {
+        "active_experts": len(np.unique(local)),
+        "bytes": size + nbytes(dense) + 2 * x.nbytes,
+        "flops": 2 * (products + len(x) * sum(math.prod(w.shape) for w in dense)),
+    }
 
 
-def _weights_of_one(experts: Experts) -> int:
-    return sum(math.prod(w.shape[1:]) for w in matrices(experts))
+def _experts_work(experts: Experts, ids: Array) -> tuple[int, int]:
+    """The bytes and the products of these experts, which get a token for each of `ids`."""
+    weights_of_one = sum(math.prod(w.shape[1:]) for w in matrices(experts))
+    return len(np.unique(ids)) * nbytes(experts) // len(experts), len(ids) * weights_of_one
 
 
 def measure_ceilings(act_format: Format | None, device: str) -> Ceilings:

@@ -11,7 +11,7 @@ from ..base.dtypes import BF16, FP16, FP32, INT32
 from ..base.values import device_name, move
 from ..checkpoints import load, moe_layers
 from ..experts import Experts
-from ..formats import FP8_BLOCK, FP8_GROUP, MXFP4, Format
+from ..formats import FP8_BLOCK, FP8_GROUP, INT4, MXFP4, Format
 from ..interop.core.dlpack import Array, device_of
 from ..layer import MoE
 from ..parallel import Share, cut
@@ -28,8 +28,11 @@ class Model(NamedTuple):
 
     Attributes:
         local: How many of the experts one GPU holds, if not all.
+        shared: It has a shared expert, as wide as the others.
+        gated: A sigmoid of each token weighs the shared expert.
         routing: The keywords of `Router`. A sigmoid comes with a bias.
-        format, act_format: Those that it was published in.
+        format, act_format, shared_format: Those that it was published in. A shared expert that is
+            left in BF16 takes BF16 activations.
     """
 
     experts: int
@@ -38,19 +41,51 @@ class Model(NamedTuple):
     inner: int
     local: int | None = None
     shared: bool = False
+    gated: bool = False
     routing: Mapping[str, Any] = {}
     format: Format | None = None
     act_format: Format | None = None
+    shared_format: Format | None = None
 
+
+INT4_32 = Format("int4", (1, 32))
+FP8_UE8M0 = Format("e4m3", (1, 128), "e8m0")
+
+_SIGMOID = {"score": "sigmoid", "scale": 2.5}
+_GROUPED = {**_SIGMOID, "n_groups": 8, "top_groups": 4}
+
+LAYERS = {
+    "deepseek-v3-tp8": Model(
+        experts=256, k=8, hidden=7168, inner=256, shared=True, routing=_GROUPED,
+        format=FP8_BLOCK, act_format=FP8_GROUP, shared_format=FP8_BLOCK,
+    ),
+    "qwen3-next-fp8": Model(
+        experts=512, k=10, hidden=2048, inner=512, shared=True, gated=True,
+        format=FP8_BLOCK, act_format=FP8_GROUP, shared_format=FP8_BLOCK,
+    ),
+    "qwen3.5-35b-int4": Model(
+        experts=256, k=8, hidden=2048, inner=512, shared=True, gated=True, format=INT4
+    ),
+    "gpt-oss-120b": Model(experts=128, k=4, hidden=2880, inner=2880, format=MXFP4),
+    "kimi-k2-tp8-int4": Model(
+        experts=384, k=8, hidden=7168, inner=256, shared=True, routing=_SIGMOID, format=INT4_32
+    ),
+    "deepseek-v4-flash-tp4": Model(
+        experts=256, k=6, hidden=4096, inner=512, shared=True, routing=_SIGMOID,
+        format=MXFP4, act_format=FP8_UE8M0, shared_format=FP8_BLOCK,
+    ),
+}  # fmt: skip
+"""The benchmark's whole layers. A name with "tp8" is that of one of eight tensor-parallel ranks."""
 
 MODELS = {
+    **LAYERS,
     "deepseek-v3": Model(
         experts=256,
         k=8,
         hidden=7168,
         inner=2048,
         local=32,
-        routing={"score": "sigmoid", "n_groups": 8, "top_groups": 4, "scale": 2.5},
+        routing=_GROUPED,
         format=FP8_BLOCK,
         act_format=FP8_GROUP,
     ),
@@ -61,7 +96,7 @@ MODELS = {
     "qwen3-235b": Model(experts=128, k=8, hidden=4096, inner=1536),
 }
 
-DEMO = MODELS["deepseek-v3"]._replace(experts=32, shared=True)
+DEMO = MODELS["deepseek-v3"]._replace(experts=32, shared=True, shared_format=FP8_BLOCK)
 """As many experts as one of eight ranks holds: 1.5 GB in FP8 at full size, with the shared one."""
 
 
@@ -91,7 +126,7 @@ def from_shape(name: str, model: Model, device: str) -> Source:
     if device == "cpu":
         name = f"{name} and an eighth of H and I"
         model = model._replace(hidden=model.hidden // 8, inner=model.inner // 8)
-    plain = model._replace(format=None, act_format=None)
+    plain = model._replace(format=None, act_format=None, shared_format=None)
     return Source(name, partial(random_layer, model), partial(random_layer, plain))
 
 
@@ -114,25 +149,27 @@ def random_layer(
     """What `load` would give of such a model. The weights are quantized from the same BF16 ones."""
     if act_format == "checkpoint":
         act_format = None if format else model.act_format
-    format = format or model.format
+    format, shared_format = format or model.format, format or model.shared_format
+    shared_act_format = None if format and not shared_format else act_format
     rng, hidden, inner = np.random.default_rng(0), model.hidden, model.inner
 
-    def weights(*shape: int) -> Operand:
+    def weights(format: Format | None, *shape: int) -> Operand:
         cycle = rng.normal(0, shape[-1] ** -0.5, _CYCLE).astype(BF16)
         stack = move(np.resize(cycle, shape), device)
         return stack if format is None else quantize(stack, format, search=True)
 
-    def experts(count: int) -> Experts:
-        gate, up = weights(count, inner, hidden), weights(count, inner, hidden)
-        return Experts(gate, up, weights(count, hidden, inner), act_format=act_format)
+    def experts(count: int, format: Format | None, act_format: Format | None) -> Experts:
+        gate, up = weights(format, count, inner, hidden), weights(format, count, inner, hidden)
+        return Experts(gate, up, weights(format, count, hidden, inner), act_format=act_format)
 
     scorer = rng.normal(0, hidden**-0.5, (model.experts, hidden)).astype(BF16)
     biased = model.routing.get("score") == "sigmoid"
     bias = rng.normal(0, 0.02, model.experts).astype(FP32) if biased else None
     whole = MoE(
         Router(scorer, model.k, bias=bias, **model.routing).to(device),
-        experts(model.local or model.experts),
-        shared=experts(1) if model.shared else None,
+        experts(model.local or model.experts, format, act_format),
+        shared=experts(1, shared_format, shared_act_format) if model.shared else None,
+        shared_gate=weights(None, 1, hidden) if model.gated else None,
     )
     return whole if share is None else cut(whole, share)
 
