@@ -96,11 +96,7 @@ class Checkpoint:
         """One MoE layer. The arguments are those of `load`."""
         request = Request(device, format, act_format, share, importance)
         block = self.block(layer, request.for_gpu)
-        if self.is_quantized and format is not None:
-            raise ValueError(
-                f"{self.source} is quantized already, and format={format} is for checkpoints that "
-                "are not: leave it out, or load the unquantized model"
-            )
+        self.check_format(format)
         return Assembly(block, request).moe()
 
     @short_errors()
@@ -150,6 +146,14 @@ class Checkpoint:
     def method(self) -> Method | None:
         """How it is quantized. ModelOpt may say so only in a file of its own."""
         return self._stated_method or find_method(self.files, self._config, self.names)
+
+    def check_format(self, format: Format | None) -> None:
+        """Only an unquantized checkpoint takes one."""
+        if format is not None and self.is_quantized:
+            raise ValueError(
+                f"{self.source} is quantized already, and format={format} is for checkpoints that "
+                "are not: leave it out, or load the unquantized model"
+            )
 
     @short_errors()
     def survey(self, format: Format | None = None) -> dict[int, LayerSurvey]:

@@ -63,7 +63,7 @@ class Compiler:
         """
         for task in filter(Future.done, self._started()):
             task.result()
-        call = type(layer).__call__.boundary, describe((layer,), Found()), (*rows.items(),)
+        call = layer.__call__.boundary, describe((layer,), Found()), (*rows.items(),)
         self._start(device, self._find_kernels, *call, device)
 
     def __iter__(self) -> Iterator[None]:

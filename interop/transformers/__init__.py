@@ -1,6 +1,7 @@
 """transformers' models on cumoe.
 
-Importing this module lets any model take `experts_implementation="cumoe"`: it keeps its
+`from_pretrained` loads a whole model, quantized or not, with each MoE block as one operator.
+Importing this module also lets any model take `experts_implementation="cumoe"`: it keeps its
 routers and shared experts, and its routed experts run on their own parameters.
 """
 
@@ -8,8 +9,9 @@ from transformers.integrations.moe import ExpertsInterface
 
 from .experts import forward
 from .inputs import importances, layer_inputs
+from .loading import from_pretrained
 from .quantizing import quantize
 
-__all__ = ["importances", "layer_inputs", "quantize"]
+__all__ = ["from_pretrained", "importances", "layer_inputs", "quantize"]
 
 ExpertsInterface.register("cumoe", forward)

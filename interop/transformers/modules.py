@@ -94,6 +94,8 @@ class Linear(on_torch.Linear):
     """
 
     stored_as: Sequence[str] = ()
+    in_features: int
+    out_features: int
 
     def __init__(self, projection: cumoe.Projection, dtype: torch.dtype) -> None:
         super().__init__(projection)

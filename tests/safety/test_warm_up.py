@@ -80,6 +80,14 @@ def test_warm_up_finds_the_kernels_of_every_batch(name, invariant, imaginary_gpu
     assert compiled_ahead(imaginary_gpu, monkeypatch, layer) >= set(warmed)
 
 
+@pytest.mark.parametrize("shape", [(512, 2048), (8192, 2048)], ids=str)
+def test_every_kernel_of_a_linear_layer_is_compiled_ahead(shape, imaginary_gpu, monkeypatch):
+    linear = cumoe.Projection(blank(*shape, storage=FP8_BLOCK), act_format=FP8_GROUP)
+    linear, x = imaginary_gpu.put((linear, blank(MOST, 2048)))
+    needed = set().union(*(kernels_of(partial(linear, x[:n])) for n in BATCHES))
+    assert compiled_ahead(imaginary_gpu, monkeypatch, linear) >= needed
+
+
 @pytest.mark.gpu
 @every_loop
 def test_a_new_number_of_tokens_compiles_nothing(row, monkeypatch, rng):

@@ -1,0 +1,226 @@
+"""`from_pretrained`: a whole model, in the format that it was published in."""
+
+import copy
+import os
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from torch.nn import Module
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
+from transformers.utils.logging import tqdm
+
+import cumoe
+
+from ...base.dtypes import BF16, FP16, INT64
+from ...checkpoints.checkpoint import SMALL_FILES
+from ...checkpoints.config import Config
+from ...checkpoints.families import Architecture
+from ...checkpoints.request import ActFormat, Request
+from ...checkpoints.sources import Source
+from ...verbs.ahead import Compiler, Row
+from ..core.scopes import scope
+from .experts import is_experts
+from .modules import Block, Linear, record_router_logits
+from .parts import Division, Part, listed, refuse_left_over
+from .quantizer import Quantizer, Settings
+from .quantizing import quantize
+
+_HUB_KEYWORDS = ("token", "cache_dir", "local_files_only", "force_download")
+_REFUSED_KEYWORDS = (
+    *("quantization_config", "experts_implementation", "ignore_mismatched_sizes", "state_dict"),
+    *("gguf_file", "subfolder", "variant", "distributed_config", "tp_plan", "tp_size"),
+)
+_HEADS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM")
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+def from_pretrained(
+    source: Source,
+    *,
+    format: cumoe.Format | None = None,
+    act_format: ActFormat = "checkpoint",
+    **keywords: Any,
+) -> Any:
+    """A transformers model whose MoE blocks and quantized linear layers run on cumoe.
+
+    Weights stay in the checkpoint's format. A tensor that is missing, or left over and able to
+    change the result, raises `ValueError`. On a GPU the kernels are compiled while it reads.
+
+    Args:
+        source: A folder, or a name on Hugging Face, which is downloaded into the Hub's cache.
+        format: What to quantize the experts of an unquantized checkpoint to, as they are read.
+        act_format: As in `cumoe.load`. The inputs of linear layers are quantized as published,
+            unless it is given.
+        keywords: Those of transformers' `from_pretrained`, such as `device_map` and `dtype`.
+    """
+    for name in _REFUSED_KEYWORDS:
+        if keywords.pop(name, None) not in (None, False, "", "cumoe"):
+            raise TypeError(f"from_pretrained: cumoe reads the weights itself, and takes no {name}")
+    request = Request(format=format, act_format=act_format)
+    wants_report = keywords.pop("output_loading_info", False)
+    hub = {name: keywords.pop(name) for name in _HUB_KEYWORDS if name in keywords}
+    checkpoint, kind = _open(source, request, keywords.pop("revision", None), hub)
+    division = Division(checkpoint, request, keywords.get("key_mapping"))
+
+    model, report = _load_the_rest(kind, division, keywords)
+    _refuse_gaps(model, division, report)
+    _read_parts(model, division.parts, model.hf_quantizer)
+
+    model.hf_quantizer.remove_quantization_config(model)
+    model.name_or_path = model.config.name_or_path = os.fspath(source)
+    if "quantization_config" in checkpoint.config:
+        model.config.quantization_config = checkpoint.config["quantization_config"]
+    record_router_logits(model)
+    if any(map(is_experts, model.modules())):  # such as those of Qwen3-Omni's talker
+        model.set_experts_implementation("cumoe")
+        if format is not None:
+            quantize(model, format, act_format=None if isinstance(act_format, str) else act_format)
+    return (model.eval(), report) if wants_report else model.eval()
+
+
+def _open(
+    source: Source, request: Request, revision: str | None, hub: dict[str, Any]
+) -> tuple[cumoe.Checkpoint, Any]:
+    """The checkpoint and its model's class. What the config rules out is refused at once."""
+    if not hub or os.path.isdir(source):
+        checkpoint = cumoe.Checkpoint(source, revision=revision)
+    else:  # A `Checkpoint` takes these settings only from the environment.
+        fetch = partial(snapshot_download, os.fspath(source), revision=revision, **hub)
+        described = cumoe.Checkpoint(fetch(allow_patterns=[*SMALL_FILES]))
+        _model_class(described)
+        described.survey()
+        others = ["*/*", "consolidated*"]  # the same weights in other layouts
+        checkpoint = cumoe.Checkpoint(fetch(allow_patterns="*.safetensors", ignore_patterns=others))
+    kind = _model_class(checkpoint)
+    checkpoint.check_format(request.format)
+    if checkpoint.method is not None:
+        checkpoint.method.check_whole_model()
+    return checkpoint, kind
+
+
+def _model_class(checkpoint: cumoe.Checkpoint) -> Any:
+    """The class that the config names, or else the language model of its type."""
+    model_type = checkpoint.config.get("model_type")
+    by_type = (getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in _HEADS)
+    named = Config(checkpoint.config, checkpoint.source).texts("architectures", [])
+    for name in (*named, *(names.get(model_type, "") for names in by_type)):
+        kind = getattr(transformers, name, None)
+        if isinstance(kind, type) and issubclass(kind, PreTrainedModel):
+            return kind
+    raise ValueError(
+        f"{checkpoint.source}: transformers {transformers.__version__} has no model of type "
+        f"{model_type}. Upgrade it, or read the MoE layers alone with cumoe.load"
+    )
+
+
+def _load_the_rest(kind: Any, division: Division, keywords: dict[str, Any]) -> Any:
+    """The model with all but cumoe's parts, and transformers' report on its tensors."""
+    checkpoint = division.checkpoint
+    folder = checkpoint.download()
+    dtypes = [keywords.pop(name, None) for name in ("dtype", "torch_dtype")]
+    dtype = next((each for each in dtypes if each not in (None, "auto")), None)
+    config, keywords = _configure(kind, checkpoint, keywords)
+    if "generation_config" not in keywords and (folder / "generation_config.json").exists():
+        settings = getattr(kind, "generation_config_class", GenerationConfig)
+        keywords["generation_config"] = settings.from_pretrained(folder)
+    return kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=division.state,  # which the quantizer fills, once the model is built
+        quantization_config=Settings(division, chooses_dtype=dtype is None),
+        dtype=dtype or config.dtype or _stored_dtype(checkpoint),
+        ignore_mismatched_sizes=True,  # They are refused with the missing ones.
+        output_loading_info=True,
+        **keywords,
+    )
+
+
+def _configure(
+    kind: Any, checkpoint: cumoe.Checkpoint, keywords: dict[str, Any]
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """The model's config, and the keywords that are not its own. The blocks follow any change."""
+
+    def read(**changes: Any) -> Any:
+        folder = checkpoint.files.path
+        return kind.config_class.from_pretrained(folder, return_unused_kwargs=True, **changes)
+
+    given = keywords.pop("config", None)
+    config, keywords = read(**keywords) if given is None else (copy.deepcopy(given), keywords)
+    if not isinstance(config, PreTrainedConfig):
+        raise TypeError(f"from_pretrained: config is {given!r}, but must be a PreTrainedConfig")
+    if config.to_dict() != read()[0].to_dict():
+        checkpoint.model = Architecture(Config(config.to_dict(), f"{checkpoint.source}'s config"))
+    # transformers would act on these, but it is to see only unquantized tensors, and no file.
+    for holder in (config, config.get_text_config(decoder=True)):
+        for name in ("quantization_config", "transformers_weights"):
+            vars(holder).pop(name, None)
+    return config, keywords
+
+
+def _stored_dtype(checkpoint: cumoe.Checkpoint) -> torch.dtype:
+    """That of the largest unquantized tensor, which is usually the embedding."""
+    floats = (e for e in map(checkpoint.entry, checkpoint.names) if e.dtype in _DTYPES)
+    largest = max(floats, key=lambda entry: entry.span.size, default=None)
+    return _DTYPES["BF16" if largest is None else largest.dtype]
+
+
+def _refuse_gaps(model: PreTrainedModel, division: Division, report: dict[str, Any]) -> None:
+    """transformers only warns of these, and makes up random weights."""
+    source = division.checkpoint.source
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{source} has no tensor for the model's {listed(missing)}")
+    # Under a quantizer, some of its releases load a tensor of any shape.
+    shapes = {key: x.shape for key, x in model.state_dict().items()}
+    shapes |= {key: stored for key, stored, _ in report["mismatched_keys"]}
+    for key, shape in shapes.items():
+        if shape != (wanted := division.names.shape_of(key)):
+            raise ValueError(
+                f"{source}: {key} is {list(shape)}, but the model needs {list(wanted)}"
+            )
+    refuse_left_over(source, report["unexpected_keys"])
+
+
+def _read_parts(model: PreTrainedModel, parts: list[Part], quantizer: Quantizer) -> None:
+    """Read each straight to its device, while the kernels of those before it are compiled."""
+    gpus, total = quantizer.gpus(), sum(part.nbytes for part in parts)
+    with Compiler() as compiler:
+        with tqdm(desc="Loading experts", total=total, unit="B", unit_scale=True) as bar:
+            for part in parts:
+                place = quantizer.device_of(part.paths[0])
+                device = gpus[0] if gpus and place.type == "cpu" else place
+                # The scope has CuPy allocate from torch, so that no second pool holds memory.
+                with scope(torch.empty(0, device=device)):
+                    module = part.read(str(device))
+                if gpus:
+                    compile_ahead(compiler, module, device, model.config.dtype)
+                if device != place:
+                    _offload(module, device)
+                for path in part.paths:
+                    model.set_submodule(path, module)
+                bar.update(part.nbytes)
+        for _ in tqdm(compiler, desc="Compiling kernels", unit="", disable=not gpus):
+            pass
+
+
+def compile_ahead(
+    compiler: Compiler, module: Block | Linear, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Start on the kernels that a module needs, for any number of tokens."""
+    layer = module.value
+    router = getattr(layer, "router", None)
+    width = (router or layer).weight.shape[1]
+    rows: dict[str, Row] = {"x": ((width,), BF16 if dtype == torch.bfloat16 else FP16)}
+    if router is not None and router.table is not None:
+        rows["token_ids"] = (), INT64
+    compiler.add(layer, device.index, **rows)
+
+
+def _offload(module: Module, device: torch.device) -> None:
+    """Keep its packed weights on the host, and copy them to the GPU for each call."""
+    from accelerate import cpu_offload  # Like transformers, we need it only for a device map.
+
+    cpu_offload(module, device, offload_buffers=True)

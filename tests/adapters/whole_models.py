@@ -1,0 +1,104 @@
+"""Small whole checkpoints in each scheme, each with a twin of the weights that it stands for."""
+
+import json
+import re
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+HIDDEN, INNER, EXPERTS, VOCABULARY = 256, 128, 4, 128
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "intermediate_size": INNER,
+    "initializer_range": HIDDEN**-0.5,
+    "tie_word_embeddings": False,
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
+}
+LOCAL = {"num_local_experts": EXPERTS}
+QWEN = {"num_experts": EXPERTS, "moe_intermediate_size": INNER}
+FAMILIES = {
+    "qwen3_moe": QWEN,
+    "qwen2_moe": QWEN | {"shared_expert_intermediate_size": INNER},  # whose attention has biases
+    "qwen3_5_moe_text": QWEN
+    | {"shared_expert_intermediate_size": INNER, "full_attention_interval": 2}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "mixtral": LOCAL,
+    "gpt_oss": LOCAL,
+    "granitemoeshared": LOCAL | {"shared_intermediate_size": INNER, "tie_word_embeddings": True},
+    "llama4_text": LOCAL | {"intermediate_size_mlp": INNER},
+    "jamba": {"num_experts": EXPERTS, "attn_layer_period": 2, "attn_layer_offset": 1}
+    | {"mamba_dt_rank": 128, "use_mamba_kernels": False},
+    "deepseek_v3": {"n_routed_experts": EXPERTS, "moe_intermediate_size": INNER, "n_group": 1}
+    | {"topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 128, "kv_lora_rank": 128}
+    | {"num_key_value_heads": 4, "qk_nope_head_dim": 64, "v_head_dim": 64},
+    "gemma4_text": QWEN
+    | {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0},
+}
+QUANTIZED = r"(_proj|_proj_qkv|_proj_z|_proj_with_mqa|\.w[123]|^lm_head)\.weight"
+
+
+def write(folder, family, writer=None, *, k=2, quantized=QUANTIZED, **changes):
+    """Saves a model in `folder / "plain"`, and as `writer` lays it out in `folder / "model"`."""
+    torch.manual_seed(0)
+    sizes = SIZES | FAMILIES[family] | {"num_experts_per_tok": k} | changes
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for name, w in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(w, std=0.1)
+        w.data = w.bfloat16().float()  # so that a BF16 model has the same weights
+    plain, own = folder / "plain", folder / "model"
+    model.save_pretrained(plain)
+    if writer is None:
+        return plain, plain
+    values, stored, rng = load_file(plain / "model.safetensors"), {}, np.random.default_rng(0)
+    values = {name: w.clone() for name, w in values.items()}  # Its file is about to be replaced.
+    for name, w in values.items():
+        module = name.removesuffix(".weight")
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):  # GPT-OSS's [E, K, N]
+            each, exact = zip(*(writer.draw(rng, name, e.shape) for e in w.mT), strict=True)
+            drawn = {f"{name}_{key}": np.stack([e[key] for e in each]) for key in each[0]}
+            values[name] = torch.tensor(np.stack(exact)).float().mT.contiguous()
+        elif quantized and re.search(quantized, name):
+            parts, exact = writer.draw(rng, module, tuple(w.shape))
+            drawn = {f"{module}.{suffix}": part for suffix, part in parts.items()}
+            values[name] = torch.tensor(exact).float().contiguous()
+        else:
+            drawn = {name: w.numpy()}
+        stored |= {key: as_tensor(part) for key, part in drawn.items()}
+    save_file(values, plain / "model.safetensors")
+    own.mkdir()
+    save_file(stored, own / "model.safetensors")
+    settings = json.loads((plain / "config.json").read_text())
+    if "quant_method" in writer.config:
+        settings["quantization_config"] = writer.config
+    else:
+        (own / "hf_quant_config.json").write_text(json.dumps({"quantization": writer.config}))
+    (own / "config.json").write_text(json.dumps(settings))
+    return own, plain
+
+
+def as_tensor(array):
+    bits = torch.from_numpy(np.array(array, order="C").view(f"i{array.itemsize}"))
+    return bits.view(getattr(torch, array.dtype.name))
+
+
+def edit(folder, remove=(), **added):
+    """Take tensors out of a checkpoint, and put others in."""
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    for name in remove:
+        del tensors[name]
+    save_file(tensors | added, folder / "model.safetensors")
+
+
+def theirs(folder, **keywords):
+    """transformers' own model, by default in float32."""
+    keywords = {"dtype": torch.float32, "experts_implementation": "eager"} | keywords
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **keywords)
