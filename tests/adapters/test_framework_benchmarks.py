@@ -55,6 +55,19 @@ def test_qwen_outlasts_a_backend(backend, failures, qwen, monkeypatch, capsys):
     assert ("is broken" in printed.err) == bool(backend)
 
 
+def test_the_whole_models_contenders_have_the_same_weights(capsys):
+    pytest.importorskip("transformers")
+    race, side = (import_module(f"benchmarks.frameworks.{n}") for n in ("whole_model", "contender"))
+    results = {name: {} for name in race.CONTENDERS}
+    for name in ("cumoe, BF16", "grouped_mm", "cumoe, FP8 with attention"):
+        contender = side.Contender(side.Workload(**race.TINY), *race.CONTENDERS[name])
+        with import_module("torch").no_grad():
+            results[name] = contender.decode()
+    race.print_table(results)
+    assert results["cumoe, BF16"]["error"] < 0.02 < results[name]["error"] < 0.1
+    assert capsys.readouterr().out.count("x)") == 2
+
+
 @pytest.mark.parametrize(("part", "failures"), [(None, 0), ("transposing", 1), ("packed", 2)])
 def test_ragged_dot_outlasts_a_variant(part, failures, ragged_dot, monkeypatch, capsys):
     if part:

@@ -1,0 +1,252 @@
+"""One model of `whole_model`, in a process of its own, and what is measured on it."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from transformers import AutoModelForCausalLM, CompileConfig, PreTrainedModel, Qwen3_5MoeTextConfig
+
+import cumoe
+from benchmarks.frameworks.clock import microseconds
+from cumoe.interop.transformers import from_pretrained
+from cumoe.interop.transformers.loading import compile_ahead
+from cumoe.interop.transformers.modules import Block, Linear
+from cumoe.verbs.ahead import Compiler
+
+LINEARS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj")
+"""Those outside the blocks that Qwen's FP8 checkpoints have quantized."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`shape` has the keywords of the config, whose defaults are Qwen3.5-35B-A3B's."""
+
+    shape: dict[str, int]
+    device: str = "cuda"
+    prompt: int = 128
+    new_tokens: int = 40
+    prefill: tuple[int, int] = (4, 2048)
+    compiler: str = "inductor"
+
+
+@dataclass
+class Contender:
+    """A model on a backend of transformers, or on cumoe in some format.
+
+    The GPU could not hold all the contenders at once. So between its turns, a model's layers share
+    one set of experts. That changes no shape or stride, and so nothing that was compiled.
+    """
+
+    work: Workload
+    backend: str
+    format: cumoe.Format | None = None
+    act_format: cumoe.Format | None = None
+    quantizes_attention: bool = False
+
+    # What the first process asks for.
+
+    def build(self) -> dict[str, float]:
+        torch.set_grad_enabled(False)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # which would compile a kernel for each shape
+        self._give_experts(shared=True)
+        start = time.perf_counter()
+        if self.work.device == "cuda":
+            with Compiler() as compiler:
+                for module in self.model.modules():
+                    if isinstance(module, Block | Linear):
+                        compile_ahead(compiler, module, self.model.device, torch.bfloat16)
+                list(compiler)
+        seconds = time.perf_counter() - start
+        self._generate(new_tokens=2)
+        return {"kernels": seconds} if self.backend == "cumoe" else {}
+
+    def decode(self) -> dict[str, Any]:
+        with self._whole():
+            self._generate(new_tokens=3)
+            logits = self.model(self._tokens(1, self.work.prompt)).logits[0, :, :1024]
+            return {
+                "plain": self._generate(),
+                "host": self._host_microseconds(),
+                "memory": self._allocated() / 1e9,
+                "logits": logits.float().cpu().numpy(),
+            }
+
+    def compile(self) -> dict[str, float]:
+        start = time.perf_counter()
+        self._generate(**self._compiled)
+        return {"compiling": time.perf_counter() - start}
+
+    def decode_compiled(self) -> dict[str, float]:
+        with self._whole():
+            self._generate(**self._compiled)  # which records the CUDA graph anew
+            return {"compiled": min(self._generate(**self._compiled) for _ in range(3))}
+
+    def prefill(self) -> dict[str, float]:
+        tokens = self._tokens(*self.work.prefill)
+
+        def run() -> None:
+            self.model(tokens, logits_to_keep=1).logits.cpu()
+
+        with self._whole():
+            return {"prefill": microseconds(run, seconds=0) / 1e3}
+
+    def save(self, folder: str, layers: int) -> dict[str, float]:
+        """A checkpoint of a few layers. A whole vocabulary would outweigh them."""
+        shape = self.work.shape | {"num_hidden_layers": layers, "vocab_size": 1024}
+        with torch.device(self.work.device):
+            self._from_config(shape).save_pretrained(folder)
+        self._release()
+        return {}
+
+    def load(self, folder: str) -> dict[str, float]:
+        """The seconds that it takes, and how far the GPU's memory rises above where it ends."""
+        load: Callable[..., Any] = AutoModelForCausalLM.from_pretrained
+        formats = {}
+        if self.backend == "cumoe":
+            load, formats = from_pretrained, {"format": self.format, "act_format": self.act_format}
+        if is_gpu := self.work.device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        model = load(folder, device_map=self.work.device, **formats)
+        seconds = time.perf_counter() - start
+        peak = torch.cuda.max_memory_allocated() - self._allocated() if is_gpu else 0
+        del model
+        self._release()
+        return {"loading": seconds, "peak": peak / 1e9}
+
+    # The model.
+
+    @cached_property
+    def model(self) -> PreTrainedModel:
+        """With no experts yet. Every contender draws the same weights."""
+        with torch.device("meta"):
+            model = self._from_config(self.work.shape)
+        self._blocks = [layer.mlp for layer in model.model.layers]
+        self._shapes = {name: w.shape for name, w in self._blocks[0].experts.named_parameters()}
+        for block in self._blocks:
+            for name in self._shapes:
+                setattr(block.experts, name, Parameter(torch.empty(0), requires_grad=False))
+        torch.manual_seed(0)
+        model.to_empty(device=self.work.device).init_weights()
+        for path, module in list(model.named_modules()):
+            if self.quantizes_attention and path.endswith(LINEARS):
+                weight = cumoe.Projection(self._stored(module.weight), act_format=self.act_format)
+                model.set_submodule(path, Linear(weight, torch.bfloat16))
+        # Some releases decode with batched_mm when they are asked for grouped_mm.
+        model._optimize_model_for_decode = nullcontext
+        return model.eval()
+
+    def _from_config(self, shape: dict[str, int]) -> PreTrainedModel:
+        return AutoModelForCausalLM.from_config(
+            Qwen3_5MoeTextConfig(**shape),
+            dtype=torch.bfloat16,
+            experts_implementation=self.backend,
+        )
+
+    def _give_experts(self, *, shared: bool) -> None:
+        for index, layer in enumerate(self.model.model.layers):
+            block = self._blocks[index]
+            if index == 0 or not shared:
+                torch.manual_seed(index)
+                weights = {name: self._random(shape) for name, shape in self._shapes.items()}
+                if self.backend == "cumoe":
+                    routed = self._experts(
+                        *weights["gate_up_proj"].chunk(2, 1), weights["down_proj"]
+                    )
+            if self.backend == "cumoe":
+                layer.mlp = Block(self._layer(block, routed), block, index)
+            else:
+                for name, weight in weights.items():
+                    setattr(block.experts, name, Parameter(weight, requires_grad=False))
+
+    def _layer(self, block: Module, routed: cumoe.Experts) -> cumoe.MoE:
+        """What `from_pretrained` would read. Its tensors are views, which no other layer has."""
+        mlp = block.shared_expert
+        shared = (linear.weight[None] for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+        return cumoe.MoE(
+            cumoe.Router(block.gate.weight, block.gate.top_k),
+            routed,
+            shared=self._experts(*shared),
+            shared_gate=block.shared_expert_gate.weight,
+        )
+
+    def _experts(self, *weights: Tensor) -> cumoe.Experts:
+        return cumoe.Experts(*map(self._stored, weights), act_format=self.act_format)
+
+    def _stored(self, weight: Tensor) -> Any:
+        weight = weight.detach()
+        return weight if self.format is None else cumoe.quantize(weight, self.format).packed()
+
+    def _random(self, shape: torch.Size) -> Tensor:
+        weight = torch.empty(shape, dtype=torch.bfloat16, device=self.work.device)
+        return weight.normal_(0, self.model.config.initializer_range)
+
+    @contextmanager
+    def _whole(self) -> Iterator[None]:
+        """Within it, each layer has experts of its own."""
+        try:
+            self._give_experts(shared=False)
+            yield
+        finally:
+            self._give_experts(shared=True)
+            self._release()
+
+    def _release(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _allocated(self) -> int:
+        return int(torch.cuda.memory_allocated())
+
+    # Clocks.
+
+    def _tokens(self, *shape: int) -> Tensor:
+        torch.manual_seed(0)
+        return torch.randint(self.model.config.vocab_size, shape).to(self.work.device)
+
+    @cached_property
+    def _compiled(self) -> dict[str, Any]:
+        """With a static cache, `generate` compiles its decode step."""
+        mode = "reduce-overhead" if self.work.compiler == "inductor" else None
+        config = CompileConfig(backend=self.work.compiler, mode=mode)
+        config._compile_all_devices = True
+        return {"cache_implementation": "static", "compile_config": config}
+
+    def _generate(self, new_tokens: int | None = None, **options: Any) -> float:
+        """The median milliseconds from one token to the next."""
+        times: list[float] = []
+
+        def note_time(tokens: Tensor, scores: Tensor) -> Tensor:
+            times.append(time.perf_counter())
+            return scores
+
+        self.model.generate(
+            self._tokens(1, self.work.prompt),
+            max_new_tokens=new_tokens or self.work.new_tokens,
+            logits_processor=[note_time],
+            do_sample=False,
+            eos_token_id=self.model.config.vocab_size,  # never met, but looked for as usual
+            pad_token_id=0,
+            **options,
+        )
+        return 1e3 * statistics.median(b - a for a, b in pairwise(times))
+
+    def _host_microseconds(self) -> float:
+        """What the host spends on one token in a block. It does not wait for the GPU."""
+        x = self.model.get_input_embeddings()(self._tokens(1, 1))
+        times = []
+        for layer in [*self.model.model.layers] * 3:
+            start = time.perf_counter()
+            y = layer.mlp(x)
+            times.append(time.perf_counter() - start)
+            y.cpu()
+        return 1e6 * statistics.median(times)

@@ -1,0 +1,170 @@
+"""24 layers of Qwen3.5-35B-A3B's shape, with random weights: cumoe against transformers' backends.
+
+    python -m benchmarks.frameworks.whole_model [plain] [compiled] [prefill] [loading]
+
+Each contender has a process of its own. They build and compile side by side, and are timed one at a
+time. Each result is printed as it comes, and a table at the end. It needs about 80 GB on the GPU.
+The exit status is 1 if cumoe fails anywhere.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+import cumoe
+from benchmarks.frameworks.attempts import attempt
+
+WORK: dict[str, Any] = {"shape": {"num_hidden_layers": 24}}
+TINY = {
+    "shape": {
+        **{"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 64},
+        **{"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 8},
+        **{"shared_expert_intermediate_size": 128, "num_attention_heads": 2},
+        **{"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_experts_per_tok": 2},
+    },
+    **{"device": "cpu", "prompt": 4, "new_tokens": 3, "prefill": (1, 8), "compiler": "aot_eager"},
+}
+SAVED_LAYERS = 2
+ROUNDS = ("plain", "compiled", "prefill", "loading")
+CONTENDERS: dict[str, tuple[Any, ...]] = {
+    "cumoe, BF16": ("cumoe",),
+    "batched_mm": ("batched_mm",),
+    "grouped_mm": ("grouped_mm",),
+    "cumoe, FP8": ("cumoe", cumoe.FP8_BLOCK, cumoe.FP8_GROUP),
+    "cumoe, INT4": ("cumoe", cumoe.INT4),
+    "cumoe, FP8 with attention": ("cumoe", cumoe.FP8_BLOCK, cumoe.FP8_GROUP, True),
+}
+THEIRS = ("batched_mm", "grouped_mm")
+ROWS = {
+    "plain": "Decode, ms a token",
+    "compiled": "Decode, compiled, ms a token",
+    "host": "Host time of a block, us",
+    "prefill": "Prefill, ms",
+    "memory": "Memory, GB",
+    "loading": f"Loading {SAVED_LAYERS} BF16 layers, s",
+    "peak": "Peak of loading above the model, GB",
+    "kernels": "Compiling cumoe's kernels, s",
+    "compiling": "torch.compile, s",
+    "error": "Logits' error against grouped_mm",
+}
+COMPARED = ("plain", "compiled", "prefill")
+
+_contender: Any = None
+
+
+def _start(work: dict[str, Any], *arguments: Any) -> None:
+    """In a contender's process. The first process never imports torch."""
+    from benchmarks.frameworks.contender import Contender, Workload
+
+    global _contender
+    _contender = Contender(Workload(**work), *arguments)
+
+
+def _call(step: str, *arguments: Any) -> Any:
+    return getattr(_contender, step)(*arguments)
+
+
+class Race(ExitStack):
+    """The contenders' processes, and their results by name and row."""
+
+    def __init__(self, work: dict[str, Any]) -> None:
+        super().__init__()
+        self.results: dict[str, dict[str, Any]] = defaultdict(dict)
+        self.failed: set[str] = set()
+        self._began = time.perf_counter()
+        self._pools = {name: self._process(work, *own) for name, own in CONTENDERS.items()}
+
+    def _process(self, *arguments: Any) -> Any:
+        context = multiprocessing.get_context("spawn")
+        return self.enter_context(ProcessPoolExecutor(1, context, _start, arguments))
+
+    def together(self, steps: Iterable[tuple[Any, ...]]) -> None:
+        """Each step is a contender's name, the name of a method, and its arguments."""
+        started = [(name, step, self._submit(name, step, *rest)) for name, step, *rest in steps]
+        for name, step, future in started:
+            found = future and attempt(future.result)
+            if found is None:
+                self.failed.add(name)
+            self.results[name] |= found or {}
+            numbers = (f"{key} {found[key]:.3f}" for key in ROWS if key in (found or ()))
+            outcome = "failed" if found is None else ", ".join(numbers)
+            print(
+                f"{time.perf_counter() - self._began:4.0f} s  {name}, {step}: {outcome}", flush=True
+            )
+
+    def in_turn(self, names: Iterable[str], step: str, *arguments: Any) -> None:
+        for name in names:
+            self.together([(name, step, *arguments)])
+
+    def _submit(self, name: str, *call: Any) -> Any:
+        return attempt(lambda: self._pools[name].submit(_call, *call))
+
+
+def run(race: Race, rounds: Iterable[str], folder: str) -> None:
+    saving = [("grouped_mm", "save", folder, SAVED_LAYERS)] if "loading" in rounds else []
+    race.together([*((name, "build") for name in CONTENDERS), *saving])
+    if "plain" in rounds:
+        race.in_turn(CONTENDERS, "decode")
+    if "compiled" in rounds:
+        race.together((name, "compile") for name in CONTENDERS)
+        race.in_turn((n for n in CONTENDERS if "compiling" in race.results[n]), "decode_compiled")
+    # batched_mm copies an expert for each slot, which no GPU could hold for a prefill.
+    others = [name for name in CONTENDERS if name != "batched_mm"]
+    if "prefill" in rounds:
+        race.in_turn(others, "prefill")
+    if "loading" in rounds:  # `format=` leaves the attention as it is
+        race.in_turn((name for name in others if "attention" not in name), "load", folder)
+
+
+def print_table(results: dict[str, dict[str, Any]]) -> None:
+    exact = results["grouped_mm"].get("logits")
+    for own in results.values():
+        if exact is not None and "logits" in own:  # of the median token: rounding reroutes some
+            errors = np.linalg.norm(own["logits"] - exact, axis=1) / np.linalg.norm(exact, axis=1)
+            own["error"] = np.median(errors)
+    print(f"\n| | {' | '.join(CONTENDERS)} |\n|---|{'--:|' * len(CONTENDERS)}")
+    for key, title in ROWS.items():
+        numbers = {name: results[name].get(key) for name in CONTENDERS}
+        fastest = min(filter(None, map(numbers.get, THEIRS)), default=None)
+        cells = []
+        for name, number in numbers.items():
+            is_compared = number and fastest and key in COMPARED and name not in THEIRS
+            ratio = f" ({fastest / number:.2f}x)" if is_compared else ""  # type: ignore[operator]
+            cells.append(
+                "" if number is None else f"{number:.{3 if key == 'error' else 2}f}{ratio}"
+            )
+        if any(cells):
+            print(f"| {title} | {' | '.join(cells)} |")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rounds", nargs="*", help=f"some of {', '.join(ROUNDS)}; by default all")
+    parser.add_argument("--tiny", action="store_true", help="only try it out, on the CPU")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.rounds) - set(ROUNDS):
+        parser.error(f"there is no round {unknown.pop()}")
+    # Otherwise each process would start a compiler, and a thread, for every core.
+    share = str(max(1, (os.cpu_count() or 1) // len(CONTENDERS)) + 1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", share)
+    os.environ.setdefault("OMP_NUM_THREADS", share)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    with tempfile.TemporaryDirectory() as folder, Race(TINY if options.tiny else WORK) as race:
+        run(race, options.rounds or ROUNDS, folder)
+        print_table(race.results)
+    return int(bool(race.failed - set(THEIRS)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
