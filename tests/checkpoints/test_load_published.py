@@ -46,11 +46,13 @@ def test_a_miniature(name, device, tmp_path):
     assert isinstance(layer.experts.up, cumoe.QArray) == (ALL[name].writer is not None)
 
 
-@pytest.mark.parametrize("folder", sorted(VECTORS.glob("published/*")), ids=lambda path: path.name)
-def test_a_miniature_that_the_schemes_own_tool_wrote(folder, device):
+@pytest.mark.parametrize("name", sorted(path.name for path in (VECTORS / "published").iterdir()))
+def test_a_miniature_that_another_project_wrote_or_read(name, device):
+    """See tests/vectors/README.md."""
+    folder = VECTORS / "published" / name
     expected = load_file(folder / "expected.safetensors")
     layer = assert_computes(folder, device, expected["x"], expected["output"])
-    assert layer.experts.up.format.bits == 4
+    assert isinstance(layer.experts.up, cumoe.QArray)
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

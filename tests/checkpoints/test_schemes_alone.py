@@ -210,23 +210,18 @@ def test_an_engines_stacks(name, device, rng):
     writer, _ = SCHEMES[name]
     parts, values = stacked(writer, rng, (128, 256))
     read = method(writer.config)(EXPERT, routed=True).read
-    parts = {suffix: put(x, device) for suffix, x in parts.items()}
+    parts = {s: put(x.view(np.uint8) if x.dtype == w.E4M3 else x, device) for s, x in parts.items()}
     for which, matrix in enumerate(read.assemble(parts, np.s_[:128, 128:])):
         assert matrix.format == read.format
         assert relative_error(cumoe.dequantize(get(matrix)), np.array(values)[:, which]) < 1e-6
 
 
 @pytest.mark.parametrize("name", ["modelopt nvfp4", "deepseek mxfp4", "gptq v1 4 bits", "ct nvfp4"])
-def test_an_engines_stacks_in_torch(name, torch, rng):
-    def tensor(x):
-        if x.dtype == w.E4M3:
-            return torch.from_numpy(x.view(np.uint8)).view(torch.float8_e4m3fn)
-        return torch.from_numpy(x)
-
+def test_an_engines_stacks_in_torch(name, to_torch, rng):
     parts, values = stacked(SCHEMES[name][0], rng, (128, 256))
     read = method(SCHEMES[name][0].config)(EXPERT, routed=True).read
-    _, up = read.assemble({suffix: tensor(x) for suffix, x in parts.items()}, np.s_[:128, 128:])
-    assert relative_error(cumoe.dequantize(up).numpy(), np.array(values)[:, 1]) < 1e-6
+    _, up = read.assemble({suffix: to_torch(x) for suffix, x in parts.items()}, np.s_[:128, 128:])
+    assert relative_error(cumoe.dequantize(get(up)), np.array(values)[:, 1]) < 1e-6
 
 
 def test_an_engines_stacks_without_a_scale(rng):
