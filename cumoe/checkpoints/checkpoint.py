@@ -1,7 +1,7 @@
 """`Checkpoint`: a published model, opened once for all its layers and tensors."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,14 @@ from .places import find_place, later_layers
 from .request import ActFormat, Request
 from .schemes import Dense, Method, find_method, read_linear
 from .sources import Source, open_config, open_files
+from .storage.folder import Folder
 from .storage.safetensors import Entry, Shards
 from .storage.tensors import Tensors
 from .survey import LayerSurvey, survey
 
 MAX_MESSAGE = 1000
 
-# The index, the configs, and the files of a tokenizer and of its chat template.
+# The configs, and the files of a tokenizer and of its chat template.
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")
 
 
@@ -105,8 +106,11 @@ class Checkpoint:
 
         That is its weights, configs and tokenizer. Reads then need no network.
         """
-        self.survey()  # Nothing large is fetched of a model that cannot be loaded.
-        self.files.download([f"{self._stem}.safetensors", *SMALL_FILES])
+        with suppress(ConnectionError):  # Offline, a cached model may lack a file that none reads.
+            self.files.download(SMALL_FILES)
+        # Nothing large is fetched of a model that cannot be loaded.
+        self._survey(Folder(self.files.path), None)
+        self.files.download([f"{self._stem}.safetensors", f"{self._stem}.safetensors.index.json"])
         self.files.download(self._shards.shard_files)
         return self.files.path
 
@@ -158,7 +162,12 @@ class Checkpoint:
     @short_errors()
     def survey(self, format: Format | None = None) -> dict[int, LayerSurvey]:
         """The schemes and the size of each MoE layer, by the configs alone."""
-        method = self._stated_method or find_method(self.files, self._config)
+        return self._survey(self.files, format)
+
+    def _survey(self, files: Folder, format: Format | None) -> dict[int, LayerSurvey]:
+        method = self._stated_method = self._stated_method or find_method(files, self._config)
+        if method is not None:
+            self.check_format(format)
         return {layer: survey(self.model, layer, method, format) for layer in self.moe_layers}
 
     @property

@@ -75,7 +75,11 @@ def _parser() -> argparse.ArgumentParser:
     running = command("run", run, "Run one MoE layer, time it and check it.")
     comparing = command("compare", compare, "Give a layer's memory, error and time in each format.")
     timing = command("bench", bench, "Time a layer at several batch sizes, beside the floor.")
-    command("info", lambda _: info(), "Say what is installed, what is missing and how to get it.")
+    about = "Say what is installed and what is missing, or whether a checkpoint will load."
+    telling = command("info", info, about)
+    about = "a folder or a name on Hugging Face, of which only the config is read"
+    telling.add_argument("checkpoint", nargs="?", metavar="CHECKPOINT", help=about)
+    _add_format(telling, "--format", "give the memory with the experts in this format", _FORMATS)
 
     add = running.add_argument
     add(
