@@ -17,7 +17,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --editable
 # With no NVIDIA driver, `make run` is spared the gigabyte of CUDA packages.
 HAS_DRIVER := $(shell $(PYTHON) -c "import ctypes; print(ctypes.CDLL('libcuda.so.1'))" 2>/dev/null)
 
-.PHONY: run test notebooks lint clean
+.PHONY: run test census notebooks lint clean
 
 run: $(VENV)/has-$(if $(HAS_DRIVER),gpu,core)
 	$(BIN)/python -m cumoe run $(ARGS)
@@ -26,6 +26,10 @@ run: $(VENV)/has-$(if $(HAS_DRIVER),gpu,core)
 # Each core has a worker, so a pool of threads in BLAS or torch would only spin.
 test: $(VENV)/has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+# Every MoE architecture of transformers, of which `make test` tries a few. ARGS="--seed 1" redraws.
+census: $(VENV)/has-census
+	$(MAKE) test ARGS="tests/checkpoints/test_census.py --exhaustive $(ARGS)"
 
 # The results go to build/notebooks. ARGS="--into notebooks" replaces the committed outputs.
 notebooks: $(VENV)/has-notebooks $(if $(HAS_DRIVER),$(VENV)/has-gpu)
@@ -41,6 +45,7 @@ clean:
 
 EXTRAS_gpu := [$(CUDA)]
 EXTRAS_test := [$(CUDA),test]
+EXTRAS_census := [transformers]
 EXTRAS_notebooks := [notebooks,torch,jax]
 EXTRAS_lint := [lint]
 

@@ -21,8 +21,9 @@ def has_gpu():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="run every format at every size")
+    parser.addoption("--exhaustive", action="store_true", help="run every format, size and family")
     parser.addoption("--cases", type=int, default=300, help="how many cases the drawn tests share")
+    parser.addoption("--seed", type=int, default=0, help="of the census's random models")
     parser.addoption("--replays", type=int, default=2000, help="how many times to replay graphs")
 
 

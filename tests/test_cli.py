@@ -1,5 +1,6 @@
 """The `cumoe` command."""
 
+import json
 import os
 import re
 import subprocess
@@ -205,6 +206,39 @@ def test_info_names_what_is_installed(capsys):
     assert status == 0
     assert f"numpy {np.__version__}" in report["Core"]
     assert (report["Missing"] == "nothing") == report["Device"].startswith("cuda:")
+
+
+def test_info_describes_a_checkpoint_from_its_config_alone(capsys, tmp_path):
+    (tmp_path / "config.json").write_bytes((FP8_FOLDER / "config.json").read_bytes())
+    status, report, errors = cumoe(capsys, "info", tmp_path)
+    assert (status, errors) == (0, [])
+    assert report["Experts"] == report["Shared"] == "FP8_BLOCK weights, FP8_GROUP activations"
+    assert report["Memory"].startswith("987 kB for one MoE layer")
+    status, _, (error,) = cumoe(capsys, "info", tmp_path, "--format", "int4")
+    assert status == 1
+    assert "quantized already" in error
+
+
+def test_info_gives_the_memory_of_a_format(capsys):
+    _, report, _ = cumoe(capsys, "info", BF16_FOLDER, "--format", "mxfp4")
+    layer = import_module("cumoe").load(BF16_FOLDER, 1, format=PRESETS["MXFP4"])
+    assert f"memory={report['Memory'].partition(' for')[0]}," in repr(layer)
+
+
+@pytest.mark.parametrize(
+    ("keys", "phrase"),
+    [
+        ({"model_type": "qwen3"}, "the nearest are qwen3_moe"),
+        ({"mlp_only_layers": list(range(100))}, "is a dense model"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
+    ],
+)
+def test_info_says_why_a_checkpoint_will_not_load(keys, phrase, capsys, tmp_path):
+    config = json.loads((BF16_FOLDER / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | keys))
+    status, report, (error,) = cumoe(capsys, "info", tmp_path)
+    assert (status, report) == (1, {})
+    assert phrase in error
 
 
 def test_info_lists_the_architectures_that_the_kernels_are_compiled_for(capsys):

@@ -14,12 +14,14 @@ import numpy as np
 import pytest
 from support import assert_same_bits, relative_error
 from synthetic import LAYER, Model
+from test_load_formulas import write
 from writers import COMPRESSED_FP8, FP8, MODELOPT_NVFP4
 
 import cumoe
 from cumoe.base.values import arrays
 from cumoe.checkpoints import moe_layers
 from cumoe.checkpoints.storage import hub as hub_module
+from cumoe.cli import main
 
 NAME = "acme/tiny-moe"
 PIECE_BYTES = 50_000  # So that pieces end inside tensors.
@@ -85,12 +87,19 @@ class FakeHub(ThreadingHTTPServer):
         folder = (self.folders | commits).get(revision)
         if folder is None:
             return Reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if verb == "revision":
+            files = [{"rfilename": file.name} for file in folder.iterdir()]
+            about = {"id": NAME, "sha": sha1(bytes(folder)), "siblings": files}
+            return Reply(200, json.dumps(about).encode())
         if verb == "tree":
             files = [{"path": f.name, "size": f.stat().st_size} for f in folder.iterdir()]
             return Reply(
                 200, json.dumps([f | {"type": "file", "oid": "0"} for f in files]).encode()
             )
 
+        if not folder.joinpath(*name).exists():
+            headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": sha1(bytes(folder))}
+            return Reply(404, headers=headers)
         content = folder.joinpath(*name).read_bytes()
         if request.range is None:
             return Reply(
@@ -428,3 +437,62 @@ def test_modelopt_config_in_its_own_file(hub, disconnect, tmp_path):
     assert_loads(model)
     disconnect()
     assert_loads(model)
+
+
+def fetched(hub):
+    """The names of the files of which any part was downloaded."""
+    gets = (request.path for request in hub.requests if request.method == "GET")
+    return {path.rpartition("/")[2] for path in gets if "/resolve/" in path}
+
+
+@sharded_or_not
+def test_a_whole_model_goes_to_the_hubs_own_cache(hub, model, disconnect):
+    wanted = {file.name for file in hub.folders["main"].iterdir()} | {"tokenizer.json"}
+    for name in ("tokenizer.json", "pytorch_model.bin", "consolidated.safetensors"):
+        (hub.folders["main"] / name).write_text(name)
+    folder = cumoe.Checkpoint(NAME).download()
+    assert fetched(hub) == wanted == {file.name for file in folder.iterdir()}
+    assert hf.try_to_load_from_cache(NAME, "tokenizer.json") == str(folder / "tokenizer.json")
+    disconnect()
+    assert cumoe.Checkpoint(NAME).download() == folder
+    assert_loads(model)
+    assert hub.ranges == []
+
+
+@pytest.mark.parametrize("hub", [1], indirect=True)
+@pytest.mark.parametrize("file", ["config.json", "hf_quant_config.json"])
+def test_a_whole_model_in_an_unknown_scheme_is_not_downloaded(hub, model, file):
+    unknown = {"quant_algo": "FP3"}
+    model.config["quantization_config"] = unknown if file == "config.json" else None
+    (hub.folders["main"] / "hf_quant_config.json").write_text(json.dumps({"quantization": unknown}))
+    (hub.folders["main"] / "config.json").write_text(json.dumps(model.config))
+    with pytest.raises(ValueError, match="FP3"):
+        cumoe.Checkpoint(NAME).download()
+    assert fetched(hub) == {"config.json", file}
+
+
+def test_info_downloads_only_the_config(hub, capsys):
+    assert main(["info", NAME]) == 0
+    assert fetched(hub) == {"config.json"}
+    assert "FP8_BLOCK weights, FP8_GROUP activations" in capsys.readouterr().out
+
+
+def test_a_tensor_of_which_a_share_has_fetched_a_part(hub, tmp_path):
+    model = Model("granitemoe")
+    hub.folders["main"] = model.save(tmp_path / "stacked")
+    checkpoint, name = cumoe.Checkpoint(NAME), model.prefix + "input_linear.weight"
+    checkpoint.layer(LAYER, share=cumoe.parallel.Share(1, 4))
+    assert_same_bits(checkpoint.read(name), model.tensors[name])
+
+
+def test_mistrals_config_alone(hub, disconnect, tmp_path):
+    hub.folders["main"] = tmp_path / "mistral"
+    layer, x, y = write("mistral", tmp_path / "mistral")
+    assert relative_error(cumoe.load(NAME, layer)(x.astype(np.float32)), y) < 1e-5
+    disconnect()
+    assert relative_error(cumoe.load(NAME, layer)(x.astype(np.float32)), y) < 1e-5
+
+
+def test_no_config_at_all(hub):
+    (hub.folders["main"] / "config.json").unlink()
+    assert_refused(FileNotFoundError, "has neither config.json nor params.json")

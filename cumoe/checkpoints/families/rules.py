@@ -25,7 +25,7 @@ def all_layers(config: Keys) -> list[bool]:
 
 def all_if_experts(config: Keys) -> list[bool]:
     """Granite 4 and Gemma 4 have dense models of the same type."""
-    is_moe = config.flag("enable_moe_block", True) and config.integer("num_experts", 0, least=0) > 0
+    is_moe = config.flag("enable_moe_block", True) and config.integer("num_experts", least=0) > 0
     return [is_moe for _ in _layers(config)]
 
 

@@ -177,7 +177,7 @@ FAMILIES = {
     "deepseek_v32": DEEPSEEK_V3,
     "deepseek_v4": DEEPSEEK_V4,
     "deepseek_v41": DEEPSEEK_V41,
-    "dots1": GROUPED.assuming(first_k_dense_replace=0, norm_topk_prob=False),
+    "dots1": GROUPED.assuming(first_k_dense_replace=0, n_shared_experts=0, norm_topk_prob=False),
     "dots3_note": GROUPED.but(shared_width=rules.counted_and_stated),
     "ergo": SIGMOID.but(
         root="layers",
