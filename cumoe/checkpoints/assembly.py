@@ -84,8 +84,8 @@ class Assembly:
             weight = self.floats(norm.name, (width,))
         return RMSNorm(weight, eps=eps, offset=norm.offset, weight_first=norm.weight_first)
 
-    def projections(self) -> dict[str, Projection]:
-        """Those into and out of latent experts."""
+    def projections(self) -> dict[str, Any]:
+        """The keywords of `MoE` for those into and out of latent experts."""
         block, settings, request = self.block, self.block.settings, self.request
         if not settings.is_projected:
             return {}

@@ -113,8 +113,8 @@ class Block:
 
     def expert_names(self) -> list[str]:
         """The whole names of the weights, scales and biases of the routed and shared experts."""
-        linears = [p.linears[0] for p in self.routed if isinstance(p.linears[0], StackedLinear)]
-        linears += [linear for projection in self.shared for linear in projection.linears]
+        linears = [linear for projection in self.shared for linear in projection.linears]
+        linears += [p.linears[0] for p in self.routed if isinstance(p.linears[0], StackedLinear)]
         stems = tuple({linear.module.removesuffix("weight") for linear in linears})
         names = (name for name in self.tensors if name.startswith(stems) or EXPERT.search(name))
         return [self.tensors.prefix + name for name in names]

@@ -5,7 +5,7 @@ import json
 import reprlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 Item = TypeVar("Item")
 
@@ -84,7 +84,6 @@ class Config:
         return [Config(values, f"{self.where}: {key}[{i}]") for i, values in enumerate(items)]
 
     def _get(self, key: str, default: Item | None, rule: str, valid: Callable[[Any], bool]) -> Item:
-        value: Item | None
         key, value = self.lookup(key)
         if value is None:
             if default is None:
@@ -93,7 +92,7 @@ class Config:
         if not valid(value):
             shown = reprlib.repr(value) if isinstance(value, list | dict) else json.dumps(value)
             raise ValueError(f"{self.where}: {key} is {shown}, but must be {rule}")
-        return value
+        return cast(Item, value)
 
 
 def suggest(value: object, known: Collection[object]) -> str:

@@ -39,7 +39,7 @@ def read_matrices(
     since other runtimes keep only one for the two.
     """
     format, device = request.format, request.device
-    matrices = chain.from_iterable(read_stored(p, expert, request) for p in gemm)
+    matrices: Iterator[Any] = chain.from_iterable(read_stored(p, expert, request) for p in gemm)
     if format is None:
         return matrices
     columns = None
@@ -48,7 +48,7 @@ def read_matrices(
         columns = move(own[expert], device)
 
     def search(w: Array) -> QArray:
-        options = {"importance": columns, "zero_points": request.zero_points}
+        options: dict[str, Any] = {"importance": columns, "zero_points": request.zero_points}
         return quantize(move(w, device), format, search=True, **options).to("cpu")
 
     if has_outer_scale(format) and gemm[0].roles[0] == "gate":
