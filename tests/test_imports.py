@@ -29,7 +29,12 @@ ORDER = [
     ["cli", "interop"],
 ]
 ROW = {folder: row for row, folders in enumerate(ORDER) for folder in folders}
-FRAMEWORKS = {"torch": {"torch"}, "jax": {"jax"}, "transformers": {"torch", "transformers"}}
+FRAMEWORKS = {
+    "torch": {"torch"},
+    "jax": {"jax"},
+    "transformers": {"torch", "transformers"},
+    "vllm": {"torch", "vllm"},
+}
 HEAVY = {"cupy", "cuda", "numba", "torch", "jax", "huggingface_hub", "tqdm", "mpi4py"}
 
 MODULES = sorted(

@@ -1,0 +1,104 @@
+"""The parameters of a vLLM layer as `Experts`, held once. This needs torch, but not vLLM.
+
+The parameters are the checkpoint's tensors, stacked over this rank's experts and cut to its share
+of their width. Those of gate and up are joined, and named `w13_*`; those of down are `w2_*`.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...activations import Activation
+from ...base.values import arrays
+from ...checkpoints.linear import ALL_ROWS
+from ...checkpoints.schemes import Scheme, settle_inputs
+from ...checkpoints.schemes.scheme import Parts
+from ...experts import Experts
+from ...qarray import Operand
+
+
+def experts_of(
+    parameters: Mapping[str, Tensor],
+    scheme: Scheme | None,
+    *,
+    activation: Activation,
+    width: int,
+    gated: bool = True,
+    interleaved: bool = False,
+    has_bias: bool = False,
+    weight_on_input: bool = False,
+) -> Experts:
+    """Views of the parameters where the kernels can read them, and packed copies of the rest."""
+    first, second = (
+        {name.removeprefix(prefix): x for name, x in parameters.items() if name.startswith(prefix)}
+        for prefix in ("w13_", "w2_")
+    )
+    halves = np.s_[0::2, 1::2] if interleaved else np.s_[:width, width:]
+    rows, no_gate = (halves, []) if gated else (ALL_ROWS, [None])
+    gate, up = no_gate + _matrices(first, scheme, rows)
+    [down] = _matrices(second, scheme, ALL_ROWS)
+    gate_bias, up_bias = no_gate + _biases(first, has_bias, rows)
+    [down_bias] = _biases(second, has_bias, ALL_ROWS)
+    return Experts(
+        gate,
+        up,
+        down,
+        activation=activation,
+        gate_bias=gate_bias,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        weight_on_input=weight_on_input,
+        **(_inputs(first, second, scheme, weight_on_input) if scheme else {}),
+    )
+
+
+def _matrices(parts: Parts, scheme: Scheme | None, rows: tuple[slice, ...]) -> list[Operand]:
+    if scheme is None:
+        return [parts["weight"][:, own] for own in rows]
+    return [matrix.packed() for matrix in scheme.read.assemble(parts, rows=rows)]
+
+
+def _biases(parts: Parts, is_required: bool, rows: tuple[slice, ...]) -> list[Any]:
+    """vLLM gives GPTQ a bias of zeros in place of none, which is dropped."""
+    bias = parts.get("bias")
+    if bias is None and is_required:
+        raise ValueError("its experts have biases, which vLLM does not load in this scheme")
+    if bias is None or not (is_required or bias.any()):
+        return [None] * len(rows)
+    return [bias[:, own] for own in rows]
+
+
+def _inputs(first: Parts, second: Parts, scheme: Scheme, is_weighted: bool) -> dict[str, Any]:
+    """The keywords of `Experts` for the format of both GEMMs' inputs, and any static scales."""
+    static, stored = scheme.input_scale, [None, None]
+    # Llama 4's were calibrated on weighted tokens, and we quantize before the weighting.
+    if static is not None and static.suffix in first and not is_weighted:
+        stored = [static.convert(p[static.suffix].float().cpu().numpy()) for p in (first, second)]
+    act_format, scales = settle_inputs(scheme.act_format, *stored)
+    if scales is None:
+        return {"act_format": act_format}
+    device = next(iter(first.values())).device
+    input_scale, hidden_scale = (torch.tensor(scale, device=device) for scale in scales)
+    return {"act_format": act_format, "input_scale": input_scale, "hidden_scale": hidden_scale}
+
+
+def free_repacked(layer: torch.nn.Module, experts: Experts) -> None:
+    """Empty each parameter whose memory `experts` does not read.
+
+    The others stay as they are, so whatever is loaded into them takes effect at once.
+    """
+    read = {x.untyped_storage().data_ptr() for x in arrays(experts)}
+    for name, parameter in layer.named_parameters(recurse=False):
+        if name.startswith(("w13_", "w2_")) and parameter.untyped_storage().data_ptr() not in read:
+            parameter.data = parameter.data.new_empty(0)
+            parameter.weight_loader = _refuse_weights
+
+
+def _refuse_weights(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        "cumoe has repacked these experts, so `load_weights` cannot write to them; use vLLM's "
+        "`reload_weights` or a weight transfer engine, with VLLM_RELOAD_MODE=layerwise"
+    )
