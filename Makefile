@@ -5,19 +5,19 @@
 
 PYTHON ?= python3
 CUDA ?= cu12
-ifneq ($(filter notebooks,$(MAKECMDGOALS)),)
-# The notebooks need torch, which PyPI has for CUDA 13 only.
+ifneq ($(filter notebooks vllm,$(MAKECMDGOALS)),)
+# These need torch, which PyPI has for CUDA 13 only.
 override CUDA := cu13
 endif
 VENV ?= .venv-$(CUDA)
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --editable
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
 
 # With no NVIDIA driver, `make run` is spared the gigabyte of CUDA packages.
 HAS_DRIVER := $(shell $(PYTHON) -c "import ctypes; print(ctypes.CDLL('libcuda.so.1'))" 2>/dev/null)
 
-.PHONY: run test census notebooks lint clean
+.PHONY: run test census notebooks vllm lint clean
 
 run: $(VENV)/has-$(if $(HAS_DRIVER),gpu,core)
 	$(BIN)/python -m cumoe run $(ARGS)
@@ -28,12 +28,16 @@ test: $(VENV)/has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
 # Every MoE architecture of transformers, of which `make test` tries a few. ARGS="--seed 1" redraws.
-census: $(VENV)/has-census
+census: $(VENV)/has-transformers
 	$(MAKE) test ARGS="tests/checkpoints/test_census.py --exhaustive $(ARGS)"
 
 # The results go to build/notebooks. ARGS="--into notebooks" replaces the committed outputs.
 notebooks: $(VENV)/has-notebooks $(if $(HAS_DRIVER),$(VENV)/has-gpu)
 	$(BIN)/python notebooks/run.py $(ARGS)
+
+# The plug-in, in real vLLM engines on the CPU. It downloads Granite 3.1 1B.
+vllm: $(VENV)/has-vllm
+	$(BIN)/python -m pytest tests/engine $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -45,12 +49,18 @@ clean:
 
 EXTRAS_gpu := [$(CUDA)]
 EXTRAS_test := [$(CUDA),test]
-EXTRAS_census := [transformers]
 EXTRAS_notebooks := [notebooks,torch,jax]
+EXTRAS_transformers := [transformers]
 EXTRAS_lint := [lint]
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
-	$(INSTALL) ".$(EXTRAS_$*)"
+	$(PIP) --editable ".$(EXTRAS_$*)"
+	@touch $@
+
+# vLLM and three of its packages come without their dependencies: gigabytes of GPU code.
+$(VENV)/has-vllm: tests/engine/requirements.txt $(VENV)/has-transformers
+	$(PIP) --requirement $<
+	$(PIP) --no-deps vllm==0.36.0 compressed-tensors==0.20.1 xgrammar==0.2.9 apache-tvm-ffi==0.1.11
 	@touch $@
 
 $(BIN)/pip:

@@ -10,6 +10,8 @@ from cumoe.base.values import map_arrays
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU.
 
+collect_ignore = ["engine"]  # It takes minutes, and is for `make vllm`.
+
 
 @cache
 def has_gpu():

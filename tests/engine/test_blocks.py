@@ -1,0 +1,147 @@
+"""Small checkpoints through vLLM's own loader, against `load`."""
+
+import json
+from dataclasses import replace
+from functools import partial
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import writers as w
+from blocks import Block, as_rank, engine_config, error_of, synthetic
+from support import VECTORS
+from test_load_schemes import SCHEMES
+from vllm.model_executor.layers.quantization import moe_wna16
+from vllm.model_executor.layers.quantization.inc.schemes import inc_wna16_moe
+
+import cumoe
+
+# vLLM refuses act-order, and W4AFP8 with a byte for each code. Its Llama 4 needs torchvision.
+LEFT_OUT = "mixtral_gptq_int8_actorder", "w4afp8", "llama4_bf16"
+FOLDERS = [
+    folder
+    for kind in ("checkpoints", "compressed_tensors")
+    for folder in sorted((VECTORS / kind).iterdir())
+    if folder.name not in LEFT_OUT
+]
+
+# Keys that real checkpoints have and vLLM asks for, though `load` does without them.
+MODELOPT = {"quant_method": "modelopt", "ignore": ["lm_head"]}
+QUARK = {
+    "export": {"weight_format": "real_quantized", "kv_cache_group": []},
+    "exclude": ["lm_head"],
+    "layer_quant_config": {},
+    "layer_type_quant_config": {},
+}
+QUARK_MXFP4 = w.QUARK_MXFP4 | {"is_dynamic": False}
+
+AS_THEY_ARE = (
+    "fp8 block ue8m0",
+    "fp8 tensor dynamic",
+    "fp8 tensor static",
+    "gptq symmetric",
+    "gptq whole rows",
+    "auto-round",
+    "auto-round awq",
+    "ct fp8 tensor static",
+    "ct int8 channel",
+    "ct packed 8 bits",
+    "ct packed channel",
+    "ct packed w4a8",
+    "ct nvfp4",
+    "ct mxfp4",
+    "ct mxfp4 by fp8",
+)
+WRITERS = {name: SCHEMES[name][0] for name in AS_THEY_ARE} | {
+    "fp8 with mxfp4 experts": w.Writer(w.FP8.config | {"store_dtype": "mxfp4"}, w.unpacked_mxfp4),
+    "awq": w.AWQ.but(zero_point=True),
+    "ct int8 with 4-bit weights": w.compressed(
+        "int-quantized",
+        w.arguments("int", 4, "channel"),
+        w.INT8_TOKENS,
+        partial(w.by_row, dtype=np.int8, narrow=True),
+    ),
+    "modelopt fp8": w.MODELOPT_FP8.but(**MODELOPT),
+    "modelopt nvfp4": w.MODELOPT_NVFP4.but(**MODELOPT),
+    "modelopt w4a16 nvfp4": SCHEMES["modelopt w4a16 nvfp4"][0].but(**MODELOPT),
+    "modelopt mxfp8": SCHEMES["modelopt mxfp8"][0].but(**MODELOPT),
+    "minimax nvfp4": w.MINIMAX_NVFP4.but(ignored_layers=["lm_head"]),
+    "quark mxfp4": w.quark(QUARK_MXFP4, QUARK_MXFP4 | {"is_dynamic": True}, w.unpacked_mxfp4).but(
+        **QUARK
+    ),
+    "quark fp8": SCHEMES["quark fp8 static"][0].but(**QUARK),
+}
+
+
+@pytest.fixture(autouse=True)
+def integer_loaders_as_on_a_gpu(monkeypatch):
+    """On a CPU vLLM loads neither AutoRound's experts, nor AWQ's in sizes unfit for Marlin."""
+    gpu = Mock(is_cpu=lambda: False, is_xpu=lambda: False)
+    gpu.get_device_capability().to_int.return_value = 90
+    for module in inc_wna16_moe, moe_wna16:
+        monkeypatch.setattr(module, "current_platform", gpu)
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_checkpoint_of_other_writers(folder):
+    assert error_of([Block(engine_config(folder))], folder) < 1e-5
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_scheme(name, tmp_path):
+    folder = synthetic(tmp_path, WRITERS[name])
+    assert error_of([Block(engine_config(folder))], folder) < 1e-5
+
+
+def test_w4afp8_is_scaled_by_token_since_vllm_drops_its_static_scales(tmp_path):
+    folder = synthetic(tmp_path, w.W4AFP8)
+    assert error_of([Block(engine_config(folder))], folder, act_format=cumoe.FP8_ROW) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["gptq v1 4 bits", "gptq v2 4 bits", "gptq v1 8 bits"])
+def test_gptq_with_zero_points(name, tmp_path):
+    folder = synthetic(tmp_path, SCHEMES[name][0])
+    assert error_of([Block(engine_config(folder, quantization="moe_wna16"))], folder) < 1e-5
+
+
+def test_modelopt_config_in_its_own_file(tmp_path):
+    folder = synthetic(tmp_path, w.MODELOPT_NVFP4)
+    config = json.loads((folder / "config.json").read_text())
+    keys = config.pop("quantization_config") | {"exclude_modules": ["lm_head"]}
+    own = {"producer": {"name": "modelopt"}, "quantization": keys | {"kv_cache_quant_algo": None}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(own))
+    (folder / "config.json").write_text(json.dumps(config))
+    assert error_of([Block(engine_config(folder))], folder) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("writer", "model_type", "width"),
+    [
+        (w.FP8, "qwen3_moe", 384),
+        (w.GPTQ, "qwen3_moe", 384),
+        (w.AWQ.but(zero_point=True), "qwen3_moe", 192),
+        (WRITERS["modelopt nvfp4"], "qwen3_moe", 256),
+        (w.MXFP4, "gpt_oss", 96),
+    ],
+    ids=["fp8 block", "gptq", "awq", "nvfp4", "gpt-oss"],
+)
+def test_tensor_parallel_shares_add_up(writer, model_type, width, tmp_path):
+    """Most of these widths put the cut within a block. Activations would be grouped otherwise."""
+    folder, blocks = synthetic(tmp_path, writer, model_type, width), []
+    for rank in range(2):
+        with as_rank(tp_size=2, tp_rank=rank):
+            blocks.append(Block(engine_config(folder)))
+        method = blocks[-1].routed.quant_method
+        method.experts = replace(
+            method.experts, act_format=None, input_scale=None, hidden_scale=None
+        )
+    assert error_of(blocks, folder, act_format=None) < 1e-5
+
+
+def test_expert_parallel_shares_add_up(tmp_path):
+    folder, blocks = synthetic(tmp_path, w.FP8), []
+    for rank in range(3):
+        with as_rank(ep_size=3, ep_rank=rank, use_ep=True):
+            blocks.append(Block(engine_config(folder)))
+    assert [len(block.experts) for block in blocks] == [3, 3, 2]
+    assert error_of(blocks, folder) < 1e-5
