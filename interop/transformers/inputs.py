@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
-from transformers import AutoModel, AutoTokenizer, PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedModel
 
 import cumoe
 
@@ -18,6 +18,8 @@ from ...base import checks
 from ...base.values import move
 from ...calibration import Importance, importance
 from ..core.dlpack import Array
+from .loading import from_pretrained
+from .modules import Block
 
 Model: TypeAlias = PreTrainedModel | str | os.PathLike[str]
 Text: TypeAlias = str | Sequence[int] | Array
@@ -54,15 +56,15 @@ def importances(
 ) -> dict[int, Importance]:
     """`cumoe.calibration.importance` of each MoE layer, on its inputs for a text.
 
-    The arguments are those of `layer_inputs`. Unless the model is from cumoe's `from_pretrained`,
-    the layers are read from the checkpoint that it was loaded from.
+    The arguments are those of `layer_inputs`. The layers are read, one at a time, from the
+    checkpoint that the model was loaded from, since those are the weights to be quantized.
     """
     sequences = _sequences("importances", model, text, tokens, context, tokenizer)
     model, ids = _opened(model), torch.cat(sequences).numpy()
-    source = _source("importances", model, "its layers")
+    checkpoint = cumoe.Checkpoint(_source("importances", model, "its layers"))
     device = str(model.device) if model.device.type == "cuda" else "cpu"
     return {
-        n: importance(cumoe.load(source, n, device=device), x, ids)
+        n: importance(checkpoint.layer(n, device=device), x, ids)
         for n, x in _capture("importances", model, sequences).items()
     }
 
@@ -70,14 +72,15 @@ def importances(
 def _opened(model: Model) -> PreTrainedModel:
     if isinstance(model, PreTrainedModel):
         return model
-    return AutoModel.from_pretrained(
-        model, device_map="auto" if torch.cuda.is_available() else None
-    )
+    return from_pretrained(model, device_map="auto" if torch.cuda.is_available() else None)
 
 
 def _source(call: str, model: Model, wanted: str) -> str:
-    source = model.name_or_path if isinstance(model, PreTrainedModel) else os.fspath(model)
-    if not source:
+    """A `Block` knows the very folder that it was read from, whatever the revision."""
+    if not isinstance(model, PreTrainedModel):
+        return os.fspath(model)
+    folders = (block.source for block in model.modules() if isinstance(block, Block))
+    if not (source := next(folders, None) or model.name_or_path):
         raise ValueError(f"{call}: this model is from no checkpoint, which would have {wanted}")
     return str(source)
 
@@ -148,11 +151,11 @@ def _blocks(model: PreTrainedModel) -> Iterator[tuple[Module, int]]:
     for layers in model.modules():
         for index, layer in enumerate(layers) if isinstance(layers, ModuleList) else ():
             children = dict(layer.named_children())
-            if "router" in children and "experts" in children:
+            if "router" in children and not isinstance(children.get("experts"), Block | None):
                 yield children["router"], index  # Gemma 4 has no block around these two.
             for name, child in children.items():
                 has_experts = _SIGNS_OF_A_BLOCK & dict(child.named_children()).keys()
-                if has_experts and "attention" not in name:
+                if isinstance(child, Block) or (has_experts and "attention" not in name):
                     yield child, index
 
 

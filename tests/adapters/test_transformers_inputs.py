@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import get, relative_error
+from support import relative_error
 
 import cumoe
 
@@ -10,8 +10,9 @@ transformers = pytest.importorskip("transformers")
 
 import tokenizers  # noqa: E402
 import torch  # noqa: E402
+import whole_models  # noqa: E402
 
-from cumoe.interop.transformers import importances, layer_inputs  # noqa: E402
+from cumoe.interop.transformers import from_pretrained, importances, layer_inputs  # noqa: E402
 
 HIDDEN, WORDS = 64, 32
 SIZES = {
@@ -68,6 +69,15 @@ def test_layers_give_the_models_outputs_on_them(family, block, tmp_path):
         assert relative_error(cumoe.load(tmp_path, n)(x), outputs[n]) < 1e-5
 
 
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "granitemoeshared"])
+def test_a_model_gives_the_same_inputs_on_cumoe_as_off_it(family, tmp_path):
+    folder, _ = whole_models.write(tmp_path, family)
+    ours, theirs = from_pretrained(folder), whole_models.theirs(folder)
+    got, want = layer_inputs(ours, IDS), layer_inputs(theirs, IDS)
+    assert list(got) == list(want) == [0, 1]
+    assert relative_error(got[1], want[1]) < 1e-4
+
+
 def test_dense_layers_are_left_out(tmp_path):
     assert list(layer_inputs(saved(tmp_path, "qwen3_moe", mlp_only_layers=[1]), IDS)) == [0, 2]
 
@@ -98,11 +108,10 @@ def test_importances_are_those_of_the_layers_on_their_inputs(model):
 
 
 def test_a_folder_is_loaded_on_the_best_device(model, device):
-    """In BF16, where a near tie may send a token of the first layer elsewhere."""
     x = layer_inputs(model.name_or_path, "3 4 5")[0]
     assert (type(x), x.dtype.name) == (np.ndarray, "bfloat16")
     assert relative_error(x, layer_inputs(model, [0, 3, 4, 5])[0]) < 0.02
-    assert get(importances(model.name_or_path, IDS)[2].input).any()
+    assert importances(model.name_or_path, IDS)[2].input.any()
 
 
 @pytest.mark.parametrize(
