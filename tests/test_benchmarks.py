@@ -470,6 +470,21 @@ def test_host_time_is_of_a_checked_call_and_has_no_floor(small_problem, monkeypa
     assert "bytes" not in found
 
 
+@pytest.mark.parametrize("name", ["host-time/58-layers", "host-time/gpt-oss-120b"])
+def test_a_time_is_that_of_one_call(small_problem, monkeypatch, name):
+    pytest.importorskip("triton")
+    from benchmarks import measure, timing
+
+    suite = SUITES[name]
+    problem = small_problem(suite, 1)
+    problem = replace(problem, calls=2) if suite.on_host == "mean" else problem
+    monkeypatch.setattr(measure, "_problem", lambda *_: problem)
+    monkeypatch.setattr(timing, "_sample", lambda *_: [10, 10, 100])
+    monkeypatch.setattr("torch.cuda.synchronize", lambda: None)
+    found = measure.record(suite, suite.rows[0], 1, sustained=False)
+    assert found["burst_us"] == (20 if suite.on_host == "mean" else 10)
+
+
 @pytest.mark.parametrize(
     "suite", select(["mixtral-formats", "gpt-oss-20b-mxfp4"], [], []), ids=lambda s: s.name
 )
