@@ -24,7 +24,8 @@ from ...checkpoints.sources import Source
 from ...verbs.ahead import Compiler, Row
 from ..core.scopes import scope
 from .experts import is_experts
-from .modules import Block, Linear, record_router_logits
+from .logits import record_router_logits
+from .modules import Block, Linear
 from .parts import Division, Part, listed, refuse_left_over
 from .quantizer import Quantizer, Settings
 from .quantizing import quantize

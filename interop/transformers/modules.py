@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import tree_map_only
-from transformers import PreTrainedModel
-from transformers.utils.output_capturing import OutputRecorder, _active_collector
 
 import cumoe
 
 from .. import torch as on_torch
+from .logits import RouterLogits
 
 _RETURN_A_PAIR = ("GptOssMLP", "Llama4TextMoe", "OpenAIPrivacyFilterMLP")
 """The blocks whose decoder layer expects the router's scores too, though it drops them."""
@@ -32,36 +31,20 @@ class Block(on_torch.MoE):
     def __init__(self, layer: cumoe.MoE, replaces: Module, index: int) -> None:
         super().__init__(layer)
         self.index = index
-        self.router_logits = RouterLogits()
+        self.router_logits = RouterLogits(layer, replaces)
         self._returns_a_pair = type(replaces).__name__ in _RETURN_A_PAIR
         self._routes_by_token = layer.router.table is not None
         self._summary = repr(layer)
 
     def forward(self, x: Tensor, *routing: None, input_ids: Tensor | None = None) -> Any:
         """`routing` is what a `NoRouter` gave, in a layer that calls its router itself."""
-        # transformers installs its hooks when any output is first asked for, and leaves them.
-        if self.router_logits._forward_hooks and "router_logits" in (_active_collector.get() or ()):
-            self.router_logits(self.logits(x).flatten(0, -2))
+        if self.router_logits.are_wanted():
+            self.router_logits(self.logits(x))
         y = super().forward(x, input_ids if self._routes_by_token else None)
         return (y, None) if self._returns_a_pair else y
 
     def extra_repr(self) -> str:
         return self._summary
-
-
-class RouterLogits(torch.nn.Identity):
-    """Where transformers records a block's logits, which are computed only when it asks."""
-
-
-def record_router_logits(model: PreTrainedModel) -> None:
-    """Tell transformers where to find them. This holds for its classes, so it is done once."""
-    ours = OutputRecorder(RouterLogits)
-    for part in model.modules():
-        outputs = getattr(part, "_can_record_outputs", None) or {}
-        theirs = outputs.get("router_logits")
-        recorders = theirs if isinstance(theirs, list) else [theirs]
-        if theirs is not None and ours not in recorders:
-            outputs["router_logits"] = [*recorders, ours]
 
 
 class NoRouter(Module):

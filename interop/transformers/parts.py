@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -18,6 +19,7 @@ from transformers import PreTrainedModel
 
 import cumoe
 
+from ...base.dtypes import FP32
 from ...base.values import move
 from ...checkpoints.request import Request
 from ...checkpoints.schemes import is_quantized, read_linear
@@ -200,6 +202,8 @@ class Division:
         if stored.bias is not None and not has_bias:
             unread.append(f"{module}.bias")
         refuse_left_over(source, unread)
+        if has_bias and stored.bias is None:  # Zeros are read as no bias, but a model may use them.
+            return stored._replace(bias=np.zeros(len(stored.weight), FP32))
         return stored
 
 

@@ -116,15 +116,17 @@ def test_format_gives_the_layers_of_load(format, act_format, saved, prompt, torc
 
 
 @cpu_only
-def test_weights_that_a_model_reads_itself_and_quantized_embeddings(saved, prompt, device):
+def test_weights_that_a_model_reads_itself_and_quantized_embeddings(saved, prompt, torch, device):
     """Jamba multiplies by `dt_proj.weight`. An embedding is decoded for transformers."""
     folder, plain = saved("jamba", writers.FP8, quantized=r"(_proj|embed_tokens)\.weight")
+    for each in (folder, plain):
+        edit(each, **{"model.layers.0.mamba.dt_proj.bias": torch.zeros(2 * HIDDEN)})
     model = from_pretrained(folder, act_format=None)
     assert isinstance(model.model.layers[0].mamba.dt_proj, Linear)
     assert_matches(model, plain, prompt)
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", "llama4_text"])
+@pytest.mark.parametrize("family", ["qwen2_moe", "llama4_text", "gemma4_text"])
 def test_router_logits_are_computed_when_they_are_asked_for(family, saved, prompt, torch, device):
     folder, _ = saved(family)
     model = from_pretrained(folder, device_map=device)
