@@ -1,28 +1,24 @@
 """`from_pretrained`: a whole model, in the format that it was published in."""
 
-import copy
 import os
 from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from huggingface_hub import snapshot_download
 from torch.nn import Module
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.models.auto import modeling_auto
+from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 import cumoe
 
 from ...base.dtypes import BF16, FP16, INT64
 from ...checkpoints.checkpoint import SMALL_FILES
-from ...checkpoints.config import Config
-from ...checkpoints.families import Architecture
 from ...checkpoints.request import ActFormat, Request
 from ...checkpoints.sources import Source
 from ...verbs.ahead import Compiler, Row
 from ..core.scopes import scope
+from .configs import configure, generation_config, model_class, stored_dtype
 from .experts import is_experts
 from .logits import record_router_logits
 from .modules import Block, Linear
@@ -35,8 +31,6 @@ _REFUSED_KEYWORDS = (
     *("quantization_config", "experts_implementation", "ignore_mismatched_sizes", "state_dict"),
     *("gguf_file", "subfolder", "variant", "distributed_config", "tp_plan", "tp_size"),
 )
-_HEADS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM")
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 def from_pretrained(
@@ -92,81 +86,35 @@ def _open(
     else:  # A `Checkpoint` takes these settings only from the environment.
         fetch = partial(snapshot_download, os.fspath(source), revision=revision, **hub)
         described = cumoe.Checkpoint(fetch(allow_patterns=[*SMALL_FILES]))
-        _model_class(described)
+        model_class(described)
         described.survey()
         others = ["*/*", "consolidated*"]  # the same weights in other layouts
         checkpoint = cumoe.Checkpoint(fetch(allow_patterns="*.safetensors", ignore_patterns=others))
-    kind = _model_class(checkpoint)
+    kind = model_class(checkpoint)
     checkpoint.check_format(request.format)
     if checkpoint.method is not None:
         checkpoint.method.check_whole_model()
     return checkpoint, kind
 
 
-def _model_class(checkpoint: cumoe.Checkpoint) -> Any:
-    """The class that the config names, or else the language model of its type."""
-    model_type = checkpoint.config.get("model_type")
-    by_type = (getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in _HEADS)
-    named = Config(checkpoint.config, checkpoint.source).texts("architectures", [])
-    for name in (*named, *(names.get(model_type, "") for names in by_type)):
-        kind = getattr(transformers, name, None)
-        if isinstance(kind, type) and issubclass(kind, PreTrainedModel):
-            return kind
-    raise ValueError(
-        f"{checkpoint.source}: transformers {transformers.__version__} has no model of type "
-        f"{model_type}. Upgrade it, or read the MoE layers alone with cumoe.load"
-    )
-
-
 def _load_the_rest(kind: Any, division: Division, keywords: dict[str, Any]) -> Any:
     """The model with all but cumoe's parts, and transformers' report on its tensors."""
     checkpoint = division.checkpoint
-    folder = checkpoint.download()
+    checkpoint.download()
     dtypes = [keywords.pop(name, None) for name in ("dtype", "torch_dtype")]
     dtype = next((each for each in dtypes if each not in (None, "auto")), None)
-    config, keywords = _configure(kind, checkpoint, keywords)
-    if "generation_config" not in keywords and (folder / "generation_config.json").exists():
-        settings = getattr(kind, "generation_config_class", GenerationConfig)
-        keywords["generation_config"] = settings.from_pretrained(folder)
+    config, keywords = configure(kind, checkpoint, keywords)
+    keywords.setdefault("generation_config", generation_config(kind, checkpoint))
     return kind.from_pretrained(
         None,
         config=config,
         state_dict=division.state,  # which the quantizer fills, once the model is built
         quantization_config=Settings(division, chooses_dtype=dtype is None),
-        dtype=dtype or config.dtype or _stored_dtype(checkpoint),
+        dtype=dtype or config.dtype or stored_dtype(checkpoint),
         ignore_mismatched_sizes=True,  # They are refused with the missing ones.
         output_loading_info=True,
         **keywords,
     )
-
-
-def _configure(
-    kind: Any, checkpoint: cumoe.Checkpoint, keywords: dict[str, Any]
-) -> tuple[PreTrainedConfig, dict[str, Any]]:
-    """The model's config, and the keywords that are not its own. The blocks follow any change."""
-
-    def read(**changes: Any) -> Any:
-        folder = checkpoint.files.path
-        return kind.config_class.from_pretrained(folder, return_unused_kwargs=True, **changes)
-
-    given = keywords.pop("config", None)
-    config, keywords = read(**keywords) if given is None else (copy.deepcopy(given), keywords)
-    if not isinstance(config, PreTrainedConfig):
-        raise TypeError(f"from_pretrained: config is {given!r}, but must be a PreTrainedConfig")
-    if config.to_dict() != read()[0].to_dict():
-        checkpoint.model = Architecture(Config(config.to_dict(), f"{checkpoint.source}'s config"))
-    # transformers would act on these, but it is to see only unquantized tensors, and no file.
-    for holder in (config, config.get_text_config(decoder=True)):
-        for name in ("quantization_config", "transformers_weights"):
-            vars(holder).pop(name, None)
-    return config, keywords
-
-
-def _stored_dtype(checkpoint: cumoe.Checkpoint) -> torch.dtype:
-    """That of the largest unquantized tensor, which is usually the embedding."""
-    floats = (e for e in map(checkpoint.entry, checkpoint.names) if e.dtype in _DTYPES)
-    largest = max(floats, key=lambda entry: entry.span.size, default=None)
-    return _DTYPES["BF16" if largest is None else largest.dtype]
 
 
 def _refuse_gaps(model: PreTrainedModel, division: Division, report: dict[str, Any]) -> None:

@@ -60,7 +60,7 @@ def refuse_own_experts(model: PreTrainedModel) -> None:
             raise ValueError(
                 f"cumoe cannot run {type(model).__name__}: {name} is a {type(module).__name__}, "
                 "which runs its own experts. If the checkpoint is quantized, load it dequantized; "
-                "or else read its layers with cumoe.load"
+                "or else use cumoe.interop.transformers.from_pretrained"
             )
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import re
+import shutil
 import tracemalloc
 from functools import partial
 
@@ -246,6 +247,8 @@ def test_keywords_reach_the_model_and_its_blocks(saved, prompt, torch, device):
     transformers.GenerationConfig(max_new_tokens=3).save_pretrained(folder)
     changes = {"num_experts_per_tok": 1, "attn_implementation": "eager"}
     want = theirs(folder, **changes)
+    for file in folder.glob("*config.json"):  # as an editor on Windows may leave them
+        file.write_text(file.read_text("utf-8"), "utf-8-sig", newline="\r\n")
     for keywords in (changes, {"config": want.config}):
         model = from_pretrained(str(folder), **keywords)
         assert relative_error(model(prompt).logits, want(prompt).logits) < 1e-4
@@ -303,6 +306,19 @@ def test_tensors_that_change_no_result_are_left(saved, prompt, torch, device):
     zeros = {f"{ATTENTION}.o_proj.bias": torch.zeros(HIDDEN)}  # as AutoGPTQ writes
     edit(folder, **{name: torch.ones(1) for name in spare}, **zeros)
     assert_matches(from_pretrained(folder), plain, prompt)
+
+
+@cpu_only
+def test_a_name_is_found_in_the_cache_that_is_given(saved, prompt, device, tmp_path):
+    folder, plain = saved("qwen3_moe", writers.FP8, num_hidden_layers=1)
+    cached, commit = tmp_path / "cache/models--some--model", "1" * 40
+    shutil.copytree(folder, cached / "snapshots" / commit)
+    options = {"cache_dir": tmp_path / "cache", "local_files_only": True, "revision": commit}
+    model = from_pretrained("some/model", act_format=None, **options)
+    assert model.name_or_path == "some/model"
+    assert_matches(model, plain, prompt)
+    with pytest.raises(OSError, match="cached snapshot"):
+        from_pretrained("some/other", **options)
 
 
 @cpu_only

@@ -1,0 +1,76 @@
+"""What transformers makes of a checkpoint's configs: a model's class, its settings and its type."""
+
+import copy
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
+
+import cumoe
+
+from ...checkpoints.config import Config
+from ...checkpoints.families import Architecture
+from ...checkpoints.sources import read_config
+from ...checkpoints.storage.folder import CONFIG
+
+_GENERATION = "generation_config.json"
+_HEADS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM")
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+def model_class(checkpoint: cumoe.Checkpoint) -> Any:
+    """The class that the config names, or else the language model of its type."""
+    config = read_config(checkpoint.files, CONFIG)  # even if cumoe reads Mistral's params.json
+    model_type = config.text("model_type")
+    by_type = (getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in _HEADS)
+    for name in (*config.texts("architectures", []), *(n.get(model_type, "") for n in by_type)):
+        kind = getattr(transformers, name, None)
+        if isinstance(kind, type) and issubclass(kind, PreTrainedModel):
+            return kind
+    raise ValueError(
+        f"{checkpoint.source}: transformers {transformers.__version__} has no model of type "
+        f"{model_type}. Upgrade it, or read the MoE layers alone with cumoe.load"
+    )
+
+
+def configure(
+    kind: Any, checkpoint: cumoe.Checkpoint, keywords: dict[str, Any]
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """The model's config, and the keywords that are not its own. The blocks follow any change."""
+    given = keywords.pop("config", None)
+    if not isinstance(given, PreTrainedConfig | None):
+        raise TypeError(f"from_pretrained: config is {given!r}, but must be a PreTrainedConfig")
+    # transformers reads only plain UTF-8, and only from a file does it find a nested config.
+    with TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_text(json.dumps(read_config(checkpoint.files, CONFIG).values))
+        read = kind.config_class.from_pretrained
+        stored, config = read(folder), copy.deepcopy(given)
+        if config is None:
+            config, keywords = read(folder, return_unused_kwargs=True, **keywords)
+    if config.to_dict() != stored.to_dict():
+        checkpoint.model = Architecture(Config(config.to_dict(), f"{checkpoint.source}'s config"))
+    # transformers would act on these, but it is to see only unquantized tensors, and no file.
+    for holder in (config, config.get_text_config(decoder=True)):
+        for name in ("quantization_config", "transformers_weights"):
+            vars(holder).pop(name, None)
+    return config, keywords
+
+
+def generation_config(kind: Any, checkpoint: cumoe.Checkpoint) -> GenerationConfig | None:
+    """None if the checkpoint has none, and transformers is to derive one from the config."""
+    if not (checkpoint.files.path / _GENERATION).exists():
+        return None
+    settings = getattr(kind, "generation_config_class", GenerationConfig)
+    return settings.from_dict(read_config(checkpoint.files, _GENERATION).values)
+
+
+def stored_dtype(checkpoint: cumoe.Checkpoint) -> torch.dtype:
+    """That of the largest unquantized tensor, which is usually the embedding."""
+    floats = (e for e in map(checkpoint.entry, checkpoint.names) if e.dtype in _DTYPES)
+    largest = max(floats, key=lambda entry: entry.span.size, default=None)
+    return _DTYPES["BF16" if largest is None else largest.dtype]
