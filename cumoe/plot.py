@@ -14,7 +14,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.image import AxesImage
-from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from .base import checks
 from .base.dtypes import FP32
@@ -136,7 +136,7 @@ def error_shares(errors: Array | Mapping[int, Array], *, ax: Axes | None = None)
     if is_one:
         ax = _axes(ax, title, "expert", "share")
         ax.bar(np.arange(len(shares[0])), shares[0])
-        ax.yaxis.set_major_formatter(PercentFormatter(1))
+        ax.yaxis.set_major_formatter(_percent)
         ax.locator_params("x", integer=True, min_n_ticks=1)
         return ax
 
@@ -144,12 +144,15 @@ def error_shares(errors: Array | Mapping[int, Array], *, ax: Axes | None = None)
     ax, cells = _axes(ax, title, "expert", "layer"), np.concatenate(list(shares.values()))
     middle = np.median(cells[cells > 0]) if cells.any() else 1
     image = _cells(ax, shares, "magma_r", LogNorm(middle / 30, min(middle * 1000, 1)))
-    ax.figure.colorbar(image, ax=ax, extend="both", format=lambda share, _: f"{100 * share:g}%")
-    side = ax.inset_axes((1.02, 0, 0.22, 1), sharey=ax)
-    side.barh(range(len(shares)), [row.sum() for row in shares.values()], color="0.4")
-    side.set_xlabel("layer's share")
-    side.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    side.tick_params(labelleft=False)
+    ax.figure.colorbar(image, ax=ax, extend="both", format=_percent).minorticks_off()
+    side = ax.inset_axes((1.03, 0, 0.3, 1), sharey=ax)
+    sums = [row.sum() for row in shares.values()]
+    side.set(xscale="log", xlim=(min(filter(None, sums), default=1) / 3, 1), xlabel="layer's share")
+    side.barh(range(len(sums)), sums, color="0.4")
+    side.xaxis.set_major_locator(LogLocator(numticks=4))
+    side.xaxis.set_major_formatter(_percent)
+    side.xaxis.set_minor_locator(NullLocator())
+    side.tick_params(labelleft=False, labelsize="small")
     side.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -218,6 +221,10 @@ def _cells(ax: Axes, rows: Mapping[int, Array], colours: str, norm: LogNorm) -> 
     named = range(0, len(layers), ceil_div(len(layers), 12))
     ax.set_yticks(named, [str(layers[row]) for row in named])
     return image
+
+
+def _percent(share: float, position: int | None) -> str:
+    return f"{100 * share:g}%"
 
 
 def _points(name: str, points: Mapping[int, float]) -> list[tuple[int, float]]:
