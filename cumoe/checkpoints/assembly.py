@@ -24,7 +24,7 @@ from .schemes import read_linear
 
 # transformers 5's own names, which it may save in place of a family's published ones.
 ROUTERS = ("gate", "router")
-BIASES = ("gate.e_score_correction_bias", "e_score_correction_bias")
+BIASES = [f"{owner}e_score_correction_bias" for owner in ("gate.", "", "gate.moe_statics.")]
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,8 @@ def places_of(model: Architecture, layer: int) -> Iterator[Place]:
 
 
 def prefixes_of(model: Architecture, layer: int) -> Sequence[str]:
-    numbered_on = [f"{root}.{layer}." for root in (model.family.root, *ROOTS)]
+    roots = model.family.root, f"language_model.{model.family.root}", *ROOTS
+    numbered_on = [f"{root}.{layer}." for root in roots]
     if layer in model.layers:
         return numbered_on
     index = layer - len(model.layers)

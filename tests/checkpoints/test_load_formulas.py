@@ -321,6 +321,35 @@ def longcat(t, x):
     return t.experts(weights[:, :E], x) + weights[:, E:].sum(-1, keepdims=True) * x
 
 
+NEMOTRON = USUAL | {"model_type": "nemotron_h", "hybrid_override_pattern": "ME"}
+NEMOTRON |= {"moe_shared_expert_intermediate_size": 128}
+
+
+@case("language_model.backbone.layers.1/mixer", wrapped("Nano_Omni", NEMOTRON, "llm_config"))
+def nemotron_in_an_unknown_wrapper(t, x):
+    def mlp(module, width):
+        hidden = np.maximum(t.linear(f"{module}.up_proj", x, width), 0) ** 2
+        return t.linear(f"{module}.down_proj", hidden, H)
+
+    p = sigmoid(t.linear("gate", x, E))
+    weights = normalized(chosen(p, p + t("gate.e_score_correction_bias", E)))
+    return summed(weights, [mlp(f"experts.{e}", WIDTH) for e in range(E)]) + mlp(
+        "shared_experts", 128
+    )
+
+
+ERNIE = {"num_hidden_layers": 3, "moe_num_experts": [E, E], "moe_intermediate_size": [WIDTH, 32]}
+ERNIE |= {"model_type": "ernie4_5_vl_moe", "hidden_size": H, "moe_k": K}
+
+
+@case("model.layers.2/mlp", ERNIE, layer=2)
+def ernie_vl_with_lists_for_text_and_images(t, x):
+    t("gate.weight_1", H, E), t.mlp(f"experts.{E}", x, 32)
+    p = softmax(x @ t("gate.weight", H, E, std=0.1))
+    bias = t("moe_statics.e_score_correction_bias", 2, E, std=0.05)[0]
+    return t.experts(normalized(chosen(p, p + bias)), x) + t.mlp("shared_experts", x, 2 * WIDTH)
+
+
 def write(name, folder):
     """Saves a case, and gives its layer, tokens and output."""
     formula, path, config, others = CASES[name]

@@ -82,7 +82,8 @@ class Architecture:
             self.settings(layer)
 
     def settings(self, layer: int, for_gpu: bool = False) -> Settings:
-        config = replace(self.config, layer=layer)
+        # With experts for images, a list has a value for each set of experts, the text's first.
+        config = replace(self.config, layer=0 if self.family.image_experts else layer)
         if layer not in self.layers:
             own = {key: to for key, to in self.family.renamed_in_prediction.items() if to in config}
             config = replace(config, renamed={**config.renamed, **own})
@@ -124,8 +125,7 @@ def read_settings(family: Family, config: Keys) -> Settings:
     k = routing.pop("k", None) or config.integer("num_experts_per_tok", most=count)
 
     width_key = next((key for key in family.width_keys if key in config), family.width_keys[0])
-    # With experts for images, a list has a width for each set of experts, and not for each layer.
-    width = (replace(config, layer=0) if family.image_experts else config).integer(width_key)
+    width = config.integer(width_key)
     routed_shared = config.integer("n_shared_experts") if family.routed_shared else 0
     shared_width = family.shared_width(config, width) if family.shared else 0
 
