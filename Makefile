@@ -28,8 +28,8 @@ test: $(VENV)/has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
 # Every MoE architecture of transformers, of which `make test` tries a few. ARGS="--seed 1" redraws.
-census: $(VENV)/has-transformers
-	$(MAKE) test ARGS="tests/checkpoints/test_census.py --exhaustive $(ARGS)"
+census: $(VENV)/has-census
+	$(MAKE) test ARGS="tests/checkpoints/test_census*.py --exhaustive $(ARGS)"
 
 # The results go to build/notebooks. ARGS="--into notebooks" replaces the committed outputs.
 notebooks: $(VENV)/has-notebooks $(if $(HAS_DRIVER),$(VENV)/has-gpu)
@@ -49,6 +49,7 @@ clean:
 
 EXTRAS_gpu := [$(CUDA)]
 EXTRAS_test := [$(CUDA),test]
+EXTRAS_census := [census]
 EXTRAS_notebooks := [notebooks,torch,jax]
 EXTRAS_transformers := [transformers]
 EXTRAS_lint := [lint]

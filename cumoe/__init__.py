@@ -2,7 +2,7 @@
 
 from . import calibration, layouts, parallel
 from .activations import GEGLU, GEGLU_TANH, IDENTITY, RELU2, SWIGLU, Activation
-from .checkpoints import Checkpoint, load
+from .checkpoints import Checkpoint, load, quantize_checkpoint
 from .experts import Experts
 from .formats import (
     FP8_BLOCK,
@@ -77,6 +77,7 @@ __all__ = [
     "parallel",
     "plan",
     "quantize",
+    "quantize_checkpoint",
     "reload",
     "route",
     "trace",

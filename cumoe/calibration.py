@@ -20,7 +20,7 @@ from .interop.core import dlpack
 from .interop.core.dlpack import Array
 from .interop.core.scopes import scope
 from .layer import MoE, experts_input, routed_experts
-from .qarray import Operand, QArray
+from .qarray import QArray
 from .reference.rows import ranges
 from .router import check_token_ids, check_tokens
 from .verbs.activate import activate
@@ -82,23 +82,34 @@ def quantize_experts(
         raise ValueError("quantize_experts: these are quantized already; load the unquantized ones")
     if not isinstance(importance, Importance | None):
         raise TypeError("quantize_experts: importance must be what calibration.importance gives")
+    weights = experts.gate, experts.up, experts.down
+    gate, up, down = search_weights(*weights, format, importance, zero_points)
+    return replace(experts, gate=gate, up=up, down=down)
+
+
+def search_weights(
+    gate: Array | None,
+    up: Array,
+    down: Array,
+    format: Format,
+    importance: Importance | None = None,
+    zero_points: bool = False,
+) -> tuple[QArray | None, QArray, QArray]:
+    """`quantize_experts` for bare weights, which need not be in a layout that `Experts` takes."""
     inputs, hidden = (None, None) if importance is None else importance[:2]
 
     def search(w: Array, columns: Array | None) -> QArray:
-        columns = move(columns, _device(experts))
+        columns = move(columns, device_name(dlpack.device_of(w)))
         return quantize(w, format, search=True, importance=columns, zero_points=zero_points)
 
-    gate: Operand | None
-    if experts.gate is not None and has_outer_scale(format):
-        # Other runtimes keep one outer scale for an expert's gate and up.
-        with scope(experts.up) as owner:
-            pair = view((experts.gate, experts.up))
-            both = search(owner.export(dlpack.namespace(pair[0]).concatenate(pair, 1)), inputs)
-        gate, up = both[:, : experts.up.shape[1]], both[:, experts.up.shape[1] :]
-    else:
-        gate = None if experts.gate is None else search(experts.gate, inputs)
-        up = search(experts.up, inputs)
-    return replace(experts, gate=gate, up=up, down=search(experts.down, hidden))
+    if gate is None or not has_outer_scale(format):
+        first = None if gate is None else search(gate, inputs)
+        return first, search(up, inputs), search(down, hidden)
+    # Other runtimes keep one outer scale for an expert's gate and up.
+    with scope(up) as owner:
+        pair = view((gate, up))
+        both = search(owner.export(dlpack.namespace(pair[0]).concatenate(pair, 1)), inputs)
+    return both[:, : up.shape[1]], both[:, up.shape[1] :], search(down, hidden)
 
 
 @np.errstate(all="ignore")

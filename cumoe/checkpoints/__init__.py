@@ -1,7 +1,8 @@
-"""Reads the MoE layers of a published checkpoint.
+"""Reads the MoE layers of a published checkpoint, and writes whole ones.
 
 Each module builds only on those below it:
 
+    writing      `quantize_checkpoint`, and the compressed-tensors format
     loader       `load`: one layer, in one call
     checkpoint   `Checkpoint`: a model that is opened once
     survey       a layer's schemes and size, by the config alone
@@ -23,5 +24,6 @@ Each module builds only on those below it:
 
 from .checkpoint import Checkpoint
 from .loader import load, moe_layers
+from .writing import quantize_checkpoint
 
-__all__ = ["Checkpoint", "load", "moe_layers"]
+__all__ = ["Checkpoint", "load", "moe_layers", "quantize_checkpoint"]

@@ -15,6 +15,7 @@ from .bench import bench
 from .compare import compare
 from .info import info
 from .models import MODELS
+from .quantize import quantize
 from .ranks import ALL
 from .run import run
 
@@ -75,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     running = command("run", run, "Run one MoE layer, time it and check it.")
     comparing = command("compare", compare, "Give a layer's memory, error and time in each format.")
     timing = command("bench", bench, "Time a layer at several batch sizes, beside the floor.")
+    saving = command("quantize", quantize, "Quantize a model's experts, and save the whole model.")
     about = "Say what is installed and what is missing, or whether a checkpoint will load."
     telling = command("info", info, about)
     about = "a folder or a name on Hugging Face, of which only the config is read"
@@ -126,6 +128,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--input", type=Path, metavar="FILE", help=f"{own_tokens}; a batch takes the first ones")
 
+    add = saving.add_argument
+    add("source", metavar="SOURCE", help="an unquantized model's folder or Hugging Face name")
+    add("destination", metavar="DESTINATION", help="a folder that is new or empty")
+    about = f"the experts' weights: one of {', '.join(_FORMATS)}"
+    _add_format(saving, "--format", about, _FORMATS, required=True)
+    add("--group-size", type=int, metavar="N", help="the columns that share a float scale")
+    add("--zero-points", action="store_true", help="give integer codes a zero point for each scale")
+    about = "what a runtime is to quantize the experts' inputs to (default: none)"
+    _add_format(saving, "--act-format", about, _ACT_FORMATS)
+    add("--calibrate", type=Path, metavar="FILE", help="a text like those that the model will see")
+    add("--tokens", type=int, metavar="T", help="how many of its tokens to use (default: 4096)")
+
     for own in running, timing:
         about = f"quantize unquantized weights to one of: {', '.join(_FORMATS)}"
         _add_format(own, "--format", about, _FORMATS)
@@ -137,6 +151,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_format(own, "--act-format", about, known, default="checkpoint")
     for add in (running.add_argument, comparing.add_argument, timing.add_argument):
         add("--layer", type=int, metavar="N", help="a checkpoint's layer (default: its first MoE)")
+    for add in (own.add_argument for own in (running, comparing, timing, saving)):
         add("--device", help="cpu, cuda or cuda:N (default: a GPU if one is usable)")
     for add in (comparing.add_argument, timing.add_argument):
         add("--json", action="store_true", help="print the report as JSON")

@@ -7,6 +7,7 @@ routers and shared experts, and its routed experts run on their own parameters.
 
 from transformers.integrations.moe import ExpertsInterface
 
+from . import saving  # noqa: F401 (it wraps `save_pretrained`)
 from .experts import forward
 from .inputs import importances, layer_inputs
 from .loading import from_pretrained

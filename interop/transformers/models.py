@@ -1,6 +1,6 @@
-"""What a whole model needs when it takes "cumoe", and when it is saved.
+"""What a whole model needs when it takes "cumoe".
 
-transformers has no hook for either, so importing this module wraps methods of `PreTrainedModel`.
+transformers has no hook for that, so importing this module wraps methods of `PreTrainedModel`.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from ..torch import Experts
 from .experts import is_experts
 from .modules import Block
 
@@ -79,15 +78,6 @@ def _with_rows_along_k(w: Tensor) -> Tensor:
         return w.detach().mT.contiguous().mT
 
 
-def _refuse_quantized(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-    if any(isinstance(module, Block | Experts) for module in model.modules()):
-        raise ValueError(
-            "save_pretrained: cumoe has quantized this model's experts, which from_pretrained "
-            "could not read back; save the original, and quantize it after loading"
-        )
-
-
 _wrap("post_init", _prepare, after=True)  # A constructor ends with it.
 _wrap("eval", _prepare)  # `from_pretrained` calls it once the weights are in.
 _wrap("set_experts_implementation", _prepare)
-_wrap("save_pretrained", _refuse_quantized)

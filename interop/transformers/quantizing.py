@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 import cumoe
 
 from ...base import checks
+from ...calibration import search_weights
 from ..torch import Experts
 from .experts import fused, is_experts, parameter_names
 from .models import refuse_own_experts
@@ -67,9 +68,11 @@ def _check_replaceable(name: str, module: Module) -> None:
 def _quantized(module: Module, format: cumoe.Format, act_format: cumoe.Format | None) -> Experts:
     arguments = fused(module).arguments()
     token = arguments["up"].new_zeros(1, arguments["up"].shape[2])
+    weights = arguments["gate"], arguments["up"], arguments["down"]
+    arguments |= zip(("gate", "up", "down"), search_weights(*weights, format), strict=True)
     for name in ("gate", "up", "down"):
         if arguments[name] is not None:
-            arguments[name] = cumoe.quantize(arguments[name], format, search=True).packed()
+            arguments[name] = arguments[name].packed()
     experts = Experts(cumoe.Experts(**arguments, act_format=act_format))
     experts(token, token[:, :1].int(), token[:, :1])  # A GPU refuses some pairs of formats here.
     return experts

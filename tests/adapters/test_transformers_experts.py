@@ -398,7 +398,7 @@ def test_quantize_gives_the_model_of_rounded_weights(family, format, act_format,
         for w in (rounded.gate_up_proj, rounded.down_proj)
     )
     halves = first.chunk(2, 1) if module.is_concatenated else (first[:, ::2], first[:, 1::2])
-    for w in (*halves, down):
+    for w in (first, down) if format == NVFP4 else (*halves, down):  # They share an outer scale.
         stored = get(w.to(model.dtype))  # whose type the scales take
         w.copy_(
             torch.from_numpy(cumoe.dequantize(cumoe.quantize(stored, format, search=True), FP32))
@@ -459,15 +459,6 @@ def test_quantize_refuses_before_it_changes_anything(torch, device):
         quantize(model, INT4)
     with pytest.raises(ValueError, match="LlamaForCausalLM has no experts"):
         quantize(a_model(torch, device, "llama"), INT4)
-
-
-@cpu_only
-def test_a_quantized_model_is_not_saved(torch, device, tmp_path):
-    quantize(model := a_model(torch, device), INT4)
-    for part in (model, model.model, copy.deepcopy(model)):
-        with pytest.raises(ValueError, match="save_pretrained: cumoe has quantized"):
-            part.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
 
 
 @gpu_only

@@ -178,7 +178,7 @@ def read_scales(linear: Linear, suffix: str, format: Format) -> NDArray[Any]:
     """
     blocks, kind = scale_shape(format, linear.shape), format.scale
     if kind == "float32":
-        return linear.read_floats(suffix, blocks)
+        return linear.read_floats(suffix, blocks, widen=False)
     if linear.type_of(suffix, ["U8", *ALL_FLOATS]) in SCALE_BYTES[kind]:
         scales = linear.read(suffix, blocks, SCALE_BYTES[kind]).view(SCALES[kind])
         linear.refuse(suffix, np.isnan(scales), "a NaN")

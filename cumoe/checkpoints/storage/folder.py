@@ -45,8 +45,8 @@ class Folder:
         """Those of the files that match a glob."""
         return {path.name: self.size(path.name) for path in self.path.glob(pattern)}
 
-    def download(self, patterns: Iterable[str]) -> None:
-        """Makes the files that match any of the globs local, as these are already."""
+    def download(self, patterns: Iterable[str], but: Iterable[str] = ()) -> None:
+        """Makes the files local that match any of the globs and none of `but`, as these are."""
 
     def prefetch(self, spans: Iterable[Span]) -> None:
         """Announces the spans that are about to be read. Local files need no fetching."""

@@ -60,10 +60,14 @@ class Hub(Folder):
     def sizes(self, pattern: str) -> dict[str, int]:
         return {file: size for file, size in self._sizes.items() if fnmatchcase(file, pattern)}
 
-    def download(self, patterns: Iterable[str]) -> None:
+    def download(self, patterns: Iterable[str], but: Iterable[str] = ()) -> None:
         """Whole files go to the Hub's own cache, where other programs find them too."""
         request = partial(
-            hf.snapshot_download, self.source, revision=self._commit, allow_patterns=[*patterns]
+            hf.snapshot_download,
+            self.source,
+            revision=self._commit,
+            allow_patterns=[*patterns],
+            ignore_patterns=[*but],
         )
         self._retried("the whole model", request)
 
