@@ -9,8 +9,11 @@ import pytest
 from support import assert_same_bits, relative_error
 
 import cumoe
+from cumoe.base.dtypes import FP32
 from cumoe.checkpoints.families import FAMILIES
 from cumoe.checkpoints.writing.handover import LOADER
+from cumoe.checkpoints.writing.loaded import LayerWriter
+from cumoe.checkpoints.writing.writer import Writer
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
@@ -65,3 +68,20 @@ def test_transformers_opens_it(sample, zero_points, tmp_path):
         assert relative_error(theirs, y) < 1e-4
         if not zero_points:
             assert_same_bits(y, source.layer(layer, format=FORMAT)(sample.x, token_ids=ids))
+
+
+@pytest.mark.parametrize("format", [None, FORMAT], ids=["unquantized", "quantized"])
+def test_a_loaded_layer_is_written_as_the_checkpoint_has_it(sample, format, tmp_path):
+    source, layer = cumoe.Checkpoint(sample.folder), max(sample.expected)
+    writer, want = Writer(tmp_path), source
+    LayerWriter(writer, FP32).add_block(source.layer(layer, format=format), source.block(layer))
+    writer.finish(source.config)
+    got = cumoe.Checkpoint(tmp_path)
+    if format is not None:
+        formats = dict.fromkeys(source.moe_layers) | {layer: format}
+        want = cumoe.Checkpoint(
+            cumoe.quantize_checkpoint(sample.folder, tmp_path / "want", formats)
+        )
+    assert sorted(got.names) == sorted(want.layer_names(layer))
+    for name in got.names:
+        assert_same_bits(got.read(name), want.read(name))

@@ -82,9 +82,7 @@ def config_of(folder):
 # What is written.
 
 
-@pytest.mark.parametrize(
-    "format", [*PRESETS.values(), Format("int4", (1, None)), Format("e4m3", (48, 48))], ids=str
-)
+@pytest.mark.parametrize("format", [*PRESETS.values(), Format("int4", (1, None))], ids=str)
 def test_load_reads_back_the_bits_that_it_would_make(format, device, saved, tmp_path):
     source = whole(hidden=256, width=256).save(tmp_path / "source")
     assert quantize_checkpoint(source, saved, {1: None, 3: format}, device=device) == saved
@@ -107,8 +105,9 @@ def test_biases_and_the_type_of_the_weights(dtype, saved, tmp_path):
 
 
 def test_formats_differ_by_layer(source, saved):
-    quantize_checkpoint(source, saved, {1: MXFP4, 3: FP8_ROW})
-    for layer, format in (1, MXFP4), (3, FP8_ROW):
+    formats = {1: MXFP4, 3: Format("e4m3", (48, 48))}  # whose last blocks are partial
+    quantize_checkpoint(source, saved, formats)
+    for layer, format in formats.items():
         assert_same_layer(cumoe.load(saved, layer), cumoe.load(source, layer, format=format))
 
 

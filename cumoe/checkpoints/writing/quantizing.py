@@ -6,7 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from ...base import checks
+from ...base.values import move
 from ...calibration import Importance
 from ...formats import Format
 from ...projection import Projection
@@ -150,6 +153,7 @@ def plan_job(
         requests[layer] = Request(
             device, encoding.format, act_format, zero_points=encoding.zero_points
         )
+    move(np.zeros(1), device)  # It raises if there is no such GPU.
     return Job(source, folder, requests)
 
 
