@@ -123,9 +123,11 @@ def _sequences(
 
 def _capture(call: str, model: PreTrainedModel, sequences: list[Tensor]) -> dict[int, Array]:
     """Run all but the model's head. It is left as it was found."""
+    model = getattr(model, "thinker", model)  # Qwen3-Omni's language model
     blocks, seen = dict(_blocks(model)), defaultdict(list)
+    refusal = f"{call}: {type(model).__name__} is not one stack of layers with experts"
     if not blocks or model.config.is_encoder_decoder:
-        raise ValueError(f"{call}: {type(model).__name__} is not one stack of layers with experts")
+        raise ValueError(refusal)
     embedding, ids = model.get_input_embeddings(), torch.cat(sequences)
     if ids.min() < 0 or ids.max() >= len(embedding.weight):
         raise ValueError(f"{call}: token ids must be from 0 to {len(embedding.weight) - 1}")
@@ -143,6 +145,8 @@ def _capture(call: str, model: PreTrainedModel, sequences: list[Tensor]) -> dict
         for batch in _batches(sequences):
             model.base_model(input_ids=batch.to(model.device), use_cache=False)
     # The blocks of a vision tower or of a prediction layer are not called, and so are left out.
+    if not seen or len({blocks[block] for block in seen}) < len(seen):
+        raise ValueError(refusal)
     return {blocks[block]: move(torch.cat(seen.pop(block)), "cpu") for block in list(seen)}
 
 
@@ -154,7 +158,8 @@ def _blocks(model: PreTrainedModel) -> Iterator[tuple[Module, int]]:
             if "router" in children and not isinstance(children.get("experts"), Block | None):
                 yield children["router"], index  # Gemma 4 has no block around these two.
             for name, child in children.items():
-                has_experts = _SIGNS_OF_A_BLOCK & dict(child.named_children()).keys()
+                within = {path.rpartition(".")[2] for path, _ in child.named_modules()}
+                has_experts = within & _SIGNS_OF_A_BLOCK
                 if isinstance(child, Block) or (has_experts and "attention" not in name):
                     yield child, index
 
