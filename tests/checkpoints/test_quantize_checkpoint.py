@@ -187,6 +187,15 @@ def test_the_targets_are_just_the_quantized_modules(source, saved):
     assert not re.match(pattern, "model.layers.13.mlp.experts.0.up_proj")
 
 
+def test_a_prediction_layer_is_copied(saved, tmp_path):
+    model = whole("qwen3_moe")
+    spare = {n.replace("model.layers.1", "mtp.layers.0"): w for n, w in model.tensors.items()}
+    model.tensors |= {name: w.copy() for name, w in spare.items()}
+    quantize_checkpoint(model.save(tmp_path / "source"), saved, FP8_TENSOR)
+    assert cumoe.load(saved, 4).experts.up.dtype == BF16
+    assert "auto_map" not in config_of(saved)
+
+
 def test_one_quantized_layer_is_in_memory_at_a_time(monkeypatch, saved, tmp_path):
     monkeypatch.setattr("synthetic.EXPERTS", 64)
     source = whole("qwen3_moe", hidden=256).save(tmp_path / "source")

@@ -11,7 +11,7 @@ runs. Without that, transformers raises.
 import copy
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +60,7 @@ def finish(writer: Writer, config: dict[str, Any], places: Mapping[int, Place]) 
             shutil.copyfile(LOADER_SOURCE, writer.folder / LOADER)
             stacks = [stacks_of(place, model.settings(layer)) for layer, place in places.items()]
             write_json(writer.folder / STACKS, {k: v for own in stacks for k, v in own.items()})
-            config["auto_map"] = config.get("auto_map", {}) | dict.fromkeys(
-                AUTO_CLASSES, LOADER_CLASS
-            )
+            config.setdefault("auto_map", {}).update(dict.fromkeys(AUTO_CLASSES, LOADER_CLASS))
             config |= STOP
         else:
             # It then finds quantized layers by their tensors, and not by names that it may change.
@@ -83,32 +81,25 @@ def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def needs_loader(model: Architecture, writer: Writer) -> bool:
-    model_type = model.model_type.removesuffix("_text")
+    model_type, names = model.model_type.removesuffix("_text"), writer.names
     if model_type not in MERGED or len(writer.modules) > 1:
         return True
-    if model_type == "llama4":  # transformers gives its experts linear layers, as they are stored.
-        return has_unquantized_experts(model, writer.names, stacked=True)
+    if model_type == "llama4":  # It gives these experts linear layers, and then reads no stack.
+        return any(name.endswith(model.family.stacks.names) for name in names)
+    # It would try to decode unquantized experts too, but never reads a prediction layer.
+    has_plain_experts = any(
+        EXPERT.search(name) and not is_predicting(model, name)
+        for name in names
+        if name.endswith(".weight") and f"{name}_scale" not in names
+    )
     [encoding] = writer.modules
-    return not is_decoded_in_merging(encoding) or has_unquantized_experts(model, writer.names)
+    return has_plain_experts or not is_decoded_in_merging(encoding)
 
 
 def is_decoded_in_merging(encoding: Encoding) -> bool:
     if encoding.layout == "float-quantized":
         return encoding.format.block[1] is None
     return encoding.layout in (PACKED_INTEGERS, "mxfp4-pack-quantized") and not encoding.zero_points
-
-
-def has_unquantized_experts(
-    model: Architecture, names: Collection[str], stacked: bool = False
-) -> bool:
-    """Whether any expert's module, or else any stack, is so. Prediction layers are never read."""
-    if stacked:
-        return any(name.endswith(model.family.stacks.names) for name in names)
-    return any(
-        EXPERT.search(name) and name.endswith(".weight") and f"{name}_scale" not in names
-        for name in names
-        if not is_predicting(model, name)
-    )
 
 
 def is_predicting(model: Architecture, name: str) -> bool:

@@ -9,13 +9,14 @@ import numpy as np
 from ...base.dtypes import FLOATS, FP32, DType
 from ...base.values import arrays
 from ...experts import Experts
+from ...interop.core.dlpack import Array
 from ...layer import MoE
 from ...projection import Projection
 from ...qarray import QArray
 from ...verbs.quantize import dequantize
 from ..assembly import Assembly
 from ..block import ROLES, Block, ExpertProjection
-from ..linear import BareLinear, StackedLinear
+from ..linear import BareLinear, Linear, StackedLinear
 from ..places import Place
 from ..request import Request
 from ..schemes import is_quantized, read_linear
@@ -72,27 +73,28 @@ class LayerWriter:
     def _add_unquantized(self, experts: Experts, stored: Sequence[ExpertProjection]) -> None:
         """In the source's own layout, which any program that reads the source can read."""
         for linears, _, rows, roles in stored:
-            first, prefix = linears[0], linears[0].tensors.prefix
-            is_stacked = isinstance(first, StackedLinear)
-            for suffix, field in ("weight", "{}"), ("bias", "{}_bias"):
-                parts = [getattr(experts, field.format(role)) for role in roles]
-                if parts[0] is None and not first.has(suffix):
-                    continue
-                # `load` drops biases that are all zero.
-                sides = first.shape if suffix == "weight" else first.shape[:1]
-                whole = np.zeros(
-                    (len(linears), *sides), FP32 if parts[0] is None else parts[0].dtype
+            first = linears[0]
+            weights = woven([getattr(experts, role) for role in roles], rows)
+            is_turned = (
+                first.transposed
+                if isinstance(first, StackedLinear)
+                else isinstance(first, BareLinear)
+            )
+            self._add_stack(linears, "weight", weights.mT if is_turned else weights)
+            if first.has("bias"):
+                biases = [getattr(experts, f"{role}_bias") for role in roles]
+                zeros = np.zeros(weights.shape[:2], FP32)  # `load` drops a bias of zeros.
+                self._add_stack(
+                    linears, "bias", zeros if biases[0] is None else woven(biases, rows)
                 )
-                for own, part in zip(rows, parts, strict=True):
-                    whole[:, own] = 0 if part is None else part
-                is_turned = isinstance(first, BareLinear) or getattr(first, "transposed", False)
-                whole = whole.mT if is_turned and suffix == "weight" else whole
-                whole = narrowed(whole, self.dtype)
-                for linear, tensor in (
-                    [(first, whole)] if is_stacked else zip(linears, whole, strict=True)
-                ):
-                    name = linear.name(suffix)
-                    self.writer.add(prefix + name, tensor.reshape(linear.tensors[name].shape))
+
+    def _add_stack(self, linears: Sequence[Linear], suffix: str, stack: Array) -> None:
+        """As one tensor, or one for each expert, with the source's names and shapes."""
+        tensors, stack = linears[0].tensors, narrowed(stack, self.dtype)
+        parts = [stack] if isinstance(linears[0], StackedLinear) else stack
+        for linear, part in zip(linears, parts, strict=False):
+            name = linear.name(suffix)
+            self.writer.add(tensors.prefix + name, part.reshape(tensors[name].shape))
 
     def _copy_the_rest(self, source: Block, but: tuple[str, ...]) -> None:
         """The router, the norms and the like. Any that is quantized is decoded, as `load` does."""
@@ -112,6 +114,15 @@ class LayerWriter:
 
 def is_unquantized(experts: Experts) -> bool:
     return not any(isinstance(getattr(experts, role), QArray) for role in ROLES)
+
+
+def woven(parts: Sequence[Array], rows: Sequence[slice]) -> Array:
+    """The stack in which each of `parts`, `[E, N, ...]`, has its `rows`."""
+    count, size, *rest = parts[0].shape
+    whole = np.empty((count, size * len(parts), *rest), parts[0].dtype)
+    for own, part in zip(rows, parts, strict=True):
+        whole[:, own] = part
+    return whole
 
 
 def with_one_format(experts: Experts) -> Experts:
@@ -164,6 +175,6 @@ def check_unchanged(layer: MoE, source: Block) -> None:
         )
 
 
-def is_cast_of(now: np.ndarray, stored: np.ndarray) -> bool:
+def is_cast_of(now: Array, stored: Array) -> bool:
     casts = (stored.astype(dtype).astype(FP32) for dtype in FLOATS)
     return any(np.array_equal(now.astype(FP32), cast) for cast in casts)
