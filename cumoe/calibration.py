@@ -22,7 +22,7 @@ from .interop.core.scopes import scope
 from .layer import MoE, experts_input, routed_experts
 from .qarray import QArray
 from .reference.rows import ranges
-from .router import check_token_ids, check_tokens
+from .router import Router, check_token_ids, check_tokens
 from .verbs.activate import activate
 from .verbs.dispatch import dispatch
 from .verbs.matmul import matmul
@@ -167,8 +167,9 @@ def _batches(layer: MoE, x: Array, token_ids: Array | None) -> Iterator[_Batch]:
         if layer.shared is not None and layer.routed_shared:
             first_shared = routed_experts(layer)
             shared = _rows(tokens, ids, weights, len(layer.shared), expert_offset=first_shared)
-        elif layer._gate is not None:
-            shared = _rows(tokens, *layer._gate(tokens), 1)
+        elif layer.shared_gate is not None:
+            gate = Router(layer.shared_gate, 1, score="sigmoid", normalize=False)
+            shared = _rows(tokens, *gate(tokens), 1)
         elif layer.shared is not None:
             ones = np.ones((len(tokens), 1), FP32)
             shared = _rows(tokens, move(np.zeros_like(ones, INT32), device), ones, 1)

@@ -16,15 +16,16 @@ from .interop.core.dlpack import Array
 from .norm import RMSNorm, check_norm
 from .projection import Projection, check_invariant_projection, project
 from .reference.combine import Addend
-from .reference.route import Choice
+from .reference.moe import SharedExpert
+from .reference.route import Choice, Gate
 from .router import Router, check_token_ids, check_tokens, choose
 from .verbs.boundary import backend, prepared
 from .verbs.moe import check_invariance
 from .verbs.outputs import result
 from .verbs.plan import check_placement
 
-AddUp = Callable[[Array, Addend | None], Array]
-"""Fills an array with the weighted sum of each token's routed experts, and any addend."""
+AddUp = Callable[[Array, Addend | None, SharedExpert | None], Array]
+"""Runs any shared expert, and fills an array with the routed experts' sum and any addend."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +81,6 @@ class MoE(Value, Summarized):
             self._check_invariance()
         self._check_ids()
         first_array(self)
-        _ = self._gate  # made now, so that no graph captures its making
 
     def _check_widths(self) -> None:
         hidden, latent = self.router.weight.shape[1], self.experts.up.shape[2]
@@ -152,10 +152,11 @@ class MoE(Value, Summarized):
         self._check_whole()
         machine, out = backend(x), result("MoE", x, x.shape, None, out)
         tokens = machine.as_matrix(x)
-        choice = choose(self.router, tokens, self.batch_invariant, token_ids)
+        gate = self._gate(tokens)
+        choice = choose(self.router, tokens, self.batch_invariant, token_ids, gate)
         inputs = self._experts_input(tokens)
 
-        def add_up(total: Array, addend: Addend | None) -> Array:
+        def add_up(total: Array, addend: Addend | None, shared: SharedExpert | None) -> Array:
             return machine.moe(
                 inputs,
                 self.experts,
@@ -166,9 +167,10 @@ class MoE(Value, Summarized):
                 self.expert_map,
                 addend=addend,
                 identity=self._identity_ids,
+                shared=shared,
             )
 
-        self._finish(add_up, tokens, choice, machine.as_matrix(out))
+        self._finish(add_up, tokens, choice, gate, machine.as_matrix(out))
         return out
 
     def route(self, x: Array, token_ids: Array | None = None) -> tuple[Array, Array]:
@@ -182,16 +184,9 @@ class MoE(Value, Summarized):
     def refresh(self) -> None:
         """Take up weights that were changed in place, as `Experts.refresh` does."""
         projections = self.input_proj, self.output_proj
-        for part in (self.router, self.experts, self.shared, self._gate, *projections):
+        for part in (self.router, self.experts, self.shared, *projections):
             if part is not None:
                 part.refresh()
-
-    @cached_property
-    def _gate(self) -> Router | None:
-        """The shared gate, which is a router over one expert."""
-        if self.shared_gate is None:
-            return None
-        return Router(self.shared_gate, 1, score="sigmoid", normalize=False)
 
     @property
     def _identity_ids(self) -> range:
@@ -200,7 +195,7 @@ class MoE(Value, Summarized):
     @cached_property
     def _parts(self) -> tuple[tuple[str, ...], tuple[Any, ...]]:
         """What a call describes, by name. To save it time, that leaves out the defaults."""
-        parts = self._fields | {"shared_gate": None, "_gate": self._gate}
+        parts = self._fields
         given = {k: v for k, v in parts.items() if v is not None and v is not getattr(MoE, k, ...)}
         return tuple(given), tuple(given.values())
 
@@ -225,42 +220,53 @@ class MoE(Value, Summarized):
             x = machine.normalize(x, self.input_norm, machine.empty(shape, x.dtype))
         return x
 
-    def _finish(self, add_up: AddUp, x: Array, choice: Choice, out: Array) -> None:
+    def _gate(self, x: Array) -> Gate | None:
+        """For `route` to fill."""
+        if self.shared_gate is None:
+            return None
+        return Gate(x, self.shared_gate, backend(x).empty((len(x), 1), FP32))
+
+    def _finish(
+        self, add_up: AddUp, x: Array, choice: Choice, gate: Gate | None, out: Array
+    ) -> None:
         """Fill `out` from the routed experts' sum, which is another's job to make."""
-        machine, shared = backend(x), self._shared_output(x, choice)
+        machine, (addend, shared) = backend(x), self._shared_output(x, choice, gate)
         total = out if self.output_norm is None else machine.empty(out.shape, FP32)
         if self.sum_norm is None and self.output_proj is None:
-            add_up(total, shared)
+            add_up(total, addend, shared)
         else:
-            routed = self._routed_output(add_up, x, total if shared is None else None)
+            dtype = x.dtype if self.sum_norm is None else FP32
+            y = add_up(machine.empty((len(x), self.experts.up.shape[2]), dtype), None, shared)
+            routed = self._routed_output(y, x, total if addend is None else None)
             if routed is not total:
-                machine.combine(routed, None, None, total, shared)
+                machine.combine(routed, None, None, total, addend)
         if self.output_norm is not None:
             machine.normalize(total, self.output_norm, out)
 
-    def _routed_output(self, add_up: AddUp, x: Array, out: Array | None) -> Array:
-        """`output_proj(sum_norm(routed))`. A projection fills any `out`."""
-        machine, shape = backend(x), (len(x), self.experts.up.shape[2])
-        y = add_up(machine.empty(shape, x.dtype if self.sum_norm is None else FP32), None)
+    def _routed_output(self, y: Array, x: Array, out: Array | None) -> Array:
+        """`output_proj(sum_norm(y))`. A projection fills any `out`."""
+        machine = backend(x)
         if self.sum_norm is not None:
-            y = machine.normalize(y, self.sum_norm, machine.empty(shape, x.dtype))
+            y = machine.normalize(y, self.sum_norm, machine.empty(y.shape, x.dtype))
         if self.output_proj is None:
             return y
         out = machine.empty(x.shape, x.dtype) if out is None else out
         return project(self.output_proj, y, self.batch_invariant, out)
 
-    def _shared_output(self, x: Array, choice: Choice) -> Addend | None:
+    def _shared_output(
+        self, x: Array, choice: Choice, gate: Gate | None
+    ) -> tuple[Addend | None, SharedExpert | None]:
+        """What the shared experts add, and the one that has yet to run for that, if any."""
         if self.shared is None:
-            return None
+            return None, None
+        machine, invariant = backend(x), self.batch_invariant
         if self.routed_shared:
-            total, first = backend(x).empty(x.shape, FP32), routed_experts(self)
-            return backend(x).moe(x, self.shared, *choice, total, self.batch_invariant, first), None
-        weights = None
-        if (gate := self._gate) is not None:
-            checks.shape("MoE", "shared_gate", gate.weight, E=1, H=x.shape[1])  # as it is today
-            weights = choose(gate, x, self.batch_invariant)[1]
+            total, first = machine.empty(x.shape, FP32), routed_experts(self)
+            return (machine.moe(x, self.shared, *choice, total, invariant, first), None), None
+        weights = None if gate is None else gate.out
         on_input, on_output = (weights, None) if self.shared.weight_on_input else (None, weights)
-        return backend(x).shared_expert(x, self.shared, on_input, self.batch_invariant), on_output
+        shared = machine.shared_expert(x, self.shared, on_input, invariant)
+        return (shared.out, on_output), shared
 
 
 @prepared

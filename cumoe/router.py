@@ -13,7 +13,7 @@ from .base.values import on_gpu
 from .interop.core.dlpack import Array, namespace
 from .norm import RMSNorm, check_norm
 from .packing.rows import padded
-from .reference.route import Choice, Rule, RuleArrays
+from .reference.route import Choice, Gate, Rule, RuleArrays
 from .verbs.boundary import backend, prepared
 from .verbs.route import check_rule, check_table, empty_choice
 
@@ -147,11 +147,22 @@ def check_token_ids(call: str, token_ids: Any, x: Array, router: Router) -> None
 
 
 def choose(
-    router: Router, x: Array, batch_invariant: bool, token_ids: Array | None = None
+    router: Router,
+    x: Array,
+    batch_invariant: bool,
+    token_ids: Array | None = None,
+    gate: Gate | None = None,
 ) -> Choice:
-    """The `(ids, weights)` of checked tokens, within a prepared function."""
+    """The `(ids, weights)` of checked tokens, within a prepared function. It fills any `gate`."""
     logits, rule = _logits(router, x, batch_invariant), router._rule
-    return backend(x).route(logits, rule, router._arrays(token_ids), empty_choice(logits, rule.k))
+    arrays = router._arrays(token_ids)
+    return backend(x).route(logits, rule, arrays, empty_choice(logits, rule.k), gate)
+
+
+def fill_gate(gate: Gate) -> None:
+    """The same for a gate alone, by routing no tokens."""
+    logits = backend(gate.x).empty((0, 1), FP32)
+    backend(gate.x).route(logits, Rule(1), RuleArrays(), empty_choice(logits, 1), gate)
 
 
 def _logits(router: Router, x: Array, batch_invariant: bool) -> Array:

@@ -14,9 +14,11 @@ from ..runtime.compile import CudaKernel, cuda_kernel
 from ..runtime.launch import resident_clusters
 from ..runtime.sources import struct
 from .combine import combine
-from .gemm import config
-from .gemm.launch import Schedule, gemm
+from .gemm import choice
+from .gemm.launch import gemm
 from .gemm.operands import Tokens, Weights, check_pair, is_plain
+from .gemm.product import Product
+from .gemm.schedule import Dependency, Schedule
 from .quantize import dequantize
 from .rowwise.copy import aligned, as_matrix, contiguous, row_groups
 from .rowwise.narrow import narrow_rows
@@ -41,7 +43,7 @@ def matmul(
     half = weights.half_type(BF16 if isinstance(a, QArray) else a.dtype)
     format = a.format if isinstance(a, QArray) and is_plain(a) else None
     is_taken = weights.takes(format, gpu, widens=False)
-    problem = config.Problem(
+    problem = choice.Problem(
         experts,
         rows,
         most_rows,
@@ -49,9 +51,9 @@ def matmul(
         invariant,
         is_batch=groups is None,
         is_dense=w.ndim == 2,
-        needs_widening=not is_taken and weights.takes(format, gpu, widens=True),
+        favours_gemv=not is_taken and weights.takes(format, gpu, widens=True),
     )
-    tile = config.choose_tile(problem, gpu, clusters_at_once)
+    tile = choice.choose_tile(problem, gpu, clusters_at_once)
 
     if isinstance(a, QArray) and not weights.takes(format, gpu, tile.widens):
         a = dequantize(a, empty(a.shape, BF16), groups)
@@ -60,16 +62,16 @@ def matmul(
         sorted_rows = padded(tokens.rows.shape, half, empty)
         tokens = Tokens(reorder(tokens.rows, weights.order, groups, out=sorted_rows))
 
-    schedule = Schedule(gpu, tile, rows, experts)
+    schedule, dependency = Schedule(tile, rows), Dependency.ON_ALL
     if groups is None:
-        params = schedule.params[0]
-        params.experts, params.rows, params.early = experts, most_rows, tile.draws_tickets
-    if tile.cluster_k > 1:
-        schedule.ctas = tile.cluster_k * tile.jobs(experts, most_rows, weights.shape[0])
+        schedule.as_batch(experts, weights.shape[0])
     if groups is not None or tile.draws_tickets:  # A batch needs no list, but only the counters.
-        listing = struct("ListParams")(schedule.tile_list, row_groups(groups), rows)
-        launch(tile_list_kernel(), 1, 256, listing)
-    gemm(schedule, 0, tokens, weights, as_matrix(out))
+        tile_list = schedule.with_list(experts).tile_list
+        launch(
+            tile_list_kernel(), 1, 256, struct("ListParams")(tile_list, row_groups(groups), rows)
+        )
+        dependency = Dependency.ON_TOKENS if groups is None else dependency
+    gemm(schedule, Product(tokens, weights, as_matrix(out)), dependency)
     return out
 
 

@@ -6,6 +6,8 @@ each lane sorts its own. A slot then costs one warp-wide maximum and one vote, a
 wins moves on to its next key. Indices take no part in any of this: each slot finds its own
 afterwards, all slots at once, in the winner's unsorted keys. Given ids skip all but the weighing.
 
+Further warps work out a shared expert's gate, each for one token.
+
 Numba widens arithmetic to 64 bits, which the casts undo. Reference: cumoe.reference.route.
 """
 
@@ -28,6 +30,8 @@ NO_KEY = int32(-(2**31))
 ZERO, ONE, LOWEST = float32(0), float32(1), float32("-inf")
 LOG2_E = float32(1.4426950408889634)
 SUM_FLOOR = float32(1e-20)
+_BYTES = {None: 0, "bfloat16": 2, "float16": 2, "float32": 4}
+NO_GATE = "float32", "float32", 1, 1
 
 
 def flip(bits: Any) -> Any:
@@ -65,6 +69,27 @@ def divide(a: Any, b: Any) -> Any:
 
 for _function in flip, key_of, value_of, sigmoid, exp, sqrt_softplus, divide:
     register_jitable(_function)
+
+
+def gate_function(x_type: str, weight_type: str, columns: int, width: int) -> Any:
+    """`weigh(x, start, weight, lane)`: the gate of the token whose row begins at `start`."""
+    load_token, load_weight = (ptx.float_loader(dtype, width) for dtype in (x_type, weight_type))
+    steps = -(-columns // (32 * width))
+
+    def weigh(x: Any, start: Any, weight: Any, lane: Any) -> Any:
+        total = ZERO
+        for step in range(steps):  # With no branch around them, the loads all overlap.
+            column = (32 * step + lane) * width
+            inside = min(column, columns - width)
+            values, factors, part = load_token(x, start + inside), load_weight(weight, inside), ZERO
+            for i in range(width):
+                part = libdevice.fmaf(values[i], factors[i], part)
+            total += cuda.selp(column < columns, part, ZERO)
+        for step in range(5):
+            total += cuda.shfl_xor_sync(ALL_LANES, total, 1 << step)
+        return sigmoid(total)
+
+    return register_jitable(weigh)
 
 
 def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
@@ -111,6 +136,9 @@ def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
     read_bias = run_reader(settings.bias or "float32", settings.bias_width)
     load_logit = ptx.float_loader(settings.logits, 1)
     load_expert_scale = ptx.float_loader(settings.expert_scale or "float32", 1)
+    has_gate, weigh = settings.gate is not None, gate_function(*settings.gate or NO_GATE)
+    bias_bytes = experts * _BYTES[settings.bias]
+    gate_bytes = settings.gate.columns * _BYTES[settings.gate.weight] if settings.gate else 0
 
     def adjusted(logit: Any) -> Any:
         if is_scaled:
@@ -237,6 +265,11 @@ def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
         weights: Any,
         tokens: Any,
         scale: Any,
+        x: Any,
+        x_stride: Any,
+        gate_weight: Any,
+        gates: Any,
+        gated_tokens: Any,
     ) -> None:
         warp, lane = uint32(cuda.threadIdx.x) >> 5, int32(cuda.threadIdx.x & 31)
         token = uint32(cuda.blockIdx.x * warps + warp)
@@ -245,8 +278,15 @@ def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
         slot_lanes = cuda.shared.array((warps, k), uint8)[warp]
         first, count = run_of(lane)
         ptx.griddep_launch_dependents()
+        if token == 0:  # The experts' weights have pushed these out of L2 since the last call.
+            for offset in range(128 * lane, bias_bytes, 128 * 32):
+                ptx.prefetch(bias, offset)
+            for offset in range(128 * lane, gate_bytes, 128 * 32):
+                ptx.prefetch(gate_weight, offset)
         ptx.griddep_wait()
         if token >= tokens:
+            if has_gate and token - tokens < gated_tokens:
+                gates[token - tokens] = weigh(x, (token - tokens) * x_stride, gate_weight, lane)
             return
 
         # Score.
@@ -314,4 +354,5 @@ def build(settings: "Settings") -> tuple[Any, tuple[Any, ...]]:
     raw = pointer("uint8")
     inputs = raw, types.int64, raw, raw, pointer(settings.ids), pointer(settings.token_ids)
     results = pointer("int32"), pointer("float32")
-    return route, (*inputs, types.uint32, *results, types.uint32, types.float32)
+    gate = raw, types.int64, raw, pointer("float32"), types.uint32
+    return route, (*inputs, types.uint32, *results, types.uint32, types.float32, *gate)

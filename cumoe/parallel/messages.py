@@ -15,6 +15,8 @@ from ..interop.core.dlpack import Array
 from ..layer import MoE
 from ..qarray import Operand, QArray
 from ..reference.combine import Addend
+from ..reference.moe import SharedExpert
+from ..router import fill_gate
 from ..verbs.boundary import backend, prepared
 from ..verbs.dispatch import copy_rows
 from ..verbs.plan import plan
@@ -93,8 +95,12 @@ def sum_ranks(
     inputs, ids, weights = batch
     identity = (inputs, ids, weights, layer._identity_ids) if layer.identity_experts else None
 
-    def add_up(total: Array, addend: Addend | None) -> Array:
+    def add_up(total: Array, addend: Addend | None, shared: SharedExpert | None) -> Array:
+        if shared is not None:
+            shared.run()
         return backend(y).combine(y, rows, None, total, addend, identity)
 
-    layer._finish(add_up, x, (ids, weights), out)
+    if (gate := layer._gate(x)) is not None:
+        fill_gate(gate)
+    layer._finish(add_up, x, (ids, weights), gate, out)
     return out

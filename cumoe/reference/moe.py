@@ -1,5 +1,7 @@
 """`moe`, as the five verbs that it fuses."""
 
+from typing import Protocol
+
 import numpy as np
 
 from ..base.dtypes import FP32, INT32, DType
@@ -17,6 +19,31 @@ from .quantize import as_float32, quantize
 from .rows import empty, ranges
 
 
+class SharedExpert(Protocol):
+    """One expert that all tokens go through. Its output is in `out`, `[T, H]`, once it has run."""
+
+    out: Array
+
+    def run(self) -> None: ...
+
+
+class _SharedExpert:
+    def __init__(self, x: Array, expert: Experts, weights: Array | None, invariant: bool) -> None:
+        ids = np.zeros((len(x), 1), INT32)
+        order = plan(ids, empty_plan(ids, 1, empty))
+        self.out = _expert_outputs(x, expert, order, weights, invariant)
+
+    def run(self) -> None:
+        """NumPy gains nothing by putting it off."""
+
+
+def shared_expert(
+    x: Array, expert: Experts, weights: Array | None, invariant: bool
+) -> SharedExpert:
+    """For `moe` to run, or else its caller. Any `weights`, `[T, 1]`, multiply `x` first."""
+    return _SharedExpert(x, expert, weights, invariant)
+
+
 def moe(
     x: Operand,
     experts: Experts,
@@ -29,23 +56,21 @@ def moe(
     workspace: Array | None = None,
     addend: Addend | None = None,
     identity: range = range(0),
+    shared: SharedExpert | None = None,
 ) -> Array:
     """See `cumoe.moe`. `workspace` concerns the kernels alone.
 
-    The last two serve `MoE`. `addend` joins the sum. A slot whose id is in `identity`, before any
-    offset or map, adds its weight times its token.
+    The last three serve `MoE`. `addend` joins the sum. A slot whose id is in `identity`, before
+    any offset or map, adds its weight times its token. `shared` is run along the way, so its output
+    can be that addend.
     """
+    if shared is not None:
+        shared.run()
     order = plan(ids, empty_plan(ids, len(experts), empty), expert_offset, expert_map)
     on_input, on_output = (weights, None) if experts.weight_on_input else (None, weights)
     y = _expert_outputs(x, experts, order, on_input, batch_invariant)
     identities = (x, ids, weights, identity) if identity else None
     return combine(y, order.rows, on_output, out, addend, identities)
-
-
-def shared_expert(x: Array, expert: Experts, weights: Array | None, invariant: bool) -> Array:
-    """The output of one expert for every token, which any `weights`, `[T, 1]`, multiply first."""
-    ids = np.zeros((len(x), 1), INT32)
-    return _expert_outputs(x, expert, plan(ids, empty_plan(ids, 1, empty)), weights, invariant)
 
 
 def workspace_size(experts: Experts, tokens: int, k: int, x_dtype: DType) -> int:

@@ -39,9 +39,22 @@ Choice = tuple[Array, Array]
 """Ids and weights."""
 
 
+class Gate(NamedTuple):
+    """A shared expert's: `out`, `float32 [T, 1]`, is to be `sigmoid(x @ weight.T)`."""
+
+    x: Array
+    weight: Array
+    out: Array
+
+
 @np.errstate(all="ignore")
-def route(logits: Array, rule: Rule, arrays: RuleArrays, out: Choice) -> Choice:
-    """See `cumoe.route`."""
+def route(
+    logits: Array, rule: Rule, arrays: RuleArrays, out: Choice, gate: Gate | None = None
+) -> Choice:
+    """See `cumoe.route`. It also works out any `gate`, whose tokens may be others."""
+    if gate is not None:  # A sum along each row, unlike BLAS, has the same bits in any batch.
+        products = gate.x.astype(FP32, order="C") * gate.weight.astype(FP32)
+        store(_scores(products.sum(1, keepdims=True), "sigmoid"), gate.out)
     logits = logits.astype(FP32, order="C") * rule.logit_scale  # so that sums run in one order
     if rule.softcap is not None:
         logits = rule.softcap * np.tanh(logits / rule.softcap)

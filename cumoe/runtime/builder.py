@@ -43,6 +43,7 @@ class Builder:
         allocations: The contiguous placeholder of each further base.
         workspace: The caller's own memory for the buffers, if any.
         buffer_bytes: What those take together.
+        notes: What one launch leaves for later ones to find.
     """
 
     def __init__(self) -> None:
@@ -51,6 +52,7 @@ class Builder:
         self.launches: list[Launch] = []
         self.workspace: Placeholder | None = None
         self.buffer_bytes = 0
+        self.notes: dict[str, Any] = {}
 
     def argument(self, misalignment: int, *layout: Any) -> Placeholder:
         """The placeholder of the next array among the arguments."""
@@ -104,10 +106,30 @@ def use_workspace(workspace: Placeholder) -> bool:
     return builder.buffer_bytes + BUFFER_ALIGNMENT <= workspace.size
 
 
+def launch_count() -> int:
+    return len(_builder.get().launches)
+
+
+def notes() -> dict[str, Any]:
+    return _builder.get().notes
+
+
+def is_argument(x: Placeholder) -> bool:
+    """Whether `x` is the caller's, and so was written before any of these launches."""
+    builder = _builder.get()
+    return base_of(x.address) < len(builder.origins) - len(builder.allocations)
+
+
 def launch(
-    kernel: Kernel, ctas: int, threads: int, *arguments: Any, shared: int = 0, cluster: int = 1
+    kernel: Kernel,
+    ctas: int,
+    threads: int,
+    *arguments: Any,
+    shared: int = 0,
+    cluster: int = 1,
+    index: int | None = None,
 ) -> None:
-    """Add a launch, unless it has no CTAs.
+    """Add a launch, unless it has no CTAs. It takes the place of any that has its `index`.
 
     Arguments are ctypes values, in which every address is a `c_void_p` or a `TensorMap`'s.
     """
@@ -115,5 +137,6 @@ def launch(
         raise ValueError(f"{kernel} needs {shared} bytes of shared memory, and the GPU has {most}")
     if ctas:
         copies = tuple(type(argument).from_buffer_copy(argument) for argument in arguments)
-        grid = Grid(ctas, threads, shared, cluster)
-        _builder.get().launches.append(Launch(kernel, grid, copies))
+        at = launch_count() if index is None else index
+        made = Launch(kernel, Grid(ctas, threads, shared, cluster), copies)
+        _builder.get().launches[at : at + 1] = [made]

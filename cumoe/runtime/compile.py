@@ -30,7 +30,7 @@ class Kernel(ABC):
 class CudaKernel(Kernel):
     """The kernel that a file in `kernels_cu` is named for, with its types and constants."""
 
-    def __init__(self, file: str, **constants: sources.Setting) -> None:
+    def __init__(self, file: str, **constants: sources.Setting | sources.Settings) -> None:
         self.file, self.name, self.constants = file, Path(file).stem, constants
 
     def __str__(self) -> str:

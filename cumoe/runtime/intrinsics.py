@@ -40,6 +40,22 @@ ex2_ftz = _instruction("ex2.approx.ftz.f32 $0, $1;", operand=types.float32)
 rcp_ftz = _instruction("rcp.approx.ftz.f32 $0, $1;", operand=types.float32)
 
 
+def _prefetch(typing: Any, pointer: Any, offset: Any) -> Any:
+    """Ask L2 for the line that lies so many bytes after a pointer to bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        line = builder.gep(arguments[0], arguments[1:])
+        builder.asm(
+            ir.FunctionType(ir.VoidType(), [line.type]), "prefetch.L2 [$0];", "l", [line], True
+        )
+        return context.get_dummy_value()
+
+    return types.void(pointer, types.int64), emit
+
+
+prefetch = intrinsic(_prefetch)
+
+
 def float_loader(dtype: str, count: int) -> Any:
     """`load(pointer, index)`: `count` neighbours as a tuple of float32, in one aligned access.
 

@@ -20,6 +20,9 @@ FOLDER = Path(dlpack.__file__).parents[2] / "kernels_cu"
 Setting = DType | int | str
 """The value of a field of a config struct. A string names a member of the field's enum."""
 
+Settings = tuple[tuple[str, Setting], ...]
+"""The fields of a second such struct, by name."""
+
 _ELEMENTS = {value: name for name, value in vars(dtypes).items() if isinstance(value, np.dtype)}
 """kernels_cu/common/types.cuh has the same names."""
 
@@ -73,17 +76,23 @@ def struct(name: str) -> Any:
     return type(name, (_Struct,), {"_fields_": fields, "__slots__": ()})
 
 
-def program_text(file: str, constants: dict[str, Setting]) -> str:
+def program_text(file: str, constants: dict[str, Setting | Settings]) -> str:
     """What is compiled: a kernel's file, after the SETTINGS that fill its config struct, if any.
 
-    `constants` has a value for each field of that struct, and no other.
+    `constants` has a value for each field of that struct. Beside them it may have `Settings` for
+    a second struct of the same type, which become GUEST_SETTINGS if their name is `guest`.
     """
     config = re.search(r"constexpr (\w+) \w+ = SETTINGS;", (FOLDER / file).read_text("utf-8"))
-    unused = dict(constants)
-    settings = _initializer(config[1], "", unused) if config else ""
-    if unused:
-        raise TypeError(f"{file} has no setting called {' or '.join(unused)}")
-    return f"{_include('prelude.cuh')}#define SETTINGS {settings}\n{_include(file)}"
+    macros = {
+        f"{k.upper()}_SETTINGS": dict(v) for k, v in constants.items() if isinstance(v, tuple)
+    }
+    macros["SETTINGS"] = {k: v for k, v in constants.items() if not isinstance(v, tuple)}
+    text = _include("prelude.cuh")
+    for macro, unused in macros.items():
+        text += f"#define {macro} {_initializer(config[1], '', unused) if config else ''}\n"
+        if unused:
+            raise TypeError(f"{file} has no setting called {' or '.join(unused)}")
+    return text + _include(file)
 
 
 def _initializer(kind: str, name: str, constants: dict[str, Setting]) -> str:
@@ -99,5 +108,7 @@ def _include(file: str) -> str:
     return f'#include "{file}"  // {digest(file)}\n'
 
 
-def literal(value: Setting) -> str:
+def literal(value: Setting | Settings) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(f'{name}: {literal(each)}' for name, each in value)})"
     return str(value).lower() if isinstance(value, int | str) else _ELEMENTS[value]

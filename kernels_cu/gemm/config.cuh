@@ -15,6 +15,7 @@ constexpr int CONSUMERS = 256, TOKEN_LOADERS = 64, THREADS = 384;
 struct GemmConfig : MatmulConfig {
   int rows;          // the most token rows in a tile
   bool unswapped;    // tiles that are nearly full run without swap-AB: see accumulators.cuh
+  int ctas_per_sm;   // 1, or 2 for narrow tiles: see gemm.cu
   int multicast;     // 2 if pairs of CTAs in a cluster share each load of weights, or else 1
   int cluster_k;     // the CTAs of a cluster that share a tile's K, or 1: see cluster_split_k.cuh
   int stages;        // of the ring in shared memory. Each holds one k-block of both operands
@@ -52,6 +53,10 @@ struct GemmConfig : MatmulConfig {
   // rows, by taking one subtile each, which changes no sum.
   bool may_split_subtiles = hopper && rows <= 32 && cluster_k == 1;
 
+  // Whether it can be the first, or the second, of the two GEMMs in handoff.cuh.
+  bool hands_off = hopper && multicast * cluster_k == 1 && gather;
+  bool takes_over = hopper && multicast * cluster_k == 1 && !gather;
+
   // TMA loads weights and contiguous tokens on Hopper. The lanes of the loader warps copy all the
   // rest with cp.async: gathered tokens, scales, and everything off Hopper.
   bool byte_tokens = token.bits == 8, tokens_by_tma = hopper && !gather;
@@ -71,6 +76,7 @@ template <GemmConfig C> struct alignas(16) Tile {
   int partial;        // where in Schedule::partials the first of them leaves its accumulators
   int multicast;      // the other CTA of the pair needs the same weights
   int evict_first;    // the weights are read only once, so L2 need not keep them
+  int l2_group, l2_group_blocks;  // the first of its row blocks in the list, and their number
 
   DEVICE int first_feature(int subtile) const {
     return feature + (C.gated ? 0 : subtile * SUBTILE_ROWS);

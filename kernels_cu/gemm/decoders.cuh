@@ -91,10 +91,10 @@ template <Element TO, MatmulConfig C> class Decoder {
       constexpr int SHIFT = TO.mantissa - (CODE.mantissa + 8 - CODE.bits);
       constexpr u32 MASK = 0x10001u * (0x8000 | (CODE.bits == 4 ? 0x70 : 0x7f) << SHIFT);
       const int to_top = j < 2 ? 4 : 0;
-      const u32 top = j % 2 ? word : word << 8;
+      const u32 top = j % 2 ? word : word << 8, sizes = j % 2 ? word >> 6 : word << 2;
       u32 bits;
       if (CODE.bits == 8) bits = ptx::prmt(word, 0, 0x9180 + 0x2222 * j) << SHIFT;
-      else if (TO_BF16) bits = ptx::blend(0x88008800, top, top >> 6) << to_top;  // for two pairs
+      else if (TO_BF16) bits = ptx::blend(0x88008800, top, sizes) << to_top;  // for two pairs
       else bits = ptx::blend(0x80008000, top << to_top, top << to_top >> 3);
       bits &= MASK;
       if constexpr (RESTORES_FIRST) bits = ptx::fma2<Half>(bits, both(POWER<GAP>));

@@ -91,6 +91,17 @@ template <GemmConfig C, bool SWAP_AB> struct Epilogue {
   // Float32 results go straight from the registers.
   DEVICE void store_float32(int subtile) const {
     float* out = static_cast<float*>(p.out.data);
+    // Unswapped, a thread has pairs of neighbouring features, and four lanes then fill a sector.
+    const bool is_whole = tile.first_feature(subtile) + SUBTILE_ROWS <= p.features;
+    if (!SWAP_AB && is_whole && (reinterpret_cast<u64>(out) / 4 | p.out.stride) % 2 == 0) {
+      UNROLL for (int lower = 0; lower < 2; ++lower) {
+        const int row = acc.row(2 * lower), feature = tile.first_feature(subtile) + acc.feature(0);
+        auto* pairs = reinterpret_cast<float2*>(out + i64(tile.row + row) * p.out.stride + feature);
+        UNROLL for (int i = 2 * lower; i < Accumulators<C, SWAP_AB>::SIZE; i += 4)
+          if (row < tile.rows) pairs[i - 2 * lower] = {acc.at[subtile][i], acc.at[subtile][i + 1]};
+      }
+      return;
+    }
     UNROLL for (int i = 0; i < Accumulators<C, SWAP_AB>::SIZE; ++i) {
       const int row = acc.row(i), feature = tile.first_feature(subtile) + acc.feature(i);
       if (row < tile.rows && feature < p.features)

@@ -18,9 +18,12 @@
 // The weights are the M side of each MMA and the tokens the N side (swap-AB). N is fitted to each
 // tile's real rows, so no expert is padded to a whole tile, and one kernel serves any routing.
 //
+// A narrow tile of decoded weights is bound by latency: that of each MMA, of the scheduler and of
+// the epilogue. There two CTAs share each SM, and each fills the other's gaps.
+//
 // From Hopper on, a kernel may start while the one before it still runs (programmatic dependent
-// launch). Consumers and token loaders call griddep_wait before they touch its memory. The weight
-// loader needs only its tile, so the scheduler waits for it, unless the tile list is ready `early`.
+// launch). Consumers and token loaders wait for it before they touch its memory. The weight loader
+// needs only its tile, so the scheduler waits in its stead. See Dependency in params.cuh.
 //
 // Read params.cuh and config.cuh for the settings, pipeline.cuh for shared memory and its barriers,
 // and then any role. docs/architecture.md has a picture and a glossary.
@@ -66,7 +69,7 @@ DEVICE void compute_tile(Shared<C>& s, PipelineState<C>& pipe, const GemmParams&
 }
 
 template <GemmConfig C> DEVICE void consume(Shared<C>& s, const GemmParams& p) {
-  ptx::griddep_wait();
+  wait_for_tokens(p.schedule);
   PipelineState<C> pipe;
   for (TileReader<C> reader; reader.next(s);) {
     const Tile<C>& tile = *reader.tile;
@@ -74,6 +77,7 @@ template <GemmConfig C> DEVICE void consume(Shared<C>& s, const GemmParams& p) {
     // Here !C.unswapped is false, but unlike `false` it compiles no unswapped loop that cannot run.
     if (C.unswapped && rows > C.swapped_rows) compute_tile<C, !C.unswapped>(s, pipe, p, tile, rows);
     else compute_tile<C, true>(s, pipe, p, tile, rows);
+    note_stored(s, reader.count - 1);
   }
 }
 
@@ -102,25 +106,28 @@ template <GemmConfig C> DEVICE void run_gemm(const TensorMaps& maps, const GemmP
   C.multicast == 1 ? __syncthreads() : ptx::cluster_sync();
   if (C.cluster_k > 1 && C.multicast == 1) ptx::cluster_arrive();
 
-  // Each thread starts with 168 registers. On Hopper the warpgroup of the scheduler and the loaders
-  // gives most of its own to the two warpgroups of consumers.
-  constexpr int CONSUMER_REGISTERS = C.promoted || C.rows > 128 ? 224 : 216;
+  // On Hopper the warpgroup of the scheduler and the loaders gives most of its registers to the two
+  // warpgroups of consumers.
+  constexpr int REGISTERS = C.ctas_per_sm == 1 ? 168 : 80;  // that each thread starts with
+  constexpr int CONSUMER_REGISTERS = C.ctas_per_sm > 1 ? (C.rows > 32 ? 104 : 96)
+                                     : C.promoted || C.rows > 128 ? 224 : 216;
   if (warp < CONSUMERS / 32) {
     if constexpr (C.hopper) ptx::setmaxnreg_inc<CONSUMER_REGISTERS>();
     consume(s, p);
   } else {
-    if constexpr (C.hopper) ptx::setmaxnreg_dec<3 * 168 - 2 * CONSUMER_REGISTERS>();
+    if constexpr (C.hopper) ptx::setmaxnreg_dec<3 * REGISTERS - 2 * CONSUMER_REGISTERS>();
     if (warp == 8) schedule(s, p);
     else if (warp == 9) load_weights(s, maps.weights, p);
     else load_tokens(s, maps.tokens, p);
     __syncwarp();
+    if (blockIdx.x == 0) ptx::griddep_wait();  // or the kernel might end before the previous one
   }
   if (C.multicast > 1) ptx::cluster_sync();  // The other CTA may still signal this one's barriers.
 }
 
 constexpr GemmConfig CONFIG = SETTINGS;
 
-extern "C" __global__ __launch_bounds__(THREADS, 1)
+extern "C" __global__ __launch_bounds__(THREADS, CONFIG.ctas_per_sm)
 void gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ GemmParams p) {
   run_gemm<CONFIG>(maps, p);
 }

@@ -3,7 +3,7 @@
 // Tokens that lie together load by TMA. Hopper's TMA cannot gather, so otherwise the lanes copy
 // them with cp.async, each to the swizzled address that TMA would have used.
 #pragma once
-#include "gemm/pipeline.cuh"
+#include "gemm/handoff.cuh"
 
 // Eight lanes work on a row: each copies one chunk of a slab, or the scale of one k-block in eight.
 // So the 64 threads cover eight rows in a pass.
@@ -101,10 +101,11 @@ DEVICE void load_tokens(Shared<C>& s, const ptx::TensorMap& map, const GemmParam
   const bool leads = uniform(threadIdx.x % TOKEN_LOADERS < 32);
   if (!C.token_lanes_copy && !leads) return;
   if (C.tokens_by_tma) ptx::prefetch_tensormap(map);
-  ptx::griddep_wait();
+  wait_for_tokens(p.schedule);
   PipelineState<C> pipe;
   for (TileReader<C> reader; reader.next(s);) {
     const Tile<C>& tile = *reader.tile;
+    wait_for_rows(p.schedule, tile);
     TokenLoader<C> loader(p.tokens, tile);
     const int first = uniform(tile.first_k_block), k_blocks = uniform(tile.k_blocks);
     const auto load = [&](int i, bool last) {

@@ -140,5 +140,4 @@ DEVICE void load_weights(Shared<C>& s, const ptx::TensorMap* maps, const GemmPar
       if (C.weight_lanes_copy) ptx::cp_async_mbarrier_arrive(s.full[pipe.stage]);
     }
   }
-  ptx::griddep_launch_dependents();
 }

@@ -80,7 +80,8 @@ struct Mainloop {
   DEVICE void add_from_registers(Pipe& pipe, int k_blocks) {
     // The subtiles in a round. With two, each load of tokens serves both, but the buffers are twice
     // as large, which the widest Hopper loops have no room for.
-    constexpr int EACH = C.hopper && N > 64 ? 1 : SUBTILES, ROUNDS = SUBTILES * C.k_slices / EACH;
+    constexpr int EACH = C.hopper && (N > 64 || C.ctas_per_sm > 1) ? 1 : SUBTILES;
+    constexpr int ROUNDS = SUBTILES * C.k_slices / EACH;
     // Decoding runs ahead into the next k-block, and in vain after the last.
     constexpr bool AHEAD = C.hopper;
     // In wide mma.sync loops, ptxas would load the tokens of two rounds at once, and spill.
@@ -118,7 +119,7 @@ struct Mainloop {
   // tokens. While one warpgroup adds its products, the other has the tensor core.
   DEVICE void add_promoted(Pipe& pipe, int k_blocks, int rows) {
     // Each subtile is decoded while the other is multiplied, and in vain after the last k-block.
-    constexpr bool AHEAD = C.hopper && C.decoded && SUBTILES == 2;
+    constexpr bool AHEAD = C.hopper && C.decoded && SUBTILES == 2 && C.ctas_per_sm == 1;
     // The widest loops take their tokens in parts, since all the products would not fit. 112
     // has no equal parts but the narrowest, so `run` skips it.
     constexpr int PARTS = N == 144 ? 3 : N == 128 ? 2 : 1, WIDTH = N / PARTS;

@@ -66,7 +66,7 @@ struct Tokens {
   int stride;
   Scales scales;
   const int* slots;           // if `gather`, row r is token slots[r] / slots_per_token
-  const float* slot_weights;  // if `weighted`, row r is multiplied by slot_weights[slots[r]]
+  const float* slot_weights;  // if `weighted`, a factor for each slot; with no slots, for each row
   int slots_per_token;
   const float* factors;  // if `token_factors`, one for each row of `data`
 };
@@ -94,17 +94,36 @@ struct Output {
   int stride, scale_stride;
 };
 
+// What a GEMM needs of the kernel before it, which may still be running when it starts.
+//
+// Whatever it needs, it does not end before that kernel has, since the next one waits for it alone.
+// And unless it is a batch that needs nothing, it lets no later kernel start until all earlier ones
+// are complete. The host relies on that where it says that a GEMM needs less than all.
+enum Dependency {
+  ON_ALL,
+  ON_TOKENS,   // and on the clearing of the counters
+  ON_ROWS,     // those of each tile, from a layer's first GEMM: see handoff.cuh
+  ON_NOTHING,
+};
+
 // Where the work comes from: a TileList, or the shape of a batch.
 struct Schedule {
   const L2Group* l2_groups;  // the list's entry for each row block
   const int* row_blocks;     // how many entries it has
   int* counters;             // zero at launch: the tickets drawn, then arrivals at each split tile
   void* partials;            // for split-K: room for one tile's accumulators from each CTA
+  int* finished;             // for handoff.cuh, or null: a count for each entry, zero at launch
+  int first_tiles;           // for the same: the tiles that a row block has in the first GEMM
   int max_splits;            // the most CTAs that may share a tile's K
-  int early;                 // the list and the weights may be read before the previous kernel ends
+  int dependency;            // a Dependency
   int capacity;              // of `l2_groups`
   int experts, rows;         // a batch needs no list: so many experts have so many rows each
 };
+
+// Waits for the previous kernel, if the tokens may not be read before it is complete.
+DEVICE void wait_for_tokens(const Schedule& schedule) {
+  if (schedule.dependency <= ON_TOKENS) ptx::griddep_wait();
+}
 
 struct GemmParams {
   Tokens tokens;
@@ -182,7 +201,7 @@ template <MatmulConfig C>
 DEVICE float scale_and_bias(const GemmParams& p, int row, float sum, float factor, float bias) {
   if (C.has_factors) sum *= factor;
   if (C.token_factors) sum *= p.tokens.factors[token_of<C>(p.tokens, row)];
-  if (C.weighted) sum *= p.tokens.slot_weights[slot_of<C>(p.tokens, row)];
+  if (C.weighted) sum *= p.tokens.slot_weights[p.tokens.slots ? slot_of<C>(p.tokens, row) : row];
   return C.biased ? sum + bias : sum;
 }
 

@@ -48,6 +48,7 @@ template <GemmConfig C> struct Shared {
   float factors[2][SUBTILE_ROWS], biases[2][SUBTILE_ROWS];  // of the tile being multiplied
   Tile<C> queue[QUEUE];
   ptx::Barrier full[C.stages], empty[C.stages], queued[QUEUE], wanted;
+  ptx::Barrier stored[2];  // the consumers have stored a tile: see handoff.cuh
   ptx::Barrier delivered;  // the peers of a cluster split-K have filled `inbox`
   int2 own_rows;           // the rows of a split tile that this CTA finishes
 
@@ -60,6 +61,7 @@ template <GemmConfig C> struct Shared {
     UNROLL for (auto& barrier : empty) ptx::mbarrier_init(barrier, C.multicast * CONSUMERS / 32);
     UNROLL for (auto& barrier : queued) ptx::mbarrier_init(barrier, 1);
     ptx::mbarrier_init(wanted, 1);
+    UNROLL for (auto& barrier : stored) ptx::mbarrier_init(barrier, CONSUMERS / 32);
     if (PEERS) ptx::mbarrier_init(delivered, 1);
     if (C.hopper) ptx::fence_mbarrier_init();
   }

@@ -7,8 +7,11 @@
 // A ticket is a job, except in the last wave, which would leave SMs idle. Its jobs are split along
 // K, if K is long, into as many tickets as fill the GPU: see split_k.cuh. Under batch invariance
 // they are split by subtile instead, if at all, so that each sum stays in one CTA.
+//
+// A batch's jobs are all alike, so it can do without counters. They are then dealt out in turn.
 #pragma once
 #include "gemm/cluster_split_k.cuh"
+#include "gemm/handoff.cuh"
 
 template <GemmConfig C> struct Scheduler {
   // Joining a split tile costs a round trip of its accumulators through L2. That takes about as
@@ -27,7 +30,7 @@ template <GemmConfig C> struct Scheduler {
     const int jobs = row_block_count(schedule, C.rows) * block_jobs, last_wave = jobs % clusters;
     by_subtile = C.may_split_subtiles && schedule.max_splits == 1 && k_blocks >= LEAST_BY_SUBTILE;
     const int useful = by_subtile ? 2 : min(k_blocks / LEAST_SPLIT_K, schedule.max_splits);
-    splits = max(min(clusters / max(last_wave, 1), useful), 1);
+    splits = schedule.counters ? max(min(clusters / max(last_wave, 1), useful), 1) : 1;
     whole_jobs = jobs - last_wave;
     tickets = whole_jobs + last_wave * splits;
   }
@@ -87,6 +90,7 @@ template <GemmConfig C> struct Scheduler {
     const int weight_tile = local / blocks * C.multicast + (in_pair ? index / pairs : rank);
     cut(tile, group, in_pair ? index % pairs * C.multicast + rank : index, blocks, paired);
     tile.expert = group.expert;
+    tile.l2_group = group.first_block, tile.l2_group_blocks = blocks;
     tile.feature = weight_tile * C.tile_features;
     tile.by_subtile = by_subtile && tile.splits > 1 && tile.rows <= 8;
     if (by_subtile && !tile.by_subtile) {  // With too many rows, the first CTA takes it all.
@@ -104,11 +108,14 @@ template <GemmConfig C> struct Scheduler {
 
 // Lane r of the cluster's first CTA works for CTA r. A cluster's first ticket is its own number. It
 // draws another only when its weight loader wants one, so work goes to the clusters that are free.
+// But drawing takes two trips to L2, which is longer than a short K lasts, so there it draws ahead.
 template <GemmConfig C> DEVICE void schedule(Shared<C>& s, const GemmParams& p) {
   constexpr int SERVED = C.cluster_k > 1 ? 1 : C.multicast;  // With split-K each serves itself.
   constexpr u32 LANES = (1 << SERVED) - 1;
+  constexpr int SHORT_K_BLOCKS = 4;
   const int rank = lane_id();
-  if (blockIdx.x % SERVED != 0 || rank >= SERVED) return;
+  if (blockIdx.x % SERVED != 0) return ptx::griddep_launch_dependents();
+  if (rank >= SERVED) return;
   u32 sent = 0;
   const auto send = [&](const Tile<C>& tile) {
     const u32 at = sent++ % QUEUE;
@@ -122,23 +129,38 @@ template <GemmConfig C> DEVICE void schedule(Shared<C>& s, const GemmParams& p) 
   };
   if constexpr (C.cluster_k > 1) {
     const Tile<C> tile = only_tile<C>(p);
-    ptx::griddep_wait();
+    wait_for_tokens(p.schedule);
+    ptx::griddep_launch_dependents();
     return send(tile), send({.rows = -1});
   }
-  if (!p.schedule.early) ptx::griddep_wait();
+  if (p.schedule.dependency == ON_ALL) ptx::griddep_wait();
 
   const Scheduler<C> scheduler(p);
+  const bool draws_ahead = scheduler.k_blocks <= SHORT_K_BLOCKS;
+  const auto wait_until_wanted = [&] {
+    if (sent > 0) ptx::mbarrier_wait(s.wanted, (sent - 1) % 2);
+  };
+  // The next kernel's CTAs then start as soon as there is room. See Dependency in params.cuh.
+  const auto let_next_start = [&] {
+    if (blockIdx.x == 0 && !p.schedule.experts) ptx::griddep_wait();
+    ptx::griddep_launch_dependents();
+  };
   for (int ticket = blockIdx.x / C.multicast; ticket < scheduler.tickets;) {
     const Tile<C> tile = scheduler.tile(ticket, rank);
     if (__any_sync(LANES, tile.feature < p.features)) {
-      send(tile);
-      ptx::mbarrier_wait(s.wanted, (sent - 1) % 2);
+      wait_until_wanted(), send(tile);
+      sent == 1 ? let_next_start() : count_finished(s, p.schedule, sent - 2);
     }
     if (scheduler.tickets <= scheduler.clusters || tile.splits > 1) break;
-    ptx::griddep_wait();  // The previous kernel may be the one that clears the counters.
+    if (!p.schedule.counters) {
+      ticket += scheduler.clusters;
+      continue;
+    }
+    if (!draws_ahead) wait_until_wanted();
+    wait_for_tokens(p.schedule);  // The previous kernel may be the one that clears the counters.
     if (rank == 0) ticket = scheduler.clusters + atomicAdd(p.schedule.counters, 1);
     ticket = __shfl_sync(LANES, ticket, 0);
   }
-  send({.rows = -1});
-  ptx::griddep_launch_dependents();  // The next GEMM can set up while the last k-blocks load.
+  wait_until_wanted(), send({.rows = -1});
+  sent == 1 ? let_next_start() : count_finished(s, p.schedule, sent - 2);
 }

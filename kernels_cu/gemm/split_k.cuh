@@ -67,7 +67,8 @@ template <GemmConfig C, bool SWAP_AB> struct SplitTile {
     if (tile.rows <= 0) return false;
 
     // Each round waits for one trip to L2, so it loads as much as the free registers hold.
-    constexpr int ROUND_QUADS = C.hopper ? 4 : 2, ROUND_SPLITS = C.rows <= 32 ? 8 : 4;
+    constexpr int ROUND_QUADS = C.hopper && C.ctas_per_sm == 1 ? 4 : 2;
+    constexpr int ROUND_SPLITS = C.ctas_per_sm == 2 ? 2 : C.rows <= 32 ? 8 : 4;
     partials += first / 4 * CONSUMERS;
     UNROLL for (int q = 0; q < QUADS; q += ROUND_QUADS) {
       if (!in_use(q)) break;

@@ -5,7 +5,9 @@
 
 struct GemvConfig : MatmulConfig {
   IdConfig ids;     // how to read the ids, if `planless`
+  int id_rounds;    // there are at most 32 times so many of them
   Element rounded;  // the 8-bit codes that 16-bit tokens are quantized to here, or else `token`
+  bool is_guest;    // of another product's launch: see gemv.cu. It has one row block, in one wave
   bool invariant;   // it gives the bits of gemm.cu: see mma.cuh
   int rows;         // the most token rows in a row block: 4, 8 or 16
   int cluster_k;    // the CTAs of a cluster that share a panel's K, or 1
@@ -13,10 +15,14 @@ struct GemvConfig : MatmulConfig {
   int warps_k;      // the warps of a set, which take neighbouring k-blocks of one panel
   int rings;        // so many of the first warps have a ring, and no other may have any work
   int stages;       // of a ring. Each holds one k-block of a panel
+  int prefetched;   // the iterations that a batch brings to L2 before it waits for the last kernel
   int max_panels;   // the most panels in a job
   int fixed_bytes;  // the shared memory that comes before the tokens
 
   int warp_sets = warps / warps_k;
+
+  // Whether it is the first or the second GEMM of a layer with no plan. Only the first gathers.
+  bool leads = planless && gather, follows = planless && !gather;
 
   // A panel is two subtiles of 8 rows of weights, and covers so many features of the output.
   int panel_features = gated ? 8 : 16;
@@ -51,3 +57,6 @@ struct GemvConfig : MatmulConfig {
                        : byte_tokens             ? BF16
                                                  : token;
 };
+
+// A barrier for the warps of a product. A guest may have only some of the CTA's.
+template <GemvConfig C> DEVICE void sync_warps() { ptx::bar_sync<C.is_guest, 32 * C.warps>(); }

@@ -18,6 +18,10 @@
 // share its K. An invariant kernel gives the bits of a gemm.cu that has the same C.cluster_k and no
 // other split of K. A layer's second GEMV starts beside its first: see prefetch_delay.cuh.
 //
+// A launch may have a guest: a GEMM of the layer's shared expert, with settings of its own. Beside
+// a router's GEMM the guest has CTAs to itself. In a layer's second GEMM a few warps of every CTA
+// run it first, in the time that would go to waiting for the first GEMM.
+//
 // Read gemm/params.cuh and config.cuh for the settings. docs/architecture.md has a glossary.
 #include "gemv/mma_8bit.cuh"
 #include "gemv/prefetch_delay.cuh"
@@ -29,6 +33,8 @@ template <GemvConfig C> struct Shared {
   // other in y. Set g leaves those of panel i at i + g, so that two sets which share a panel do not
   // collide. In an invariant kernel a panel has one warp, so they are at i.
   float2 sums[C.max_panels + C.warp_sets][C.warps_k][C.rows][8];
+  // The factor and the bias of each row of weights. A bias lies there in the word that holds it.
+  float factors[C.has_factors ? 16 * C.max_panels : 4], biases[C.biased ? 16 * C.max_panels : 4];
   float amaxes[C.rows][C.warps];          // scratch, for quantizing tokens by row
   float2 inbox[C.cluster_k][8 * C.rows];  // for cluster split-K: the sums of each CTA
   alignas(16) ptx::Barrier delivered;     // they have all arrived
@@ -40,29 +46,31 @@ template <GemvConfig C> struct JobRunner {
   const GemmParams& p;
   const Job<C>& job;
 
-  // Phases 1 and 2.
-  DEVICE void multiply(PrefetchDelay<C>& delay) const {
+  // Phases 1 and 2, for a warp that is `at` its start.
+  DEVICE void multiply(Cursor<C> at, WeightStream<C>& stream, PrefetchDelay<C>& delay) const {
     const u32 warp = uniform(threadIdx.x / 32), set = warp / C.warps_k, ring = warp * C.stages;
     const StagedTokens<C> tokens(&s + 1, job);
-    PanelMma<C> mma(tokens);
-    Cursor<C> at(job, warp);
-    WeightStream<C> stream(p, job, at);
+    stream.move_to_expert();
 
-    // Ask for the tokens first, since they are needed first. But in a layer's second GEMM, which is
-    // `early`, the previous kernel may still be writing them, and only the weights can be asked
-    // for.
-    if (!p.schedule.early) tokens.start(p, job);
+    // The tokens are asked for behind the first stage of weights, since both are needed first. But
+    // if the previous kernel may still be writing them, the ring is filled before they can be.
+    // A batch has put off its wait until here, and meanwhile brings its weights to L2, which is
+    // safe even if that kernel is writing them.
+    const int dependency = p.schedule.dependency;
+    const bool weights_first = C.planless || C.is_guest ? C.follows : dependency == ON_TOKENS;
+    if (!C.planless && p.schedule.experts && dependency == ON_ALL)
+      stream.prefetch(), ptx::griddep_wait_and_launch();
     delay.wait();
-    NO_UNROLL for (int stage = 0; stage < C.stages; ++stage)
+    NO_UNROLL for (int stage = 0; stage < C.stages; ++stage) {
       stream.copy(s.rings, ring + stage), stream.next_panel_if_done();
-    if (C.has_factors || C.biased) prefetch_factors();
-    if (p.schedule.early) ptx::griddep_wait(), tokens.start(p, job);
-    // Let the next kernel start now, while every SM still has its CTA of this one. Later, an SM
-    // that is already free could get two of the next kernel's CTAs, and another none.
-    ptx::griddep_launch_dependents();
-    if (!C.byte_tokens)  // The tokens' group of copies is the newest, or came before the ring's.
-      p.schedule.early ? ptx::cp_async_wait<0>() : ptx::cp_async_wait<C.stages>();
+      if (stage == 0 && !weights_first) tokens.start(p, job);
+    }
+    PanelMma<C> mma(tokens);
+    if (weights_first) ptx::griddep_wait_and_launch(), tokens.start(p, job);
+    if (tokens.COPIED)
+      weights_first ? ptx::cp_async_wait<0>() : ptx::cp_async_wait<C.stages - 1>();
     tokens.finish(p, job, s.amaxes);
+    if (C.has_factors || C.biased) fetch_factors();
 
     // A warp has few others to hide its latency, so it pays in full for every branch. The inner
     // loop therefore has no test for the end of a panel. It runs until the next such end, which may
@@ -94,20 +102,24 @@ template <GemvConfig C> struct JobRunner {
     }
   }
 
-  // Asks L2 for the factors and biases that `store` will need.
-  DEVICE void prefetch_factors() const {
-    const int subtile = threadIdx.x % 2, expert = job.block.expert;
-    const int feature = first_feature<C>(job.first_panel + threadIdx.x / 2, subtile);
-    if (threadIdx.x / 2 >= job.panels || feature >= p.features) return;
-    if (C.has_factors) ptx::prefetch(factor_of(p, expert, subtile, feature));
-    if (const u8* bias = bias_of(p, expert, subtile, feature)) ptx::prefetch(bias);
+  // Starts to copy the factors and biases that `store` will need.
+  DEVICE void fetch_factors() const {
+    NO_UNROLL for (u32 at = threadIdx.x; at < 16 * job.panels; at += 32 * C.warps) {
+      const int subtile = at / 8 % 2, expert = job.block.expert;
+      const int wanted = first_feature<C>(job.first_panel + at / 16, subtile) + at % 8;
+      const int feature = min(wanted, p.features - 1);
+      if (C.has_factors) ptx::cp_async_4(&s.factors[at], factor_of(p, expert, subtile, feature));
+      const u8* bias = C.biased ? bias_of(p, expert, subtile, feature) : nullptr;
+      if (bias) ptx::cp_async_4(&s.biases[at], word_around(bias));
+    }
   }
 
   // Phase 3. A thread takes the token `index` of the row block, and the same `place` of the eight
-  // in both subtiles of a panel. The next job writes `sums` only after the barrier that ends its
-  // phase 1, so none is needed at the end.
+  // in both subtiles of a panel. The next job writes `sums` and `factors` only after the barrier
+  // that ends its phase 1, so none is needed at the end.
   DEVICE void finish() const {
-    __syncthreads();
+    if (C.has_factors || C.biased) ptx::cp_async_commit(), ptx::cp_async_wait<0>();
+    sync_warps<C>();
     if (C.cluster_k > 1) ptx::cluster_wait();  // until the first CTA has set up its barrier
     for (u32 at = threadIdx.x; at < job.block.rows * C.max_panels * 8; at += 32 * C.warps) {
       const u32 place = at % 8, panel = at / 8 % C.max_panels, index = at / (8 * C.max_panels);
@@ -122,19 +134,20 @@ template <GemvConfig C> struct JobRunner {
   // Adds the partial sums of all warps that met a panel, in a fixed order.
   DEVICE float2 add_warps(u32 panel, u32 index, u32 place) const {
     if (C.invariant) return s.sums[panel][0][index][place];
-    const u32 last_set = ((panel + 1) * job.iterations - 1) / job.share;
+    const u32 last_set = small_quotient((panel + 1) * job.iterations - 1, job.share);
     float2 sum = {};
-    for (u32 set = panel * job.iterations / job.share; set <= last_set; ++set)
+    for (u32 set = small_quotient(panel * job.iterations, job.share); set <= last_set; ++set)
       UNROLL for (const auto& warp : s.sums[panel + set])
         sum.x += warp[index][place].x, sum.y += warp[index][place].y;
     return sum;
   }
 
-  // Every CTA of the cluster sends its sum to the first, which adds them in the order of K, and is
-  // the only one for which this returns true. A cluster has one job, so its barrier is used once.
+  // Every CTA of the panel sends its sum to the first, which adds them in the order of K, and is
+  // the only one for which this returns true. It has one job, so its barrier is used once. A guest
+  // may have several panels in one of its host's clusters.
   DEVICE bool add_cluster(float2& sum) const {
     const u32 rank = blockIdx.x % C.cluster_k;
-    ptx::send(s.inbox[rank][threadIdx.x], sum, s.delivered, 0);
+    ptx::send(s.inbox[rank][threadIdx.x], sum, s.delivered, ptx::cluster_rank() - rank);
     if (rank > 0) return false;
     const int bytes = C.cluster_k * 8 * job.block.rows * sizeof(sum);
     if (threadIdx.x == 0) ptx::mbarrier_arrive_expect(s.delivered, bytes);
@@ -154,8 +167,9 @@ template <GemvConfig C> struct JobRunner {
     if (feature >= p.features) return;
     const auto input = [&](int subtile, int at, float total) {
       const u8* from = C.biased ? bias_of(p, expert, subtile, at) : nullptr;
-      const float bias = from ? bias_in(*word_around(from), from, p.weights[subtile].bias.type) : 0;
-      const float factor = C.has_factors ? *factor_of(p, expert, subtile, at) : 1.f;
+      const int own = 16 * panel + 8 * subtile + place;
+      const float bias = from ? bias_in(s.biases[own], from, p.weights[subtile].bias.type) : 0;
+      const float factor = C.has_factors ? s.factors[own] : 1.f;
       return scale_and_bias<C>(p, row, total, factor, bias);
     };
     const Activation<C.activation, C.invariant && C.coarse> activation(p.activation, expert);
@@ -166,12 +180,13 @@ template <GemvConfig C> struct JobRunner {
   }
 };
 
-template <GemvConfig C> DEVICE void run_gemv(const GemmParams& p, const GemvParams& v) {
+// Does the jobs of CTA number `cta`, of so many `ctas`.
+template <GemvConfig C>
+DEVICE void run_gemv(const GemmParams& p, const GemvParams& v, u32 cta, u32 ctas) {
   static_assert(C.rows <= 16 && C.result.bits >= 16);
   static_assert(C.warps % C.warps_k == 0 && C.stages >= 2);
   static_assert(!C.invariant || C.warps_k == 1, "a sum must stay in one warp");
   static_assert(C.cluster_k == 1 || C.hopper && C.max_panels == 1 && !C.planless);
-  static_assert(C.cluster_k == 1 || !C.byte_tokens, "8-bit tokens are staged from column 0");
   static_assert(sizeof(Shared<C>) == C.fixed_bytes, "see gemv_pipeline in gpu/gemm/config.py");
 
   extern __shared__ __align__(128) u8 memory[];
@@ -180,27 +195,58 @@ template <GemvConfig C> DEVICE void run_gemv(const GemmParams& p, const GemvPara
     if (threadIdx.x == 0) ptx::mbarrier_init(s.delivered, 1), ptx::fence_mbarrier_init();
     ptx::cluster_arrive();
   }
-  if (!p.schedule.early) ptx::griddep_wait();
-  PrefetchDelay<C> delay(p.schedule, v);
-  const RowBlocks<C> blocks(p.schedule, v);
-  const Jobs<C> jobs(p, blocks.count);
-  delay.set(jobs.count > 0);
-  for (u32 index = blockIdx.x / C.cluster_k; index < jobs.count; index += gridDim.x / C.cluster_k) {
-    const Job<C> job = jobs.at(index, blocks);
+  // A tile list may not be read before the previous kernel is complete. A batch waits later.
+  if (!C.planless && !C.is_guest && p.schedule.dependency == ON_ALL && !p.schedule.experts)
+    ptx::griddep_wait_and_launch();
+  PrefetchDelay<C> delay(v);
+  RowBlocks<C> blocks = {p.schedule, v, v.ids.count};
+  if (!C.leads) blocks.read();
+
+  // The arithmetic that leads to a warp's first load takes over a microsecond. So a planless layer
+  // does it while its ids are still being written, for the likeliest number of row blocks, which is
+  // one for each slot. If there are fewer, it does it again.
+  bool is_guess = C.leads;
+  for (u32 index = cta / C.cluster_k; blocks.count > 0;) {
+    Job<C> job(p, blocks.count, index, ctas);
+    const Cursor<C> start(job, uniform(threadIdx.x / 32));
+    WeightStream<C> stream(p, job, start);
+    if (is_guess) {
+      is_guess = false;
+      ptx::griddep_wait_and_launch(), delay.set(true), blocks.read();
+      if (blocks.count == 0) delay.set(false);
+      if (blocks.count != v.ids.count) continue;
+    }
+    job.block = blocks[job.row_block];
     const JobRunner<C> runner = {s, p, job};
-    runner.multiply(delay);
-    delay.set(index + gridDim.x < jobs.count);
-    runner.finish();
+    const bool is_last = C.is_guest || (index += ctas / C.cluster_k) >= job.count;
+    if (job.panels > 0) runner.multiply(start, stream, delay);
+    if (is_last) delay.set(false);
+    if (job.panels > 0) runner.finish();
+    else if (C.leads && job.count == ctas) delay.linger();
+    if (is_last) break;
   }
-  // The next kernel waits only for this one. So even with no job, this one may not end before the
-  // previous kernel has.
-  ptx::griddep_wait();
 }
 
 constexpr GemvConfig CONFIG = SETTINGS;
 
-// The two GEMMs of a planless layer share each SM, so each may take only half of its registers.
-extern "C" __global__ __launch_bounds__(32 * CONFIG.warps, CONFIG.planless ? 2 : 1)
-void gemv(const __grid_constant__ GemmParams p, const __grid_constant__ GemvParams v) {
-  run_gemv<CONFIG>(p, v);
+// With dependent launch two GEMVs often share an SM, so each may take only half of its registers.
+constexpr int CTAS_PER_SM = __CUDA_ARCH__ >= 900 && (CONFIG.planless || CONFIG.warps <= 8) ? 2 : 1;
+
+extern "C" __global__ __launch_bounds__(32 * CONFIG.warps, CTAS_PER_SM)
+void gemv(const __grid_constant__ GemmParams p, const __grid_constant__ GemvParams v,
+          const __grid_constant__ GemmParams guest) {
+  if (p.schedule.dependency == ON_NOTHING) ptx::griddep_launch_dependents();
+#ifdef GUEST_SETTINGS
+  constexpr GemvConfig GUEST = GUEST_SETTINGS;
+  if (CONFIG.follows && threadIdx.x < 32 * GUEST.warps)  // PrefetchDelay has the others wait.
+    run_gemv<GUEST>(guest, v, blockIdx.x, gridDim.x);
+  if (!CONFIG.follows && blockIdx.x >= v.ctas) {
+    const u32 cta = blockIdx.x - v.ctas;
+    if (cta < v.guest_ctas) run_gemv<GUEST>(guest, v, cta, v.guest_ctas);
+    return;
+  }
+#endif
+  run_gemv<CONFIG>(p, v, blockIdx.x, v.ctas);
+  // The next kernel waits only for this one, which may thus not end before the previous one has.
+  if (blockIdx.x == 0) ptx::griddep_wait();
 }

@@ -17,40 +17,37 @@ template <GemvConfig C> DEVICE int first_feature(int panel, int subtile) {
   return panel * C.panel_features + (C.gated ? 0 : 8 * subtile);
 }
 
+// n / d for n under 2^21, in half the time of an integer division.
+DEVICE u32 small_quotient(u32 n, u32 d) { return __fdividef(n + 0.5f, d); }
+
+// Each row block's panels are divided equally into as many jobs as make whole waves of `ctas`. Some
+// jobs may be empty. With cluster split-K there is a cluster for each panel of each row block.
 template <GemvConfig C> struct Job {
-  RowBlock<C> block;
+  u32 count;      // of all jobs in the launch
+  u32 row_block;  // its number, of so many `blocks`, which must be at least 1
   u32 first_panel, panels;
   u32 first_k_block, k_blocks, iterations;  // of each panel
   u32 share;                                // the iterations of each set
-};
+  RowBlock<C> block = {};                   // for the caller to fill
 
-// Each row block's panels are divided equally into as many jobs as make whole waves of CTAs. Some
-// jobs may be empty, and are run all the same: a CTA that ended at once would leave its SM to two
-// CTAs of the next kernel. With cluster split-K there is a cluster for each panel of each row
-// block.
-template <GemvConfig C> struct Jobs {
-  const u32 panels, k_blocks, blocks, count;
+  DEVICE Job(const GemmParams& p, u32 blocks, u32 index, u32 ctas) {
+    const u32 all = ceil_div(u32(p.features), C.panel_features);
+    const u32 least = blocks * ceil_div(all, C.max_panels);
+    count = C.cluster_k > 1 || C.is_guest ? ctas / C.cluster_k : ceil_div(least, ctas) * ctas;
+    const u32 parts = C.cluster_k > 1 ? all : count / blocks;  // the jobs of a row block
+    const u32 each = C.cluster_k > 1 ? 1 : ceil_div(all, parts);
+    row_block = min(index / parts, blocks - 1);
+    first_panel = min((index - row_block * parts) * each, all);
+    panels = min(each, all - first_panel);
 
-  DEVICE Jobs(const GemmParams& p, u32 blocks)
-      : panels(ceil_div(u32(p.features), C.panel_features)),
-        k_blocks(ceil_div(u32(p.columns), C.block_k)),
-        blocks(blocks),
-        count(C.cluster_k > 1
-                  ? gridDim.x / C.cluster_k
-                  : ceil_div(blocks * ceil_div(panels, C.max_panels), gridDim.x) * gridDim.x) {}
-
-  DEVICE Job<C> at(u32 index, const RowBlocks<C>& all) const {
-    const u32 parts = C.cluster_k > 1 ? panels : count / blocks;  // the jobs of a row block
-    const u32 each = C.cluster_k > 1 ? 1 : ceil_div(panels, parts);
-    const u32 block = min(index / parts, blocks - 1);
-    const u32 first = min((index - block * parts) * each, panels);
-    Job<C> job = {all[block], first, min(each, panels - first)};
+    // The CTAs of a cluster divide K between k-blocks, but within no group of the tokens' scales.
+    constexpr u32 UNIT = C.byte_tokens ? 128 / C.block_k : 1;
+    const u32 whole = ceil_div(u32(p.columns), C.block_k), units = ceil_div(whole, UNIT);
     const u32 rank = blockIdx.x % C.cluster_k;
-    job.first_k_block = k_blocks * rank / C.cluster_k;
-    job.k_blocks = k_blocks * (rank + 1) / C.cluster_k - job.first_k_block;
-    job.iterations = ceil_div(job.k_blocks, C.warps_k);
-    job.share = ceil_div(job.panels * job.iterations, C.warp_sets);
-    return job;
+    first_k_block = units * rank / C.cluster_k * UNIT;
+    k_blocks = min(units * (rank + 1) / C.cluster_k * UNIT, whole) - first_k_block;
+    iterations = ceil_div(k_blocks, C.warps_k);
+    share = ceil_div(panels * iterations, C.warp_sets);
   }
 };
 
@@ -75,9 +72,9 @@ template <GemvConfig C> struct Cursor {
       enter(0);
     } else {
       const u32 first = warp / C.warps_k * job.share;
-      panel = first / job.iterations;
+      panel = small_quotient(first, job.iterations);
       later = min(int(job.share), int(job.panels * job.iterations - first));
-      enter(first % job.iterations);
+      enter(first - panel * job.iterations);
     }
   }
 

@@ -3,7 +3,8 @@
 // They are stored in the type that the tensor core multiplies. 16-bit tokens are just copied. 8-bit
 // codes are widened to 16 bits, which is exact, unless the kernel is invariant, and keep a scale
 // for each 128 columns. If C.quantizes, each CTA first makes those codes from 16-bit tokens, with
-// dynamic scales by row or by group, which saves the launch of a quantizer.
+// dynamic scales by row or by group, which saves the launch of a quantizer. It does so in place,
+// from a copy that was asked for before the weights.
 #pragma once
 #include "common/quantizer.cuh"
 #include "gemv/job.cuh"
@@ -26,15 +27,17 @@ template <GemvConfig C> class StagedTokens {
     return reinterpret_cast<const Token*>(p.tokens.data + token * p.tokens.stride);
   }
 
-  // Calls `use(column, eight values)` for all of a row, in whole warps. Each thread has a batch of
-  // loads in flight at once.
-  DEVICE void for_each_eight(const Token* row, int columns, auto use) const {
+  // Calls `use(column, eight values)` for so many spans of a row, in whole warps, beginning with
+  // warp `turn`. Each thread has a batch of loads in flight at once.
+  static DEVICE void for_each_eight(const Token* row, int spans, int columns, int turn, auto use) {
     constexpr int BATCH = 4;
-    NO_UNROLL for (int first = threadIdx.x / 32; first < spans; first += BATCH * C.warps) {
+    const int own = (threadIdx.x / 32 - turn) % C.warps;
+    NO_UNROLL for (int first = own; first < spans; first += BATCH * C.warps) {
       const auto column = [&](int i) { return (first + i * C.warps) * SPAN + 8 * lane_id(); };
       Eight<Token> loaded[BATCH] = {};
       UNROLL for (int i = 0; i < BATCH; ++i)
-        if (column(i) < columns) loaded[i] = reinterpret_cast<const Eight<Token>&>(row[column(i)]);
+        if (column(i) < min(columns, spans * SPAN))
+          loaded[i] = reinterpret_cast<const Eight<Token>&>(row[column(i)]);
       UNROLL for (int i = 0; i < BATCH; ++i)
         if (first + i * C.warps < spans) use(column(i), loaded[i]);
     }
@@ -42,24 +45,30 @@ template <GemvConfig C> class StagedTokens {
 
   DEVICE float row_amax(const Token* row, int columns, float* by_warp) const {
     float amax = AMAX_FLOOR;
-    for_each_eight(row, columns, [&](int, const auto& x) { amax = amax_of(widen(x), amax); });
+    const auto take = [&](int, const auto& x) { amax = amax_of(widen(x), amax); };
+    for_each_eight(row, ceil_div(columns, SPAN), columns, 0, take);
     amax = lanes_max<32>(amax);
     if (lane_id() == 0) by_warp[threadIdx.x / 32] = amax;
-    __syncthreads();
+    sync_warps<C>();
     return lanes_max<C.warps>(by_warp[lane_id() % C.warps]);
   }
 
   // Stages the codes and the scales of one row. `by_warp` is scratch for its amax.
   DEVICE void stage_codes(const GemmParams& p, const Job<C>& job, int index, float* by_warp) const {
-    const Token* from = source(p, job, index);
-    const float whole = C.quantizes && !C.token_groups ? row_amax(from, p.columns, by_warp) : 0.f;
-    // Scales that are given are copied by the last threads, which have the fewest codes to load.
-    const u32 token = token_of<C>(p.tokens, job.block.row(index));
-    const float* given = row_of<float>(p.tokens.scales, 0, token);
-    const int groups = C.quantizes ? 0 : ceil_div(u32(p.columns), 128);
-    for (int group = 32 * C.warps - 1 - threadIdx.x; group < groups; group += 32 * C.warps)
-      scales[group][index] = given[i64(group) * p.tokens.scales.group_stride];
-    for_each_eight(from, p.columns, [&](int column, const Eight<Token>& x) {
+    const int skipped = job.first_k_block * C.block_k, columns = p.columns - skipped;
+    const Token* given = source(p, job, index);
+    const Token* from = COPIED ? reinterpret_cast<Token*>(at(index)) : given + skipped;
+    float whole = 0;
+    if (C.quantizes && !C.token_groups)
+      whole = row_amax(C.cluster_k > 1 ? given : from, p.columns, by_warp);
+    if constexpr (!C.quantizes) {  // The last threads have the fewest codes to load.
+      const u32 token = token_of<C>(p.tokens, job.block.row(index));
+      const float* theirs = row_of<float>(p.tokens.scales, 0, token);
+      const int groups = min(ceil_div(u32(columns), 128), 2 * spans);
+      for (int group = 32 * C.warps - 1 - threadIdx.x; group < groups; group += 32 * C.warps)
+        scales[group][index] = theirs[i64(skipped / 128 + group) * p.tokens.scales.group_stride];
+    }
+    for_each_eight(from, spans, columns, index * spans, [&](int column, const Eight<Token>& x) {
       Codes codes;
       if constexpr (C.quantizes) {
         const float amax = C.token_groups ? lanes_max<16>(amax_of(widen(x))) : whole;
@@ -76,6 +85,8 @@ template <GemvConfig C> class StagedTokens {
   }
 
  public:
+  // Whether `start` copies them.
+  static constexpr bool COPIED = sizeof(Token) == 2 && sizeof(T) == 2;
   const int rows;
 
   DEVICE StagedTokens(void* memory, const Job<C>& job)
@@ -95,10 +106,9 @@ template <GemvConfig C> class StagedTokens {
   // Each row's scale at a column.
   DEVICE const float* scales_at(u32 column) const { return scales[column / 128]; }
 
-  // Starts to copy tokens that need no conversion, as one group of cp.async. The whole CTA calls
-  // it.
+  // Starts to copy 16-bit tokens, as one group of cp.async. The whole CTA calls it.
   DEVICE void start(const GemmParams& p, const Job<C>& job) const {
-    if (C.byte_tokens) return;
+    if (!COPIED) return;
     // The warps are divided among the rows, whose number is rounded up to a power of two.
     const u32 shift = 32 - __clz(min(job.block.rows, C.warps) - 1), warp = threadIdx.x / 32;
     const int first = (warp >> shift) * SPAN + 8 * lane_id(), stride = (C.warps >> shift) * SPAN;
@@ -111,12 +121,13 @@ template <GemvConfig C> class StagedTokens {
     ptx::cp_async_commit();
   }
 
-  // Stages any other tokens, and then waits for the whole CTA. Each thread must have waited for the
+  // Stages any 8-bit codes, and then waits for the whole CTA. Each thread must have waited for the
   // copies of its `start`.
   DEVICE void finish(const GemmParams& p, const Job<C>& job, float (*amaxes)[C.warps]) const {
+    if (C.byte_tokens && COPIED) sync_warps<C>();
     if constexpr (C.byte_tokens)
       NO_UNROLL for (int i = 0; i < job.block.rows; ++i) stage_codes(p, job, i, amaxes[i]);
     if (C.hopper && sizeof(T) == 1) ptx::fence_proxy_async();  // for wgmma
-    __syncthreads();
+    sync_warps<C>();
   }
 };

@@ -45,6 +45,16 @@ template <GemvConfig C> struct CodeSource {
       }
   }
 
+  // Moves on by so many experts and whole panels.
+  DEVICE void skip(const GemmParams& p, int experts, int panels) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const Weights& w = p.weights[i];
+      const i64 bytes =
+          experts * w.expert_stride + chunk_offset<C>(w, panels * C.panel_features, 0);
+      UNROLL for (const u8*& first : from[i]) first += bytes;
+    }
+  }
+
   DEVICE void copy(uint4 (&to)[2][8 * C.chunks], u32 k_block, bool really) const {
     UNROLL for (int subtile = 0; subtile < 2; ++subtile)
       UNROLL for (int pass = 0; pass < PASSES; ++pass) {
@@ -52,6 +62,12 @@ template <GemvConfig C> struct CodeSource {
         uint4* chunk = to[subtile] + (place ^ chunk_place<C>(4 * pass, 0));
         ptx::cp_async_ahead(chunk, source, k_block < k_blocks, really);
       }
+  }
+
+  DEVICE void prefetch(u32 k_block) const {
+    UNROLL for (const auto& subtile : from)
+      UNROLL for (const u8* first : subtile)
+        if (k_block < k_blocks) ptx::prefetch(first + k_block * C.chunks * C.chunk_stride);
   }
 };
 
@@ -70,6 +86,12 @@ template <GemvConfig C, class T, bool TABLE> struct ScaleSource {
     const u32 feature = wanted < p.features ? wanted : 0;
     from = row_of<T>(scales, expert, TABLE ? feature : feature / scales.block_rows);
     stride = scales.group_stride * sizeof(T);
+  }
+
+  // Moves on by so many experts and, in a table, whole panels.
+  DEVICE void skip(Scales Weights::*member, const GemmParams& p, int experts, int panels) {
+    const Scales& scales = p.weights[lane / WORDS % 2].*member;
+    from += experts * scales.expert_stride + panels * C.panel_features;
   }
 
   // Fills a StageScales. Past K, the last group repeats.
@@ -94,18 +116,30 @@ template <GemvConfig C> class WeightStream {
   ScaleSource<C, Type<C.scale>, C.table_scales> scales;
   ScaleSource<C, Type<C.zero>, C.has_zeros> zeros;
 
-  DEVICE void start_panel() {
-    const int expert = job.block.expert, panel = job.first_panel + at.panel;
+  DEVICE void start_panel(int expert) {
+    const int panel = job.first_panel + at.panel;
     codes.start(p, expert, panel);
     if (C.scaling != Scaling::none) scales.start(&Weights::scales, p, expert, panel);
     if (C.has_zeros) zeros.start(&Weights::zeros, p, expert, panel);
   }
 
+  DEVICE void skip(int experts, int panels) {
+    codes.skip(p, experts, panels);
+    if (C.scaling != Scaling::none) scales.skip(&Weights::scales, p, experts, panels);
+    if (C.has_zeros) zeros.skip(&Weights::zeros, p, experts, panels);
+  }
+
  public:
+  // It works out its addresses here and now, for expert 0, since the job's may not be known yet.
   DEVICE WeightStream(const GemmParams& p, const Job<C>& job, const Cursor<C>& at)
       : p(p), job(job), at(at), codes(p) {
-    start_panel();
+    start_panel(0);
+    UNROLL for (const auto& subtile : codes.from)
+      UNROLL for (const u8* first : subtile) ptx::need(first);
+    if (C.scaling != Scaling::none) ptx::need(scales.from);
   }
+
+  DEVICE void move_to_expert() { skip(job.block.expert, 0); }
 
   // How many of `most` calls of `copy` may be made before `next_panel_if_done` must be called.
   DEVICE int copies_in_panel(int most) const { return at.left > 0 ? min(at.left, most) : most; }
@@ -124,8 +158,20 @@ template <GemvConfig C> class WeightStream {
     at.advance();
   }
 
+  // Asks L2 for the first codes, as far as they are of one panel.
+  DEVICE void prefetch() const {
+    NO_UNROLL for (int i = 0; at.has_panel() && i < min(C.prefetched, at.left); ++i)
+      codes.prefetch(job.first_k_block + at.k_block + i * C.warps_k);
+  }
+
   // Moves on to the warp's next panel, if this one is finished and there is another.
   DEVICE void next_panel_if_done() {
-    if (at.left == 0 && at.later > 0) at.next_panel(), start_panel();
+    if (at.left != 0 || at.later <= 0) return;
+    at.next_panel();
+    const int panel = job.first_panel + at.panel;
+    if (first_feature<C>(panel + 1, 0) > p.features) return start_panel(job.block.expert);
+    // The new panel is whole, so its addresses follow from the last ones, but for a block's scale.
+    skip(0, at.stride);
+    if (C.block_scales) scales.start(&Weights::scales, p, job.block.expert, panel);
   }
 };

@@ -9,28 +9,36 @@
 #include "gemv/row_blocks.cuh"
 
 template <GemvConfig C> class PrefetchDelay {
-  static constexpr bool BESIDE = C.planless && __CUDA_ARCH__ >= 900;
-  volatile int* const loading;
-  const bool leads;  // this thread sets the flag, in the first GEMM
-  bool follows;      // this CTA has yet to wait for it, in the second
+  static constexpr bool BESIDE = __CUDA_ARCH__ >= 900;
+  volatile int* const loading;         // the flag of each CTA
+  bool must_wait = C.follows;
+
+  DEVICE void wait_for(int cta) const {
+    constexpr int PATIENCE = 1024;  // in trips to L2
+    NO_UNROLL for (int trips = 0; BESIDE && threadIdx.x == 0 && trips < PATIENCE; ++trips) {
+      if (!loading[cta]) break;
+      __nanosleep(40);
+    }
+    __syncthreads();
+  }
 
  public:
-  DEVICE PrefetchDelay(const Schedule& schedule, const GemvParams& v)
-      : loading(v.loading + blockIdx.x),
-        leads(BESIDE && !schedule.early && threadIdx.x == 0),
-        follows(BESIDE && schedule.early) {}
+  DEVICE PrefetchDelay(const GemvParams& v) : loading(v.loading) {}
 
   DEVICE void set(bool is_loading) const {
-    if (leads) *loading = is_loading;
+    if (BESIDE && C.leads && threadIdx.x == 0) loading[blockIdx.x] = is_loading;
   }
 
   // The whole CTA calls it. Only the first call waits.
   DEVICE void wait() {
-    constexpr int PATIENCE = 1024;  // in trips to L2
-    if (!follows) return;
-    NO_UNROLL for (int trips = 0; threadIdx.x == 0 && trips < PATIENCE && *loading; ++trips)
-      __nanosleep(40);
-    __syncthreads();
-    follows = false;
+    if (must_wait) wait_for(blockIdx.x);
+    must_wait = false;
+  }
+
+  // Keeps a CTA of the first GEMM that has no work on its SM, for as long as CTA 0 is loading. If
+  // it left before the second GEMM had started, its SM could get two CTAs of that, which would then
+  // take twice as long.
+  DEVICE void linger() const {
+    if (BESIDE) __nanosleep(1000), wait_for(0);  // by when CTA 0 has raised its flag
   }
 };

@@ -39,7 +39,7 @@ struct CombineParams {
   int identity_k;  // the slots of `ids` and `identity_weights`, where `k` is those of `rows`
   int tokens, k, columns, y_rows;
   int strips, is_wide;  // the strips of a token, and whether they are wide
-  int early;  // only y comes from the previous kernel, so the rest loads while that still runs
+  int early;  // the rows and weights are complete, so they load while the previous kernel runs
 };
 
 constexpr int WARP_COLUMNS = 32 * 8;
@@ -98,7 +98,6 @@ DEVICE void add_rows(Eight<float> (&total)[VECTORS], const CombineParams& p,
       weights[b] = __shfl_sync(ALL_LANES, weight, lane);
     }
     Eight<Y> values[BATCH][VECTORS];
-    ptx::griddep_wait();
     UNROLL for (int b = 0; b < BATCH; ++b) strip.load(values[b], sources[b], b < count);
     UNROLL for (int b = 0; b < BATCH; ++b)
       if (b < count) add(total, weights[b], values[b]);
@@ -124,23 +123,31 @@ template <int VECTORS, int BATCH>
 DEVICE void combine_strip(const CombineParams& p, i64 token, int index) {
   const int column = index * VECTORS * WARP_COLUMNS + lane_id() * 8;
   const LaneColumns<VECTORS> strip = {column, p.columns - column};
-  Eight<Type<C.addend>> addend[VECTORS];
+  // Lane j's slot of the 32 from `first` on.
+  int row = -1;
+  float weight;
+  const auto fetch_slots = [&](int first) {
+    const int j = first + lane_id();
+    const i64 slot = token * p.k + min(j, p.k - 1);
+    const int found = p.rows ? __ldcg(p.rows + slot) : slot;
+    weight = p.weights ? float(__ldcg(p.weights + slot)) : 1.f;
+    row = j < p.k ? found : -1;
+  };
   if (!p.early) ptx::griddep_wait();
-  if (C.has_addend) strip.load(addend, p.addend + token * p.addend_stride);
+  if (p.k > 0) fetch_slots(0);
   const bool is_gated = C.has_addend && p.addend_weights;
   const float addend_weight = is_gated ? __ldcg(p.addend_weights + token) : 1.f;
 
+  ptx::griddep_wait();
+  Eight<Type<C.addend>> addend[VECTORS];
+  if (C.has_addend) strip.load(addend, p.addend + token * p.addend_stride);
   Eight<float> total[VECTORS] = {};
   NO_UNROLL for (int first = 0; first < p.k; first += 32) {
-    const int j = first + lane_id();
-    const i64 slot = token * p.k + min(j, p.k - 1);
-    const int row = p.rows ? __ldcg(p.rows + slot) : slot;
-    const float weight = p.weights ? float(__ldcg(p.weights + slot)) : 1.f;
-    add_rows<BATCH>(total, p, strip, j < p.k ? row : -1, weight);
+    if (first > 0) fetch_slots(first);
+    add_rows<BATCH>(total, p, strip, row, weight);
   }
   if (C.has_identity) add_identity(total, p, strip, token);
   if (C.has_addend) add(total, addend_weight, addend);
-  ptx::griddep_wait();
   strip.store(p.out + token * p.columns, total);
 }
 

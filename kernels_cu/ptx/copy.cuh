@@ -76,6 +76,9 @@ template <int PENDING> DEVICE void cp_async_wait() {
 // Orders ordinary writes to shared memory, cp.async's included, before reads by wgmma.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for writes to global memory, before loads by TMA. sm_90.
+DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // Stores four 8x8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the rows of matrix i.
 template <bool TRANSPOSE> DEVICE void stmatrix(void* row, const u32 (&m)[4]) {
   if (TRANSPOSE)

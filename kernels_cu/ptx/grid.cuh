@@ -18,11 +18,22 @@ DEVICE void griddep_launch_dependents() {
 // How most small kernels begin: the next kernel may set itself up while this one waits and runs.
 DEVICE void griddep_launch_and_wait() { griddep_launch_dependents(), griddep_wait(); }
 
+// The other way round: the next kernel then knows that all before this one are complete. Even so it
+// is started early, while every SM still has its CTA of this one. Later, an SM that is already free
+// could get two of its CTAs, and another none.
+DEVICE void griddep_wait_and_launch() { griddep_wait(), griddep_launch_dependents(); }
+
 // A barrier for the cluster's threads that have not exited. It orders no memory but the set-up of
 // barriers that fence_mbarrier_init has published.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 DEVICE void cluster_sync() { cluster_arrive(), cluster_wait(); }
+
+DEVICE u32 cluster_rank() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
 
 // True in one lane of the warp. Unlike a test of the lane, it tells ptxas that only one runs.
 DEVICE bool elect() {
@@ -44,6 +55,11 @@ DEVICE int atom_inc_acq_rel(int* counter) {
   return before;
 }
 
+// Adds to a counter, ordered after the caller's earlier writes and those that it has waited for.
+DEVICE void red_add_release(int* counter, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
 DEVICE int load_acquire(const int* counter) {
   int value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
@@ -62,5 +78,8 @@ template <int REGISTERS> DEVICE void setmaxnreg_dec() {
 // it. So work on `x` is neither moved across this point nor repeated after it.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(auto& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+// Emits no instruction. The compiler must have worked out `x` by here.
+DEVICE void need(const void* x) { asm volatile("" ::"l"(x)); }
 
 }  // namespace ptx

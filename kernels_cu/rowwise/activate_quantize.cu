@@ -26,6 +26,7 @@ struct PassConfig {
   bool gated;           // there is a gate
   Mode mode;            // what becomes of the values
   Element code, scale;  // of the result, where it is quantized
+  bool powers;          // float32 scales are rounded up to powers of two
   int width;            // the columns of a block, or 0 for all; by tiles, the columns of a strip
   bool aligned;         // as strip.cuh describes
   bool striding;        // by strips: there are groups, so a small grid strides over the live rows
@@ -57,7 +58,7 @@ struct PassParams {
 
 using In = Type<C.input>;
 using OwnStrip = Strip<C.aligned>;
-using Rule = Quantizer<C.code, C.scale>;
+using Rule = Quantizer<C.code, C.scale, C.powers>;
 using Stored = Rule::Stored;
 constexpr bool HAS_WHOLE_SCALE = Rule::NEEDS_OUTER || C.mode == Mode::encode_whole;
 

@@ -37,6 +37,7 @@ class Warp:
         ptx = SimpleNamespace(
             griddep_launch_dependents=lambda: None,
             griddep_wait=lambda: None,
+            prefetch=lambda array, offset: None,
             redux_max=lambda x: max(self._gather(x)),
             ex2=np.exp2,
             ex2_ftz=np.exp2,

@@ -30,9 +30,12 @@ from cumoe.base.dtypes import (
     UINT8,
 )
 from cumoe.formats import ELEMENTS
+from cumoe.gpu.gemm import choice
 from cumoe.gpu.gemm import config as tiles
 from cumoe.gpu.gemm.config import Operands
-from cumoe.gpu.gemm.launch import Epilogue, gemm_kernel, gemv_kernel
+from cumoe.gpu.gemm.gemv import gemv_kernel, gemv_settings
+from cumoe.gpu.gemm.launch import gemm_kernel
+from cumoe.gpu.gemm.product import Epilogue
 from cumoe.gpu.matmul import tile_list_kernel
 from cumoe.packing.scales import Scaling
 from cumoe.runtime.architecture import ARCHITECTURES, Gpu
@@ -96,7 +99,7 @@ def assert_clean(kernel, architecture=90):
 def assert_gemm_clean(operands, epilogue, tile=None, architecture=90):
     """Also, the descriptors stay in uniform registers. By default the tile is the widest."""
     gpu = Gpu.of(architecture)
-    kernel = gemm_kernel(operands, epilogue, tile or tiles.widest_tile(operands, gpu), gpu)
+    kernel = gemm_kernel(operands, epilogue, tile or choice.widest_tile(operands, gpu), gpu)
     loops = assert_clean(kernel, architecture)
     for loop in loops:
         assert "GMMA" not in loop or loop.count("R2UR") < loop.count("GMMA")
@@ -104,8 +107,8 @@ def assert_gemm_clean(operands, epilogue, tile=None, architecture=90):
 
 
 def make_gemv(operands, epilogue, tile=GEMV, gpu=HOPPER, ids=None, k=4096):
-    pipeline = tiles.gemv_pipeline(tile, operands, k, gpu)
-    return gemv_kernel(operands, epilogue, tile, gpu, pipeline, ids)
+    pipeline = tiles.gemv_pipeline(tile, operands, k, gpu, epilogue.biased)
+    return gemv_kernel(gemv_settings(operands, epilogue, tile, gpu, pipeline, ids))
 
 
 def pairs(architectures, sample):
@@ -135,6 +138,17 @@ def test_the_widest_tile(operands, architecture):
 @pairs([80, 90, 120], {80: ["int8row_x_int8row"], 90: set(OPERANDS) - ALIKE, 120: ["mxfp4_x_bf16"]})
 def test_the_narrow_tile(operands, architecture):
     assert_gemm_clean(operands, SECOND, tiles.NARROW, architecture)
+
+
+@pytest.mark.parametrize(
+    "operands",
+    sampled(
+        {name: (x,) for name, x in OPERANDS.items() if x.decoded},
+        ["mxfp4_x_bf16", "int4g128_x_bf16"],
+    ),
+)
+def test_two_narrow_tiles_on_an_sm(operands):
+    assert_gemm_clean(operands, FIRST, tiles.NARROW._replace(ctas_per_sm=2))
 
 
 @pairs(ARCHITECTURES, {86: ["fp8block_x_bf16"], 90: set(OPERANDS) - ALIKE, 100: ["mxfp4_x_bf16"]})
@@ -168,7 +182,7 @@ def test_gemv_that_quantizes_its_tokens(operands):
     ("name", "epilogue"), [("int4g128_x_bf16", FIRST), ("mxfp4_x_bf16", SECOND)]
 )
 def test_gemv_with_no_plan_spills_nothing(name, epilogue, architecture):
-    """It has half the registers, since two CTAs share an SM."""
+    """On Hopper it has half the registers, since two CTAs share an SM."""
     kernel = make_gemv(OPERANDS[name], epilogue, gpu=Gpu.of(architecture), ids=(INT32, None))
     assert " 0 bytes spill stores" in compile_offline(kernel, architecture=architecture).log
 
@@ -258,7 +272,7 @@ def test_a_narrow_tile_with_all_that_an_epilogue_can_have():
 def test_every_stage_fits_twice_in_shared_memory(architecture):
     gpu, largest = Gpu.of(architecture), Operands(UINT4, TABLE, FP32, 16, FP32)
     for operands in *OPERANDS.values(), largest, largest._replace(weight=INT8):
-        for tile in tiles.NARROW, tiles.widest_tile(operands, gpu):
+        for tile in tiles.NARROW, choice.widest_tile(operands, gpu):
             pipeline = tiles.pipeline(tile, operands, gpu)
             assert pipeline.stages >= 2
             assert pipeline.shared_bytes <= gpu.shared_bytes

@@ -26,6 +26,7 @@ def pass_kernel(dtype, kind, gated, mode, format, width, aligned, striding=False
         gated=gated,
         mode=mode,
         **codec_constants(format) | ({"code": E4M3} if mode == "measure" else {}),
+        powers=False,
         width=width,
         aligned=aligned,
         striding=striding,

@@ -1,5 +1,6 @@
 """The router's source, run as Python on an emulated warp, against the reference."""
 
+import formulas
 import numpy as np
 import pytest
 
@@ -10,7 +11,7 @@ from emulated_warp import Warp
 import cumoe
 from cumoe.base.dtypes import FP32
 from cumoe.gpu import router_kernel
-from cumoe.gpu.route import route_kernel
+from cumoe.gpu.route import GateSettings, route_kernel
 from cumoe.reference.route import Rule, RuleArrays
 
 SIGMOID = {"score": "sigmoid"}
@@ -76,10 +77,38 @@ def test_the_router_matches_the_reference(experts, k, has_bias, rule, monkeypatc
     ids, weights = np.full(tokens * k, -1, np.int32), np.full(tokens * k, np.nan, FP32)
     for token in range(tokens + 1):
         place = divmod(token, settings.warps)
-        warp.run(kernel, *place, *inputs, table_rows, ids, weights, tokens, scale)
+        warp.run(kernel, *place, *inputs, table_rows, ids, weights, tokens, scale, *[0] * 5)
 
     wanted = cumoe.route(logits, k, scale=scale, **rule)
     wanted_ids, wanted_weights = (part.ravel() for part in wanted)
     np.testing.assert_array_equal(ids, wanted_ids)
     defined = ~np.isnan(wanted_weights)
     np.testing.assert_allclose(weights[defined], wanted_weights[defined], rtol=2e-6)
+
+
+@pytest.mark.parametrize(("columns", "width"), [(512, 8), (264, 8), (37, 1)])
+def test_the_gate_matches_the_formula(columns, width, monkeypatch, rng):
+    warp = Warp()
+    for name, stand_in in warp.globals().items():
+        monkeypatch.setattr(router_kernel, name, stand_in)
+    gate = GateSettings("float32", "float32", columns, width)
+    settings = route_kernel(1, Rule(1), FP32, RuleArrays(), 16, gate).settings
+    kernel, _ = router_kernel.build(settings)
+
+    x, weight = rng.normal(size=(3, columns)).astype(FP32), rng.normal(0, 0.1, columns).astype(FP32)
+    got, routed = np.full(3, np.nan, FP32), 2
+    routing = (
+        np.zeros(2, FP32),
+        1,
+        *[None] * 4,
+        0,
+        np.zeros(2, np.int32),
+        np.zeros(2, FP32),
+        routed,
+        1,
+    )
+    for token in range(routed, routed + 4):
+        warp.run(
+            kernel, *divmod(token, settings.warps), *routing, x.ravel(), columns, weight, got, 3
+        )
+    np.testing.assert_allclose(got, formulas.sigmoid(x.astype(float) @ weight), rtol=1e-5)

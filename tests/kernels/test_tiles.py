@@ -11,6 +11,7 @@ from support import assert_rows_close, assert_same_bits, dirty, forget_programs,
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, INT4, INT8_ROW, MXFP4
 from cumoe.base.dtypes import BF16, INT32, UINT4, UINT8
+from cumoe.gpu.gemm import choice
 from cumoe.gpu.gemm import config as tiles
 from cumoe.gpu.gemm.config import Tile
 
@@ -31,6 +32,7 @@ GEMV = Tile(tiles.FEW_ROWS)
 TILES = {
     "gemv": (GEMV, 90),
     "narrow": (tiles.NARROW, 90),
+    "two for each SM": (tiles.NARROW._replace(ctas_per_sm=2), 90),
     "wide": (None, 90),
     "wide mma.sync": (None, 89),
 }
@@ -51,12 +53,14 @@ SHAPES = {
 @pytest.fixture(params=TILES.values(), ids=TILES)
 def forced(request, monkeypatch):
     tile, architecture = request.param
-    choose = tiles.choose_tile
+    choose = choice.choose_tile
 
     def force(problem, *arguments):
+        if tile and tile.ctas_per_sm > 1 and not problem.gemms[0].operands.decoded:
+            pytest.skip("only decoded weights leave room for two")
         return tile or choose(problem._replace(rows=10**9, most_rows=10**9), *arguments)
 
-    monkeypatch.setattr(tiles, "choose_tile", force)
+    monkeypatch.setattr(choice, "choose_tile", force)
     with cumoe.limited_to(architecture), forget_programs():
         yield
 
@@ -87,7 +91,7 @@ def clusters():
             found |= {
                 Tile(3, cluster_k=8): (3,),
                 Tile(7, cluster_k=5): (7,),
-                Tile(16, cluster_k=2): (16,),
+                Tile(16, cluster_k=2): (16, 37),
             }
         for tile, sizes in found.items():
             for m in sizes:
@@ -98,7 +102,7 @@ def clusters():
 @pytest.mark.parametrize(("storage", "activations", "tile", "m"), list(clusters()))
 @pytest.mark.parametrize(("count", "n", "k"), [(1, 40, 4128), (2, 264, 2048)])
 def test_cluster_split_k(storage, activations, tile, m, count, n, k, monkeypatch, rng):
-    monkeypatch.setattr(tiles, "choose_tile", lambda *_: tile)
+    monkeypatch.setattr(choice, "choose_tile", lambda *_: tile)
     a, w = cases.matrix(rng, (count, m, k), activations), cases.matrix(rng, (count, n, k), storage)
     want, arguments = cumoe.matmul(a, w, dtype=np.float32), put((a, w), "cuda")
     with cumoe.limited_to(90), cumoe.trace() as kernels:
@@ -111,8 +115,8 @@ def test_cluster_split_k(storage, activations, tile, m, count, n, k, monkeypatch
 def tile_for(storage, count, rows, n, k, invariant=False):
     """For a batch, on a Hopper GPU that has 128 SMs."""
     gemms = (tiles.Gemm(tiles.Operands(storage), n, k),)
-    problem = tiles.Problem(count, count * rows, rows, gemms, invariant, True, count == 1)
-    return tiles.choose_tile(problem, tiles.Gpu.of(90), lambda size: 128 // size)
+    problem = choice.Problem(count, count * rows, rows, gemms, invariant, True, count == 1)
+    return choice.choose_tile(problem, tiles.Gpu.of(90), lambda size: 128 // size)
 
 
 @pytest.mark.parametrize("storage", [BF16, UINT4], ids=str)

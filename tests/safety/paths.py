@@ -179,7 +179,7 @@ def stepwise(device, *arguments, **layout):
 
 def as_on_ampere(device, *arguments, **options):
     """The `mma.sync` loops, even for so few tokens that a GEMV would take them."""
-    no_gemv = mock.patch("cumoe.gpu.gemm.config.FEW_ROWS", 0)
+    no_gemv = mock.patch("cumoe.gpu.gemm.choice.FEW_ROWS", 0)
     with cumoe.limited_to(80), no_gemv, forget_programs():
         return fused(device, *arguments, batch_invariant=True, **options)
 

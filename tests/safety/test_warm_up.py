@@ -14,7 +14,7 @@ from cumoe.base.dtypes import BF16, FP32, UINT8
 from cumoe.verbs.ahead import Compiler
 
 MOST = 9000
-BATCHES = [*range(1, 140), *(n + step for n in range(192, MOST, 192) for step in (0, 1)), MOST]
+BATCHES = [*range(1, 140), *(n + step for n in range(192, MOST, 64) for step in (0, 1)), MOST]
 
 LAYERS = {
     "bf16": (BF16, None, 384, 8),
@@ -133,7 +133,8 @@ def test_wrong_arguments(phrase, rng):
 )
 def test_more_tokens_never_need_less_workspace(count, k, inner, storage, act_format, imaginary_gpu):
     experts = imaginary_gpu.put(blank_experts(storage, act_format, count, inner, 1024))
-    sizes = [cumoe.workspace_size(experts, n, k) for n in (0, *BATCHES, 65536, 65537)]
+    last = {0, 2, 4, 32, 65536, *(rows * count // k for rows in (16, 24, 32))}  # of a tile's range
+    sizes = [cumoe.workspace_size(experts, n, k) for n in sorted(last | {n + 1 for n in last})]
     assert sizes == sorted(sizes)
 
 

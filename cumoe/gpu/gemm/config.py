@@ -1,15 +1,13 @@
-"""The shapes of the GEMM's tiles, and the choice among them. Nothing here touches a GPU.
+"""The operands and tiles of a GEMM, and the shared memory that they take.
 
-The thresholds were tuned on an H100, and the times beside them are from there. The glossary in
-docs/architecture.md has the terms.
+Nothing here touches a GPU. The glossary in docs/architecture.md has the terms.
 """
 
 import math
-from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from ...base.dtypes import BF16, E2M1, E4M3, E5M2, FLOATS, FP16, FP32, INT8, UINT4, DType
+from ...base.dtypes import BF16, E2M1, E4M3, FLOATS, FP16, FP32, INT8, UINT4, DType
 from ...base.limits import ceil_div
 from ...formats import ELEMENTS
 from ...packing.scales import Scaling
@@ -30,8 +28,16 @@ GEMV_ROWS = 16
 FEW_ROWS = 4
 """The most token rows for which a GEMV is chosen, unless it has cluster split-K."""
 
+RESERVED_BYTES = 1024
+"""The shared memory that CUDA keeps for itself in each CTA."""
+
 _MAX_STAGES, _MAX_GEMV_STAGES = 8, 16
-_LARGEST_CLUSTER = 8
+
+LONG_K_BLOCKS = 12
+"""With fewer k-blocks, gemm.cu never splits a tile, and its scheduler has no time to count them."""
+
+_SHORT_K = 512
+"""Up to so many columns, a GEMV's job must have many panels to be worth its setting up."""
 
 _CODE_BITS = {element.dtype: element.bits for element in ELEMENTS.values()}
 
@@ -100,6 +106,7 @@ class Tile(NamedTuple):
         max_splits: The most CTAs that may share the K of a tile in the last wave.
         cluster_k: The CTAs of a cluster that share every tile's K, in place of such splits.
         invariant: Each sum is added in one order, that of every such tile with this `cluster_k`.
+        ctas_per_sm: How many share an SM, each with its part of the registers and shared memory.
     """
 
     rows: int
@@ -107,6 +114,7 @@ class Tile(NamedTuple):
     max_splits: int = 4
     cluster_k: int = 1
     invariant: bool = False
+    ctas_per_sm: int = 1
 
     @property
     def is_gemv(self) -> bool:
@@ -115,7 +123,7 @@ class Tile(NamedTuple):
     @property
     def widens(self) -> bool:
         """Whether it widens 8-bit tokens to 16 bits, which suit any weights."""
-        return self.is_gemv and self.cluster_k == 1 and not self.invariant
+        return self.rows <= FEW_ROWS and not self.invariant
 
     @property
     def draws_tickets(self) -> bool:
@@ -157,17 +165,19 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
     tabled = operands.scaling == Scaling.TABLE
     stage += table * operands.scale.itemsize if tabled else 0
     stage += 16 if operands.zero is None else table * operands.zero.itemsize
-    staging_rows = 64 if gpu.hopper and 64 <= tile.rows <= 128 and tile.cluster_k == 1 else 32
+    is_roomy = gpu.hopper and tile.cluster_k == tile.ctas_per_sm == 1
+    staging_rows = 64 if is_roomy and 64 <= tile.rows <= 128 else 32
     finished_rows = 8 * ceil_div(tile.rows, 8 * tile.cluster_k)
     inbox = max((tile.cluster_k - 1) * finished_rows * 2 * SUBTILE_ROWS * 4, 16)
     token_scales = 4 * (tile.rows + 4 if operands.token.itemsize == 1 else 1)
     scale_rings = 16 * (token_scales + (0 if tabled else 16))
-    queue_and_barriers = 1072
+    queue_and_barriers = 1344
     factors_and_biases = 2 * 2 * SUBTILE_ROWS * 4
     fixed = staging_rows * 256 + inbox + scale_rings + factors_and_biases + queue_and_barriers
     # With so few k-blocks that are slow to decode, a deeper ring only delays the first.
     most = 4 if tile.cluster_k > 1 and operands.decoded else _MAX_STAGES
-    stages = min((gpu.shared_bytes - fixed) // stage, most)
+    room = (gpu.shared_bytes + RESERVED_BYTES) // tile.ctas_per_sm - RESERVED_BYTES
+    stages = min((room - fixed) // stage, most)
     return Pipeline(stages, staging_rows, fixed + stages * stage)
 
 
@@ -190,6 +200,7 @@ class GemvPipeline(NamedTuple):
     rings: int
     warps_k: int
     stages: int
+    prefetched: int
     max_panels: int
     fixed_bytes: int
 
@@ -198,16 +209,25 @@ def _gemv_block_k(operands: Operands) -> int:
     return 64 if operands.weight_bits == 16 else 128
 
 
-def gemv_pipeline(tile: Tile, operands: Operands, k: int, gpu: Gpu) -> GemvPipeline:
-    """The rings take about a third of the memory, so that the next kernel's fit beside them."""
+def gemv_pipeline(
+    tile: Tile, operands: Operands, k: int, gpu: Gpu, biased: bool = True, guest_warps: int = 0
+) -> GemvPipeline:
+    """The rings take about a third of the memory, so that the next kernel's fit beside them.
+
+    A guest of another product's launch is told how many warps it has.
+    """
     rows, bits = max(1 << (tile.rows - 1).bit_length(), FEW_ROWS), operands.weight_bits
-    warps = 16 if bits == 4 else 8
+    warps = guest_warps or (16 if bits == 4 else 8)
     # Four warps along K would leave some idle in a row of weights that is under 1 KB.
     warps_k = 4 if bits > 4 and k * bits >= 8 * 1024 else 1
     panels, part = 32 // min(warps_k, 3), 3
     if tile.invariant:  # A panel has one warp. If that decodes little, it needs a deeper ring.
         warps_k, panels = 1, 64
         warps = warps if bits == 4 else 4
+    elif guest_warps:  # It has few panels for each CTA, and should need no more room than its host.
+        panels, part = 32 // warps, 4 if k <= 4096 else 6
+    elif k <= _SHORT_K and gpu.hopper and tile.widens and warps_k == 1:
+        panels, part = 128, 5 if bits == 4 else 4  # or a job would end as soon as it began
     elif bits == 4 and gpu.hopper:  # Slow decoding drains a ring after each job.
         panels, part = 64, 4
     rings = 1 if tile.invariant and tile.cluster_k > 1 else warps
@@ -215,161 +235,29 @@ def gemv_pipeline(tile: Tile, operands: Operands, k: int, gpu: Gpu) -> GemvPipel
     stage = PANEL_ROWS * _gemv_block_k(operands) * bits // 8
     stage += table * operands.scale.itemsize if operands.scaling == Scaling.TABLE else 16
     stage += 16 if operands.zero is None else table * operands.zero.itemsize
-    stages = min(max(gpu.shared_bytes // part // (rings * stage), 2), _MAX_GEMV_STAGES)
-    panels = 1 if tile.cluster_k > 1 else panels
+    stages = min(gpu.shared_bytes // part // (rings * stage), _MAX_GEMV_STAGES)
+    if tile.cluster_k > 1:  # A CTA has one job, of one panel, which may not fill so many stages.
+        k_blocks = ceil_div(k, _gemv_block_k(operands) * tile.cluster_k)
+        panels, stages = 1, min(stages, ceil_div(k_blocks, rings))
+    stages = max(stages, 2)
     inbox = tile.cluster_k * rows * 64 + 16
     sums_and_amaxes = (panels * warps_k + warps) * rows * 64 + rows * warps * 4
-    fixed = rings * stages * stage + sums_and_amaxes + inbox
-    return GemvPipeline(rows, warps, rings, warps_k, stages, panels, fixed)
+    factors_and_biases = sum(64 * panels if has else 16 for has in (operands.factors, biased))
+    fixed = rings * stages * stage + sums_and_amaxes + factors_and_biases + inbox
+    prefetched = _MAX_GEMV_STAGES if guest_warps else stages
+    return GemvPipeline(rows, warps, rings, warps_k, stages, prefetched, panels, fixed)
 
 
-def gemv_shared_bytes(tile: Tile, operands: Operands, k: int, gpu: Gpu) -> int:
+def gemv_shared_bytes(tile: Tile, operands: Operands, k: int, pipeline: GemvPipeline) -> int:
     """That pipeline, and then `StagedTokens` of kernels_cu/gemv/load_tokens.cuh."""
-    fixed, block_k = gemv_pipeline(tile, operands, k, gpu), _gemv_block_k(operands)
-    spans = ceil_div(ceil_div(ceil_div(k, block_k), tile.cluster_k) * block_k, 256)
-    return fixed.fixed_bytes + spans * 2 * fixed.rows * 4 + tile.rows * (spans * 512 + 16)
+    unit = 128 if operands.multiplied.itemsize == 1 else _gemv_block_k(operands)
+    spans = ceil_div(ceil_div(ceil_div(k, unit), tile.cluster_k) * unit, 256)
+    return pipeline.fixed_bytes + spans * 2 * pipeline.rows * 4 + tile.rows * (spans * 512 + 16)
 
 
 class Gemm(NamedTuple):
-    """The operands as gemm.cu would take them, and the N and K of each matrix of weights."""
+    """The operands as gemm.cu would take them, and the N and K of an expert's weights."""
 
     operands: Operands
     features: int
     columns: int
-
-
-class Problem(NamedTuple):
-    """What the host knows of the GEMMs that share a tile list.
-
-    Attributes:
-        rows: The most rows that all experts have together.
-        most_rows: The most that one expert is expected to have.
-        invariant: Whether a row's bits must not depend on the other rows.
-        is_batch: Whether there is one GEMM, in which every expert has exactly `most_rows`.
-        is_dense: Whether that GEMM's weights are one matrix, rather than a stack.
-        needs_widening: Whether its tokens must be dequantized first, unless the tile `widens`.
-    """
-
-    experts: int
-    rows: int
-    most_rows: int
-    gemms: tuple[Gemm, ...]
-    invariant: bool = False
-    is_batch: bool = False
-    is_dense: bool = False
-    needs_widening: bool = False
-
-
-def choose_tile(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> Tile:
-    """Any tile gives the right result for any routing; this one should give it soonest.
-
-    Each tile serves one range of rows, and of a batch's matrices, as `warm_up` requires.
-
-    Args:
-        clusters: How many clusters of a size the GPU runs at once.
-    """
-    invariant = problem.invariant
-    gemv = Tile(problem.most_rows, invariant=invariant)
-    is_few = gemv.rows <= FEW_ROWS and all(_fits(gemv, gemm, gpu) for gemm in problem.gemms)
-
-    # Too few tiles to fill the GPU. With cluster split-K, a BF16 router of 256 by 7168 takes 7.1 to
-    # 7.9 us at 1 to 16 rows, where cuBLAS takes 8.5 to 8.8.
-    if gpu.hopper and problem.is_batch and not (is_few and gemv.widens and problem.needs_widening):
-        tile = _invariant_cluster(problem, gpu) if invariant else _cluster(problem, gpu, clusters)
-        if tile is not None:
-            return tile
-
-    # Bound by latency. One token of a DeepSeek-V3 rank takes 26 us, and the fastest peer 40.
-    if is_few:
-        return gemv
-
-    # Bound by memory, since no expert can fill a narrow tile or the average one fills half of it.
-    # At 64 tokens, that rank and Qwen3-30B take 1.06 times what reading their weights does.
-    if problem.most_rows <= NARROW.rows or problem.rows <= NARROW.rows // 2 * problem.experts:
-        return NARROW._replace(invariant=invariant)
-
-    # Bound by the tensor cores. Mixtral in INT4 matches cuBLAS's BF16 rate at 8,192 tokens.
-    widest = (widest_tile(gemm.operands, gpu) for gemm in problem.gemms)
-    return min(widest, key=lambda tile: tile.rows)._replace(invariant=invariant)
-
-
-def _fits(tile: Tile, gemm: Gemm, gpu: Gpu) -> bool:
-    """Whether a GEMV has room for all its tokens, or any other tile for three stages."""
-    operands, _, columns = gemm
-    if not tile.is_gemv:
-        return pipeline(tile, operands, gpu).stages >= 3
-    return columns % 32 == 0 and gemv_shared_bytes(tile, operands, columns, gpu) <= gpu.shared_bytes
-
-
-def _cluster_sizes(gemm: Gemm, least_k_blocks: int) -> range:
-    """Those that leave each CTA so many k-blocks, from the largest down."""
-    k_blocks = gemm.columns // gemm.operands.block_k
-    return range(min(_LARGEST_CLUSTER, k_blocks // least_k_blocks), 1, -1)
-
-
-def _cluster(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> Tile | None:
-    """The largest cluster split-K with which all tiles of a batch still run at once, if any."""
-    (gemm,), rows = problem.gemms, problem.most_rows
-    # Two row blocks share their loads by multicast, if half the SMs then take part. Without that,
-    # FP8 weights of 7168 by 16384 take 10 to 20% longer at 128 rows on an H200.
-    is_long = _LARGEST_CLUSTER in _cluster_sizes(gemm, 2)
-    if is_long and 2 * NARROW.rows < rows <= 4 * NARROW.rows and not gemm.operands.decoded:
-        for size in range(_LARGEST_CLUSTER // 2, 1, -1):
-            tile = Tile(2 * NARROW.rows, multicast=2, cluster_k=size)
-            jobs = tile.jobs(problem.experts, rows, gemm.features)
-            if jobs <= 2 * clusters(2 * size) and jobs * size >= clusters(2):
-                return tile
-    widths = [rows] if rows <= GEMV_ROWS and gemm.operands.token.itemsize == 2 else []
-    for width in *widths, NARROW.rows if rows <= NARROW.rows else 2 * NARROW.rows:
-        for size in _cluster_sizes(gemm, 2):
-            tile = Tile(width, cluster_k=size)
-            jobs = tile.jobs(problem.experts, rows, gemm.features)
-            if jobs > clusters(size) or not _fits(tile, gemm, gpu):
-                continue
-            # TMA reads rows faster than a GEMV does, if half the SMs take part and need not decode.
-            beats_gemv = gemm.operands.weight_bits > 4 and jobs * size >= clusters(2)
-            if tile.is_gemv or rows > FEW_ROWS or beats_gemv:
-                return tile
-    return None
-
-
-def _invariant_cluster(problem: Problem, gpu: Gpu) -> Tile | None:
-    """Cluster split-K for one matrix as narrow as a router's, which would fill only a few SMs.
-
-    The cluster's size depends on K alone, so it serves any rows with the same bits.
-    """
-    (gemm,), rows = problem.gemms, problem.rows
-    if not problem.is_dense or gemm.features > 8 * SUBTILE_ROWS or gemm.operands.weight_bits < 16:
-        return None
-    for size in _cluster_sizes(gemm, 8):
-        if _fits(wide := Tile(2 * NARROW.rows, cluster_k=size, invariant=True), gemm, gpu):
-            if rows <= GEMV_ROWS and _fits(gemv := wide._replace(rows=rows), gemm, gpu):
-                return gemv
-            return wide if rows > NARROW.rows else wide._replace(rows=NARROW.rows)
-    return None
-
-
-@cache
-def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
-    """Registers bound the rows, and so does room for two stages.
-
-    Promotion needs registers for the products beside the accumulators. The unswapped loop for FP8
-    with block scales needs fewer of them for scales, and so has room for a full tile.
-    """
-    promoted, tabled = operands.promoted(gpu), operands.scaling == Scaling.TABLE
-    if gpu.hopper and not operands.decoded:
-        is_plain_fp8 = operands.token in (E4M3, E5M2) and not tabled
-        return Tile(96 if promoted and not is_plain_fp8 else 128, multicast=2)
-    if gpu.hopper and operands.token.itemsize == 1 and not operands.token_groups:
-        # Promoted in parts. At 8,192 tokens Mixtral takes 5.85 ms on an H200, and 6.54 at 96 rows.
-        # MXFP4's loop has its small groups too, and at 144 rows some compilers make it spill.
-        return Tile(128) if operands.weight == E2M1 else Tile(144, multicast=2)
-    if gpu.hopper:  # Decoding costs the same for any rows, and leaves little to gain by multicast.
-        return Tile(96 if promoted else 144)
-    is_intricate = operands.group < operands.block_k or operands.zero is not None
-    if (operands.token_groups and tabled) or (promoted and operands.token == FP16 and is_intricate):
-        return NARROW
-    if operands.weight_bits == 16:  # At 80 rows, the GPUs with 99 KB of shared memory spill.
-        return Tile(80 if gpu.shared_bytes > 99 * 1024 else 64)
-    tile = Tile(48 if promoted else 64)
-    return tile if pipeline(tile, operands, gpu).stages >= 2 else NARROW

@@ -99,12 +99,14 @@ class Weights:
 
     Attributes:
         shape: N and K.
+        rows: Of all matrices together.
         order: The order that the tokens' columns must be put in.
     """
 
     def __init__(self, *matrices: tuple[Operand, Array | None]) -> None:
         self.matrices, first = matrices, matrices[0][0]
         self.types, self.shape = weight_types(first), (first.shape[-2], first.shape[-1])
+        self.rows = len(matrices) * self.shape[0]
         self.order = first.order if isinstance(first, QArray) else None
 
     def params(self) -> tuple[Any, ...]:
@@ -149,7 +151,7 @@ class Weights:
     def gemm(self, format: Format | None, half: DType, gpu: Gpu) -> Gemm:
         """As gemm.cu multiplies tokens in `format`, which become `half` unless it takes them."""
         tokens = format if format and self.takes(format, gpu, widens=False) else half
-        return Gemm(self.by(tokens), *self.shape)
+        return Gemm(self.by(tokens), self.rows, self.shape[1])
 
     def by(self, tokens: Format | DType, rounded: Format | None = None) -> Operands:
         """With tokens of a 16-bit type, or of a format that these weights take.

@@ -50,7 +50,12 @@ class Passes:
 
     An `out` may have gaps between its rows, and scales with any strides. Nothing is allocated
     unless the inputs' columns are strided.
+
+    Attributes:
+        powers: Round dynamic float32 scales up to powers of two, as the GEMM takes E8M0 ones.
     """
+
+    powers = False
 
     def __init__(
         self, gate: Array | None, up: Array, activation: Activation, groups: Groups | None
@@ -177,6 +182,7 @@ class Passes:
             gated=self.gated,
             mode=mode,
             **codec_constants(format) | ({"code": E4M3} if mode == "measure" else {}),
+            powers=self.powers,
             width=width,
             aligned=strips.is_aligned(columns, self.params.gate, self.params.up, self.params.out),
             striding=striding,

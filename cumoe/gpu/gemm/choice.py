@@ -1,0 +1,210 @@
+"""The choice of a tile, from the problem and the GPU alone. Nothing here touches a GPU.
+
+The times beside the thresholds are from an H100, unless they name another card.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from ...base.dtypes import E2M1, E4M3, E5M2, FP16
+from ...packing.scales import Scaling
+from ...runtime.architecture import Gpu
+from .config import (
+    FEW_ROWS,
+    GEMV_ROWS,
+    LONG_K_BLOCKS,
+    NARROW,
+    SUBTILE_ROWS,
+    Gemm,
+    Operands,
+    Tile,
+    gemv_pipeline,
+    gemv_shared_bytes,
+    pipeline,
+)
+
+_LARGEST_CLUSTER = 8
+
+_GEMV_TRAFFIC = 24 * 2**20
+"""The bytes that the CTAs of a GEMV may read from L2 in all, before a tile of gemm.cu is faster."""
+
+
+class Problem(NamedTuple):
+    """What the host knows of the GEMMs that share a tile list.
+
+    Attributes:
+        rows: The most rows that all experts have together.
+        most_rows: The most that one expert is expected to have.
+        invariant: Whether a row's bits must not depend on the other rows.
+        is_batch: Whether there is one GEMM, in which every expert has exactly `most_rows`.
+        is_dense: Whether that GEMM's weights are one matrix, rather than a stack.
+        favours_gemv: Whether a tile that `widens` would save a pass over the tokens.
+    """
+
+    experts: int
+    rows: int
+    most_rows: int
+    gemms: tuple[Gemm, ...]
+    invariant: bool = False
+    is_batch: bool = False
+    is_dense: bool = False
+    favours_gemv: bool = False
+
+
+def choose_tile(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> Tile:
+    """Any tile gives the right result for any routing; this one should give it soonest.
+
+    Each tile serves one range of rows, and of a batch's matrices, as `warm_up` requires.
+
+    Args:
+        clusters: How many clusters of a size the GPU runs at once.
+    """
+    invariant = problem.invariant
+    gemv = Tile(problem.most_rows, invariant=invariant)
+    is_few = gemv.rows <= FEW_ROWS and all(_fits(gemv, gemm, gpu) for gemm in problem.gemms)
+
+    # Too few tiles to fill the GPU. With cluster split-K, a BF16 router of 256 by 7168 takes 7.1 to
+    # 7.9 us at 1 to 16 rows, where cuBLAS takes 8.5 to 8.8.
+    if gpu.hopper and problem.is_batch:
+        tile = _invariant_cluster(problem, gpu) if invariant else _cluster(problem, gpu, clusters)
+        if tile is not None:
+            return tile
+
+    # Bound by latency. One token of a DeepSeek-V3 rank takes 26 us, and the fastest peer 40.
+    if is_few:
+        return gemv
+
+    # Bound by memory, since no expert can fill a narrow tile or the average one fills half of it.
+    # At 64 tokens, that rank and Qwen3-30B take 1.06 times what reading their weights does.
+    average = problem.rows / problem.experts
+    is_narrow = problem.most_rows <= NARROW.rows or average <= NARROW.rows // 2
+
+    # Decoded weights are bound by latency there, and somewhat beyond. With two CTAs on each SM, a
+    # DeepSeek-V4 rank takes 280 us at 128 tokens on an H200, and 319 with one.
+    short, long = (Tile(rows, 1, 8, invariant=invariant, ctas_per_sm=2) for rows in (32, 48))
+    for pair, suits in (short, is_narrow), (long, average <= 32), (short, average <= 24):
+        if suits and all(_shares_sm(pair, gemm, gpu) for gemm in problem.gemms):
+            return pair
+    if is_narrow:
+        return NARROW._replace(invariant=invariant)
+
+    # Bound by the tensor cores. Mixtral in INT4 matches cuBLAS's BF16 rate at 8,192 tokens.
+    widest = min((widest_tile(gemm.operands, gpu) for gemm in problem.gemms), key=lambda t: t.rows)
+    # A matrix as narrow as a router's would leave half of the SMs idle.
+    jobs = widest.jobs(problem.experts, problem.most_rows, problem.gemms[0].features)
+    if problem.is_batch and widest == Tile(SUBTILE_ROWS, multicast=2) and jobs <= clusters(2):
+        widest = widest._replace(rows=widest.rows // 2)
+    return widest._replace(invariant=invariant)
+
+
+def handoff_tiles(tile: Tile, problem: Problem, gpu: Gpu) -> int:
+    """The tiles of a row block in a layer's first GEMM, if it suits gemm/handoff.cuh; or else 0.
+
+    Its scheduler then waits for each tile before it draws the next but one, so K must be long.
+    """
+    first = problem.gemms[0]
+    is_long = first.columns >= LONG_K_BLOCKS * first.operands.block_k
+    suits = gpu.hopper and tile.draws_tickets and tile.multicast == 1 and len(problem.gemms) == 2
+    return tile.jobs(1, 1, first.features) if suits and is_long else 0
+
+
+def guest_tile(gemm: Gemm, host: Tile, ctas: int) -> Tile:
+    """For a dense product on so many more CTAs of a GEMV's launch. It splits K to fill them."""
+    panels = host.jobs(1, host.rows, gemm.features)
+    sizes = (n for n in _cluster_sizes(gemm, 4) if host.cluster_k % n == 0 and n * panels <= ctas)
+    return Tile(host.rows, cluster_k=next(sizes, 1))
+
+
+def _shares_sm(pair: Tile, gemm: Gemm, gpu: Gpu) -> bool:
+    """Whether two CTAs gain by it, and have the registers. Promotion needs more of those."""
+    operands = gemm.operands
+    may_promote = pair.rows == NARROW.rows and operands.token != FP16
+    has_registers = may_promote or not operands.promoted(gpu)
+    return gpu.hopper and operands.decoded and has_registers and _fits(pair, gemm, gpu)
+
+
+def _fits(tile: Tile, gemm: Gemm, gpu: Gpu) -> bool:
+    """Whether a GEMV has room for all its tokens, or any other tile for three stages."""
+    operands, _, columns = gemm
+    if not tile.is_gemv:
+        return pipeline(tile, operands, gpu).stages >= 3
+    needed = gemv_shared_bytes(tile, operands, columns, gemv_pipeline(tile, operands, columns, gpu))
+    return columns % 32 == 0 and needed <= gpu.shared_bytes
+
+
+def _cluster_sizes(gemm: Gemm, least_k_blocks: int) -> range:
+    """Those that leave each CTA so many k-blocks, from the largest down."""
+    k_blocks = gemm.columns // gemm.operands.block_k
+    return range(min(_LARGEST_CLUSTER, k_blocks // least_k_blocks), 1, -1)
+
+
+def _cluster(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> Tile | None:
+    """The largest cluster split-K with which all tiles of a batch still run at once, if any."""
+    (gemm,), rows = problem.gemms, problem.most_rows
+    # Two row blocks share their loads by multicast, if half the SMs then take part. Without that,
+    # FP8 weights of 7168 by 16384 take 10 to 20% longer at 128 rows on an H200.
+    is_long = _LARGEST_CLUSTER in _cluster_sizes(gemm, 2)
+    if is_long and 2 * NARROW.rows < rows <= 4 * NARROW.rows and not gemm.operands.decoded:
+        for size in range(_LARGEST_CLUSTER // 2, 1, -1):
+            tile = Tile(2 * NARROW.rows, multicast=2, cluster_k=size)
+            jobs = tile.jobs(problem.experts, rows, gemm.features)
+            if jobs <= 2 * clusters(2 * size) and jobs * size >= clusters(2):
+                return tile
+    # Each job of a GEMV reads 16 rows of weights and up to 16 tokens, along all of K.
+    traffic = Tile(GEMV_ROWS).jobs(problem.experts, rows, gemm.features) * 64 * gemm.columns
+    suits_gemv = rows <= GEMV_ROWS or (rows <= 4 * GEMV_ROWS and traffic <= _GEMV_TRAFFIC)
+    widths = [min(rows, GEMV_ROWS)] if suits_gemv and gemm.operands.token.itemsize == 2 else []
+    for width in *widths, NARROW.rows if rows <= NARROW.rows else 2 * NARROW.rows:
+        for size in _cluster_sizes(gemm, 2):
+            tile = Tile(width, cluster_k=size)
+            jobs = tile.jobs(problem.experts, rows, gemm.features)
+            if jobs > clusters(size) or not _fits(tile, gemm, gpu):
+                continue
+            # TMA reads rows faster than a GEMV does, if half the SMs take part and need not decode.
+            beats_gemv = gemm.operands.weight_bits > 4 and jobs * size >= clusters(2)
+            if tile.is_gemv or rows > FEW_ROWS or (beats_gemv and not problem.favours_gemv):
+                return tile
+    return None
+
+
+def _invariant_cluster(problem: Problem, gpu: Gpu) -> Tile | None:
+    """Cluster split-K for one matrix as narrow as a router's, which would fill only a few SMs.
+
+    The cluster's size depends on K alone, so it serves any rows with the same bits.
+    """
+    (gemm,), rows = problem.gemms, problem.rows
+    if not problem.is_dense or gemm.features > 8 * SUBTILE_ROWS or gemm.operands.weight_bits < 16:
+        return None
+    for size in _cluster_sizes(gemm, 8):
+        if _fits(wide := Tile(2 * NARROW.rows, cluster_k=size, invariant=True), gemm, gpu):
+            if rows <= GEMV_ROWS and _fits(gemv := wide._replace(rows=rows), gemm, gpu):
+                return gemv
+            return wide if rows > NARROW.rows else wide._replace(rows=NARROW.rows)
+    return None
+
+
+@cache
+def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
+    """Registers bound the rows, and so does room for two stages.
+
+    Promotion needs registers for the products beside the accumulators. The unswapped loop for FP8
+    with block scales needs fewer of them for scales, and so has room for a full tile.
+    """
+    promoted, tabled = operands.promoted(gpu), operands.scaling == Scaling.TABLE
+    if gpu.hopper and not operands.decoded:
+        is_plain_fp8 = operands.token in (E4M3, E5M2) and not tabled
+        return Tile(96 if promoted and not is_plain_fp8 else 128, multicast=2)
+    if gpu.hopper and operands.token.itemsize == 1 and not operands.token_groups:
+        # Promoted in parts. At 8,192 tokens Mixtral takes 5.85 ms on an H200, and 6.54 at 96 rows.
+        # MXFP4's loop has its small groups too, and at 144 rows some compilers make it spill.
+        return Tile(128) if operands.weight == E2M1 else Tile(144, multicast=2)
+    if gpu.hopper:  # Decoding costs the same for any rows, and leaves little to gain by multicast.
+        return Tile(96 if promoted else 144)
+    is_intricate = operands.group < operands.block_k or operands.zero is not None
+    if (operands.token_groups and tabled) or (promoted and operands.token == FP16 and is_intricate):
+        return NARROW
+    if operands.weight_bits == 16:  # At 80 rows, the GPUs with 99 KB of shared memory spill.
+        return Tile(80 if gpu.shared_bytes > 99 * 1024 else 64)
+    tile = Tile(48 if promoted else 64)
+    return tile if pipeline(tile, operands, gpu).stages >= 2 else NARROW
