@@ -78,7 +78,9 @@ class _TorchScope(_GpuScope):
         block = self._blocks.get(array.data.ptr)
         if block is None or len(block) != array.nbytes or not array.flags.c_contiguous:
             return super()._export_new(array)
-        return block.view(getattr(self._torch, array.dtype.name)).view(array.shape)
+        # An axis of size 1 keeps its stride too, by which a table of scales counts as aligned.
+        strides = [abs(n) // array.itemsize for n in array.strides]
+        return block.view(getattr(self._torch, array.dtype.name)).as_strided(array.shape, strides)
 
 
 def _torch_view(x: Array, array: Array, start: int) -> Array:
