@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
@@ -16,13 +17,13 @@ from ...checkpoints.schemes import Scheme
 from ...qarray import storage
 from .activations import INTERLEAVED, activation_of
 from .refusals import naming
-from .weights import experts_of, free_repacked
+from .weights import check_loaded, experts_of, free_repacked, mark_unloaded
 
 logger = init_logger("vllm.cumoe")
 
 
 class CumoeMethod(FusedMoEMethodBase):
-    """Overrides all of a stock method but `create_weights`, whose parameters vLLM loads and shards.
+    """Goes in front of a stock method, which still makes the parameters that vLLM loads and shards.
 
     Attributes:
         experts: What runs, once the weights are loaded.
@@ -55,12 +56,18 @@ class CumoeMethod(FusedMoEMethodBase):
         is_mxfp4 = self._scheme is not None and self._scheme.format == cumoe.MXFP4
         return hidden, round_up(width, 32) if is_mxfp4 and self._is_interleaved else width
 
+    def create_weights(self, layer: Any, **sizes: Any) -> None:
+        super().create_weights(layer, **sizes)
+        if get_current_vllm_config().load_config.load_format != "dummy":
+            mark_unloaded(layer)
+
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's kernels read one."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """vLLM calls this at start-up, and again after each reload of the weights."""
         with naming(layer):
+            check_loaded(layer)
             experts = experts_of(
                 {name: x.data for name, x in layer.named_parameters(recurse=False)},
                 self._scheme,

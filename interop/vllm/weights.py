@@ -4,7 +4,7 @@ The parameters are the checkpoint's tensors, stacked over this rank's experts an
 of their width. Those of gate and up are joined, and named `w13_*`; those of down are `w2_*`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,6 +18,9 @@ from ...checkpoints.schemes import Scheme, settle_inputs
 from ...checkpoints.schemes.scheme import Parts
 from ...experts import Experts
 from ...qarray import Operand
+
+_PREFIXES = "w13_", "w2_"
+_MARK = b"unloaded"
 
 
 def experts_of(
@@ -34,7 +37,7 @@ def experts_of(
     """Views of the parameters where the kernels can read them, and packed copies of the rest."""
     first, second = (
         {name.removeprefix(prefix): x for name, x in parameters.items() if name.startswith(prefix)}
-        for prefix in ("w13_", "w2_")
+        for prefix in _PREFIXES
     )
     halves = np.s_[0::2, 1::2] if interleaved else np.s_[:width, width:]
     rows, no_gate = (halves, []) if gated else (ALL_ROWS, [None])
@@ -85,6 +88,28 @@ def _inputs(first: Parts, second: Parts, scheme: Scheme, is_weighted: bool) -> d
     return {"act_format": act_format, "input_scale": input_scale, "hidden_scale": hidden_scale}
 
 
+def mark_unloaded(layer: torch.nn.Module) -> None:
+    """vLLM skips quantized tensors whose names it does not know, and leaves their memory as it was.
+
+    So each expert's codes start as a mark, which `check_loaded` must not find.
+    """
+    for start in _starts(layer):
+        start.copy_(start.new_tensor(list(_MARK)))
+
+
+def check_loaded(layer: torch.nn.Module) -> None:
+    if any((start == start.new_tensor(list(_MARK))).all(1).any() for start in _starts(layer)):
+        raise ValueError("vLLM's loader found no weights for some of its experts in the checkpoint")
+
+
+def _starts(layer: torch.nn.Module) -> Iterator[Tensor]:
+    """The first bytes of each expert, in the largest parameter of each GEMM."""
+    for prefix in _PREFIXES:
+        own = (x.data for name, x in layer.named_parameters() if name.startswith(prefix))
+        codes = max(own, key=lambda x: x.nbytes)
+        yield codes.view(len(codes), -1).view(torch.uint8)[:, : len(_MARK)]
+
+
 def free_repacked(layer: torch.nn.Module, experts: Experts) -> None:
     """Empty each parameter whose memory `experts` does not read.
 
@@ -92,7 +117,7 @@ def free_repacked(layer: torch.nn.Module, experts: Experts) -> None:
     """
     read = {x.untyped_storage().data_ptr() for x in arrays(experts)}
     for name, parameter in layer.named_parameters(recurse=False):
-        if name.startswith(("w13_", "w2_")) and parameter.untyped_storage().data_ptr() not in read:
+        if name.startswith(_PREFIXES) and parameter.untyped_storage().data_ptr() not in read:
             parameter.data = parameter.data.new_empty(0)
             parameter.weight_loader = _refuse_weights
 

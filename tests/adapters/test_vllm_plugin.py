@@ -136,3 +136,28 @@ def test_weights_are_held_once(name, prepared):
     codes = 3 * EXPERTS * HIDDEN * WIDTH * experts.up.format.bits // 8
     assert codes < held < 1.2 * codes
     assert all(matrix.packed() is matrix for matrix in (experts.gate, experts.up, experts.down))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int32"])
+def test_one_expert_that_was_not_loaded_is_found(dtype, torch, device):
+    from cumoe.interop.vllm.weights import check_loaded, mark_unloaded
+
+    layer, zeros = torch.nn.Module(), torch.zeros(EXPERTS, 8, 16, device=device)
+    for name in "w13_weight", "w2_weight":
+        layer.register_parameter(name, torch.nn.Parameter(zeros.to(getattr(torch, dtype)), False))
+    mark_unloaded(layer)
+    layer.w13_weight.copy_(zeros)
+    layer.w2_weight[1:].copy_(zeros[1:])
+    with pytest.raises(ValueError, match="found no weights"):
+        check_loaded(layer)
+    layer.w2_weight.copy_(zeros)
+    check_loaded(layer)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
+def test_the_benchmarks_dequantized_model_is_its_quantized_one(scheme, torch, device):
+    from benchmarks.vllm import model
+
+    codes, scales = model.draw_4_bits(scheme, (8, 128), torch.device(device))
+    weights = cumoe.QArray(codes, scales, cumoe.INT4 if scheme == "int4" else cumoe.MXFP4)
+    assert torch.equal(cumoe.dequantize(weights).float(), model.decoded(scheme, codes, scales))

@@ -42,9 +42,13 @@ def tensors_of(folder):
     return [(name, x) for file in files for name, x in file.items() if "shared_expert" not in name]
 
 
+def routed_experts(model):
+    return [module for module in model.modules() if isinstance(module, RoutedExperts)]
+
+
 @register_model_loader("block")
 class BlockLoader(BaseModelLoader):
-    """Unlike the default one, it does not mind that all but one block is missing."""
+    """It does not mind that all but the last block is missing, and gives other experts zeros."""
 
     def download_model(self, model_config):
         pass
@@ -53,6 +57,9 @@ class BlockLoader(BaseModelLoader):
         return tensors_of(model_config.model)
 
     def load_weights(self, model, model_config):
+        for layer in routed_experts(model)[:-1]:
+            for parameter in layer.parameters(recurse=False):
+                parameter.data.zero_()
         model.load_weights(self.get_all_weights(model_config, model))
 
 
@@ -106,7 +113,7 @@ class Block:
         self.config = config
         with building(config):
             self.model = BlockLoader(config.load_config).load_model(config, config.model_config)
-        *_, self.routed = (x for x in self.model.modules() if isinstance(x, RoutedExperts))
+        self.routed = routed_experts(self.model)[-1]
 
     @property
     def experts(self):

@@ -8,7 +8,8 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import writers as w
-from blocks import Block, as_rank, engine_config, error_of, synthetic
+from blocks import Block, as_rank, engine_config, error_of, synthetic, tensors_of
+from safetensors.torch import save_file
 from support import VECTORS
 from test_load_schemes import SCHEMES
 from vllm.model_executor.layers.quantization import moe_wna16
@@ -91,6 +92,44 @@ def test_a_checkpoint_of_other_writers(folder):
 def test_a_scheme(name, tmp_path):
     folder = synthetic(tmp_path, WRITERS[name])
     assert error_of([Block(engine_config(folder))], folder) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        (cumoe.INT4, {"zero_points": True}),
+        (cumoe.FP8_BLOCK, {"act_format": cumoe.FP8_GROUP}),
+        (cumoe.MXFP4, {}),
+        (cumoe.NVFP4, {}),
+    ],
+    ids=str,
+)
+def test_what_cumoe_writes(format, options, tmp_path):
+    folder = cumoe.quantize_checkpoint(whole(tmp_path), tmp_path / "new", format, **options)
+    assert error_of([Block(engine_config(folder))], folder) < 1e-5
+
+
+def test_vllm_refuses_the_gpt_oss_that_cumoe_writes(tmp_path):
+    folder = cumoe.quantize_checkpoint(whole(tmp_path, "gpt_oss"), tmp_path / "new", cumoe.INT4)
+    with pytest.raises(ValueError, match="same quantization scheme"):
+        Block(engine_config(folder))
+
+
+def test_an_expert_that_was_not_loaded_is_refused(tmp_path):
+    folder = synthetic(tmp_path, w.FP8)
+    others = {name: x.clone() for name, x in tensors_of(folder) if ".experts.5." not in name}
+    save_file(others, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts: .* found no weights"):
+        Block(engine_config(folder))
+
+
+def whole(parent, model_type="qwen3_moe"):
+    """An unquantized checkpoint with a block in each of its two layers."""
+    folder = synthetic(parent / "source", None, model_type)
+    tensors = dict(tensors_of(folder))
+    first = {name.replace("layers.1", "layers.0"): x.clone() for name, x in tensors.items()}
+    save_file(first | tensors, folder / "model.safetensors")
+    return folder
 
 
 def test_w4afp8_is_scaled_by_token_since_vllm_drops_its_static_scales(tmp_path):
