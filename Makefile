@@ -50,7 +50,7 @@ clean:
 EXTRAS_gpu := [$(CUDA)]
 EXTRAS_test := [$(CUDA),test]
 EXTRAS_census := [census]
-EXTRAS_notebooks := [notebooks,torch,jax]
+EXTRAS_notebooks := [notebooks,transformers,jax]
 EXTRAS_transformers := [transformers]
 EXTRAS_lint := [lint]
 

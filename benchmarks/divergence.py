@@ -24,7 +24,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 ROWS = {
     cumoe.INT4: ("default", "search", "importance", "search, zero points"),
-    cumoe.NVFP4: ("default", "search"),
+    cumoe.NVFP4: ("default", "search", "importance"),
 }
 
 

@@ -224,7 +224,7 @@ def _cells(ax: Axes, rows: Mapping[int, Array], colours: str, norm: LogNorm) -> 
 
 
 def _percent(share: float, position: int | None) -> str:
-    return f"{100 * share:g}%"
+    return f"{100 * share:.12f}".rstrip("0").rstrip(".") + "%"
 
 
 def _points(name: str, points: Mapping[int, float]) -> list[tuple[int, float]]:

@@ -98,10 +98,12 @@ def _sequences(
     checks.integer(call, "context", context, 2)
     start: list[int] = []
     if isinstance(text, str):
+        if not text.strip():
+            raise ValueError(f"{call}: text is empty")
         if tokenizer is None:
             source = _source(call, model, "a tokenizer; pass tokenizer= or token ids")
             tokenizer = AutoTokenizer.from_pretrained(source)
-        text = tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * tokens].strip(), verbose=False)
+        text = tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * tokens], verbose=False)
         if text[:1] == [tokenizer.bos_token_id]:
             start, text = text[:1], text[1:]
     try:
