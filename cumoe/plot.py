@@ -223,7 +223,7 @@ def _cells(ax: Axes, rows: Mapping[int, Array], colours: str, norm: LogNorm) -> 
     return image
 
 
-def _percent(share: float, position: int | None) -> str:
+def _percent(share: float, position: float) -> str:
     return f"{100 * share:.12f}".rstrip("0").rstrip(".") + "%"
 
 

@@ -163,8 +163,10 @@ DEVICE Candidate best_of(const SearchParams& p, const Block& block, const Range&
       const float importance = ptx::mul_rn(given.at[i], per_importance);
       UNROLL for (int c = 0; c < C.candidates; ++c) {
         const float scaled = ptx::mul_rn(v.at[i], candidates[c].inverse);
-        const float error = error_of(scaled, candidates[c].zero), square = ptx::mul_rn(error, error);
-        errors[c] = ptx::add_rn(errors[c], C.has_importance ? ptx::mul_rn(square, importance) : square);
+        const float error = error_of(scaled, candidates[c].zero);
+        const float square = ptx::mul_rn(error, error);
+        const float weighted = C.has_importance ? ptx::mul_rn(square, importance) : square;
+        errors[c] = ptx::add_rn(errors[c], weighted);
       }
     }
   });
