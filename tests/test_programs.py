@@ -4,6 +4,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from threading import Barrier
 
 import cases
 import numpy as np
@@ -18,6 +19,7 @@ from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4
 from cumoe.base.dtypes import BF16, FP16, FP32, INT32, INT64, UINT8
 from cumoe.base.values import arrays
 from cumoe.interop.core.spans import span
+from cumoe.runtime import sources
 from cumoe.runtime.architecture import ARCHITECTURES, Gpu
 from cumoe.verbs.boundary import prepare
 
@@ -154,6 +156,19 @@ def test_a_call_that_differs_in_any_way_is_not_taken_for_another(experts, gpu):
     for call in calls * 2:
         call()
     assert programs() == len(calls)
+
+
+def test_threads_that_first_ask_at_once_get_one_type_for_a_struct(monkeypatch):
+    both = Barrier(2, timeout=10)
+
+    def declaration(name):
+        both.wait()
+        return [("int", "count", "")]
+
+    monkeypatch.setattr(sources, "_declaration", declaration)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(sources.struct, ["AskedTwice"] * 2)
+    assert first is second is sources.struct("AskedTwice")
 
 
 def test_streams_and_threads_share_a_program(experts, gpu):

@@ -2,7 +2,6 @@
 
 import math
 from ctypes import c_float, c_int64, c_uint32, c_void_p
-from functools import cache
 from typing import NamedTuple
 
 from ..base.dtypes import DType
@@ -12,6 +11,7 @@ from ..interop.core.spans import address
 from ..reference.route import Choice, Gate, Rule, RuleArrays
 from ..runtime.builder import launch
 from ..runtime.numba_kernel import NumbaKernel
+from ..runtime.unique import unique
 from .rowwise.copy import contiguous, unit_stride
 from .rowwise.strips import alignment, row_stride
 
@@ -84,7 +84,7 @@ def route(
     return out
 
 
-@cache
+@unique
 def route_kernel(
     experts: int,
     rule: Rule,

@@ -3,13 +3,13 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import cupy
 
 from . import sources, toolchain
+from .unique import unique
 
 _IN_MEMORY = "CUPY_CACHE_IN_MEMORY"
 _in_memory_lock = threading.Lock()
@@ -56,5 +56,5 @@ class CudaKernel(Kernel):
                     os.environ[_IN_MEMORY] = before
 
 
-cuda_kernel = cache(CudaKernel)
+cuda_kernel = unique(CudaKernel)
 """Equal arguments give the same object, which is loaded once for each GPU."""

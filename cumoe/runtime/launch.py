@@ -13,6 +13,7 @@ from cuda.bindings import driver
 
 from . import device
 from .compile import Kernel
+from .unique import unique
 
 _MUCH_SHARED_BYTES = 32 * 1024
 """Every GEMM takes more, and leaves room for the next to start beside it."""
@@ -54,7 +55,7 @@ def resident_clusters(kernel: Kernel, index: int, size: int) -> int:
     return int(device.ok(driver.cuOccupancyMaxActiveClusters(function, config)))
 
 
-@cache
+@unique
 def loaded(kernel: Kernel, index: int) -> Any:
     """The kernel, compiled if need be, as a `cupy.RawKernel` on the current GPU."""
     raw = kernel.load(device.architecture(index))

@@ -13,6 +13,7 @@ from ..base import dtypes
 from ..base.dtypes import DType
 from ..interop.core import dlpack
 from ..interop.core.placeholder import Placeholder
+from .unique import unique
 
 FOLDER = Path(dlpack.__file__).parents[2] / "kernels_cu"
 """Beside `interop` in a wheel and in a checkout, whether or not that has its links."""
@@ -62,7 +63,7 @@ class _Struct(ctypes.Structure):
         super().__setattr__(name, value.address if isinstance(value, Placeholder) else value)
 
 
-@cache
+@unique
 def struct(name: str) -> Any:
     """A struct of the sources as a ctypes type, so that its layout is written only once.
 
