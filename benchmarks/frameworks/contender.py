@@ -33,7 +33,7 @@ class Workload:
     shape: dict[str, int]
     device: str = "cuda"
     prompt: int = 128
-    new_tokens: int = 40
+    new_tokens: int = 20
     prefill: tuple[int, int] = (4, 2048)
     compiler: str = "inductor"
 
@@ -71,13 +71,12 @@ class Contender:
 
     def decode(self) -> dict[str, Any]:
         with self._whole():
-            self._generate(new_tokens=3)
-            logits = self.model(self._tokens(1, self.work.prompt)).logits[0, :, :1024]
+            self._generate(new_tokens=2)
             return {
                 "plain": self._generate(),
                 "host": self._host_microseconds(),
                 "memory": self._allocated() / 1e9,
-                "logits": logits.float().cpu().numpy(),
+                "outputs": self._block_outputs(),
             }
 
     def compile(self) -> dict[str, float]:
@@ -206,6 +205,17 @@ class Contender:
 
     def _allocated(self) -> int:
         return int(torch.cuda.memory_allocated())
+
+    def _block_outputs(self) -> Any:
+        """Some columns of each block's, for the same random tokens: a prompt, and one alone.
+
+        Logits would tell nothing, since layers of random weights magnify any rounding.
+        """
+        torch.manual_seed(0)
+        x = torch.randn(1, self.work.prompt, self.model.config.hidden_size)
+        x = x.to(self.work.device, torch.bfloat16)
+        outputs = [layer.mlp(rows) for layer in self.model.model.layers for rows in (x, x[:, :1])]
+        return torch.cat(outputs, 1)[0, :, :256].float().cpu().numpy()
 
     # Clocks.
 

@@ -55,8 +55,11 @@ ROWS = {
     "peak": "Peak of loading above the model, GB",
     "kernels": "Compiling cumoe's kernels, s",
     "compiling": "torch.compile, s",
-    "error": "Logits' error against grouped_mm",
+    "error": "Blocks' error against grouped_mm",
 }
+TURNS = 3
+"""Plain decoding is bound by the host, whose speed drifts. So each contender's best turn counts."""
+
 COMPARED = ("plain", "compiled", "prefill")
 
 _contender: Any = None
@@ -95,7 +98,9 @@ class Race(ExitStack):
             found = future and attempt(future.result)
             if found is None:
                 self.failed.add(name)
-            self.results[name] |= found or {}
+            own = self.results[name]
+            for key, value in (found or {}).items():
+                own[key] = min(value, own[key]) if key in own and key in ROWS else value
             numbers = (f"{key} {found[key]:.3f}" for key in ROWS if key in (found or ()))
             outcome = "failed" if found is None else ", ".join(numbers)
             print(
@@ -114,7 +119,7 @@ def run(race: Race, rounds: Iterable[str], folder: str) -> None:
     saving = [("grouped_mm", "save", folder, SAVED_LAYERS)] if "loading" in rounds else []
     race.together([*((name, "build") for name in CONTENDERS), *saving])
     if "plain" in rounds:
-        race.in_turn(CONTENDERS, "decode")
+        race.in_turn([*CONTENDERS] * TURNS, "decode")
     if "compiled" in rounds:
         race.together((name, "compile") for name in CONTENDERS)
         race.in_turn((n for n in CONTENDERS if "compiling" in race.results[n]), "decode_compiled")
@@ -127,11 +132,11 @@ def run(race: Race, rounds: Iterable[str], folder: str) -> None:
 
 
 def print_table(results: dict[str, dict[str, Any]]) -> None:
-    exact = results["grouped_mm"].get("logits")
+    exact = results["grouped_mm"].get("outputs")
     for own in results.values():
-        if exact is not None and "logits" in own:  # of the median token: rounding reroutes some
-            errors = np.linalg.norm(own["logits"] - exact, axis=1) / np.linalg.norm(exact, axis=1)
-            own["error"] = np.median(errors)
+        if exact is not None and "outputs" in own:  # of the median token: rounding reroutes some
+            errors = np.linalg.norm(own["outputs"] - exact, axis=1)
+            own["error"] = np.median(errors / np.linalg.norm(exact, axis=1))
     print(f"\n| | {' | '.join(CONTENDERS)} |\n|---|{'--:|' * len(CONTENDERS)}")
     for key, title in ROWS.items():
         numbers = {name: results[name].get(key) for name in CONTENDERS}
