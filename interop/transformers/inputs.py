@@ -85,6 +85,15 @@ def _source(call: str, model: Model, wanted: str) -> str:
     return str(source)
 
 
+def _stored_tokenizer(call: str, model: Model) -> Any:
+    """If its files are missing, transformers may make one up that has only special tokens."""
+    source = _source(call, model, "a tokenizer; pass tokenizer= or token ids")
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()):
+        raise FileNotFoundError(f"{call}: {source} has no vocabulary, such as tokenizer.json")
+    return tokenizer
+
+
 def _sequences(
     call: str, model: Model, text: Text, tokens: int, context: int, tokenizer: Any
 ) -> list[Tensor]:
@@ -101,8 +110,7 @@ def _sequences(
         if not text.strip():
             raise ValueError(f"{call}: text is empty")
         if tokenizer is None:
-            source = _source(call, model, "a tokenizer; pass tokenizer= or token ids")
-            tokenizer = AutoTokenizer.from_pretrained(source)
+            tokenizer = _stored_tokenizer(call, model)
         text = tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * tokens], verbose=False)
         if text[:1] == [tokenizer.bos_token_id]:
             start, text = text[:1], text[1:]

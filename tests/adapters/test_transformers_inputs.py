@@ -131,6 +131,12 @@ def test_a_text_that_cannot_be_run_is_refused(text, options, cause, model):
         layer_inputs(model, text, **options)
 
 
+def test_a_folder_without_its_tokenizer_is_refused(tmp_path):
+    transformers.AutoConfig.for_model("qwen3_moe", **SIZES).save_pretrained(tmp_path)
+    with pytest.raises(FileNotFoundError, match="has no vocabulary"):
+        importances(tmp_path, "3 4 5")
+
+
 def test_a_model_that_cannot_be_run_is_refused():
     dense = transformers.AutoModel.from_config(transformers.AutoConfig.for_model("llama", **SIZES))
     with pytest.raises(ValueError, match="LlamaModel is not one stack of layers with experts"):
