@@ -33,6 +33,7 @@ from .names import Names
 
 _stock = PreTrainedModel.save_pretrained
 _OF_NO_EFFECT = ("token", "save_peft_format", "safe_serialization")
+_LAYER = re.compile(r"layers\.(\d+)\.")
 
 
 @wraps(_stock)
@@ -64,6 +65,7 @@ PreTrainedModel.save_pretrained = save_pretrained
 def _save(
     model: PreTrainedModel, ours: dict[str, Module], destination: Path, shard_bytes: int
 ) -> None:
+    _check_layers_are_in_place(model)
     source = _source(ours)
     source_folder = source.files.path if source else _cached_folder(model)
     check_destination(destination, source_folder, must_be_empty=False)
@@ -96,6 +98,19 @@ def _save(
         if is_new and source_folder is not None:
             copy_other_files(source_folder, folder)
         finish(writer, rest.config, places)
+
+
+def _check_layers_are_in_place(model: PreTrainedModel) -> None:
+    """What `from_pretrained` read gets its source's names, which have the number of its layer."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Block | Linear) and module.stored_as:
+            then, now = (_LAYER.search(name) for name in (module.stored_as[0], path))
+            if then and now and then[1] != now[1]:
+                raise ValueError(
+                    f"save_pretrained: {path} was loaded as part of layer {then[1]}, and can be "
+                    "saved only there; drop, move or repeat layers in transformers' own model, "
+                    "save that, and then quantize it"
+                )
 
 
 def _source(ours: dict[str, Module]) -> cumoe.Checkpoint | None:

@@ -141,6 +141,18 @@ def test_the_loader_gives_an_ordinary_model(source_of, plain, tmp_path):
     assert relative_error(logits(theirs(tmp_path / "decoded")), logits(model)) < 0.05
 
 
+@pytest.mark.parametrize("auto", ["AutoModel", "AutoModelForSequenceClassification"])
+def test_the_loader_opens_a_model_that_does_not_generate(auto, source_of, plain, tmp_path):
+    auto = getattr(transformers, auto)
+    model = auto.from_pretrained(source_of("mixtral"))
+    quantize(model, NVFP4)
+    model.save_pretrained(tmp_path / "saved")
+    opened = auto.from_pretrained(tmp_path / "saved", trust_remote_code=True)
+    assert type(opened) is type(model)
+    with torch.no_grad():
+        assert relative_error(opened(IDS)[0].numpy(), model(IDS)[0].numpy()) < 1e-4
+
+
 def test_the_loader_imports_nothing_of_cumoe(source_of, tmp_path):
     saved = quantize_checkpoint(source_of("gpt_oss"), tmp_path / "saved", FP8_TENSOR)
     imports = transformers.dynamic_module_utils.get_imports(saved / LOADER)
@@ -241,6 +253,24 @@ def test_changes_are_saved_or_refused(source_of, tmp_path):
     with pytest.raises(ValueError, match=r"router or a norm of model\.layers\.1\."):
         model.save_pretrained(tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
+
+
+@pytest.mark.parametrize("order", [(1, 0), (1,), (0, 0)], ids=str)
+def test_layers_that_have_moved_are_refused(order, source_of, tmp_path):
+    model = from_pretrained(source_of("mixtral"), format=FP8_TENSOR)
+    model.model.layers = torch.nn.ModuleList(model.model.layers[n] for n in order)
+    model.config.num_hidden_layers = len(order)
+    with pytest.raises(ValueError, match=f"was loaded as part of layer {order[0]}"):
+        model.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+def test_the_last_layers_may_be_dropped(source_of, tmp_path):
+    model = from_pretrained(source_of("mixtral"), format=FP8_TENSOR)
+    del model.model.layers[1:]
+    model.config.num_hidden_layers = 1
+    model.save_pretrained(tmp_path)
+    assert_same_bits(logits(from_pretrained(tmp_path)), logits(model))
 
 
 def test_save_pretrained_harms_nothing(source_of, tmp_path):

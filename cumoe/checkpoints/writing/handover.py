@@ -26,12 +26,12 @@ LOADER = "modeling_compressed_experts.py"
 STACKS = "expert_stacks.json"
 LOADER_SOURCE = Path(__file__).parents[2] / "interop/transformers/standalone.py"
 LOADER_CLASS = f"{LOADER.removesuffix('.py')}.CompressedExpertsModel"
-AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
+GENERATORS = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
 # transformers takes this key for the name of a file. It is none, so it is quoted in an error.
 STOP = {
     "transformers_weights": "transformers alone would misread this checkpoint's experts. Open it "
-    "with AutoModelForCausalLM and trust_remote_code=True, or with cumoe's from_pretrained"
+    "with an Auto class of its auto_map and trust_remote_code=True, or with cumoe"
 }
 
 MERGED = """
@@ -60,12 +60,21 @@ def finish(writer: Writer, config: dict[str, Any], places: Mapping[int, Place]) 
             shutil.copyfile(LOADER_SOURCE, writer.folder / LOADER)
             stacks = [stacks_of(place, model.settings(layer)) for layer, place in places.items()]
             write_json(writer.folder / STACKS, {k: v for own in stacks for k, v in own.items()})
-            config.setdefault("auto_map", {}).update(dict.fromkeys(AUTO_CLASSES, LOADER_CLASS))
+            classes = dict.fromkeys(auto_classes(config), LOADER_CLASS)
+            config["auto_map"] = config.get("auto_map", {}) | classes
             config |= STOP
         else:
             # It then finds quantized layers by their tensors, and not by names that it may change.
             config["quantization_config"]["dequantize"] = True
     writer.finish(config)
+
+
+def auto_classes(config: dict[str, Any]) -> tuple[str, ...]:
+    """Those that stand for the config's architecture, which is what the loader returns."""
+    architecture = next(iter(config.get("architectures") or ()), "")
+    if head := re.search(r"For(\w+Classification|QuestionAnswering)$", architecture):
+        return (f"AutoModel{head[0]}",)
+    return ("AutoModel",) if architecture.endswith("Model") else GENERATORS
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
