@@ -120,6 +120,14 @@ def _check_static(call: str, out: QArray, scale: Any, outer_scale: Any) -> Stati
     return static
 
 
+def check_searchable(call: str, format: Format) -> None:
+    if format.bits == 4 and (format.block[1] or 0) % 2:
+        raise ValueError(
+            f"{call}: the blocks of {format} share bytes, so they cannot be searched one by one; "
+            "give them an even number of columns"
+        )
+
+
 def _check_search(
     x: Array, format: Format, importance: Any, zero_points: bool, **excluded: Any
 ) -> None:
@@ -133,11 +141,7 @@ def _check_search(
             )
     if zero_points and format.code.zero is None:
         raise ValueError(f"quantize: zero_points are for integer codes, and {format} has floats")
-    if format.bits == 4 and (format.block[1] or 0) % 2:
-        raise ValueError(
-            f"quantize: the blocks of {format} share bytes, so they cannot be searched one by one; "
-            "give them an even number of columns"
-        )
+    check_searchable("quantize", format)
     if importance is None:
         return
     checks.array("quantize", "importance", importance)

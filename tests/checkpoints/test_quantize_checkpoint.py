@@ -177,6 +177,17 @@ def test_other_tensors_and_files_are_copied(source, saved):
             assert_same_bits(new.read(name), old.read(name))
 
 
+def test_a_linked_folder_is_copied(source, saved, tmp_path):
+    (templates := tmp_path / "elsewhere").mkdir()
+    (templates / "tools.jinja").write_text("tools")
+    (templates / "back").symlink_to(source)
+    (source / "templates").symlink_to(templates)
+    (source / "results").symlink_to(saved.parent)
+    quantize_checkpoint(source, saved, INT4)
+    assert [*saved.glob("*/**/*")] == [saved / "templates/tools.jinja"]
+    assert (saved / "templates/tools.jinja").read_text() == "tools"
+
+
 def test_the_targets_are_just_the_quantized_modules(source, saved):
     quantize_checkpoint(source, saved, {1: None, 3: INT4})
     [group] = config_of(saved)["quantization_config"]["config_groups"].values()
@@ -221,6 +232,7 @@ def test_one_quantized_layer_is_in_memory_at_a_time(monkeypatch, saved, tmp_path
         ({"format": Format("e4m3", (1, 128), "e8m0")}, ValueError, "has no weights in"),
         ({"format": Format("e4m3", (None, 64))}, ValueError, "has no weights in"),
         ({"format": Format("int4", (1, 96))}, ValueError, "128 columns.* a group size of 32"),
+        ({"format": Format("int4", (1, 1))}, ValueError, "an even number of columns"),
         ({"act_format": FP8_BLOCK}, ValueError, "has no activations in FP8_BLOCK"),
         ({"act_format": NVFP4}, ValueError, "needs a calibrated scale"),
         ({"act_format": "checkpoint"}, TypeError, "act_format"),
@@ -249,7 +261,15 @@ def test_a_quantized_source_is_refused(saved, tmp_path):
         quantize_checkpoint(source, saved, INT4)
 
 
-def test_nothing_that_exists_is_written_to(source, tmp_path):
+def test_a_folder_that_is_read_only_is_refused_at_once(source, saved, tmp_path, monkeypatch):
+    monkeypatch.delattr(cumoe.Checkpoint, "download")
+    monkeypatch.setattr("os.access", lambda path, mode: path != tmp_path)  # Root ignores chmod.
+    with pytest.raises(PermissionError, match="cannot be written to"):
+        quantize_checkpoint(source, saved, INT4)
+
+
+def test_nothing_that_exists_is_written_to(source, tmp_path, monkeypatch):
+    monkeypatch.delattr(cumoe.Checkpoint, "download")
     (tmp_path / "link").symlink_to(source)
     (tmp_path / "broken").symlink_to("nowhere")
     (tmp_path / "taken").mkdir()
@@ -263,7 +283,7 @@ def test_nothing_that_exists_is_written_to(source, tmp_path):
         ("taken/../source/int4", ValueError, "within the source"),
         ("taken", FileExistsError, "has notes.txt already"),
         ("taken/notes.txt", FileExistsError, "is no folder"),
-        ("taken/notes.txt/int4", NotADirectoryError, "notes.txt"),
+        ("taken/notes.txt/int4", FileExistsError, "notes.txt exists, and is no folder"),
         ("broken", FileExistsError, "is no folder"),
         ("killed", FileExistsError, "still going or was killed"),
     ]:

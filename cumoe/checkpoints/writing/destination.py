@@ -25,10 +25,13 @@ def check_destination(destination: Path, source: Path | None, *, must_be_empty: 
         source = source.parents[1]
     if source is not None and destination.resolve().is_relative_to(source.resolve()):
         raise ValueError(f"{destination} is within the source, {source}; give another folder")
-    if not os.path.lexists(destination):
+    nearest = next(path for path in (destination, *destination.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise FileExistsError(f"{nearest} exists, and is no folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise PermissionError(f"{nearest} cannot be written to; give another folder")
+    if nearest != destination:
         return
-    if not destination.is_dir():
-        raise FileExistsError(f"{destination} exists, and is no folder")
     if (destination / UNFINISHED).exists():
         raise FileExistsError(
             f"{destination / UNFINISHED} is from a run that is still going or was killed; "

@@ -1,7 +1,7 @@
 """The tokenizer, and all else of the source that is not its weights."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -35,9 +35,19 @@ def copy_other_files(
         shards: Globs for the source's files of weights, which its index may give any names.
     """
     patterns = [*LEFT_OUT, *shards, CONFIG]
-    for path in sorted(source.rglob("*")):
+    for path in sorted(files_in(source, folder)):
         name = path.relative_to(source).as_posix()
         is_wanted = not any(fnmatchcase(name, pattern) for pattern in patterns)
-        if is_wanted and not path.is_dir() and not (folder / name).exists():
+        if is_wanted and not (folder / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
+
+
+def files_in(folder: Path, *outside: Path) -> Iterator[Path]:
+    """Links to folders are followed, unless what they lead to holds this one or one `outside`."""
+    outside = (*outside, folder)
+    for path in folder.glob("*"):  # Unlike `iterdir`, it passes over a locked lost+found.
+        if not path.is_dir():
+            yield path
+        elif not any(other.resolve().is_relative_to(path.resolve()) for other in outside):
+            yield from files_in(path, *outside)

@@ -13,6 +13,7 @@ from ...base.values import move
 from ...calibration import Importance
 from ...formats import Format
 from ...projection import Projection
+from ...verbs.quantize import check_searchable
 from ..block import Block
 from ..checkpoint import Checkpoint, as_ranges, short_errors
 from ..experts import Projections, gemms_of, read_matrices
@@ -153,6 +154,8 @@ def plan_job(
         requests[layer] = Request(
             device, encoding.format, act_format, zero_points=encoding.zero_points
         )
+    for own in set(formats.values()):
+        check_searchable(CALL, own)
     move(np.zeros(1), device)  # It raises if there is no such GPU.
     return Job(source, folder, requests)
 
