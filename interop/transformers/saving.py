@@ -7,6 +7,7 @@ transformers has no hook for that, so importing this module wraps the method.
 import inspect
 import re
 import tempfile
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from functools import wraps
 from pathlib import Path
@@ -74,6 +75,7 @@ def _save(
 
     with staged(destination) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
         rest = _save_the_rest(model, Path(scratch))
+        names = {name: name for name in rest.names} | _published_names(model, source, rest)
         writer = Writer(folder, shard_bytes)
         layers = LayerWriter(writer, move(torch.empty(0, dtype=model.dtype), "cpu").dtype)
         places: dict[int, Place] = {}
@@ -82,6 +84,7 @@ def _save(
                 layers.add_linear(module.stored_as[0].rpartition(".")[0], _on_cpu(module))
             elif source is not None and isinstance(module, Block):
                 block = source.block(module.index)
+                _check_is_among(path, block.place, names.values())
                 layers.add_block(_on_cpu(module), block)
                 places[module.index] = block.place
                 writer.end_shard()
@@ -91,9 +94,8 @@ def _save(
                 places[layer] = place
                 writer.end_shard()
 
-        published = _published_names(model, source, rest)
-        for name in rest.names:
-            writer.add(published.get(name, name), rest.read(name))
+        for name, new in names.items():
+            writer.add(new, rest.read(name))
         copy_other_files(rest.files.path, folder)
         if is_new and source_folder is not None:
             copy_other_files(source_folder, folder)
@@ -111,6 +113,15 @@ def _check_layers_are_in_place(model: PreTrainedModel) -> None:
                     "saved only there; drop, move or repeat layers in transformers' own model, "
                     "save that, and then quantize it"
                 )
+
+
+def _check_is_among(path: str, place: Place, others: Iterable[str]) -> None:
+    """A part of a model, such as its language model, has other names for the rest of a layer."""
+    if not any(name.startswith(place.prefix) for name in others):
+        raise ValueError(
+            f"save_pretrained: {path} is saved under its source's name, {place.prefix}*, which the "
+            "rest of this model does not have; save the whole model that from_pretrained gave"
+        )
 
 
 def _source(ours: dict[str, Module]) -> cumoe.Checkpoint | None:

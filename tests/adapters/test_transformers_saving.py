@@ -30,7 +30,7 @@ from cumoe.packing.scales import with_gemm_scales
 transformers = pytest.importorskip("transformers")
 
 import torch  # noqa: E402
-from whole_models import VOCABULARY, theirs, write  # noqa: E402
+from whole_models import FAMILIES, SIZES, VOCABULARY, theirs, write  # noqa: E402
 
 from cumoe.interop.transformers import from_pretrained, importances, quantize  # noqa: E402
 from cumoe.verbs import ahead  # noqa: E402
@@ -263,6 +263,16 @@ def test_layers_that_have_moved_are_refused(order, source_of, tmp_path):
     with pytest.raises(ValueError, match=f"was loaded as part of layer {order[0]}"):
         model.save_pretrained(tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
+
+
+def test_a_language_model_is_not_saved_without_the_model_around_it(tmp_path):
+    text = SIZES | FAMILIES["qwen3_moe"] | {"num_experts_per_tok": 2}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "whole")
+    with pytest.raises(ValueError, match="save the whole model"):
+        from_pretrained(tmp_path / "whole").model.language_model.save_pretrained(tmp_path / "part")
+    assert not (tmp_path / "part").exists()
 
 
 def test_the_last_layers_may_be_dropped(source_of, tmp_path):
