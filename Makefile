@@ -5,7 +5,7 @@
 
 PYTHON ?= python3
 CUDA ?= cu12
-ifneq ($(filter notebooks vllm,$(MAKECMDGOALS)),)
+ifneq ($(filter census notebooks vllm,$(MAKECMDGOALS)),)
 # These need torch, which PyPI has for CUDA 13 only.
 override CUDA := cu13
 endif
@@ -13,6 +13,8 @@ VENV ?= .venv-$(CUDA)
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
+# Each core has a worker, so a pool of threads in BLAS or torch would only spin.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 
 # With no NVIDIA driver, `make run` is spared the gigabyte of CUDA packages.
 HAS_DRIVER := $(shell $(PYTHON) -c "import ctypes; print(ctypes.CDLL('libcuda.so.1'))" 2>/dev/null)
@@ -23,13 +25,12 @@ run: $(VENV)/has-$(if $(HAS_DRIVER),gpu,core)
 	$(BIN)/python -m cumoe run $(ARGS)
 
 # The kernels are compiled with no GPU too, so the tests always need the CUDA packages.
-# Each core has a worker, so a pool of threads in BLAS or torch would only spin.
 test: $(VENV)/has-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Every MoE architecture of transformers, of which `make test` tries a few. ARGS="--seed 1" redraws.
-census: $(VENV)/has-census
-	$(MAKE) test ARGS="tests/checkpoints/test_census*.py --exhaustive $(ARGS)"
+census: $(VENV)/has-test $(VENV)/has-census
+	$(PYTEST) tests/checkpoints/test_census*.py --exhaustive $(ARGS)
 
 # The results go to build/notebooks. ARGS="--into notebooks" replaces the committed outputs.
 notebooks: $(VENV)/has-notebooks $(if $(HAS_DRIVER),$(VENV)/has-gpu)
