@@ -10,7 +10,8 @@ from typing import Any, TypeVar, cast
 Item = TypeVar("Item")
 
 LARGEST = 1 << 24  # Beyond any model's sizes and counts.
-MAX_LISTED = 12  # Of more names than this, an error gives only the nearest.
+FEW = 6  # Of more names than this, an error gives only those nearest to a wrong one.
+MAX_LISTED = 12  # With no name to go by, it lists up to so many.
 
 
 @dataclass(frozen=True)
@@ -98,11 +99,11 @@ class Config:
 def suggest(value: object, known: Collection[object]) -> str:
     """All that is `known` if that is little, and otherwise the names nearest to `value`."""
     names = [item if isinstance(item, str) else json.dumps(item) for item in known]
-    if len(names) <= MAX_LISTED:
-        return f": {', '.join(names)}"
-    word = value[:100].lower() if isinstance(value, str) else ""
-    nearest = difflib.get_close_matches(word, names, n=3, cutoff=0)
-    return f"; of those {len(names)}, the nearest are {', '.join(nearest)}" if word else ""
+    if isinstance(value, str) and len(names) > FEW:
+        spelled = {name.lower(): name for name in names}
+        nearest = difflib.get_close_matches(value[:100].lower(), spelled, n=3, cutoff=0)
+        return f"; of those {len(names)}, the nearest are {', '.join(spelled[n] for n in nearest)}"
+    return f": {', '.join(names)}" if len(names) <= MAX_LISTED else ""
 
 
 def is_a(kind: type) -> Callable[[Any], bool]:

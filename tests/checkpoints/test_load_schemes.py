@@ -528,7 +528,8 @@ def with_group(writer, **keys):
 @pytest.mark.parametrize(
     ("writer", "phrases"),
     [
-        (w.GPTQ.but(quant_method="bitsandbytes"), ['"bitsandbytes"', "awq", "gptq", "w4afp8"]),
+        (w.GPTQ.but(quant_method="bitsandbytes"), ['"bitsandbytes"', "the nearest are"]),
+        (w.GPTQ.but(quant_method="GPTQ_marlin"), ["of those 10, the nearest are gptq, "]),
         (w.GPTQ.but(quant_method=None), ["quant_method is missing", "compressed-tensors"]),
         (w.GPTQ.but(checkpoint_format="marlin"), ['"marlin"', "gptq, gptq_v2"]),
         (w.GPTQ.but(bits=5), ["bits is 5", "2, 3, 4, 8"]),
@@ -549,7 +550,7 @@ def with_group(writer, **keys):
         ),
         (
             Writer(mixed_precision({"model.layers.1.mlp": "NVFP4_AWQ"}), w.MODELOPT_NVFP4.draw),
-            ["model.layers.1.mlp", '"NVFP4_AWQ"', "FP8_BLOCK_SCALES"],
+            ["model.layers.1.mlp", '"NVFP4_AWQ"', "the nearest are NVFP4, "],
         ),
         (
             with_group(
@@ -575,7 +576,7 @@ def with_group(writer, **keys):
         (w.AUTO_ROUND.but(rotation_config={"block_size": 32}), ["transforms activations"]),
         (w.AWQ.but(version="gemv"), ['"gemv"', "gemm"]),
         (w.FP8.but(scale_fmt="e5m3"), ['"e5m3"', "ue8m0"]),
-        (w.MODELOPT_FP8.but(quant_algo="W4A16_AWQ"), ['"W4A16_AWQ"', "FP8", "NVFP4"]),
+        (w.MODELOPT_FP8.but(quant_algo="W4A16_AWQ"), ['"W4A16_AWQ"', "the nearest are W4A8_AWQ, "]),
         (w.COMPRESSED_FP8.but(format="marlin-24"), ['"marlin-24"', "pack-quantized"]),
         (
             with_group(w.COMPRESSED_FP8, weights=arguments("float", 8, "attn_head")),
