@@ -83,15 +83,15 @@ def read_weights(
         yield from no_gate
         yield from read_matrices(first, expert, request, importance)
 
+    def stacks(gemm: Projections) -> list[Operand]:
+        experts = ([*read_matrices(gemm, expert, request, importance)] for expert in ids)
+        return stack_experts(len(ids), experts, request.device)
+
     weights: Iterable[Any]
     if share.tensor_parallel > 1:
         weights, biases = slice_experts(len(ids), map(down_gate_up, ids), biases, share)
     else:
-        stacks = (
-            stack_experts(len(ids), ([*read_matrices(gemm, e, request, importance)] for e in ids))
-            for gemm in gemms_of(projections)
-        )
-        weights = chain(no_gate, chain.from_iterable(stacks))
+        weights = chain(no_gate, chain.from_iterable(map(stacks, gemms_of(projections))))
     placed = [None if w is None else place(w, request) for w in weights]
     return {
         **dict(zip(ROLES, placed, strict=True)),
