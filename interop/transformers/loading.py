@@ -26,6 +26,7 @@ from .parts import Division, Part, listed, refuse_left_over
 from .quantizer import Quantizer, Settings
 from .quantizing import quantize
 
+_ADAPTER = "adapter_config.json"
 _HUB_KEYWORDS = ("token", "cache_dir", "local_files_only", "force_download")
 _REFUSED_KEYWORDS = (
     *("quantization_config", "experts_implementation", "ignore_mismatched_sizes", "state_dict"),
@@ -100,7 +101,11 @@ def _open(
 def _load_the_rest(kind: Any, division: Division, keywords: dict[str, Any]) -> Any:
     """The model with all but cumoe's parts, and transformers' report on its tensors."""
     checkpoint = division.checkpoint
-    checkpoint.download()
+    if (checkpoint.download() / _ADAPTER).exists():
+        raise ValueError(
+            f"{checkpoint.source} has a peft adapter, which cumoe cannot apply: merge it into the "
+            f"weights, or take {_ADAPTER} away to load the model without it"
+        )
     dtypes = [keywords.pop(name, None) for name in ("dtype", "torch_dtype")]
     dtype = next((each for each in dtypes if each not in (None, "auto")), None)
     config, keywords = configure(kind, checkpoint, keywords)

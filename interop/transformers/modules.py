@@ -104,6 +104,7 @@ class Weight:
     """The weight of a `Linear`. Its type and shape cost nothing, and any other use decodes it.
 
     Several models ask for that type on each call, and Jamba multiplies by one weight itself.
+    A change in place would reach only a decoded copy, so it raises.
     """
 
     def __init__(self, linear: Linear) -> None:
@@ -114,8 +115,16 @@ class Weight:
     def decoded(self) -> Tensor:
         return cumoe.dequantize(self._linear.value.weight.unpacked()).to(self.dtype)
 
+    @property
+    def data(self) -> Self:
+        return self
+
     def __getattr__(self, name: str) -> Any:
+        _refuse_in_place(name)
         return getattr(self.decoded(), name)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.decoded()[index]
 
     def __matmul__(self, other: Tensor) -> Tensor:
         return self.decoded() @ other
@@ -124,5 +133,14 @@ class Weight:
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs or {}))
+        kwargs = kwargs or {}
+        if isinstance(args[0] if args else kwargs.get("tensor"), cls):  # as `nn.init` names it
+            _refuse_in_place(function.__name__)
+        args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs))
         return function(*args, **kwargs)
+
+
+def _refuse_in_place(name: str) -> None:
+    """torch ends the name of such an operation with one underscore."""
+    if name.endswith("_") and not name.endswith("__"):
+        raise TypeError(f"{name} cannot change the weight of a quantized linear layer in place")

@@ -271,6 +271,10 @@ def test_a_model_can_be_copied_cast_and_given_its_state(saved, prompt, torch, de
     x = torch.randn(3, HIDDEN)
     decoded = torch.nn.functional.linear(x, model.lm_head.weight)
     assert relative_error(decoded, get(model.lm_head(x))) < 1e-5
+    for change in (lambda w: w.mul_(2), lambda w: w.data.zero_(), torch.nn.init.normal_):
+        with pytest.raises(TypeError, match="in place"):
+            change(model.lm_head.weight)
+    assert torch.equal(torch.zeros(128, HIDDEN).add_(model.lm_head.weight), model.lm_head.weight[:])
 
 
 @cpu_only
@@ -334,6 +338,9 @@ def test_wrong_arguments(saved, torch, device):
         from_pretrained(plain, device_map={"": "cpu", "model.layers.0.mlp.experts": "cpu"})
     with pytest.raises(ValueError, match="not on meta"):
         from_pretrained(plain, device_map="meta")
+    (plain / "adapter_config.json").write_text("{}")  # transformers would apply it
+    with pytest.raises(ValueError, match="has a peft adapter"):
+        from_pretrained(plain)
 
 
 @gpu_only
