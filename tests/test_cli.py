@@ -241,6 +241,15 @@ def test_info_says_why_a_checkpoint_will_not_load(keys, phrase, capsys, tmp_path
     assert phrase in error
 
 
+def test_info_says_if_only_the_moe_layers_will_load(capsys, tmp_path):
+    config = json.loads((BF16_FOLDER.with_name("qwen3_moe_w4a16_ct") / "config.json").read_text())
+    rotation = {"type": "hadamard", "apply": [{"targets": ["re:.*attn"], "location": "q_attn"}]}
+    config["quantization_config"]["transform_config"] = {"config_groups": {"R3": rotation}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    status, report, _ = cumoe(capsys, "info", tmp_path)
+    assert status == 0 and "not as a whole model" in report["Loads"] and "R3" in report["Loads"]
+
+
 def test_info_lists_the_architectures_that_the_kernels_are_compiled_for(capsys):
     pytest.importorskip("cupy")
     architectures = import_module("cumoe.runtime.device").ARCHITECTURES

@@ -18,7 +18,7 @@ from .block import Block
 from .families import Architecture
 from .places import find_place, later_layers
 from .request import ActFormat, Request
-from .schemes import Dense, Method, find_method, read_linear
+from .schemes import Method, find_method
 from .sources import Source, open_config, open_files
 from .storage.folder import Folder
 from .storage.safetensors import Entry, Shards
@@ -159,6 +159,11 @@ class Checkpoint:
                 "are not: leave it out, or load the unquantized model"
             )
 
+    def check_whole_model(self) -> None:
+        """Raises if, by the config, a part outside the MoE layers needs a step that cumoe lacks."""
+        if self._stated_method is not None:
+            self._stated_method.check_whole_model()
+
     @short_errors()
     def survey(self, format: Format | None = None) -> dict[int, LayerSurvey]:
         """The schemes and the size of each MoE layer, by the configs alone."""
@@ -177,15 +182,6 @@ class Checkpoint:
 
     def tensors(self, prefix: str) -> Tensors:
         return Tensors(self._shards, [prefix])
-
-    @short_errors()
-    def linear(
-        self, module: str, shape: tuple[int, int] | None = None, for_gpu: bool = False
-    ) -> Dense:
-        """Any linear layer, quantized or not, on the host. See `read_linear`."""
-        parent, dot, own = module.rpartition(".")
-        tensors = Tensors(self._shards, [parent + dot], lambda name: name.startswith(f"{own}."))
-        return read_linear(tensors, own, self.method, shape, for_gpu)
 
     @short_errors()
     def block(self, layer: int, for_gpu: bool = False) -> Block:

@@ -53,7 +53,7 @@ def describe_checkpoint(checkpoint: Checkpoint, format: Format | None) -> None:
     for layer in layers:
         model.settings(layer, for_gpu=True)
     say("Model", f"{checkpoint.source}, of type {model.model_type}")
-    say("Loads", "yes, as far as its config tells")
+    say("Loads", verdict(checkpoint))
     say("Layers", f"{as_ranges([*layers])} of {len(model.layers)} are MoE")
     sizes = {"H": first.hidden, "I": first.width, "shared I": first.shared_width}
     sizes["latent"] = first.latent * first.is_projected
@@ -72,6 +72,14 @@ def describe_checkpoint(checkpoint: Checkpoint, format: Format | None) -> None:
         if rest >= 0:  # Otherwise the folder has only some of the files.
             lines.append(f"{in_bytes(sum(each) + rest)} with all the other weights of its files")
     say("Memory", *lines)
+
+
+def verdict(checkpoint: Checkpoint) -> str:
+    try:
+        checkpoint.check_whole_model()
+    except ValueError as error:
+        return f"its MoE layers, but not as a whole model: {error}"
+    return "yes, as far as its config tells"
 
 
 def schemes(layers: dict[int, list[Part]]) -> list[str]:

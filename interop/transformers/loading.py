@@ -88,13 +88,13 @@ def _open(
         fetch = partial(snapshot_download, os.fspath(source), revision=revision, **hub)
         described = cumoe.Checkpoint(fetch(allow_patterns=[*SMALL_FILES]))
         model_class(described)
-        described.survey()
+        described.survey(request.format)
+        described.check_whole_model()
         others = ["*/*", "consolidated*"]  # the same weights in other layouts
         checkpoint = cumoe.Checkpoint(fetch(allow_patterns="*.safetensors", ignore_patterns=others))
     kind = model_class(checkpoint)
     checkpoint.check_format(request.format)
-    if checkpoint.method is not None:
-        checkpoint.method.check_whole_model()
+    checkpoint.check_whole_model()
     return checkpoint, kind
 
 

@@ -15,14 +15,13 @@ words        the same, if its integers are packed into words
 scheme       what a method says of one module
 """
 
-from .dense import Dense, is_quantized, read_linear
+from .dense import is_quantized, read_linear
 from .detection import find_method, method_of
 from .inputs import settle_inputs
 from .method import Method
 from .scheme import Scheme
 
 __all__ = [
-    "Dense",
     "Method",
     "Scheme",
     "find_method",
