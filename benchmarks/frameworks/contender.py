@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import cycle
+from operator import truediv
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ from cumoe.interop.transformers.loading import compile_ahead
 from cumoe.interop.transformers.modules import Block, Linear
 from cumoe.verbs.ahead import Compiler
 
+THEIRS = ("batched_mm", "grouped_mm")
+"""transformers' own backends."""
+
 LINEARS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj")
 """Those outside the blocks that Qwen's FP8 checkpoints have quantized."""
 
@@ -33,7 +37,7 @@ class Workload:
     shape: dict[str, int]
     device: str = "cuda"
     prompt: int = 128
-    new_tokens: int = 20
+    new_tokens: int = 30
     prefill: tuple[int, int] = (4, 2048)
     compiler: str = "inductor"
 
@@ -71,13 +75,12 @@ class Contender:
 
     def decode(self) -> dict[str, Any]:
         with self._whole():
-            self._generate(new_tokens=2)
-            return {
-                "plain": self._generate(),
-                "host": self._host_microseconds(),
-                "memory": self._allocated() / 1e9,
+            found = {
                 "outputs": self._block_outputs(),
+                "memory": self._allocated() / 1e9,
+                "host": self._host_microseconds(),
             }
+            return found | self._decode_in_turn() if self.backend == "cumoe" else found
 
     def compile(self) -> dict[str, float]:
         start = time.perf_counter()
@@ -131,15 +134,15 @@ class Contender:
             model = self._from_config(self.work.shape)
         self._blocks = [layer.mlp for layer in model.model.layers]
         self._shapes = {name: w.shape for name, w in self._blocks[0].experts.named_parameters()}
-        for block in self._blocks:
-            for name in self._shapes:
-                setattr(block.experts, name, Parameter(torch.empty(0), requires_grad=False))
+        self._drop_their_experts()
+        self._their_modules = {f"model.layers.{i}.mlp": b for i, b in enumerate(self._blocks)}
         torch.manual_seed(0)
         model.to_empty(device=self.work.device).init_weights()
         for path, module in list(model.named_modules()):
             if self.quantizes_attention and path.endswith(LINEARS):
                 weight = cumoe.Projection(self._stored(module.weight), act_format=self.act_format)
                 model.set_submodule(path, Linear(weight, torch.bfloat16))
+                self._their_modules[path] = module.cpu()
         # Some releases decode with batched_mm when they are asked for grouped_mm.
         model._optimize_model_for_decode = nullcontext
         return model.eval()
@@ -155,8 +158,7 @@ class Contender:
         for index, layer in enumerate(self.model.model.layers):
             block = self._blocks[index]
             if index == 0 or not shared:
-                torch.manual_seed(index)
-                weights = {name: self._random(shape) for name, shape in self._shapes.items()}
+                weights = self._weights(index)
                 if self.backend == "cumoe":
                     routed = self._experts(
                         *weights["gate_up_proj"].chunk(2, 1), weights["down_proj"]
@@ -164,8 +166,15 @@ class Contender:
             if self.backend == "cumoe":
                 layer.mlp = Block(self._layer(block, routed), block, index)
             else:
-                for name, weight in weights.items():
-                    setattr(block.experts, name, Parameter(weight, requires_grad=False))
+                _assign(block.experts, weights)
+
+    def _drop_their_experts(self) -> None:
+        for block in self._blocks:
+            _assign(block.experts, {name: torch.empty(0) for name in self._shapes})
+
+    def _weights(self, layer: int) -> dict[str, Tensor]:
+        torch.manual_seed(layer)
+        return {name: self._random(shape) for name, shape in self._shapes.items()}
 
     def _layer(self, block: Module, routed: cumoe.Experts) -> cumoe.MoE:
         """What `from_pretrained` would read. Its tensors are views, which no other layer has."""
@@ -231,24 +240,61 @@ class Contender:
         config._compile_all_devices = True
         return {"cache_implementation": "static", "compile_config": config}
 
+    def _decode_in_turn(self) -> dict[str, float]:
+        """Milliseconds a token on cumoe, and on transformers' faster backend; and their ratio.
+
+        Plain decoding is bound by the host, whose speed can drift by a third within seconds. So the
+        three take one token each in turn, within one `generate`.
+        """
+        ours = {path: self.model.get_submodule(path) for path in self._their_modules}
+        for index, block in enumerate(self._blocks):
+            _assign(block.experts, self._weights(index))
+        for module in self._their_modules.values():
+            module.to(self.work.device)
+
+        def use(backend: str) -> None:
+            self.model.config._experts_implementation = backend
+            for path, module in (ours if backend == "cumoe" else self._their_modules).items():
+                self.model.set_submodule(path, module)
+
+        turns = cycle(("cumoe", *THEIRS))
+        times = self._token_times(3 * self.work.new_tokens + 1, lambda: use(next(turns)))
+        use("cumoe")
+        self._drop_their_experts()
+        own, theirs = times[::3], min(times[1::3], times[2::3], key=statistics.median)
+        return {
+            "plain": statistics.median(own),
+            "theirs": statistics.median(theirs),
+            "ratio": statistics.median(map(truediv, theirs, own)),
+        }
+
     def _generate(self, new_tokens: int | None = None, **options: Any) -> float:
-        """The median milliseconds from one token to the next."""
-        times: list[float] = []
+        """The median milliseconds a token."""
+        return statistics.median(self._token_times(new_tokens or self.work.new_tokens, **options))
+
+    def _token_times(
+        self, new_tokens: int, between: Callable[[], None] = lambda: None, **options: Any
+    ) -> list[float]:
+        """The milliseconds from each token to the next, less those of what runs `between`."""
+        starts: list[float] = []
+        ends: list[float] = []
 
         def note_time(tokens: Tensor, scores: Tensor) -> Tensor:
-            times.append(time.perf_counter())
+            ends.append(time.perf_counter())
+            between()
+            starts.append(time.perf_counter())
             return scores
 
         self.model.generate(
             self._tokens(1, self.work.prompt),
-            max_new_tokens=new_tokens or self.work.new_tokens,
+            max_new_tokens=new_tokens,
             logits_processor=[note_time],
             do_sample=False,
             eos_token_id=self.model.config.vocab_size,  # never met, but looked for as usual
             pad_token_id=0,
             **options,
         )
-        return 1e3 * statistics.median(b - a for a, b in pairwise(times))
+        return [1e3 * (end - start) for start, end in zip(starts, ends[1:], strict=False)]
 
     def _host_microseconds(self) -> float:
         """What the host spends on one token in a block. It does not wait for the GPU."""
@@ -260,3 +306,8 @@ class Contender:
             times.append(time.perf_counter() - start)
             y.cpu()
         return 1e6 * statistics.median(times)
+
+
+def _assign(module: Module, weights: dict[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        setattr(module, name, Parameter(weight, requires_grad=False))

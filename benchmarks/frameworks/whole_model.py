@@ -3,7 +3,7 @@
     python -m benchmarks.frameworks.whole_model [plain] [compiled] [prefill] [loading]
 
 Each contender has a process of its own. They build and compile side by side, and are timed one at a
-time. Each result is printed as it comes, and a table at the end. It needs about 80 GB on the GPU.
+time. Each result is printed as it comes, and a table at the end. It needs about 100 GB on the GPU.
 The exit status is 1 if cumoe fails anywhere.
 """
 
@@ -47,6 +47,8 @@ CONTENDERS: dict[str, tuple[Any, ...]] = {
 THEIRS = ("batched_mm", "grouped_mm")
 ROWS = {
     "plain": "Decode, ms a token",
+    "theirs": "The faster of transformers' backends, in turn with it",
+    "ratio": "That time over cumoe's, the median of the turns",
     "compiled": "Decode, compiled, ms a token",
     "host": "Host time of a block, us",
     "prefill": "Prefill, ms",
@@ -57,10 +59,7 @@ ROWS = {
     "compiling": "torch.compile, s",
     "error": "Blocks' error against grouped_mm",
 }
-TURNS = 3
-"""Plain decoding is bound by the host, whose speed drifts. So each contender's best turn counts."""
-
-COMPARED = ("plain", "compiled", "prefill")
+COMPARED = ("compiled", "prefill")
 
 _contender: Any = None
 
@@ -98,9 +97,7 @@ class Race(ExitStack):
             found = future and attempt(future.result)
             if found is None:
                 self.failed.add(name)
-            own = self.results[name]
-            for key, value in (found or {}).items():
-                own[key] = min(value, own[key]) if key in own and key in ROWS else value
+            self.results[name] |= found or {}
             numbers = (f"{key} {found[key]:.3f}" for key in ROWS if key in (found or ()))
             outcome = "failed" if found is None else ", ".join(numbers)
             print(
@@ -119,7 +116,7 @@ def run(race: Race, rounds: Iterable[str], folder: str) -> None:
     saving = [("grouped_mm", "save", folder, SAVED_LAYERS)] if "loading" in rounds else []
     race.together([*((name, "build") for name in CONTENDERS), *saving])
     if "plain" in rounds:
-        race.in_turn([*CONTENDERS] * TURNS, "decode")
+        race.in_turn(CONTENDERS, "decode")
     if "compiled" in rounds:
         race.together((name, "compile") for name in CONTENDERS)
         race.in_turn((n for n in CONTENDERS if "compiling" in race.results[n]), "decode_compiled")

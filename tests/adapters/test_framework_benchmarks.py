@@ -65,7 +65,8 @@ def test_the_whole_models_contenders_have_the_same_weights(capsys):
             results[name] = contender.decode()
     race.print_table(results)
     assert results["cumoe, BF16"]["error"] < 0.02 < results[name]["error"] < 0.1
-    assert capsys.readouterr().out.count("x)") == 2
+    assert results["cumoe, BF16"]["ratio"] > 0 and "ratio" not in results["grouped_mm"]
+    assert race.ROWS["ratio"] in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("part", "failures"), [(None, 0), ("transposing", 1), ("packed", 2)])

@@ -84,7 +84,8 @@ def choose_tile(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> T
     # DeepSeek-V4 rank takes 280 us at 128 tokens on an H200, and 319 with one.
     short, long = (Tile(rows, 1, 8, invariant=invariant, ctas_per_sm=2) for rows in (32, 48))
     for pair, suits in (short, is_narrow), (long, average <= 32), (short, average <= 24):
-        if suits and all(_shares_sm(pair, gemm, gpu) for gemm in problem.gemms):
+        gains = suits and any(_leaves_gaps(gemm, gpu) for gemm in problem.gemms)
+        if gains and all(_shares_sm(pair, gemm, gpu) for gemm in problem.gemms):
             return pair
     if is_narrow:
         return NARROW._replace(invariant=invariant)
@@ -116,8 +117,18 @@ def guest_tile(gemm: Gemm, host: Tile, ctas: int) -> Tile:
     return Tile(host.rows, cluster_k=next(sizes, 1))
 
 
+def _leaves_gaps(gemm: Gemm, gpu: Gpu) -> bool:
+    """Whether one CTA would often wait: between short tiles, or for 4-bit weights to be decoded.
+
+    Otherwise two lose, as by 4% for Mixtral in INT8, or in INT4 by FP8, on an H200.
+    """
+    operands = gemm.operands
+    is_short = gemm.columns < LONG_K_BLOCKS * operands.block_k
+    return is_short or (operands.weight_bits == 4 and not operands.promoted(gpu))
+
+
 def _shares_sm(pair: Tile, gemm: Gemm, gpu: Gpu) -> bool:
-    """Whether two CTAs gain by it, and have the registers. Promotion needs more of those."""
+    """Whether two CTAs can, and have the registers. Promotion needs more of those."""
     operands = gemm.operands
     may_promote = pair.rows == NARROW.rows and operands.token != FP16
     has_registers = may_promote or not operands.promoted(gpu)
