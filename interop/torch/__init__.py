@@ -89,8 +89,8 @@ class _Layer(torch.nn.Module):
         self.refresh()
         return self
 
-    def _run(self, *inputs: Tensor) -> Tensor:
-        return operator.moe(list(inputs), list(self._buffers.values()), self._settings)
+    def _run(self, which: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        return operator.call(which, list(inputs), list(self._buffers.values()), self._settings)
 
 
 class MoE(_Layer):
@@ -105,7 +105,8 @@ class MoE(_Layer):
 
         `token_ids`, `[...]`, are for a router with a table; others ignore them.
         """
-        return self._run(x) if token_ids is None else self._run(x, token_ids)
+        inputs = (x,) if token_ids is None else (x, token_ids)
+        return self._run(operator.moe, *inputs)
 
     def logits(self, x: Tensor) -> Tensor:
         """The router's logits, `float32 [..., E]`, by the operator `torch.ops.cumoe.logits`."""
@@ -131,7 +132,7 @@ class Experts(_Layer):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of each token's experts: `[T, H]`, from `[T, H]` and `[T, k]` twice."""
-        return self._run(x, ids, weights)
+        return self._run(operator.moe, x, ids, weights)
 
 
 class Linear(_Layer):
@@ -143,7 +144,7 @@ class Linear(_Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         """`[..., N]` from `[..., K]`, by the operator `torch.ops.cumoe.linear`."""
-        return operator.linear([x], list(self._buffers.values()), self._settings)
+        return self._run(operator.linear, x)
 
 
 def _as_tensor(array: Array) -> Tensor:

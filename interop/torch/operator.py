@@ -5,7 +5,7 @@ Putting it together takes longer than running it, and may pack its weights. So i
 again by the memory of its tensors, which it borrows: it never keeps that memory alive.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary, ref
@@ -32,6 +32,27 @@ def refresh(module: torch.nn.Module, parts: list[Tensor], settings: str) -> None
     else:
         layer.refresh()
     _keep(id(module), layer, [module, *(x.untyped_storage() for x in parts)])
+
+
+def call(
+    operator: Callable[..., Tensor], inputs: list[Tensor], parts: list[Tensor], settings: str
+) -> Tensor:
+    """Run `moe` or `linear`, through torch's dispatcher only if anything there would act on it.
+
+    Plain decoding is bound by the host, and dispatching takes as long as all of a layer's launches.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch.jit.is_tracing()
+        or torch.autograd._profiler_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or any(type(x) is not Tensor or x.is_meta for x in inputs)
+        or parts[0].is_meta
+    ):
+        return operator(inputs, parts, settings)
+    return _find(parts, settings)(*inputs)
 
 
 def _key(parts: list[Tensor], settings: str) -> Hashable:

@@ -64,7 +64,8 @@ def forward(module: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     if hasattr(module, "quantized"):
         return module.quantized(x, ids, weights)
     parts = _tensors(module)
-    return operator.moe([x, ids, weights], parts, _settings(_constants(module), len(parts)))
+    settings = _settings(_constants(module), len(parts))
+    return operator.call(operator.moe, [x, ids, weights], parts, settings)
 
 
 def fused(module: Module) -> Fused:

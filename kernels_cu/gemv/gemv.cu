@@ -19,7 +19,7 @@
 // other split of K. A layer's second GEMV starts beside its first: see prefetch_delay.cuh.
 //
 // A launch may have a guest: a GEMM of the layer's shared expert, with settings of its own. Beside
-// a router's GEMM the guest has CTAs to itself. In a layer's second GEMM a few warps of every CTA
+// a router's GEMM the guest has CTAs to itself. In a layer's second GEMM eight warps of every CTA
 // run it first, in the time that would go to waiting for the first GEMM.
 //
 // Read gemm/params.cuh and config.cuh for the settings. docs/architecture.md has a glossary.

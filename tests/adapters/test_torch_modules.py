@@ -523,3 +523,18 @@ def test_a_side_stream_with_scratch_from_torch(x, device, torch, rng):
     torch.cuda.synchronize()
     assert torch.equal(got, want)
     assert pool.total_bytes() == before
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*deprecated")
+def test_eager_inference_skips_the_dispatcher_unless_it_is_traced(
+    torch, device, rng, x, monkeypatch
+):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    module = MoE(a_layer(rng)).to(device)
+    want = module(x)
+    with torch.no_grad():
+        assert "cumoe.moe" in make_fx(module)(x).code
+        assert "cumoe::moe" in str(torch.jit.trace(lambda x: module(x), x).graph)
+        monkeypatch.setattr(operator, "moe", None)
+        assert torch.equal(module(x), want)

@@ -16,8 +16,8 @@ from .config import Gemm, GemvPipeline, Operands, Tile
 from .product import Epilogue, Product, matmul_config
 from .schedule import Dependency, Schedule
 
-_GUEST_WARPS = 4
-"""In a layer's second GEMM. Each warp competes with the first GEMM for issue slots."""
+_GUEST_WARPS = 8
+"""In a layer's second GEMM. They take issue slots from the first, but four would end too late."""
 
 
 class _Part(NamedTuple):
