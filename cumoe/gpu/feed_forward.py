@@ -43,6 +43,7 @@ class FeedForward:
         powers: Whether the scales of `act_format` are powers of two.
         is_fusable: Whether the plan and the first GEMM can quantize to it, as `FP8_GROUP`.
         takes_input, takes_hidden: Whether the GEMMs multiply those in `act_format`.
+        quantizes_hidden: Whether the first GEMM writes its result in that format.
         can_round: Whether GEMVs could do all, quantizing their own tokens.
         groups, live: The rows by expert, and all of them as one group. None for one expert.
     """
@@ -74,7 +75,7 @@ class FeedForward:
         self.takes_hidden = self.second.takes(format, gpu, second.widens)
         is_fused = len(self.firsts) == 1
         quantizes = self.is_fusable and self.takes_hidden and experts.hidden_scale is None
-        self._quantizes_hidden = quantizes and is_fused and not first.is_gemv
+        self.quantizes_hidden = quantizes and is_fused and not first.is_gemv
 
         is_dynamic = experts.input_scale is None and experts.hidden_scale is None
         is_taken = self.takes_input and self.takes_hidden
@@ -114,7 +115,7 @@ class FeedForward:
 
     def first_products(self, x: Operand, **fields: Any) -> list[Product]:
         """Those of gate and up. `fields` are of their `Tokens`."""
-        kind = FP8_GROUP if self._quantizes_hidden else self.second.half_type(self.half)
+        kind = FP8_GROUP if self.quantizes_hidden else self.second.half_type(self.half)
         activation = self.experts.activation if len(self.firsts) == 1 else IDENTITY
         products, function = [], (activation.kind, activation_params(activation))
         for w in self.firsts:

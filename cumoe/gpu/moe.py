@@ -120,7 +120,8 @@ class _Layer(FeedForward):
         super().__init__(experts, tokens * k, dtype)
         problem, tile = _problem_and_tile(self, tokens, invariant)
         self.use(tile, tile)
-        self.first_tiles = choice.handoff_tiles(tile, problem, current_gpu())
+        are_adjacent = self.format is None or self.quantizes_hidden  # no quantizer between GEMMs
+        self.first_tiles = choice.handoff_tiles(tile, problem, current_gpu()) if are_adjacent else 0
         self.schedule = Schedule(tile, self.rows).with_list(
             count, len(problem.gemms), self.first_tiles
         )

@@ -151,6 +151,22 @@ def test_two_narrow_tiles_on_an_sm(operands):
     assert_gemm_clean(operands, FIRST, tiles.NARROW._replace(ctas_per_sm=2))
 
 
+@pytest.mark.parametrize("is_router", [True, False], ids=["router", "second GEMM"])
+def test_gemv_with_a_guest(is_router):
+    def settings(operands, epilogue, tile, ids=None, warps=0):
+        pipeline = tiles.gemv_pipeline(tile, operands, 4096, HOPPER, False, warps)
+        return gemv_settings(operands, epilogue, tile, HOPPER, pipeline, ids)
+
+    plain = OPERANDS["bf16"]
+    if is_router:
+        tile = GEMV._replace(cluster_k=4)
+        host, guest = settings(plain, SECOND, tile), settings(plain, FIRST, tile, warps=8)
+    else:
+        host = settings(OPERANDS["int4g128_x_bf16"], SECOND, GEMV, ids=(INT32, None))
+        guest = settings(plain, SECOND, GEMV, warps=8)
+    assert_clean(gemv_kernel(host, guest))
+
+
 @pairs(ARCHITECTURES, {86: ["fp8block_x_bf16"], 90: set(OPERANDS) - ALIKE, 100: ["mxfp4_x_bf16"]})
 def test_gemv(operands, architecture):
     assert_clean(make_gemv(operands, FIRST, gpu=Gpu.of(architecture)), architecture)
