@@ -16,10 +16,11 @@ def examples():
         for number, code in enumerate(blocks, 1):
             name = f"{page.name} {number}"
             on_cpu = code.replace('"cuda"', '"cpu"').replace("cupy", "numpy")
+            slow = [pytest.mark.exhaustive] if "AutoTokenizer" in code else []  # a whole model
             if on_cpu != code:
-                yield pytest.param(code, "cuda", id=f"{name} cuda", marks=pytest.mark.gpu)
+                yield pytest.param(code, "cuda", id=f"{name} cuda", marks=[*slow, pytest.mark.gpu])
             if "cupy.cuda" not in code:
-                yield pytest.param(on_cpu, "cpu", id=f"{name} cpu")
+                yield pytest.param(on_cpu, "cpu", id=f"{name} cpu", marks=slow)
 
 
 @pytest.mark.parametrize(("code", "device"), list(examples()))
