@@ -19,7 +19,7 @@ from cumoe.calibration import Importance, quantize_experts
 from cumoe.interop.transformers import importances
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TOKENS, CONTEXT = 4096, 512
+CALIBRATION_TOKENS, CONTEXT = 4096, 512
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 ROWS = {
@@ -57,18 +57,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="by default, Python's `help('TYPES')`")
     parser.add_argument("--calibrate", type=Path, help="by default, its `help('COMPOUND')`")
+    parser.add_argument("--sequences", type=int, default=8, help=f"of {CONTEXT} tokens of --text")
     options = parser.parse_args()
+    tokens = options.sequences * CONTEXT
     text, seen = (
         path.read_text("utf-8") if path else topics[name]
         for path, name in ((options.text, "types"), (options.calibrate, "compound"))
     )
     ids = AutoTokenizer.from_pretrained(MODEL).encode(text)
-    if len(ids) < TOKENS:
-        parser.error(f"--text has {len(ids)} tokens, but needs {TOKENS}")
-    batch = torch.tensor(ids[:TOKENS], device=DEVICE).view(-1, CONTEXT)
+    if not 0 < tokens <= len(ids):
+        parser.error(f"--text has {len(ids)} tokens, but needs {tokens}")
+    batch = torch.tensor(ids[:tokens], device=DEVICE).view(-1, CONTEXT)
 
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE)
-    found = importances(model, seen, tokens=TOKENS, context=CONTEXT)
+    found = importances(model, seen, tokens=CALIBRATION_TOKENS, context=CONTEXT)
     exact = model.model(batch, use_cache=False).last_hidden_state
 
     print("| Format | Scales | KL divergence | Of the default's | Same top token |")
@@ -85,8 +87,8 @@ def main() -> None:
             for want, got in zip(
                 predictions(model, exact), predictions(model, states), strict=True
             ):
-                divergence += float((want.exp() * (want - got)).sum()) / TOKENS
-                same += int((want.argmax(-1) == got.argmax(-1)).sum()) / TOKENS
+                divergence += float((want.exp() * (want - got)).sum()) / tokens
+                same += int((want.argmax(-1) == got.argmax(-1)).sum()) / tokens
             divergences.append(divergence)
             cells = f"{divergence:.4f} | {divergence / divergences[0]:.2f} | {same:.1%}"
             print(f"| `{format}` | {method} | {cells} |", flush=True)
