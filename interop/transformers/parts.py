@@ -132,7 +132,7 @@ class Division:
             layer = self.checkpoint.layer(index, device=device, **formats)
             made = Block(layer, block, index)
             made.to(self._model.config.dtype)
-            made.stored_as, made.source = names, str(self.checkpoint.files.path)
+            made.stored_as, made.source = names, str(self.checkpoint.files.path.absolute())
             return made
 
         self.parts.append(Part(paths, read, self._surveys[index].nbytes))

@@ -304,6 +304,17 @@ def test_save_pretrained_harms_nothing(source_of, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]
 
 
+def test_a_source_that_was_named_by_a_relative_path_is_found_again(
+    source_of, tmp_path, monkeypatch
+):
+    source = source_of("mixtral")
+    monkeypatch.chdir(source.parent)
+    model = from_pretrained(source.name, format=FP8_TENSOR)
+    monkeypatch.chdir(tmp_path)
+    model.save_pretrained("saved")
+    assert_same_bits(logits(from_pretrained("saved")), logits(model))
+
+
 def test_act_order_is_refused(tmp_path):
     model = from_pretrained(write(tmp_path, "mixtral", writers.gptq_writer(desc_act=True))[0])
     with pytest.raises(ValueError, match="has act-order"):
