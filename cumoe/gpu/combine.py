@@ -29,8 +29,8 @@ def combine(
 ) -> Array:
     """See `cumoe.reference.combine`.
 
-    If `early`, all inputs but `y` were complete before the previous kernel began. They must then be
-    contiguous already.
+    If `early`, `rows`, `weights` and the addend's weights are complete before the previous kernel
+    lets this one start. They must then be contiguous already.
     """
     if not out.size:
         return out

@@ -120,8 +120,10 @@ class _Layer(FeedForward):
         super().__init__(experts, tokens * k, dtype)
         problem, tile = _problem_and_tile(self, tokens, invariant)
         self.use(tile, tile)
-        are_adjacent = self.format is None or self.quantizes_hidden  # no quantizer between GEMMs
-        self.first_tiles = choice.handoff_tiles(tile, problem, current_gpu()) if are_adjacent else 0
+        is_unbroken = self.format is None or self.quantizes_hidden  # by a quantizer between GEMMs
+        # Only a GEMM that gathers its tokens counts its tiles, and act-order gathers them for it.
+        may_hand_off = self.firsts[0].order is None and is_unbroken
+        self.first_tiles = choice.handoff_tiles(tile, problem, current_gpu()) if may_hand_off else 0
         self.schedule = Schedule(tile, self.rows).with_list(
             count, len(problem.gemms), self.first_tiles
         )
@@ -184,6 +186,7 @@ class _Layer(FeedForward):
         second = self.second_product(firsts, y, self.planless)
         reads_y = address(codes(firsts[0].tokens.rows)) == address(y)
         if self.first_tiles and launch_count() == before and not reads_y:
+            assert firsts[0].epilogue.gather, "the second GEMM would wait for ever"
             dependency = Dependency.ON_ROWS
         gemm(self.schedule, second, dependency)
         if shared is not None and self.schedule.tile.is_gemv:

@@ -1,7 +1,8 @@
 """The one launcher, for raw CUDA and Numba kernels alike.
 
 From Hopper on, every launch is a dependent launch: the kernel may start while the one before it
-still runs, and must execute `griddepcontrol.wait` before it touches memory that another one uses.
+still runs, and must wait for it before it touches memory that the other uses. Most do so by
+`griddepcontrol.wait`; kernels_cu/gemm/params.cuh has the GEMMs' finer ways.
 """
 
 from collections.abc import Callable

@@ -6,7 +6,7 @@
 // are added in an order that does not depend on timing. Dense, batched and grouped products, and
 // both GEMMs of a fused layer, are this one kernel with different tile lists.
 //
-// It is persistent and warp-specialized. Each SM has one CTA, which works through tiles of up to
+// It is persistent and warp-specialized. Each CTA stays on its SM and works through tiles of up to
 // C.rows token rows by 256 weight rows. Loader warps stream each tile's K, one k-block at a time,
 // through a ring of stages in shared memory, and two warpgroups of consumers multiply them.
 //
@@ -22,8 +22,8 @@
 // the epilogue. There two CTAs share each SM, and each fills the other's gaps.
 //
 // From Hopper on, a kernel may start while the one before it still runs (programmatic dependent
-// launch). Consumers and token loaders wait for it before they touch its memory. The weight loader
-// needs only its tile, so the scheduler waits in its stead. See Dependency in params.cuh.
+// launch). Consumers and token loaders wait for what they need of it: see Dependency in params.cuh.
+// The weight loader needs only its tile, so the scheduler waits in its stead.
 //
 // Read params.cuh and config.cuh for the settings, pipeline.cuh for shared memory and its barriers,
 // and then any role. docs/architecture.md has a picture and a glossary.

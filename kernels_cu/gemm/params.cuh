@@ -97,8 +97,8 @@ struct Output {
 // What a GEMM needs of the kernel before it, which may still be running when it starts.
 //
 // Whatever it needs, it does not end before that kernel has, since the next one waits for it alone.
-// And unless it is a batch that needs nothing, it lets no later kernel start until all earlier ones
-// are complete. The host relies on that where it says that a GEMM needs less than all.
+// And unless it is a batch that needs less than all, it lets no later kernel start until all
+// earlier ones are complete. The host relies on that wherever it asks for less than ON_ALL.
 enum Dependency {
   ON_ALL,
   ON_TOKENS,   // and on the clearing of the counters
