@@ -99,7 +99,9 @@ def test_numpy_work_imports_nothing_heavy():
     assert not HEAVY & set(loaded.split())
 
 
-def test_import_takes_under_half_a_second():
-    """Counted in the thread's own time, which a busy machine does not stretch."""
+def test_import_takes_under_half_a_second(tmp_path, monkeypatch):
+    """Counted in the thread's own time, and with bytecode, as an installed package has it."""
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     code = "from time import thread_time as now; t = now(); import cumoe; print(now() - t)"
     assert min(float(python(code)) for _ in range(3)) < 0.5
