@@ -27,6 +27,11 @@ class Element(NamedTuple):
     zero: int | None = None
     zero_dtype: DType = UINT8
 
+    @property
+    def has_nan(self) -> bool:
+        """Whether it has a code for NaN, as only FP8 does."""
+        return self.bits == 8 and self.zero is None
+
 
 ELEMENTS = {
     "e4m3": Element(E4M3, 8, 448.0, error=0.06),

@@ -28,10 +28,12 @@ def quantize(x: Array, out: QArray, static: Static = None, groups: Groups | None
         scale, outer[...] = None, outer_scale(x, format, static)
         store(outer, out.outer_scale)
     if scale is None:
-        scale = _amax(x, format.block) * (1 / largest)
-    scale = np.broadcast_to(np.asarray(scale, FP32), out.scale.shape)
+        amax = _amax(x, format.block, passes_nan=not format.code.has_nan)
+        stored = encode_scale(amax * (1 / largest) * (1 / outer), format)
+        stored = with_nan(stored, np.isnan(amax), format)
+    else:
+        stored = encode_scale(np.broadcast_to(np.asarray(scale, FP32), out.scale.shape), format)
 
-    stored = encode_scale(scale * (1 / outer), format)
     inverse = 1 / (decode_scale(stored, format) * outer)
     codes = encode(x * _spread(inverse, format, x.shape), format)
     store(pack_codes(codes, format.bits), out.data, live)
@@ -101,13 +103,20 @@ def _nearest_to_bf16(element: str) -> Array:
 
 
 def encode_scale(scale: Array, format: Format) -> Array:
-    """Scales as they are stored. Neither 8-bit type gives zero, a negative scale or NaN."""
+    """Scales as they are stored. Neither 8-bit type gives zero or a negative scale."""
     if format.scale == "e8m0":  # any bit of the mantissa carries into the exponent
         exponent = (np.abs(scale).view(np.uint32) + 0x7FFFFF) >> 23
         return np.clip(exponent, 1, 254).astype(UINT8)
     if format.scale == "e4m3":
-        return _float_codes(np.fmax(scale, LEAST_E4M3), "e4m3")
+        return _float_codes(np.maximum(scale, LEAST_E4M3), "e4m3")
     return scale
+
+
+def with_nan(stored: Array, where: Array, format: Format) -> Array:
+    """Stored scales, with the NaN that a GPU gives in those places: all ones, but for any sign."""
+    bits = stored.view(f"u{stored.itemsize}")
+    nan = np.iinfo(bits.dtype).max >> (format.scale != "e8m0")
+    return np.where(where, bits.dtype.type(nan), bits).view(stored.dtype)
 
 
 def decode_scale(scale: Array, format: Format) -> Array:
@@ -121,15 +130,15 @@ def _table(dtype: DType, bits: int = 8) -> Array:
     return np.arange(2**bits, dtype=UINT8).view(dtype).astype(FP32)
 
 
-def _amax(x: Array, block: tuple[int | None, int | None]) -> Array:
-    """The largest magnitude in each block, ignoring NaN."""
-    amax = np.abs(x)
+def _amax(x: Array, block: tuple[int | None, int | None], passes_nan: bool = False) -> Array:
+    """The largest magnitude in each block."""
+    amax, larger = np.abs(x), np.maximum if passes_nan else np.fmax
     for axis, side in zip((-2, -1), block, strict=True):
         if side is None:
-            amax = np.fmax.reduce(amax, axis, keepdims=True, initial=0)
+            amax = larger.reduce(amax, axis, keepdims=True, initial=0)
         elif side > 1:
-            amax = np.fmax.reduceat(amax, np.arange(0, x.shape[axis], side), axis)
-    return np.fmax(amax, np.float32(AMAX_FLOOR))
+            amax = larger.reduceat(amax, np.arange(0, x.shape[axis], side), axis)
+    return larger(amax, np.float32(AMAX_FLOOR))
 
 
 def _spread(

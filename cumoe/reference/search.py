@@ -15,7 +15,15 @@ from ..formats import Format, block_shape
 from ..interop.core.dlpack import Array
 from ..packing.rows import pack_codes
 from ..qarray import QArray, Static
-from .quantize import AMAX_FLOOR, decode_scale, encode, encode_scale, outer_scale, quantize
+from .quantize import (
+    AMAX_FLOOR,
+    decode_scale,
+    encode,
+    encode_scale,
+    outer_scale,
+    quantize,
+    with_nan,
+)
 
 TARGETS = {
     "int4": (7, 7.5, 7.75, 8, 8.3, 8.6, 9, 9.5, 10.1, 11),
@@ -45,8 +53,7 @@ def targets(format: Format) -> tuple[float, ...]:
     averages out over many rows, and does not differ between powers of two.
     """
     own = TARGETS[format.element]
-    is_fp8 = format.bits == 8 and format.code.zero is None
-    if is_fp8 and (format.block[0] != 1 or format.scale == "e8m0"):
+    if format.code.has_nan and (format.block[0] != 1 or format.scale == "e8m0"):
         return ()
     return (own[0], 2 * own[0]) if format.scale == "e8m0" else own
 
@@ -163,7 +170,8 @@ class Candidates(NamedTuple):
 def _candidates(values: Array, out: QArray, outer: Array) -> Candidates:
     """With zero points, a block's magnitude is measured from the middle of its range."""
     format, floor, half = out.format, np.float32(AMAX_FLOOR), np.float32(0.5)
-    high, low = (end.reduce(end.reduce(values), initial=0) for end in (np.fmax, np.fmin))
+    larger = np.fmax if format.code.has_nan else np.maximum
+    high, low = (end.reduce(end.reduce(values), initial=0) for end in (larger, np.fmin))
     amax = np.fmax(high, -low) if out.zero is None else high * half - low * half
     units = 1 / np.array(targets(format), FP32)[:, None]
     stored = encode_scale(np.fmax(amax, floor) * units * (1 / outer), format)
@@ -171,6 +179,7 @@ def _candidates(values: Array, out: QArray, outer: Array) -> Candidates:
         stored = _rounded(stored, out.scale.dtype)
     if has_signed_scales(out):
         stored = np.where(high > np.fmax(-low, floor), -stored, stored)
+    stored = with_nan(stored, np.isnan(high), format)
     scale = decode_scale(stored, format) * outer
     if out.zero is None:
         return Candidates(stored, scale, None)

@@ -34,7 +34,8 @@ def quantize(
 ) -> QArray:
     """`x` as codes and scales. Codes round to nearest even and saturate.
 
-    NaN does not count towards a scale. It stays NaN in FP8, and becomes zero in the other elements.
+    NaN stays NaN in FP8, and counts towards no scale. The other elements have no code for it, so it
+    makes its block's scale NaN, unless that is static.
 
     Args:
         x: `[..., N, K]`, in BF16, FP16 or float32. For 4-bit codes K is even.

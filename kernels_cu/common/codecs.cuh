@@ -95,6 +95,6 @@ template <> struct ScaleCodec<E8M0> {
 };
 
 template <> struct ScaleCodec<E4M3> {
-  static DEVICE u8 encode(float scale) { return Type<E4M3>(fmaxf(scale, 0x1p-9f)).__x; }
+  static DEVICE u8 encode(float scale) { return Type<E4M3>(ptx::max_nan(scale, 0x1p-9f)).__x; }
   static DEVICE float decode(u8 stored) { return float(reinterpret_cast<Type<E4M3>&>(stored)); }
 };

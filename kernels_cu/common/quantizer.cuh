@@ -5,29 +5,40 @@
 
 constexpr float AMAX_FLOOR = 1e-10f;
 
-// The largest magnitude, and at least `amax`. Ignores NaN. 16-bit values are compared in pairs.
-template <class T> DEVICE float amax_of(const Eight<T>& v, float amax = AMAX_FLOOR) {
+// FP8 has a code for NaN, so there a NaN counts towards no amax, and spoils no other value. Other
+// codes would turn it into a number, so it becomes their block's amax, and then its scale.
+template <Element CODE> constexpr bool NAN_IN_SCALE = CODE.is_integer || CODE.bits == 4;
+
+// The larger of two floats, or of two pairs, by that rule. Either way it is one instruction.
+template <Element CODE, class T> DEVICE T larger(T a, T b) {
+  if constexpr (is_same<T, float>) return NAN_IN_SCALE<CODE> ? ptx::max_nan(a, b) : fmaxf(a, b);
+  else return NAN_IN_SCALE<CODE> ? __hmax2_nan(a, b) : __hmax2(a, b);
+}
+
+// The largest magnitude, and at least `amax`. 16-bit values are compared in pairs.
+template <Element CODE = E4M3, class T>
+DEVICE float amax_of(const Eight<T>& v, float amax = AMAX_FLOOR) {
   if constexpr (is_same<T, float>) {
-    UNROLL for (int i = 0; i < 8; ++i) amax = fmaxf(amax, fabsf(v.at[i]));
+    UNROLL for (int i = 0; i < 8; ++i) amax = larger<CODE>(amax, ptx::abs(v.at[i]));
     return amax;
   } else {
     const auto* pairs = reinterpret_cast<const decltype(pair_of<T>(0, 0))*>(v.words);
     auto pair = __habs2(pairs[0]);
-    UNROLL for (int i = 1; i < 4; ++i) pair = __hmax2(pair, __habs2(pairs[i]));
-    return fmaxf(amax, __low2float(__hmax2(pair, __lowhigh2highlow(pair))));
+    UNROLL for (int i = 1; i < 4; ++i) pair = larger<CODE>(pair, __habs2(pairs[i]));
+    return larger<CODE>(amax, __low2float(larger<CODE>(pair, __lowhigh2highlow(pair))));
   }
 }
 
 // The largest of what LANES neighbouring lanes hold. The whole warp calls it.
-template <int LANES> DEVICE float lanes_max(float amax) {
+template <int LANES, Element CODE = E4M3> DEVICE float lanes_max(float amax) {
   UNROLL for (int step = LANES / 2; step; step /= 2)
-    amax = fmaxf(amax, __shfl_xor_sync(ALL_LANES, amax, step));
+    amax = larger<CODE>(amax, __shfl_xor_sync(ALL_LANES, amax, step));
   return amax;
 }
 
 // The largest of all threads' magnitudes, in every thread. A kernel may call it only once.
 DEVICE float cta_max(float magnitude) {
-  __shared__ u32 by_warp[32];  // Positive floats order as their bits do.
+  __shared__ u32 by_warp[32];  // Positive floats order as their bits do, with NaN on top.
   by_warp[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, __float_as_uint(magnitude));
   __syncthreads();
   const u32 own = lane_id() < blockDim.x / 32 ? by_warp[lane_id()] : 0;
@@ -39,6 +50,7 @@ DEVICE float cta_max(float magnitude) {
 template <Element CODE, Element SCALE = FP32, bool POWERS = false> struct Quantizer {
   using Scale = ScaleCodec<SCALE>;
   using Stored = decltype(Scale::encode(0));
+  static constexpr Element CODE_TYPE = CODE;
 
   // E4M3 has so narrow a range that such scales are stored relative to an outer scale.
   static constexpr bool NEEDS_OUTER = SCALE == E4M3;
@@ -51,6 +63,8 @@ template <Element CODE, Element SCALE = FP32, bool POWERS = false> struct Quanti
 
   DEVICE Stored scale_for(float amax) const {
     const float scale = amax * unit;
+    if constexpr (NAN_IN_SCALE<CODE> && POWERS) if (isnan(scale)) return scale;
+    if constexpr (NAN_IN_SCALE<CODE> && SCALE == E8M0) if (isnan(scale)) return 255;
     if constexpr (POWERS) return e8m0{ScaleCodec<E8M0>::encode(scale)};
     return Scale::encode(NEEDS_OUTER ? ptx::mul_rn(scale, outer_inverse) : scale);
   }

@@ -184,7 +184,7 @@ template <Mode M> DEVICE void run_tile(const PassParams& p) {
   float amax = AMAX_FLOOR;
   NO_UNROLL for (int round = 0; round <= last; ++round) {
     s = read_round(p, tile, round, values);
-    UNROLL for (int i = 0; i < VECTORS; ++i) amax = amax_of(values[i], amax);
+    UNROLL for (int i = 0; i < VECTORS; ++i) amax = amax_of<C.code>(values[i], amax);
   }
 
   const Rule rule(p.unit, whole_scale(p.whole, tile.matrix));

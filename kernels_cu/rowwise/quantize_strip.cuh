@@ -17,7 +17,7 @@ DEVICE void quantize_strip(const Q& quantizer, const auto& s, const auto& values
   UNROLL for (int base = 0; base < VECTORS; base += TOGETHER) {
     float amax = 0;
     UNROLL for (int i = 0; i < TOGETHER; ++i) {
-      const float found = lanes_max<LANES>(amax_of(values[base + i]));
+      const float found = lanes_max<LANES, Q::CODE_TYPE>(amax_of<Q::CODE_TYPE>(values[base + i]));
       if (i == 0 || i == own) amax = found;
     }
     const auto scale = quantizer.scale_for(amax);

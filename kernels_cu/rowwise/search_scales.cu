@@ -83,7 +83,8 @@ struct Block {
 
 DEVICE float from_lane(float own, int step) { return __shfl_xor_sync(ALL_LANES, own, step); }
 
-// The ends of a block's weights, with 0 between them, and its largest importance. Ignores NaN.
+// The ends of a block's weights, with 0 between them, and its largest importance. A NaN that is to
+// reach the scale becomes `high`.
 struct Range {
   float low = 0, high = 0, importance = IMPORTANCE_FLOOR;
 };
@@ -94,13 +95,13 @@ DEVICE Range range_of(const SearchParams& p, const Block& block) {
     const Eight<float> v = place.weights(p);
     UNROLL for (int i = 0; i < 8; ++i) {
       r.low = fminf(r.low, v.at[i]);
-      r.high = fmaxf(r.high, v.at[i]);
+      r.high = larger<C.code>(r.high, v.at[i]);
     }
     if (C.has_importance) r.importance = amax_of(place.importances(p), r.importance);
   });
   for (int step = p.lanes / 2; step; step /= 2) {
     r.low = fminf(r.low, from_lane(r.low, step));
-    r.high = fmaxf(r.high, from_lane(r.high, step));
+    r.high = larger<C.code>(r.high, from_lane(r.high, step));
     if (C.has_importance) r.importance = fmaxf(r.importance, from_lane(r.importance, step));
   }
   return r;
@@ -125,8 +126,8 @@ struct Candidate {
 // With zero points, a block's magnitude is measured from the middle of its range.
 DEVICE Candidate candidate_for(const Rule& rule, const Range& r) {
   const float high = ptx::mul_rn(r.high, .5f), low = ptx::mul_rn(r.low, .5f);
-  const float amax = C.has_zeros ? ptx::add_rn(high, -low) : fmaxf(r.high, -r.low);
-  auto scale = rule.scale_for(fmaxf(amax, AMAX_FLOOR));
+  const float amax = C.has_zeros ? ptx::add_rn(high, -low) : larger<C.code>(r.high, -r.low);
+  auto scale = rule.scale_for(larger<C.code>(amax, AMAX_FLOOR));
   // FP16's subnormals are so coarse that rounding down would clip much, or give 0.
   if (is_same<Stored, f16> && scale < 0x1p-14f) scale = ptx::add_rn(scale, 0x1p-24f);
   if (C.signed_scales && r.high > fmaxf(-r.low, AMAX_FLOOR)) scale = -scale;

@@ -19,13 +19,14 @@ E5M2_TENSOR = Format("e5m2", (None, None))
 
 
 def pass_kernel(dtype, kind, gated, mode, format, width, aligned, striding=False):
+    measured = E4M3 if format.code.has_nan else INT8
     return cuda_kernel(
         "rowwise/activate_quantize.cu",
         input=dtype,
         activation=kind,
         gated=gated,
         mode=mode,
-        **codec_constants(format) | ({"code": E4M3} if mode == "measure" else {}),
+        **codec_constants(format) | ({"code": measured} if mode == "measure" else {}),
         powers=False,
         width=width,
         aligned=aligned,
@@ -68,7 +69,7 @@ BUDGETS = {
 PORTABLE = [
     pass_kernel(BF16, "swiglu", True, "lanes", NVFP4, 16, True),
     pass_kernel(FP16, "identity", False, "long_tiles", E5M2_TENSOR, 1024, True),
-    quantizer("measure", MXFP8, 128),
+    quantizer("measure", MXFP4, 128),
     dequantize_kernel(MXFP8, UINT8, BF16),
     cuda_kernel("rowwise/fill_scales.cu", given=BF16, scale=E8M0),
     cuda_kernel("rowwise/reorder.cu", staged=True, aligned=True),

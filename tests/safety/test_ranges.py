@@ -9,10 +9,21 @@ import numpy as np
 import pytest
 from cases import FORMAT_ROWS, INT4_32, INT8_64, Row
 from paths import assert_product
-from support import assert_rows_close, assert_same_bits, get, put
+from support import assert_rows_close, assert_same_bits, get, put, wide
 
 import cumoe
-from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, INT4, MXFP4, NVFP4, Format
+from cumoe import (
+    FP8_BLOCK,
+    FP8_GROUP,
+    FP8_ROW,
+    FP8_TENSOR,
+    INT4,
+    INT8_GROUP,
+    INT8_ROW,
+    MXFP4,
+    NVFP4,
+    Format,
+)
 from cumoe.base.dtypes import BF16, FP16, FP32, UINT8
 from cumoe.base.values import arrays
 
@@ -183,6 +194,23 @@ def test_a_nan_scale_spoils_its_feature_alone(row, device, architecture, rng):
     w.scale[5, 7] = 255
     for got in products(device, architecture, a, w):
         assert (np.isnan(got) == (np.arange(136) == 5)).all()
+
+
+@pytest.mark.parametrize("format", [INT4, INT8_ROW, MXFP4, NVFP4], ids=str)
+def test_a_nan_that_has_no_code_spoils_its_feature_alone(format, device, rng):
+    a, w = cases.matrix(rng, (200, 416)), cases.matrix(rng, (136, 416))
+    w[5, 300] = np.nan
+    for got in products(device, None, a, get(cumoe.quantize(put(w, device), format))):
+        assert (np.isnan(got) == (np.arange(136) == 5)).all()
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("format", [INT8_ROW, INT8_GROUP, NVFP4], ids=str)
+def test_a_nan_that_has_no_code_spoils_its_token_alone(tokens, format, device, rng):
+    x, experts, ids, weights = cases.problem(rng, INT8_ROW, tokens, act_format=format)
+    x[1, 200] = np.nan
+    got = wide(cumoe.moe(*put((x, experts, ids, weights), device)))
+    assert (np.isnan(got) == (np.arange(tokens) == 1)[:, None]).all()
 
 
 @rows("int4g128_x_bf16", "e5m2g128_x_bf16")

@@ -66,6 +66,15 @@ def assert_follows_formulas(q, x, live=slice(None)):
     assert_nearest(got / scale, x / scale, format.element)
 
 
+def nan_after_quantizing(x, format):
+    """Where `x` has a NaN; and with codes that have none, in all of its block."""
+    found = np.isnan(x.astype(FP32))
+    if format.element not in ("e4m3", "e5m2"):
+        for _, block in formulas.blocks(x.shape, format):
+            found[block] = found[block].any((-2, -1), keepdims=True)
+    return found
+
+
 def assert_nearest(got, x, element):
     """No code is nearer to `x`, but for float32's error, which may decide a tie either way."""
     least = np.abs(formulas.nearest(x, element) - x)

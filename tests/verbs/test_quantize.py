@@ -12,6 +12,7 @@ from quantized import (
     assert_follows_formulas,
     assert_same_parts,
     dirty_qarray,
+    nan_after_quantizing,
     steps,
     ue8m0,
     uneven,
@@ -228,7 +229,24 @@ def test_nan_infinity_and_extreme_sizes(format, device, rng):
     x[:, 0, :128], x[:, 1, 3], x[:, 2] = np.nan, -np.nan, 1e-39
     x[1, 3, 5], x[1, 4, 200], x[1, 4, 201] = 3e38, -np.inf, 3e38
     got = formulas.values(check(x, format, device)[0])
-    assert np.isfinite(got[~np.isnan(x[0].astype(FP32))]).all()
+    assert (np.isfinite(got) != nan_after_quantizing(x[0], format)).all()
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        Format("int8", (None, None)),
+        Format("int8", (128, 128), "e8m0"),
+        Format("int4", (1, 48), "e4m3"),
+        Format("e2m1", (None, 64), "e8m0"),
+    ],
+    ids=str,
+)
+def test_nan_reaches_the_scale_of_any_block(format, device, rng):
+    x = uneven(rng, (2, 300, 1168), FP32)
+    x[1, 299, 1100] = -np.nan
+    got = formulas.values(check(x, format, device))
+    assert (np.isnan(got) == nan_after_quantizing(x, format)).all()
 
 
 @pytest.mark.parametrize(

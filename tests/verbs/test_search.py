@@ -7,7 +7,14 @@ import cases
 import formulas
 import numpy as np
 import pytest
-from quantized import PRESETS, assert_nearest, assert_same_parts, ue8m0, uneven
+from quantized import (
+    PRESETS,
+    assert_nearest,
+    assert_same_parts,
+    nan_after_quantizing,
+    ue8m0,
+    uneven,
+)
 from support import assert_same_bits, dirty, get, put, relative_error, strided, transposed
 
 import cumoe
@@ -155,12 +162,12 @@ def test_an_outer_scale_is_kept_if_given_and_else_has_a_reciprocal(device, rng):
 
 
 @every_search
-def test_zeros_come_back_and_nan_spoils_nothing_else(format, options, device, rng):
+def test_zeros_come_back_and_nan_spoils_at_most_its_block(format, options, device, rng):
     x = rng.standard_normal((2, 5, 256)).astype(BF16)
     x[0], x[1, 1, 128:], x[1, 3, 7] = 0, 0, np.nan
     y = formulas.values(searched(x, format, device, **options))
-    assert not y[x == 0].any()
-    assert np.isnan(y[1, 3, 7]) if format.element in ("e4m3", "e5m2") else y[1, 3, 7] == 0
+    assert not np.nan_to_num(y[x == 0]).any()
+    assert (np.isnan(y) == nan_after_quantizing(x, format)).all()
     assert np.nanmax(np.abs(y - formulas.values(x))) < 1
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...activations import Activation, parameters
-from ...base.dtypes import E4M3, FP32, DType
+from ...base.dtypes import E4M3, FP32, INT8, DType
 from ...base.limits import MAX_ROWS, ceil_div
 from ...formats import ELEMENTS, FP8_TENSOR, SCALES, Format, has_outer_scale
 from ...groups import Groups
@@ -80,9 +80,8 @@ class Passes:
         self.params.out = strips.matrices(stacked(out.data))
         largest = format.code.largest
         if has_outer_scale(format):
-            self._find_whole_scale(
-                out.outer_scale, static, largest * ELEMENTS[format.scale].largest
-            )
+            top = largest * ELEMENTS[format.scale].largest
+            self._find_whole_scale(out.outer_scale, FP8_TENSOR, static, top)
             scale = None
 
         if scale is None and format.block[0] == 1 and format.block[1] in _LANE_WIDTHS:
@@ -92,7 +91,7 @@ class Passes:
             self._aim(out.scale, format, largest)
             self._by_tiles("long_tiles" if cut.may_take_rounds else "tiles", format, cut)
         elif format.block == (None, None) and format.scale == "float32":
-            self._find_whole_scale(out.scale, scale, largest)
+            self._find_whole_scale(out.scale, format, scale, largest)
             self._by_strips("encode_whole", format)
         else:
             self._find_scales(out.scale, format, scale, largest)
@@ -109,12 +108,12 @@ class Passes:
         cut = cta_tiles(self.shape, format.block)
         return None if cut.split or cut.params.columns * format.bits % 8 else cut
 
-    def _find_whole_scale(self, kept: Array, given: Static, largest: float) -> None:
+    def _find_whole_scale(self, kept: Array, format: Format, given: Static, largest: float) -> None:
         """Have the next pass find each matrix's scale. It copies a static one, to save a launch."""
         whole = struct("WholeScale")()
         is_readable = isinstance(given, float) or (given is not None and given.dtype == FP32)
         if not is_readable or not self.ctas:
-            self._find_scales(kept, FP8_TENSOR, given, largest)
+            self._find_scales(kept, format, given, largest)
             whole.given = strips.matrices(stacked(kept))
         else:
             whole.kept = strips.matrices(stacked(kept))
@@ -174,14 +173,15 @@ class Passes:
     def _kernel(
         self, mode: Mode, format: Format, width: int, columns: int, striding: bool = False
     ) -> Kernel:
-        """The block of `format` plays no part, nor does its element where no codes are written."""
+        """The block of `format` plays no part, and in measuring only whether its codes have NaN."""
+        measured = {"code": E4M3 if format.code.has_nan else INT8}
         return cuda_kernel(
             "rowwise/activate_quantize.cu",
             input=self.dtype,
             activation=self.kind,
             gated=self.gated,
             mode=mode,
-            **codec_constants(format) | ({"code": E4M3} if mode == "measure" else {}),
+            **codec_constants(format) | (measured if mode == "measure" else {}),
             powers=self.powers,
             width=width,
             aligned=strips.is_aligned(columns, self.params.gate, self.params.up, self.params.out),
