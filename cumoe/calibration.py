@@ -4,7 +4,7 @@ The work is done on the layer's device. Tokens may be on any, and measurements c
 which waits for a GPU.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -102,14 +102,29 @@ def search_weights(
         columns = move(columns, device_name(dlpack.device_of(w)))
         return quantize(w, format, search=True, importance=columns, zero_points=zero_points)
 
-    if gate is None or not has_outer_scale(format):
-        first = None if gate is None else search(gate, inputs)
-        return first, search(up, inputs), search(down, hidden)
-    # Other runtimes keep one outer scale for an expert's gate and up.
+    if gate is None:
+        return None, search(up, inputs), search(down, hidden)
+    gate, up = quantize_gate_up((gate, up), format, lambda w: search(w, inputs))
+    return gate, up, search(down, hidden)
+
+
+def quantize_gate_up(
+    pair: Iterable[Array], format: Format, quantizer: Callable[[Array], QArray]
+) -> Iterator[QArray]:
+    """Gate and then up, `[..., I, H]`, as `quantizer` gives them in `format`.
+
+    They are quantized apart, each when it is asked for, so that no block spans both. But they share
+    any outer scale, since other runtimes keep only one for the two.
+    """
+    if not has_outer_scale(format):
+        return map(quantizer, pair)
+    gate, up = pair
     with scope(up) as owner:
-        pair = view((gate, up))
-        both = search(owner.export(dlpack.namespace(pair[0]).concatenate(pair, 1)), inputs)
-    return both[:, : up.shape[1]], both[:, up.shape[1] :], search(down, hidden)
+        views = view((gate, up))
+        dtype = None if gate.dtype == up.dtype else FP32  # BF16 and FP16 have no common type.
+        joined = dlpack.namespace(views[0]).concatenate(views, -2, dtype=dtype)
+        both, rows = quantizer(owner.export(joined)), gate.shape[-2]
+    return iter([both[..., :rows, :], both[..., rows:, :]])
 
 
 @np.errstate(all="ignore")

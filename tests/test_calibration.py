@@ -1,6 +1,7 @@
 """Importances and each expert's error, against plain loops in float64."""
 
 from dataclasses import replace
+from functools import partial
 
 import formulas
 import numpy as np
@@ -9,7 +10,7 @@ from support import assert_same_bits, get, put, relative_error
 
 import cumoe
 from cumoe import INT4, NVFP4, calibration
-from cumoe.base.dtypes import BF16, FP32
+from cumoe.base.dtypes import BF16, FP16, FP32
 from cumoe.base.values import arrays
 from cumoe.calibration import importance, output_errors, quantize_experts
 
@@ -125,6 +126,14 @@ def test_gate_and_up_share_an_outer_scale(to_torch, rng):
     assert_same_bits(got.gate.outer_scale, got.up.outer_scale)
     for name in "gate", "up":
         assert relative_error(formulas.values(getattr(got, name)), getattr(experts, name)) < 0.09
+
+
+def test_gate_and_up_of_two_types_are_joined_exactly(rng):
+    gate, up = random(rng, INNER, H), rng.standard_normal((INNER, H)).astype(FP16)
+    search = partial(cumoe.quantize, format=NVFP4, search=True)
+    got = calibration.quantize_gate_up((gate, up), NVFP4, search)
+    want = search(np.concatenate([gate.astype(FP32), up.astype(FP32)]))
+    assert_same_bits(np.concatenate([cumoe.dequantize(q) for q in got]), cumoe.dequantize(want))
 
 
 def test_calibration_lowers_the_error_on_other_tokens(device, rng):

@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..base.dtypes import FP32
 from ..base.values import first_array, move
-from ..calibration import Importance
-from ..formats import has_outer_scale
+from ..calibration import Importance, quantize_gate_up
 from ..interop.core.dlpack import Array
 from ..interop.core.scopes import scope
 from ..qarray import Operand, QArray, packed
@@ -33,11 +31,7 @@ def gemms_of(projections: Projections) -> tuple[Projections, Projections]:
 def read_matrices(
     gemm: Projections, expert: int, request: Request, importance: Importance | None
 ) -> Iterator[Operand]:
-    """One expert's matrices for one GEMM, on the host.
-
-    Gate and up are quantized apart, so that no block spans both. But they share an outer scale,
-    since other runtimes keep only one for the two.
-    """
+    """One expert's matrices for one GEMM, on the host."""
     format, device = request.format, request.device
     matrices: Iterator[Any] = chain.from_iterable(read_stored(p, expert, request) for p in gemm)
     if format is None:
@@ -51,10 +45,8 @@ def read_matrices(
         options: dict[str, Any] = {"importance": columns, "zero_points": request.zero_points}
         return quantize(move(w, device), format, search=True, **options).to("cpu")
 
-    if has_outer_scale(format) and gemm[0].roles[0] == "gate":
-        gate, up = matrices
-        both = search(np.concatenate([gate, up], dtype=FP32))
-        return iter([both[: len(gate)], both[len(gate) :]])
+    if gemm[0].roles[0] == "gate":
+        return quantize_gate_up(matrices, format, search)
     return map(search, matrices)
 
 
