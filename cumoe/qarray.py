@@ -20,9 +20,11 @@ from .formats import (
     scale_shape,
 )
 from .interop.core import dlpack, views
+from .interop.core.captures import is_capturing
 from .interop.core.dlpack import Array
 from .interop.core.scopes import scope
 from .packing import nibbles
+from .packing.ranges import check_ranges
 from .packing.rows import aligned, contiguous, has_aligned_rows, take_columns
 from .packing.scales import has_gemm_scales, with_gemm_scales
 
@@ -194,13 +196,15 @@ class QArray(Value, Summarized):
         sorted by group, which turns `group_index` into `order`. Scales may be transposed in memory,
         or repeated for a finer block. The values stay the same. On the CPU this does nothing.
 
-        `matmul` does this on every call, so pack weights that it will use again.
+        `matmul` does this on every call, so pack weights that it will use again. Outside a graph's
+        capture this also waits for the GPU, and refuses scales that the GEMM cannot decode.
         """
         if not on_gpu(self):
             return self
         with scope(self.data, arrays(self)) as owner:
             own = view(self)
-            return self if is_packed(own) else cast(QArray, map_arrays(owner.export, packed(own)))
+            new = _checked(laid_out(own))
+            return self if new is own else cast(QArray, map_arrays(owner.export, new))
 
     def unpacked(self) -> "QArray":
         """The same values, with the codes in rows: `self`, unless `packed()` has tiled them."""
@@ -299,6 +303,18 @@ def is_packed(q: QArray) -> bool:
 
 
 def packed(x: Operand) -> Operand:
+    """As `laid_out`, for weights that are packed once. So a copy is checked too, which waits."""
+    new = laid_out(x)
+    return new if new is x or not isinstance(new, QArray) else _checked(new)
+
+
+def _checked(q: QArray) -> QArray:
+    if not (on_gpu(q) and is_capturing()):
+        check_ranges(q)
+    return q
+
+
+def laid_out(x: Operand) -> Operand:
     """A GPU operand as the GEMM reads it: `x`, or a new one that shares what needs no change."""
     if not isinstance(x, QArray):
         return aligned(x)

@@ -94,6 +94,8 @@ def read_weights(
 def place(weights: Operand, request: Request) -> Operand:
     """On the device, and there only in the layout that the kernels read."""
     weights = move(weights, request.device)
+    if isinstance(weights, QArray):
+        return weights.packed()
     with scope(first_array(weights)):
         return packed(weights) if request.for_gpu else weights
 

@@ -7,7 +7,7 @@ from ..base.dtypes import BF16, E8M0, FP16, FP32, HALVES, DType
 from ..groups import Groups
 from ..interop.core.dlpack import Array
 from ..packing.rows import padded
-from ..qarray import Operand, Packed, QArray, WrongLayout, is_packed, packed, storage
+from ..qarray import Operand, Packed, QArray, WrongLayout, is_packed, laid_out, storage
 from ..runtime import device
 from ..runtime.builder import current_gpu, empty, launch
 from ..runtime.compile import CudaKernel, cuda_kernel
@@ -35,7 +35,7 @@ def matmul(
     if isinstance(a, Packed):
         raise WrongLayout("a", Packed.unpacked)
     if isinstance(w, QArray) and not is_packed(w):
-        raise WrongLayout("w", packed)
+        raise WrongLayout("w", laid_out)
 
     rows, experts, gpu = math.prod(a.shape[:-1]), math.prod(w.shape[:-2]), current_gpu()
     weights = Weights((w if isinstance(w, QArray) else aligned(w), bias))

@@ -26,6 +26,7 @@ from cumoe import (
 )
 from cumoe.base.dtypes import BF16, FP16, FP32, UINT8
 from cumoe.base.values import arrays
+from cumoe.qarray import packed
 
 
 @pytest.mark.parametrize("format", [FP8_TENSOR, NVFP4, FP8_BLOCK], ids=str)
@@ -211,6 +212,45 @@ def test_a_nan_that_has_no_code_spoils_its_token_alone(tokens, format, device, r
     x[1, 200] = np.nan
     got = wide(cumoe.moe(*put((x, experts, ids, weights), device)))
     assert (np.isnan(got) == (np.arange(tokens) == 1)[:, None]).all()
+
+
+@pytest.mark.parametrize(
+    ("row", "taken", "refused", "said"),
+    [
+        (Row(INT4, BF16, scales=BF16), 2.0**41, -(2.0**42), r"2\^42 .* outer_scale"),
+        (Row(Format("e5m2", (1, 32), "e8m0"), BF16), 127 + 41, 127 + 42, r"2\^42"),
+        (Row(INT4, FP16, scales=FP16), 8188, 8192, "8190 .* float32"),
+        (Row(INT4_32, FP16, "whole", scales=FP16), 4094, -4096, "4095 "),
+        (Row(INT8_64, FP16, scales=FP16), 511.75, 512, "512 "),
+    ],
+    ids=["bf16", "e8m0", "fp16", "fp16_zeros", "fp16_int8"],
+)
+def test_packing_refuses_a_scale_that_no_decoder_holds(row, taken, refused, said, device, rng):
+    a, w = cases.matrix(rng, (200, 416), row.activations), cases.weights(rng, (136, 416), row)
+    w.scale[7, 1] = taken
+    packed(put(w, device))
+    check_products(row, device, None, a, w)
+    w.scale[7, 1] = refused
+    with pytest.raises(ValueError, match=said):
+        packed(put(w, device))
+    w.scale[7, 1] = 255 if w.scale.dtype == UINT8 else np.nan
+    packed(put(w, device))
+
+
+@pytest.mark.gpu
+def test_weights_that_need_no_copy_are_checked_when_they_are_packed(rng):
+    w = cumoe.quantize(cases.matrix(rng, (256, 256), FP32) * 2.0**60, FP8_BLOCK)
+    with pytest.raises(ValueError, match=r"2\^42"):
+        put(w, "cuda").packed()
+
+
+def test_packing_refuses_an_order_that_lacks_a_column(device, rng):
+    w = cases.matrix(rng, (8, 256), INT4)
+    w = put(replace(w, order=rng.permutation(256).astype("i4")), device)
+    packed(w)
+    w.order[3] = w.order[4]
+    with pytest.raises(ValueError, match="each of the 256 columns"):
+        packed(w)
 
 
 @rows("int4g128_x_bf16", "e5m2g128_x_bf16")
