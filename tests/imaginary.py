@@ -13,6 +13,7 @@ from support import forget_programs
 from cumoe.base.limits import round_up
 from cumoe.base.values import map_arrays
 from cumoe.gpu import matmul
+from cumoe.interop.core.captures import FrameworkAllocator
 from cumoe.runtime import device, launch, tensor_map
 
 
@@ -33,7 +34,7 @@ class Started(NamedTuple):
         return np.frombuffer(data, np.int64)
 
 
-class ImaginaryGpu:
+class ImaginaryGpu(FrameworkAllocator):
     """An H100 whose arrays have addresses but no memory. Any kernel of CuPy's own raises."""
 
     def __init__(self):

@@ -5,7 +5,7 @@ import os
 import pickle
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,6 +14,7 @@ import numpy as np
 
 from ..base import checks
 from ..base.dtypes import UINT8
+from ..interop.core.captures import is_capturing
 from ..interop.core.dlpack import Array, import_cupy
 
 if TYPE_CHECKING:  # Importing it starts MPI.
@@ -71,8 +72,9 @@ class Engine:
 
 
 _communicators: dict[tuple[Any, ...], Any] = {}
-"""NCCL's, by their ranks' processes and GPUs. Destroying one would wait for every graph that
-captured it, so it serves each later `connect`, and an extra reference keeps it through the exit."""
+"""NCCL's, each with its `Progress`, by their ranks' processes and GPUs. Destroying one would wait
+for every graph that captured it, so it serves each later `connect`, and an extra reference keeps it
+through the exit."""
 
 
 class _Nccl(Engine):
@@ -89,23 +91,28 @@ class _Nccl(Engine):
                 "connect: two ranks have the same current GPU, which NCCL refuses; choose each "
                 'rank\'s first with cupy.cuda.Device(n).use(), or use connect("mpi")'
             )
+        from .progress import Progress  # which imports CuPy
+
         self._gpu = self._cuda.Device().id
         ranks = tuple(self.gather((socket.gethostname(), os.getpid(), self._gpu)))
         with self._step("starts NCCL"):
             if ranks not in _communicators:
                 key = self._comm.bcast(None if self.rank else self._api.get_unique_id())
-                _communicators[ranks] = self._api.NcclCommunicator(self.size, key, self.rank)
+                nccl = self._api.NcclCommunicator(self.size, key, self.rank)
+                _communicators[ranks] = nccl, Progress()
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_communicators[ranks]))
-        self._nccl = _communicators[ranks]
+        self._nccl, self._progress = _communicators[ranks]
+        lockstep.watch(self._progress.counts)
 
     def _exchange(self, sends: Messages, receives: Messages) -> None:
         stream, byte = self._cuda.get_current_stream().ptr, self._api.NCCL_UINT8
-        self._api.groupStart()
-        for peer, x in _as_bytes(sends):
-            self._nccl.send(x.data.ptr, x.size, byte, peer, stream)
-        for peer, x in _as_bytes(receives):
-            self._nccl.recv(x.data.ptr, x.size, byte, peer, stream)
-        self._api.groupEnd()
+        with self._progress.counting() if is_capturing() else nullcontext():
+            self._api.groupStart()
+            for peer, x in _as_bytes(sends):
+                self._nccl.send(x.data.ptr, x.size, byte, peer, stream)
+            for peer, x in _as_bytes(receives):
+                self._nccl.recv(x.data.ptr, x.size, byte, peer, stream)
+            self._api.groupEnd()
 
 
 _ENGINES = {"mpi": Engine, "nccl": _Nccl}

@@ -39,6 +39,7 @@ class Lockstep:
             raise TypeError(f"connect: comm is {comm!r}, but must be a communicator of mpi4py")
         self._timeout, self._lock = timeout, threading.Lock()
         self._refusal = ""  # why there can be no more steps
+        self._left = threading.Event()
         with _or_abort(comm):
             self.comm, request = comm.Idup()
             self._wait(request, "connects")
@@ -57,11 +58,35 @@ class Lockstep:
                 return
         raise ValueError(self._refusal)
 
+    def watch(self, counts: Any) -> None:
+        """Until the block ends, end the job if a GPU stays within one exchange for the timeout.
+
+        `counts` holds how many exchanges that GPU has begun, and how many it has ended.
+        """
+
+        def run(timeout: float) -> None:
+            last, since = None, time.monotonic()
+            with _or_abort(MPI.COMM_WORLD):
+                while not self._left.wait(min(timeout / 4, 1)):
+                    begun, ended = counts.tolist()
+                    if begun == ended or ended != last:
+                        last, since = ended, time.monotonic()
+                    elif time.monotonic() - since > timeout:
+                        raise TimeoutError(
+                            f"connect: this rank's GPU has waited {timeout:g} s for the others in "
+                            "a graph. All must replay the same graphs, in the same order"
+                        )
+
+        if self._timeout is not None:
+            name = "cumoe watchdog"
+            threading.Thread(target=run, args=[self._timeout], name=name, daemon=True).start()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Leaving is the last step. After an error it waits for no one: the others raise later."""
+        self._left.set()
         if error is None or (isinstance(error, SystemExit) and not error.code):
             with self.step("leaves the `with` block"):
                 self.comm.Free()

@@ -17,6 +17,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from ..interop.core.failures import ADVICE
 from . import toolchain
 from .compile import Kernel
 
@@ -80,7 +81,7 @@ def _compile(module: str, settings: Any, capability: tuple[int, int]) -> str:
         from numba import cuda
         from numba.cuda.core.compiler_lock import global_compiler_lock
     except ImportError as error:
-        raise OSError(f"numba-cuda cannot be imported ({error}): {toolchain.ADVICE}") from error
+        raise OSError(f"numba-cuda cannot be imported ({error}): {ADVICE}") from error
 
     gpu = SimpleNamespace(compute_capability=capability)
     with (

@@ -8,7 +8,8 @@ import re
 import cupy
 from cuda.bindings import nvjitlink
 
-ADVICE = "install cumoe with its cu12 or cu13 extra; the newest GPUs need cu13"
+from ..interop.core.failures import ADVICE
+
 OLDEST_NVRTC = 12, 4
 
 

@@ -5,11 +5,32 @@ capture draws on a pool of its own. torch's graphs do the same by themselves.
 """
 
 import ctypes
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from threading import Thread
 from typing import Any
 
 from .dlpack import import_cupy
+
+
+class FrameworkAllocator:
+    """Marks what allocates for CuPy from a framework that keeps its graphs' memory by itself."""
+
+
+class _Keeper:
+    """In place of a pool, for any other allocator: it keeps all that it has handed out."""
+
+    def __init__(self, allocate: Callable[[int], Any]) -> None:
+        self._allocate = allocate
+        self._blocks: list[Any] = []
+
+    def malloc(self, size: int) -> Any:
+        self._blocks.append(block := self._allocate(size))
+        return block
+
+    def free_all_blocks(self) -> None:
+        self._blocks.clear()
+
 
 _pools: dict[int, Any] = {}
 
@@ -21,16 +42,22 @@ def is_capturing() -> bool:
 
 
 def cupy_allocations() -> AbstractContextManager[None]:
-    """Within it, CuPy allocates for any capture under way, if it allocates from a pool."""
+    """Within it, CuPy allocates for any capture under way."""
+    if not is_capturing():
+        return nullcontext()
     cupy = import_cupy()
-    parent = is_capturing() and getattr(cupy.cuda.get_allocator(), "__self__", None)
-    if not isinstance(parent, cupy.cuda.MemoryPool):
+    allocate = cupy.cuda.get_allocator()
+    parent = getattr(allocate, "__self__", allocate)
+    if allocate is cupy.cuda.malloc_async or isinstance(parent, cupy.cuda.MemoryAsyncPool):
+        return nullcontext()  # These allocate by nodes of the graph itself.
+    if isinstance(parent, FrameworkAllocator):
         return nullcontext()
     from cuda.bindings import driver
 
     _, _, number, graph, *_ = driver.cuStreamGetCaptureInfo(cupy.cuda.get_current_stream().ptr)
     if (capture := int(number)) not in _pools:
-        _pools[capture] = cupy.cuda.MemoryPool(parent.malloc)
+        is_pool = isinstance(parent, cupy.cuda.MemoryPool)
+        _pools[capture] = cupy.cuda.MemoryPool(allocate) if is_pool else _Keeper(allocate)
         _drop_pool_with(graph, capture)
     return cupy.cuda.using_allocator(_pools[capture].malloc)  # type: ignore[no-any-return]
 

@@ -8,8 +8,9 @@ from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from . import dlpack, views
-from .captures import cupy_allocations
+from .captures import FrameworkAllocator, cupy_allocations
 from .dlpack import Array
+from .failures import explain_failure
 from .spans import span
 
 
@@ -48,6 +49,7 @@ class _GpuScope(Scope):
         if self._cuda.runtime.getDevice() != self._device:
             self.enter_context(self._cuda.Device(self._device))
         self._cuda.runtime.setDevice(self._device)  # a new thread has no context until then
+        self.push(explain_failure)
         self._adopt()
         return self
 
@@ -60,7 +62,7 @@ class _CupyScope(_GpuScope):
         self.enter_context(cupy_allocations())
 
 
-class _TorchScope(_GpuScope):
+class _TorchScope(_GpuScope, FrameworkAllocator):
     def _adopt(self) -> None:
         self._torch = sys.modules["torch"]
         self._blocks: WeakValueDictionary[int, Any] = WeakValueDictionary()

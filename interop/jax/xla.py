@@ -17,6 +17,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from ...base.dtypes import UINT8
 from ...base.limits import round_up
 from ..core import dlpack
+from ..core.captures import FrameworkAllocator
 from ..core.dlpack import Array
 from .pytrees import checked, is_array
 
@@ -139,7 +140,7 @@ class _Stream(NamedTuple):
         return 0, self.pointer
 
 
-class _Arena:
+class _Arena(FrameworkAllocator):
     """A CuPy allocator that hands out an array of bytes piece by piece, and frees nothing."""
 
     def __init__(self, memory: Array) -> None:

@@ -14,6 +14,8 @@ import cupy
 from offline import final_options, raw_module_compiler, run_nvrtc
 
 from cumoe.cli import machine
+from cumoe.interop.core.scopes import scope
+from cumoe.parallel.progress import COUNT
 from cumoe.runtime import device, toolchain
 from cumoe.runtime.architecture import ARCHITECTURES
 from cumoe.runtime.compile import CudaKernel, options
@@ -120,3 +122,33 @@ def test_a_cache_that_cannot_be_written_gives_the_same_kernel_and_stays_on(load,
     assert load() == unsaved
     assert unsaved.startswith(b"\x7fELF")
     assert len(list(cache.iterdir())) == 1
+
+
+def test_a_cache_that_cupy_cannot_write_its_own_kernels_to_is_named(
+    load, imaginary_gpu, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(cache := tmp_path / "cache"))
+    cache.rmdir()
+    with (
+        pytest.raises(OSError, match=r"cannot save a kernel in .* CUPY_CACHE_DIR"),
+        scope(cupy.empty(1)),
+    ):
+        cupy.RawModule(COUNT, ()).get_function("count")
+    with pytest.raises(FileNotFoundError), scope(cupy.empty(1)):
+        (tmp_path / "other").read_bytes()
+
+
+def test_a_gpu_that_cupys_own_kernels_cannot_be_built_for_is_named(imaginary_gpu, monkeypatch):
+    unknown, x = 110 if toolchain.nvrtc_version() < (13, 0) else 990, cupy.empty(1)
+    for architecture, code, error, said in (
+        (unknown, COUNT, OSError, f"does not know this GPU, sm_{unknown}"),
+        (90, "a slip", cupy.cuda.compiler.CompileException, "a slip"),
+    ):
+        gpu = SimpleNamespace(compute_capability=str(architecture))
+        monkeypatch.setattr(cupy.cuda, "Device", lambda gpu=gpu: gpu)
+        with (
+            pytest.raises(error, match=said),
+            scope(x),
+            raw_module_compiler(architecture) as compile,
+        ):
+            compile(code, ())

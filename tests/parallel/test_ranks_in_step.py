@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -211,6 +212,22 @@ def wait_elsewhere(engine):
             MPI.COMM_WORLD.Barrier()
 
 
+def stall_in_a_replay(_):
+    """The counts are those of a GPU that is idle, then always busy, and then stuck."""
+    from cumoe.parallel.lockstep import Lockstep
+
+    with Lockstep(None, 600) as lockstep:
+        lockstep._timeout, counts = 0.3, np.zeros(2, "u4")
+        lockstep.watch(counts)
+        time.sleep(0.5)
+        counts[0] = 1
+        for _ in range(50):
+            counts += 1
+            time.sleep(0.01)
+        print("all is well so far", file=sys.stderr, flush=True)
+        time.sleep(60)
+
+
 @pytest.mark.parametrize(
     ("program", "message"),
     [
@@ -222,8 +239,9 @@ def wait_elsewhere(engine):
             "MemoryError.*\\ncumoe: rank 1 has left the others waiting",
         ),
         (wait_elsewhere, "not all the others have come after 0.5 s"),
+        (stall_in_a_replay, r"(?s)all is well so far.*GPU has waited 0.3 s"),
     ],
-    ids=["exception", "exit", "killed", "caught within a call", "timeout"],
+    ids=["exception", "exit", "killed", "caught within a call", "timeout", "replay"],
 )
 def test_a_rank_that_fails_ends_the_job(program, message):
     job, results = launch(2, program)

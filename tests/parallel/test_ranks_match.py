@@ -227,8 +227,11 @@ def run_graphs(engine, chosen):
                 continue
             graph = stream.end_capture()
             x.set(layers.tokens(len(x), BF16, seed=9))
+            before = engine._progress.counts.copy()
             graph.launch(stream)
             outputs.append((first, (y.get(), layer(x).get())))
+            stream.synchronize()
+            assert (engine._progress.counts - before).tolist() == [2, 2]  # out, and back
     return outputs
 
 

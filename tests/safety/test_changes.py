@@ -15,6 +15,7 @@ import cumoe
 from cumoe import FP8_BLOCK, FP8_ROW, INT4
 from cumoe.base import descriptions
 from cumoe.base.dtypes import BF16, E4M3, FP16, FP32
+from cumoe.base.limits import round_up
 from cumoe.base.values import arrays, map_arrays
 from cumoe.interop.core.changes import Watch
 
@@ -332,16 +333,22 @@ def test_temporaries_on_torch_tensors_go_as_they_do_on_cupy(torch, to_torch, rng
 
 
 @gpu_only
-@pytest.mark.parametrize("is_own", [False, True])
-def test_the_memory_of_a_cupy_graph_goes_with_the_graph(is_own, device, rng):
+@pytest.mark.parametrize("allocator", ["the default pool", "another pool", "a function"])
+def test_the_memory_of_a_cupy_graph_goes_with_the_graph(allocator, device, rng):
     import cupy
 
     arguments = put(cases.problem(rng, BF16, 2000), device)
-    pool = cupy.cuda.MemoryPool() if is_own else cupy.get_default_memory_pool()
+    pool = (
+        cupy.get_default_memory_pool()
+        if allocator == "the default pool"
+        else cupy.cuda.MemoryPool()
+    )
     want = get(cumoe.moe(*arguments))
     gc.collect()
     base = pool.used_bytes()
-    with cupy.cuda.using_allocator(pool.malloc):
+    with cupy.cuda.using_allocator(
+        partial(pool.malloc) if allocator == "a function" else pool.malloc
+    ):
         graphs = [capture(lambda: cumoe.moe(*arguments)) for _ in range(5)]
     assert pool.used_bytes() > base + 5 * 2 * want.nbytes
     for y, replay in graphs:
@@ -352,6 +359,24 @@ def test_the_memory_of_a_cupy_graph_goes_with_the_graph(is_own, device, rng):
     while pool.used_bytes() > base and time.monotonic() < deadline:
         time.sleep(0.01)
     assert pool.used_bytes() <= base
+
+
+def test_a_graph_keeps_its_scratch_from_any_allocator(imaginary_gpu, monkeypatch, rng):
+    import cupy
+    from cuda.bindings import driver
+
+    from cumoe.interop.core import captures
+
+    arguments = imaginary_gpu.put(cases.problem(rng, BF16, 200))
+    imaginary_gpu.stream.ptr, imaginary_gpu.stream.is_capturing = 7, lambda: True
+    monkeypatch.setattr(driver, "cuStreamGetCaptureInfo", lambda _: (0, 0, 5, None))
+    monkeypatch.setattr(captures, "_drop_pool_with", lambda *_: None)
+    monkeypatch.setattr(captures, "_pools", {})
+    start = imaginary_gpu.next_address
+    with cupy.cuda.using_allocator(partial(imaginary_gpu.allocate)):
+        y = cumoe.moe(*arguments)
+    kept = sum(round_up(block.mem.size, 256) for block in captures._pools[5]._blocks)
+    assert kept == imaginary_gpu.next_address - start > y.nbytes
 
 
 def test_a_value_that_is_built_within_a_capture_is_packed_by_its_call(imaginary_gpu, rng):

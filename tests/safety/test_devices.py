@@ -117,3 +117,17 @@ def test_processes_share_a_cache_that_is_cold_or_damaged(tmp_path):
 @pytest.mark.gpu
 def test_a_read_only_cache_that_lacks_the_kernels():
     assert output_of(ROUTE_AND_PLAN, UNWRITABLE) == "[1, 2, 0, 1]"
+
+
+PACK = """
+import cumoe, numpy
+try:
+    cumoe.quantize(numpy.ones((8, 128)), cumoe.INT4).to("cuda").packed()
+except OSError as error:
+    print(error)
+"""
+
+
+@pytest.mark.gpu
+def test_a_read_only_cache_that_lacks_cupys_kernels_is_named():
+    assert "set CUPY_CACHE_DIR" in output_of(PACK, UNWRITABLE)
