@@ -59,12 +59,12 @@ def test_a_zero_block_comes_back_exactly(format, rng):
 
 
 @every_format
-def test_nan_changes_no_other_value(format, rng):
+def test_nan_changes_no_other_value_in_fp8_and_otherwise_no_other_block(format, rng):
     x = rng.standard_normal((3, 256))
     x[1, 5] = 0
     want = round_trip(x, format)
     x[1, 5] = np.nan
-    want[1, 5] = np.nan if format.element in ("e4m3", "e5m2") else 0
+    want[1, 5 if format.element in ("e4m3", "e5m2") else slice(format.block[1])] = np.nan
     np.testing.assert_array_equal(round_trip(x, format), want)
 
 
