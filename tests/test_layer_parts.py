@@ -1,5 +1,6 @@
 """The optional parts of a layer: projections, norms, a table of ids and routed shared experts."""
 
+import math
 import pickle
 from dataclasses import replace
 
@@ -71,6 +72,26 @@ def test_a_projection_quantizes_its_input(storage, options, device, rng):
     alone = first.to(device)(put(x.reshape(4, 5, HIDDEN), device))
     want = formulas.project(wide(x), first).reshape(4, 5, LATENT)
     assert_rows_close(alone, want, 2 * ROUNDOFF[BF16])
+
+
+@pytest.mark.parametrize("tokens", [(), (0,), (1,), (3, 7), (150,)], ids=str)
+@pytest.mark.parametrize(
+    ("storage", "act_format"), [(BF16, None), (FP8_BLOCK, FP8_GROUP), (cumoe.INT4, None)], ids=str
+)
+def test_a_projection_may_have_a_matrix_for_each_head(storage, act_format, tokens, device, rng):
+    weight, bias = cases.matrix(rng, (3, 40, HIDDEN)), cases.matrix(rng, (3, 40), FP32)
+    weight = weight if storage == BF16 else cumoe.quantize(weight, storage)
+    projection = cumoe.Projection(weight, bias=bias, act_format=act_format)
+    x = cases.tokens(rng, 450, HIDDEN, storage, act_format, None)
+    x = x[: 3 * math.prod(tokens)].reshape(*tokens, 3, HIDDEN)
+    rows, there = wide(x).reshape(-1, 3, HIDDEN), projection.to(device)
+    got = there(put(x, device))
+    assert got.shape == (*tokens, 3, 40)
+    assert_same_bits(there(put(np.concatenate([x, x], -1), device)[..., HIDDEN:]), got)
+    for head in range(3 if x.size else 0):
+        alone = replace(projection, weight=weight[head], bias=bias[head])
+        want = formulas.project(rows[:, head], alone)
+        assert_rows_close(get(got).reshape(-1, 3, 40)[:, head], want, 2 * ROUNDOFF[BF16])
 
 
 @pytest.mark.parametrize("name", ["normed inputs", "by token id", "routed shared"])
@@ -210,6 +231,9 @@ MISTAKES = {
     "bias is [7], but must be [N=256]": lambda: replace(SQUARE, bias=ONES[:, 0]),
     "input_scale is for quantized activations": lambda: replace(SQUARE, input_scale=1.0),
     "x is [2, 3], but must be [..., K=256]": lambda: SQUARE(X[:, :3]),
+    "x is [2, 256], but must be [..., G=1, K=256]": lambda: cumoe.Projection(SQUARE.weight[None])(
+        X
+    ),
     "input_proj is a ndarray, but must be a cumoe.Projection": lambda: changed(
         "latent", input_proj=ONES
     ),

@@ -14,8 +14,10 @@ from typing import Any, Self, TypeVar
 
 from ..base.descriptions import Description, Found, describe, describe_new
 from ..base.dtypes import DType
+from ..experts import Experts
 from ..runtime.architecture import limits
 from .boundary import prepare
+from .moe import moe
 
 T = TypeVar("T")
 
@@ -59,11 +61,16 @@ class Compiler:
     def add(self, layer: Any, device: int, **rows: Row) -> None:
         """Start on a layer, such as a `MoE`, that will be called with these arguments.
 
+        For `Experts` they are those of `moe`.
         It raises the error of any earlier layer that the GPU has turned out to refuse.
         """
         for task in filter(Future.done, self._started()):
             task.result()
-        call = layer.__call__.boundary, describe((layer,), Found()), (*rows.items(),)
+        function, name = (
+            (moe, "experts") if isinstance(layer, Experts) else (layer.__call__, "self")
+        )
+        names = name, *rows
+        call = vars(function)["boundary"], names, describe((layer,), Found()), (*rows.values(),)
         self._start(device, self._find_kernels, *call, device)
 
     def __iter__(self) -> Iterator[None]:
@@ -92,13 +99,17 @@ class Compiler:
                 self._tasks[arguments] = self._pool.submit(copy_context().run, on_device)
 
     def _find_kernels(
-        self, boundary: Any, layer: Description, rows: tuple[tuple[str, Row], ...], device: int
+        self,
+        boundary: Any,
+        names: tuple[str, ...],
+        layer: Description,
+        rows: tuple[Row, ...],
+        device: int,
     ) -> None:
         from ..runtime.launch import loaded
 
         def kernels(count: int) -> list[Any]:
-            names = "self", *(name for name, _ in rows)
-            inputs = (describe_new((count, *shape), dtype, device) for _, (shape, dtype) in rows)
+            inputs = (describe_new((count, *shape), dtype, device) for shape, dtype in rows)
             program, *_ = prepare(boundary, names, (*layer, *inputs), limits())
             return [launch.kernel for launch in program.launches]
 

@@ -136,7 +136,21 @@ def _product_like(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> T
     _check_devices(inputs + parts)
     (x,), weight = inputs, loads(skeleton)["weight"]
     is_tiled = weight != ARRAY and "sides" in weight
-    return x.new_empty((*x.shape[:-1], weight["sides"][0] if is_tiled else parts[0].shape[0]))
+    return x.new_empty((*x.shape[:-1], weight["sides"][0] if is_tiled else parts[0].shape[-2]))
+
+
+@torch.library.custom_op("cumoe::linear_to_float32", mutates_args=())
+def linear_to_float32(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
+    """As `linear`, with the sums left unrounded."""
+    (x,), projection = inputs, _find(parts, skeleton)
+    out = x.new_empty((*x.shape[:-1], projection.weight.shape[-2]), dtype=torch.float32)
+    projection(x, out=out)
+    return out
+
+
+@linear_to_float32.register_fake
+def _sums_like(inputs: list[Tensor], parts: list[Tensor], skeleton: str) -> Tensor:
+    return _product_like(inputs, parts, skeleton).float()
 
 
 def _check_devices(tensors: list[Tensor]) -> None:
@@ -161,5 +175,5 @@ def _backward(ctx: Any, gradient: Tensor) -> Any:
 
 
 _no_gradient.register_fake(lambda gradient: gradient.new_empty(()))
-for _operator in (moe, logits, linear):
+for _operator in (moe, logits, linear, linear_to_float32):
     _operator.register_autograd(_backward, setup_context=_note_shapes)

@@ -111,6 +111,7 @@ def test_a_projection_is_a_linear_layer(storage, x, device, torch, rng):
     assert_same_bits(module(x[None])[0], cumoe.matmul(x, module.value.weight, bias=module.bias))
     arguments = [x[None]], list(module.buffers()), module.extra_repr()
     torch.library.opcheck(operator.linear, arguments, test_utils="test_faketensor")
+    torch.library.opcheck(operator.linear_to_float32, arguments, test_utils="test_faketensor")
     assert (next(module.half().buffers()).dtype == torch.float16) == (storage == BF16)
 
 

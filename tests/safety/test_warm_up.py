@@ -10,7 +10,7 @@ from support import dirty, put
 
 import cumoe
 from cumoe import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, NVFP4
-from cumoe.base.dtypes import BF16, FP32, UINT8
+from cumoe.base.dtypes import BF16, FP32, INT64, UINT8
 from cumoe.verbs.ahead import Compiler
 
 MOST = 9000
@@ -32,7 +32,7 @@ def kernels_of(call):
     return set(lines)
 
 
-def compiled_ahead(gpu, monkeypatch, layer, width=2048):
+def compiled_ahead(gpu, monkeypatch, layer, token=(2048,), **rows):
     """What a `Compiler` loads. It must load each kernel once, and neither allocate nor launch."""
     from cumoe.runtime import launch
 
@@ -40,7 +40,7 @@ def compiled_ahead(gpu, monkeypatch, layer, width=2048):
     monkeypatch.setattr(launch, "loaded", lambda kernel, device: loaded.append(str(kernel)))
     with Compiler() as compiler:
         for _ in range(2):
-            compiler.add(layer, 0, x=((width,), BF16))
+            compiler.add(layer, 0, x=(token, BF16), **rows)
         assert len(list(compiler)) == 1 + len(set(loaded))
     assert (gpu.next_address, len(gpu.started)) == before
     return set(loaded)
@@ -80,12 +80,23 @@ def test_warm_up_finds_the_kernels_of_every_batch(name, invariant, imaginary_gpu
     assert compiled_ahead(imaginary_gpu, monkeypatch, layer) >= set(warmed)
 
 
-@pytest.mark.parametrize("shape", [(512, 2048), (8192, 2048)], ids=str)
+@pytest.mark.parametrize("shape", [(512, 2048), (8192, 2048), (8, 1024, 2048)], ids=str)
 def test_every_kernel_of_a_linear_layer_is_compiled_ahead(shape, imaginary_gpu, monkeypatch):
     linear = cumoe.Projection(blank(*shape, storage=FP8_BLOCK), act_format=FP8_GROUP)
-    linear, x = imaginary_gpu.put((linear, blank(MOST, 2048)))
+    linear, x = imaginary_gpu.put((linear, blank(MOST, *shape[:-2], 2048)))
     needed = set().union(*(kernels_of(partial(linear, x[:n])) for n in BATCHES))
-    assert compiled_ahead(imaginary_gpu, monkeypatch, linear) >= needed
+    assert compiled_ahead(imaginary_gpu, monkeypatch, linear, x.shape[1:]) >= needed
+
+
+def test_so_is_every_kernel_of_experts_that_are_given_their_routing(imaginary_gpu, monkeypatch):
+    arrays = blank(MOST, 2048), blank(MOST, 6, storage=INT64), blank(MOST, 6)
+    experts, x, ids, weights = imaginary_gpu.put(
+        (blank_experts(BF16, None, 64, 512, 2048), *arrays)
+    )
+    calls = (partial(cumoe.moe, x[:n], experts, ids[:n], weights[:n]) for n in (1, 7, 100, MOST))
+    routing = {"ids": ((6,), INT64), "weights": ((6,), BF16)}
+    needed = set().union(*map(kernels_of, calls))
+    assert compiled_ahead(imaginary_gpu, monkeypatch, experts, **routing) >= needed
 
 
 @pytest.mark.gpu
