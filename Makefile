@@ -30,7 +30,7 @@ test: $(VENV)/has-test
 
 # Every MoE architecture of transformers, of which `make test` tries a few. ARGS="--seed 1" redraws.
 census: $(VENV)/has-test $(VENV)/has-census
-	$(PYTEST) tests/checkpoints/test_census*.py --exhaustive $(ARGS)
+	$(PYTEST) tests/checkpoints/test_census*.py tests/adapters/test_transformers_other_parts.py --exhaustive $(ARGS)
 
 # The results go to build/notebooks. ARGS="--into notebooks" replaces the committed outputs.
 notebooks: $(VENV)/has-notebooks $(if $(HAS_DRIVER),$(VENV)/has-gpu)

@@ -80,8 +80,8 @@ class Block:
         name = self.place.name(name)
         return (BareLinear if name in self.tensors else Linear)(self.tensors, name, shape)
 
-    def scheme(self, linear: Linear, routed: bool = False) -> Scheme | None:
-        return self.method.scheme_of(linear, routed) if self.method else None
+    def scheme(self, linear: Linear) -> Scheme | None:
+        return self.method.scheme_of(linear) if self.method else None
 
     # The experts.
 
@@ -136,8 +136,11 @@ class Block:
     ) -> list[ExpertProjection]:
         shapes = outlines(len(experts[0]), self.family.is_gated, *sizes)
         return [
-            self._alike(
-                [self.linear(names[i], outline.shape) for names in experts], outline, routed
+            alike(
+                [self.linear(names[i], outline.shape) for names in experts],
+                outline,
+                self.method,
+                routed,
             )
             for i, outline in enumerate(shapes)
         ]
@@ -161,17 +164,20 @@ class Block:
                 kind(self.tensors, module, outline.shape, expert, count, turned, outline.rows)
                 for expert in range(count)
             ]
-            projections.append(self._alike(linears, outline, routed))
+            projections.append(alike(linears, outline, self.method, routed))
         return projections
 
-    def _alike(self, linears: Sequence[Linear], outline: Outline, routed: bool) -> ExpertProjection:
-        """All the experts are compared, so that every rank refuses what one would."""
-        first, prefix = linears[0], self.tensors.prefix
-        scheme = self.scheme(first, routed)
-        for other in linears[1:]:
-            if self.scheme(other, routed) != scheme:
-                raise ValueError(
-                    f"{self.tensors.source}: {prefix}{other.module} is not quantized as "
-                    f"{prefix}{first.module} is, but all the experts of a layer must be alike"
-                )
-        return ExpertProjection(linears, scheme, outline.rows, outline.roles)
+
+def alike(
+    linears: Sequence[Linear], outline: Outline, method: Method | None, routed: bool
+) -> ExpertProjection:
+    """All the experts are compared, so that every rank refuses what one would."""
+    first, tensors = linears[0], linears[0].tensors
+    scheme = method.scheme_of(first, routed) if method else None
+    for other in linears[1:]:
+        if method and method.scheme_of(other, routed) != scheme:
+            raise ValueError(
+                f"{tensors.source}: {tensors.prefix}{other.module} is not quantized as "
+                f"{tensors.prefix}{first.module} is, but all the experts of a layer must be alike"
+            )
+    return ExpertProjection(linears, scheme, outline.rows, outline.roles)

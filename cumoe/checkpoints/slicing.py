@@ -1,4 +1,4 @@
-"""One rank's slice of each expert's width, for tensor parallelism. All of it is in NumPy."""
+"""Parts of a matrix, such as one rank's slice of each expert's width. All of it is in NumPy."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -58,13 +58,33 @@ def _rows(w: Operand | None, index: slice | Array) -> Operand | None:
     """`w[index]`. Unless that is a slice, each row of a `QArray` gets a copy of its scales."""
     if isinstance(index, slice) or not isinstance(w, QArray):
         return None if w is None else w[index]
-    blocks = index // block_shape(w.format, w.shape)[0]
-    scale, zero = map_arrays(lambda x: x[blocks], (w.scale, w.zero))
-    return replace(
-        w,
-        data=w.data[index],
-        scale=scale,
-        format=replace(w.format, block=(1, w.format.block[1])),
+    return _gathered(w, index, block_rows=1)
+
+
+def take_rows(q: QArray, rows: Array) -> QArray:
+    """A copy of `q[rows]`, where `rows` is `[N]` or `[G, N]`.
+
+    Its blocks are the tallest in which rows still share their scales: the GEMM is fastest on those.
+    """
+    if (height := q.format.block[0]) is None:
+        return _gathered(q, rows, None)
+    ends = np.nonzero(np.diff(rows // height))[-1] + 1
+    return _gathered(q, rows, int(np.gcd.reduce(ends)) or height)
+
+
+def _gathered(q: QArray, rows: Array, block_rows: int | None) -> QArray:
+    """Each run of `block_rows` of the `rows` must lie within one block of `q`."""
+    blocks = rows[..., :: block_rows or rows.shape[-1]] // block_shape(q.format, q.shape)[0]
+    scale, zero = map_arrays(lambda x: x[blocks], (q.scale, q.zero))
+    group_index, order = map_arrays(
+        lambda x: np.tile(x, (*rows.shape[:-1], 1)), (q.group_index, q.order)
+    )
+    return QArray(
+        q.data[rows],
+        scale,
+        replace(q.format, block=(block_rows, q.format.block[1])),
         zero=zero,
-        outer_scale=map_arrays(lambda x: np.broadcast_to(x, (len(w), 1))[index], w.outer_scale),
+        outer_scale=map_arrays(lambda x: np.broadcast_to(x, (len(q), 1))[rows], q.outer_scale),
+        group_index=group_index,
+        order=order,
     )

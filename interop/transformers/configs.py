@@ -47,8 +47,9 @@ def configure(
         raise TypeError(f"from_pretrained: config is {given!r}, but must be a PreTrainedConfig")
     # transformers reads only plain UTF-8, and only from a file does it find a nested config.
     with TemporaryDirectory() as folder:
-        Path(folder, CONFIG).write_text(json.dumps(read_config(checkpoint.files, CONFIG).values))
-        read = kind.config_class.from_pretrained
+        file = read_config(checkpoint.files, CONFIG)
+        Path(folder, CONFIG).write_text(json.dumps(file.values))
+        read = _config_class(kind, file.text("model_type")).from_pretrained
         stored, config = read(folder), copy.deepcopy(given)
         if config is None:
             config, keywords = read(folder, return_unused_kwargs=True, **keywords)
@@ -59,6 +60,16 @@ def configure(
         for name in ("quantization_config", "transformers_weights"):
             vars(holder).pop(name, None)
     return config, keywords
+
+
+def _config_class(kind: Any, model_type: str) -> Any:
+    """A type may run on another's model with defaults of its own, as Sarvam does on GLM-4's.
+
+    But a model that is only the language model of its type takes just that part of the config.
+    """
+    classes = transformers.CONFIG_MAPPING
+    is_own = model_type in classes and not classes[model_type].sub_configs
+    return classes[model_type] if is_own else kind.config_class
 
 
 def generation_config(kind: Any, checkpoint: cumoe.Checkpoint) -> GenerationConfig | None:

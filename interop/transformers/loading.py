@@ -12,17 +12,18 @@ from transformers.utils.logging import tqdm
 
 import cumoe
 
-from ...base.dtypes import BF16, FP16, INT64
+from ...base.dtypes import BF16, FP16, FP32, INT64
 from ...checkpoints.checkpoint import SMALL_FILES
 from ...checkpoints.request import ActFormat, Request
 from ...checkpoints.sources import Source
 from ...verbs.ahead import Compiler, Row
 from ..core.scopes import scope
 from .configs import configure, generation_config, model_class, stored_dtype
+from .division import Division
 from .experts import is_experts
 from .logits import record_router_logits
-from .modules import Block, Linear
-from .parts import Division, Part, listed, refuse_left_over
+from .modules import Block, Experts, Float32Linear, Stored
+from .parts import Part, listed, refuse_left_over
 from .quantizer import Quantizer, Settings
 from .quantizing import quantize
 
@@ -71,7 +72,7 @@ def from_pretrained(
     if "quantization_config" in checkpoint.config:
         model.config.quantization_config = checkpoint.config["quantization_config"]
     record_router_logits(model)
-    if any(map(is_experts, model.modules())):  # such as those of Qwen3-Omni's talker
+    if any(map(is_experts, model.modules())):  # ERNIE-4.5-VL's, if they were saved as stacks
         model.set_experts_implementation("cumoe")
         if format is not None:
             quantize(model, format, act_format=None if isinstance(act_format, str) else act_format)
@@ -149,10 +150,11 @@ def _read_parts(model: PreTrainedModel, parts: list[Part], quantizer: Quantizer)
                 # The scope has CuPy allocate from torch, so that no second pool holds memory.
                 with scope(torch.empty(0, device=device)):
                     module = part.read(str(device))
-                if gpus:
-                    compile_ahead(compiler, module, device, model.config.dtype)
-                if device != place:
-                    _offload(module, device)
+                for layer in (each for each in module.modules() if isinstance(each, Stored)):
+                    if gpus:
+                        compile_ahead(compiler, layer, device, model.config.dtype)
+                    if device != place:
+                        _offload(layer, device)
                 for path in part.paths:
                     model.set_submodule(path, module)
                 bar.update(part.nbytes)
@@ -161,15 +163,23 @@ def _read_parts(model: PreTrainedModel, parts: list[Part], quantizer: Quantizer)
 
 
 def compile_ahead(
-    compiler: Compiler, module: Block | Linear, device: torch.device, dtype: torch.dtype
+    compiler: Compiler, module: Module, device: torch.device, dtype: torch.dtype
 ) -> None:
     """Start on the kernels that a module needs, for any number of tokens."""
-    layer = module.value
-    router = getattr(layer, "router", None)
-    width = (router or layer).weight.shape[1]
-    rows: dict[str, Row] = {"x": ((width,), BF16 if dtype == torch.bfloat16 else FP16)}
-    if router is not None and router.table is not None:
-        rows["token_ids"] = (), INT64
+    layer, half = module.value, BF16 if dtype == torch.bfloat16 else FP16
+    rows: dict[str, Row]
+    if isinstance(module, Block):
+        rows = {"x": ((layer.router.weight.shape[1],), half)}
+        if layer.router.table is not None:
+            rows["token_ids"] = (), INT64
+    elif isinstance(module, Experts):
+        layer, slots = layer.experts, (module.k,)
+        rows = {"x": ((layer.up.shape[2],), half), "ids": (slots, INT64), "weights": (slots, half)}
+    else:
+        *heads, _, width = layer.weight.shape
+        rows = {"x": ((*heads, width), half)}
+        if isinstance(module, Float32Linear):
+            rows["out"] = (module.out_features,), FP32
     compiler.add(layer, device.index, **rows)
 
 

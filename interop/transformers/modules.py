@@ -1,9 +1,11 @@
 """The modules that `from_pretrained` puts in place of transformers' own."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import tree_map_only
@@ -11,22 +13,30 @@ from torch.utils._pytree import tree_map_only
 import cumoe
 
 from .. import torch as on_torch
+from ..torch import operator
 from .logits import RouterLogits
 
 _RETURN_A_PAIR = ("GptOssMLP", "Llama4TextMoe", "OpenAIPrivacyFilterMLP")
 """The blocks whose decoder layer expects the router's scores too, though it drops them."""
 
 
-class Block(on_torch.MoE):
-    """A decoder layer's router, experts and shared expert, as one operator.
+class Stored:
+    """A module that was read from a checkpoint.
 
     Attributes:
-        index: The number of that layer in the checkpoint.
         source, stored_as: The folder that it was read from, and the names of its tensors there.
     """
 
     source: str | None = None
     stored_as: Sequence[str] = ()
+
+
+class Block(Stored, on_torch.MoE):
+    """A decoder layer's router, experts and shared expert, as one operator.
+
+    Attributes:
+        index: The number of that layer in the checkpoint.
+    """
 
     def __init__(self, layer: cumoe.MoE, replaces: Module, index: int) -> None:
         super().__init__(layer)
@@ -42,6 +52,22 @@ class Block(on_torch.MoE):
             self.router_logits(self.logits(x))
         y = super().forward(x, input_ids if self._routes_by_token else None)
         return (y, None) if self._returns_a_pair else y
+
+    def extra_repr(self) -> str:
+        return self._summary
+
+
+class Experts(Stored, on_torch.Experts):
+    """The routed experts of a block that keeps its own router.
+
+    Attributes:
+        modules_of: For each expert, the checkpoint's modules of its gate, up and down.
+        k: How many of them each token takes.
+    """
+
+    def __init__(self, experts: cumoe.Experts, modules_of: list[list[str]], k: int) -> None:
+        super().__init__(experts)
+        self.modules_of, self.k, self._summary = modules_of, k, repr(experts)
 
     def extra_repr(self) -> str:
         return self._summary
@@ -69,20 +95,21 @@ BESIDE: dict[str, type[Module]] = {
 """What becomes of the other children of a decoder layer whose work a `Block` has taken over."""
 
 
-class Linear(on_torch.Linear):
+class Linear(Stored, on_torch.Linear):
     """A quantized linear layer, with the attributes that models read of a `torch.nn.Linear`.
 
     Attributes:
-        stored_as: The checkpoint's tensors that it was read from.
+        rows: Those that it has of the checkpoint's matrix, or None if it is that matrix.
     """
 
-    stored_as: Sequence[str] = ()
+    rows: NDArray[Any] | None = None
     in_features: int
     out_features: int
 
     def __init__(self, projection: cumoe.Projection, dtype: torch.dtype) -> None:
         super().__init__(projection)
-        self.out_features, self.in_features = projection.weight.shape
+        *features, self.in_features = projection.weight.shape
+        self.out_features = math.prod(features)
         self.dtype = dtype
         self._summary = repr(projection.weight)
         if projection.bias is None:
@@ -90,7 +117,7 @@ class Linear(on_torch.Linear):
 
     @property
     def weight(self) -> "Weight":
-        return Weight(self)
+        return Weight(self, self.dtype)
 
     def extra_repr(self) -> str:
         return self._summary
@@ -100,6 +127,31 @@ class Linear(on_torch.Linear):
         return super()._apply(fn, recurse)
 
 
+class Float32Linear(Linear):
+    """One that the model runs in float32, as some do their `lm_head`.
+
+    Its input was only widened from the model's type, in which a GPU needs it.
+    """
+
+    @property
+    def weight(self) -> "Weight":
+        return Weight(self, torch.float32)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = list(self._buffers.values())
+        return operator.linear_to_float32([x.to(self.dtype)], parts, self._settings)
+
+
+class Joined(torch.nn.ModuleList):
+    """A linear layer that the checkpoint has as several, such as gate and up.
+
+    They stay apart, since each may have its own scale, order of columns, and even format.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([linear(x) for linear in self], -1)
+
+
 class Weight:
     """The weight of a `Linear`. Its type and shape cost nothing, and any other use decodes it.
 
@@ -107,13 +159,14 @@ class Weight:
     A change in place would reach only a decoded copy, so it raises.
     """
 
-    def __init__(self, linear: Linear) -> None:
-        self._linear, self.dtype = linear, linear.dtype
+    def __init__(self, linear: Linear, dtype: torch.dtype) -> None:
+        self._linear, self.dtype = linear, dtype
         self.shape = torch.Size((linear.out_features, linear.in_features))
         self.device = linear.weight__data.device
 
     def decoded(self) -> Tensor:
-        return cumoe.dequantize(self._linear.value.weight.unpacked()).to(self.dtype)
+        values = cumoe.dequantize(self._linear.value.weight.unpacked())
+        return values.reshape(self.shape).to(self.dtype)
 
     @property
     def data(self) -> Self:

@@ -1,11 +1,23 @@
 """From the names of a checkpoint's tensors to those of a model's, by transformers' own rules."""
 
+import copy
 import re
 from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+_MOVE_ROWS = ("Chunk", "Concatenate", "Inkling2UnpadVocab", "Interleave", "PermuteForRope", "Split")
+"""The operations that change no row of a matrix, if their `dim` is 0."""
 
 
 class Names:
@@ -15,7 +27,8 @@ class Names:
         rules = get_model_conversion_mapping(model, key_mapping)
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        self._prefix, self._keys = model.base_model_prefix, model.state_dict()
+        self._model, self._prefix = model, model.base_model_prefix
+        self._keys = model.state_dict()
         self._ties = dict(model.all_tied_weights_keys)
         self._float32 = list(model._get_dtype_plan(model.config.dtype))
 
@@ -25,7 +38,41 @@ class Names:
 
     def is_converted(self, name: str) -> bool:
         """Whether transformers splits, joins or reorders the tensor on the way."""
-        return self._renamed(name)[1] is not None
+        key, pattern = self._renamed(name)
+        return pattern is not None and key in self._keys
+
+    def keeps_rows(self, name: str) -> bool:
+        """Whether a converted matrix's rows all arrive as they are, wherever they go."""
+        operations = self._converter_of(name).operations
+        return all(type(op).__name__ in _MOVE_ROWS and not vars(op).get("dim") for op in operations)
+
+    def trace(self, rows: dict[str, int]) -> dict[str, NDArray[Any]]:
+        """Where the rows of matrices go, which transformers converts together.
+
+        It converts stand-ins for them, in which each row holds its own number. That is spelled in
+        four bytes, which a cast to the model's type leaves exact.
+
+        Args:
+            rows: How many each has, by its name. They are numbered on from one to the next.
+
+        Returns:
+            For each key that they fill, the numbers of its rows: its shape without the last axis.
+        """
+        counts = [*rows.values()]
+        numbers = np.arange(sum(counts), dtype=np.int32)[:, None].view(np.uint8)
+        stand_ins = dict(zip(rows, torch.from_numpy(numbers).split(counts), strict=True))
+        converter = copy.deepcopy(self._converter_of(next(iter(rows))))
+        for name in sorted(rows, key=dot_natural_key):
+            key, pattern = self._renamed(name)
+            converter.add_tensor(key, name, pattern, stand_ins[name])
+        try:
+            converted = converter.convert(key, model=self._model, config=self._model.config)
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(f"{name} and its like do not make up the model's {key}") from error
+        # An operation leaves in a list what it has not touched.
+        matrices = {key: x[0] if isinstance(x, list) else x for key, x in converted.items()}
+        as_bytes = {key: x.to(torch.uint8).contiguous().numpy() for key, x in matrices.items()}
+        return {key: x.view(np.int32)[..., 0] for key, x in as_bytes.items()}
 
     def shape_of(self, key: str) -> tuple[int, ...]:
         return tuple(self._keys[key].shape)
@@ -41,6 +88,10 @@ class Names:
             if source.startswith(f"{path}.")
         }
         return [path, *sorted(others)]
+
+    def _converter_of(self, name: str) -> Any:
+        pattern = self._renamed(name)[1]
+        return [rule for rule in self._converters if pattern in rule.source_patterns][-1]
 
     def _renamed(self, name: str) -> Any:
         """The new name, and the pattern of the converter that takes it, if any."""

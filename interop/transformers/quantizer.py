@@ -13,7 +13,7 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .parts import Division
+from .division import Division
 
 _METHOD = "cumoe"
 
@@ -24,11 +24,12 @@ class Pending(Module):
     def __init__(self, replaces: Module, nbytes: int) -> None:
         super().__init__()
         self.__dict__.update(replaces=replaces, nbytes=nbytes)  # as no child, and so with no keys
+        self.parameter_names = [*replaces._parameters]
         self.register_buffer("room", torch.empty(1, device="meta"), persistent=False)
 
     def __getattr__(self, name: str) -> Any:
         """The `_init_weights` of a parent may reach in, and finds tensors on the meta device."""
-        if name in ("weight", "bias"):
+        if name in self.__dict__.get("parameter_names", ()):
             return getattr(self.replaces, name)
         return super().__getattr__(name)
 
@@ -82,11 +83,10 @@ class Quantizer(HfQuantizer):
         for part in division.parts:
             pending = Pending(model.get_submodule(part.paths[0]), part.nbytes)
             stand_ins |= dict.fromkeys(part.paths, pending)
+        inside = tuple(f"{path}." for path in stand_ins)
+        _untie(model, inside)
         for path, module in stand_ins.items():
             model.set_submodule(path, module)
-        inside = tuple(f"{path}." for path in stand_ins)
-        ties = model.all_tied_weights_keys
-        model.all_tied_weights_keys = {k: v for k, v in ties.items() if not k.startswith(inside)}
         for key in self._device_map if isinstance(self._device_map, dict) else ():
             if key.startswith(inside):
                 raise ValueError(
@@ -106,6 +106,18 @@ class Quantizer(HfQuantizer):
         """Those in the device map. Layers that it offloads to the CPU run on the first."""
         devices = map(_as_device, (self._device_map or {}).values())
         return [device for device in devices if device.type == "cuda"]
+
+
+def _untie(model: PreTrainedModel, inside: tuple[str, ...]) -> None:
+    """Have `tie_weights` leave the keys with these prefixes alone, since they will not be there."""
+    for path, part in model.named_modules():
+        if isinstance(part, PreTrainedModel):
+            prefix, ties = f"{path}.".lstrip("."), part.get_expanded_tied_weights_keys()
+            kept = {k: v for k, v in ties.items() if not (prefix + k).startswith(inside)}
+            if kept != ties:
+                part._tied_weights_keys = kept
+    ties = model.all_tied_weights_keys
+    model.all_tied_weights_keys = {k: v for k, v in ties.items() if not k.startswith(inside)}
 
 
 def _as_device(entry: int | str | torch.device) -> torch.device:

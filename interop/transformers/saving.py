@@ -9,10 +9,12 @@ import re
 import tempfile
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 from transformers import PreTrainedModel
@@ -23,18 +25,22 @@ import cumoe
 
 from ...base.values import move
 from ...checkpoints.places import Place, places_of
+from ...checkpoints.schemes import read_linear
 from ...checkpoints.writing.destination import as_destination, check_destination, staged
 from ...checkpoints.writing.handover import finish
-from ...checkpoints.writing.loaded import LayerWriter
+from ...checkpoints.writing.loaded import LayerWriter, projections_of, with_one_format
 from ...checkpoints.writing.other_files import copy_other_files
 from ...checkpoints.writing.writer import SHARD_BYTES, Writer, write_errors
 from .. import torch as on_torch
-from .modules import Block, Linear
+from .linears import rows_of
+from .modules import Block, Experts, Joined, Linear, Stored
 from .names import Names
 
 _stock = PreTrainedModel.save_pretrained
 _OF_NO_EFFECT = ("token", "save_peft_format", "safe_serialization")
 _LAYER = re.compile(r"layers\.(\d+)\.")
+_BAND_ROWS = 1024
+"""So many are decoded at once: a whole `lm_head` would take gigabytes."""
 
 
 @wraps(_stock)
@@ -79,16 +85,20 @@ def _save(
         writer = Writer(folder, shard_bytes)
         layers = LayerWriter(writer, move(torch.empty(0, dtype=model.dtype), "cpu").dtype)
         places: dict[int, Place] = {}
+        _add_linears(layers, ours, source, names.values())
         for path, module in ours.items():
-            if isinstance(module, Linear):
-                layers.add_linear(module.stored_as[0].rpartition(".")[0], _on_cpu(module))
+            if isinstance(module, Experts):
+                experts = with_one_format(_on_cpu(module))
+                for expert, own in enumerate(module.modules_of):
+                    for name, linear in zip(own, projections_of(experts, expert), strict=True):
+                        layers.add_linear(name, linear)
             elif source is not None and isinstance(module, Block):
                 block = source.block(module.index)
                 _check_is_among(path, block.place, names.values())
                 layers.add_block(_on_cpu(module), block)
                 places[module.index] = block.place
                 writer.end_shard()
-            else:
+            elif not isinstance(module, Linear):
                 layer, place = _place_of(path, rest, taken=places)
                 layers.add_experts(place, _on_cpu(module))
                 places[layer] = place
@@ -99,13 +109,48 @@ def _save(
         copy_other_files(rest.files.path, folder)
         if is_new and source_folder is not None:
             copy_other_files(source_folder, folder)
-        finish(writer, rest.config, places)
+        finish(writer, rest.config, places, any(map(_is_rearranged, model.modules())))
+
+
+def _add_linears(
+    layers: LayerWriter, ours: dict[str, Module], source: Any, others: Iterable[str]
+) -> None:
+    """Each of the source's modules once, however transformers had split or reordered it."""
+    theirs, added = {name.rpartition(".")[0] for name in others}, set()
+    for path, module in ours.items():
+        if isinstance(module, Linear):
+            name, linear = module.stored_as[0].rpartition(".")[0], _on_cpu(module)
+            if module.rows is not None:
+                stored = read_linear(source.tensors(""), name, source.method)
+                if name in theirs or not _is_same(linear, *rows_of(stored, module.rows)):
+                    raise ValueError(
+                        f"save_pretrained: {path} is made of {name}, which is copied from "
+                        f"{source.source}, but the model's has changed; change it there instead"
+                    )
+                linear = replace(linear, weight=stored.weight, bias=stored.bias)
+            if name not in added:
+                layers.add_linear(name, linear)
+                added.add(name)
+
+
+def _is_rearranged(module: Module) -> bool:
+    return isinstance(module, Joined) or (isinstance(module, Linear) and module.rows is not None)
+
+
+def _is_same(linear: cumoe.Projection, weight: cumoe.QArray, bias: Any) -> bool:
+    """By their values, since packing may have rearranged the scales."""
+    bands = (
+        np.s_[..., row : row + _BAND_ROWS, :] for row in range(0, weight.shape[-2], _BAND_ROWS)
+    )
+    pairs = ((cumoe.dequantize(linear.weight[b]), cumoe.dequantize(weight[b])) for b in bands)
+    own_bias, bias = (0 if each is None else each for each in (linear.bias, bias))
+    return bool(np.all(own_bias == bias)) and all(np.array_equal(*pair) for pair in pairs)
 
 
 def _check_layers_are_in_place(model: PreTrainedModel) -> None:
     """What `from_pretrained` read gets its source's names, which have the number of its layer."""
     for path, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Block | Linear) and module.stored_as:
+        if isinstance(module, Stored) and module.stored_as:
             then, now = (_LAYER.search(name) for name in (module.stored_as[0], path))
             if then and now and then[1] != now[1]:
                 raise ValueError(
@@ -125,16 +170,16 @@ def _check_is_among(path: str, place: Place, others: Iterable[str]) -> None:
 
 
 def _source(ours: dict[str, Module]) -> cumoe.Checkpoint | None:
-    """The checkpoint that `from_pretrained` read the blocks from, if there are any."""
-    folders = {module.source for module in ours.values() if isinstance(module, Block)}
+    """The checkpoint that `from_pretrained` read the modules from, if it read any."""
+    folders = {module.source for module in ours.values() if isinstance(module, Stored)}
     if not folders:
         return None
     folder, *others = folders
     if folder is None or others:
-        raise ValueError("save_pretrained: the MoE blocks must all come from one from_pretrained")
+        raise ValueError("save_pretrained: cumoe's modules must all come from one from_pretrained")
     if not Path(folder).is_dir():
         raise FileNotFoundError(
-            f"save_pretrained: the routers are copied from {folder}, which the model was loaded "
+            f"save_pretrained: some tensors are copied from {folder}, which the model was loaded "
             "from, but that is gone"
         )
     return cumoe.Checkpoint(Path(folder))

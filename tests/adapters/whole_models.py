@@ -23,6 +23,9 @@ SIZES = {
 }
 LOCAL = {"num_local_experts": EXPERTS}
 QWEN = {"num_experts": EXPERTS, "moe_intermediate_size": INNER}
+ROUTED = {"n_routed_experts": EXPERTS, "moe_intermediate_size": INNER}
+ONE_DENSE = {"mlp_layer_types": ["dense", "sparse"]}
+NARROW_WINDOWS = {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 64}
 FAMILIES = {
     "qwen3_moe": QWEN,
     "qwen2_moe": QWEN | {"shared_expert_intermediate_size": INNER},  # whose attention has biases
@@ -40,7 +43,30 @@ FAMILIES = {
     | {"num_key_value_heads": 4, "qk_nope_head_dim": 64, "v_head_dim": 64},
     "gemma4_text": QWEN
     | {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0},
+    "deepseek_v4": ROUTED
+    | {"num_key_value_heads": 1, "q_lora_rank": 128, "o_groups": 2, "o_lora_rank": 192},
+    "sarvam_moe": ROUTED | {"attention_bias": True},
+    "lara_mini": QWEN | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "minimax_m3_vl": LOCAL
+    | ONE_DENSE
+    | {"dense_intermediate_size": INNER, "shared_intermediate_size": INNER},
+    "inkling_mm_model": ROUTED | ONE_DENSE | NARROW_WINDOWS,
+    "kimi_k25": {"model_type": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 2},
+    "inkling2_text": ROUTED | NARROW_WINDOWS | {"vocab_size": 384, "unpadded_vocab_size": 301},
+    "ergo": QWEN | {"first_dense_intermediate_size": INNER, "shared_intermediate_size": INNER},
 }
+TOWER = {
+    "num_hidden_layers": 1,
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_attention_heads": 2,
+}
+AROUND = {
+    "minimax_m3_vl": {"vision_config": TOWER, "projector_hidden_size": 32},
+    "inkling_mm_model": {"vision_config": {"n_layers": 1}, "audio_config": {"n_mel_bins": 1}},
+    "kimi_k25": {"vision_config": TOWER | {"hidden_size": 384, "num_attention_heads": 4}},
+}
+"""The rest of the config, of the families whose language model is within a larger model."""
 QUANTIZED = r"(_proj|_proj_qkv|_proj_z|_proj_with_mqa|\.w[123]|^lm_head)\.weight"
 
 
@@ -48,8 +74,20 @@ def write(folder, family, writer=None, *, k=2, quantized=QUANTIZED, **changes):
     """Saves a model in `folder / "plain"`, and as `writer` lays it out in `folder / "model"`."""
     torch.manual_seed(0)
     sizes = SIZES | FAMILIES[family] | {"num_experts_per_tok": k} | changes
-    config = transformers.AutoConfig.for_model(family, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    auto = transformers.AutoModelForCausalLM
+    if family in AROUND:
+        auto, sizes = (
+            transformers.AutoModelForImageTextToText,
+            AROUND[family] | {"text_config": sizes},
+        )
+    model = auto.from_config(
+        transformers.AutoConfig.for_model(family, **sizes), dtype=torch.float32
+    )
+    return write_model(folder, model, writer, quantized)
+
+
+def write_model(folder, model, writer=None, quantized=QUANTIZED):
+    """As `write`, for any float32 model."""
     for name, w in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(w, std=0.1)
@@ -62,7 +100,7 @@ def write(folder, family, writer=None, *, k=2, quantized=QUANTIZED, **changes):
     values = {name: w.clone() for name, w in values.items()}  # Its file is about to be replaced.
     for name, w in values.items():
         module = name.removesuffix(".weight")
-        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):  # GPT-OSS's [E, K, N]
+        if w.ndim == 3 and f"{name}_bias" in values:  # GPT-OSS's [E, K, N]
             each, exact = zip(*(writer.draw(rng, name, e.shape) for e in w.mT), strict=True)
             drawn = {f"{name}_{key}": np.stack([e[key] for e in each]) for key in each[0]}
             values[name] = torch.tensor(np.stack(exact)).float().mT.contiguous()

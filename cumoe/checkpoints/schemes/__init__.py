@@ -15,7 +15,7 @@ words        the same, if its integers are packed into words
 scheme       what a method says of one module
 """
 
-from .dense import is_quantized, read_linear
+from .dense import is_quantized, read_linear, shape_of
 from .detection import find_method, method_of
 from .inputs import settle_inputs
 from .method import Method
@@ -29,4 +29,5 @@ __all__ = [
     "method_of",
     "read_linear",
     "settle_inputs",
+    "shape_of",
 ]

@@ -1,6 +1,5 @@
 """Any one linear layer of a checkpoint, such as a projection of attention, by its name."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -41,6 +40,13 @@ def is_quantized(tensors: Tensors, module: str) -> bool:
     return has_weights and not linear.is_unquantized
 
 
+def shape_of(tensors: Tensors, module: str, method: Method | None) -> tuple[int, int]:
+    """A module's N and K, going by its tensors."""
+    linear = Linear(tensors, module, UNKNOWN_SHAPE)
+    scheme = method.scheme_of(linear) if method else None
+    return scheme.read.shape_of(linear) if scheme else linear.matrix_shape("weight")
+
+
 def read_linear(
     tensors: Tensors,
     module: str,
@@ -57,12 +63,8 @@ def read_linear(
         shape: The `(N, K)` that it must have. By default the tensors tell.
         for_gpu: Whether to round float32 weights to BF16.
     """
-    linear = Linear(tensors, module, shape or UNKNOWN_SHAPE)
+    linear = Linear(tensors, module, shape or shape_of(tensors, module, method))
     scheme = method.scheme_of(linear) if method else None
-    if shape is None:
-        sides = scheme.read.shape_of(linear) if scheme else linear.matrix_shape("weight")
-        linear = replace(linear, shape=sides)
-
     bias = linear.read_floats("bias", linear.shape[:1]) if linear.has("bias") else None
     weight: Operand
     if scheme is None:

@@ -45,21 +45,26 @@ MERGED = """
 """The model types whose experts plain transformers decodes. `make census` tries each."""
 
 
-def finish(writer: Writer, config: dict[str, Any], places: Mapping[int, Place]) -> None:
+def finish(
+    writer: Writer, config: dict[str, Any], places: Mapping[int, Place], is_rearranged: bool = False
+) -> None:
     """Ends a checkpoint.
 
     Args:
         config: The model's. Whatever it says of quantization is replaced.
-        places: The blocks whose experts were written as modules, by their layers.
+        places: The blocks whose experts may have been written as modules, by their layers.
+        is_rearranged: Whether transformers splits or joins a quantized linear layer as it loads it.
+            It would do that to the codes alone.
     """
     config = without_quantization(config)
     if writer.modules:
         model = Architecture(Config(config, "config.json"))
         config["quantization_config"] = writer.quantization_config()
-        if needs_loader(model, writer):
+        if is_rearranged or needs_loader(model, writer):
             shutil.copyfile(LOADER_SOURCE, writer.folder / LOADER)
             stacks = [stacks_of(place, model.settings(layer)) for layer, place in places.items()]
-            write_json(writer.folder / STACKS, {k: v for own in stacks for k, v in own.items()})
+            recipes = {k: v for own in stacks for k, v in own.items() if has_parts(writer, v)}
+            write_json(writer.folder / STACKS, recipes)
             classes = dict.fromkeys(auto_classes(config), LOADER_CLASS)
             config["auto_map"] = config.get("auto_map", {}) | classes
             config |= STOP
@@ -67,6 +72,12 @@ def finish(writer: Writer, config: dict[str, Any], places: Mapping[int, Place]) 
             # It then finds quantized layers by their tensors, and not by names that it may change.
             config["quantization_config"]["dequantize"] = True
     writer.finish(config)
+
+
+def has_parts(writer: Writer, recipe: dict[str, Any]) -> bool:
+    """Unquantized experts may have been written as the stack itself."""
+    first = recipe["parts"][0].format(0)
+    return first in writer.names or f"{first}_scale" in writer.names
 
 
 def auto_classes(config: dict[str, Any]) -> tuple[str, ...]:

@@ -1,0 +1,283 @@
+"""`from_pretrained` on the quantized parts that are neither blocks nor plain linear layers."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from checkpoints import writers
+from support import assert_same_bits, relative_error
+
+import cumoe
+from cumoe import FP8_BLOCK, FP8_TENSOR, INT4, NVFP4
+from cumoe.checkpoints.schemes import read_linear
+from cumoe.checkpoints.slicing import take_rows
+
+transformers = pytest.importorskip("transformers")
+
+import torch  # noqa: E402
+from whole_models import EXPERTS, HIDDEN, INNER, SIZES, edit, theirs, write, write_model  # noqa: E402
+
+from cumoe.interop.transformers import from_pretrained  # noqa: E402
+from cumoe.interop.transformers.modules import Experts, Float32Linear, Linear  # noqa: E402
+from cumoe.verbs import ahead  # noqa: E402
+
+IDS = torch.arange(3, 15)[None]
+ACT_ORDER = writers.gptq_writer(desc_act=True, sym=False)
+
+# A family, how it is stored, and the modules that are quantized.
+CASES = {
+    "heads": ("deepseek_v4", writers.FP8, "wo_a"),
+    "heads in 4 bits": ("deepseek_v4", writers.AWQ, "wo_a"),
+    "split": ("sarvam_moe", writers.MODELOPT_NVFP4, "query_key_value"),
+    "split within a block": ("lara_mini", writers.FP8, "in_proj"),
+    "joined": ("minimax_m3_vl", writers.FP8_STATIC, r"s\.0\.\w+\.(gate|up)_proj"),
+    "interleaved": ("inkling_mm_model", writers.FP8, "w13_dn"),
+    "unpadded": ("inkling2_text", writers.GPTQ, "lm_head|unembed"),
+    "to float32": ("ergo", writers.FP8, "^output"),
+    "reordered for rope": ("kimi_k25", writers.FP8, "wqkv"),
+}
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(ahead, "LARGEST_BATCH", IDS.numel())
+    with torch.no_grad():
+        yield
+
+
+def on_each_device(names, quick=()):
+    """A GPU runs them all. The CPU runs the `quick` ones, and the others in `make census`."""
+    marks = {"cpu": pytest.mark.exhaustive, "cuda": pytest.mark.gpu}
+    cases = [
+        pytest.param(name, device, marks=() if device == "cpu" and name in quick else mark)
+        for name in names
+        for device, mark in marks.items()
+    ]
+    return pytest.mark.parametrize(("name", "device"), cases)
+
+
+def written(folder, family, writer, modules, **changes):
+    """Every expert is chosen, so that rounding cannot change the routing."""
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    return write(folder, family, writer, k=EXPERTS, quantized=rf"({modules})\.weight$", **changes)
+
+
+def theirs_like(model, folder, **keywords):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return type(model).from_pretrained(
+        folder, config=config, experts_implementation="eager", **keywords
+    )
+
+
+def assert_linears_match(model, plain):
+    """Each one that cumoe runs, against transformers' own on the decoded weights."""
+    paths = [path for path, module in model.named_modules() if isinstance(module, Linear)]
+    exact = theirs_like(model, plain, dtype=torch.float32)
+    assert paths
+    for path in {re.sub(r"\.\d+$", "", path) for path in paths}:  # That of all that are joined.
+        own, other = model.get_submodule(path), exact.get_submodule(path)
+        heads = [other.n_groups] if hasattr(other, "n_groups") else []
+        for tokens in (1, 1), (2, 5):
+            x = torch.randn(*tokens, *heads, other.in_features).to(model.config.dtype)
+            error = relative_error(own(x.to(model.device)), other(x.float()))
+            assert error < (1e-5 if x.dtype == torch.float32 else 0.01), path
+    return exact
+
+
+def assert_has_the_same_modules(saved, source):
+    saved, source = cumoe.Checkpoint(saved), cumoe.Checkpoint(source)
+    scales = (name for name in source.names if re.search(r"\.(weight_scale\w*|scales)$", name))
+    for module in {name.rpartition(".")[0] for name in scales}:
+        got, want = (read_linear(c.tensors(""), module, c.method) for c in (saved, source))
+        assert got.weight.format == want.weight.format and got.input_scale == want.input_scale
+        assert_same_bits(got.weight.data, want.weight.data)
+        assert_same_bits(cumoe.dequantize(got.weight), cumoe.dequantize(want.weight))
+
+
+@on_each_device(CASES, quick=["heads", "split", "joined"])
+def test_a_linear_layer_stays_quantized_and_is_saved_as_it_came(name, device, tmp_path):
+    folder, plain = written(tmp_path, *CASES[name])
+    model = from_pretrained(folder, device_map=device, act_format=None)
+    exact = assert_linears_match(model, plain)
+    if device == "cpu":
+        assert relative_error(model(IDS).logits, exact(IDS).logits) < 1e-4
+
+    model = from_pretrained(folder, device_map=device)
+    model.save_pretrained(tmp_path / "saved")
+    assert_has_the_same_modules(tmp_path / "saved", folder)
+    again, ids = from_pretrained(tmp_path / "saved", device_map=device), IDS.to(device)
+    assert relative_error(again(ids).logits, model(ids).logits) < (1e-6 if ids.is_cpu else 0.02)
+
+
+@pytest.mark.parametrize("family", ["sarvam_moe", "inkling2_text"])
+def test_plain_transformers_opens_what_was_saved(family, tmp_path, monkeypatch):
+    """Without a loader it would split only the codes of a QKV. Inkling's experts stay stacks."""
+    pytest.importorskip("compressed_tensors")
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    monkeypatch.syspath_prepend(tmp_path / "code")
+    modules = r"query_key_value|experts\.\d+\.\w+|unembed"
+    folder, _ = written(tmp_path, family, writers.COMPRESSED_FP8_ROWS, modules)
+    model = from_pretrained(folder, act_format=None)
+    model.save_pretrained(tmp_path / "saved")
+    opened = theirs(tmp_path / "saved", trust_remote_code=True)
+    assert relative_error(opened(IDS).logits, model(IDS).logits) < 1e-4
+
+
+@on_each_device(["heads", "joined"])
+def test_each_keeps_its_order_of_columns(name, device, tmp_path):
+    family, _, modules = CASES[name]
+    folder, plain = written(tmp_path, family, ACT_ORDER, modules, num_attention_heads=8)
+    assert_linears_match(from_pretrained(folder, device_map=device), plain)
+
+
+@on_each_device(["heads", "unpadded", "to float32"])
+def test_in_bf16_and_as_the_compiler_sees_it(name, device, tmp_path):
+    """BF16 cannot count the rows of a vocabulary, which transformers casts as it unpads it."""
+    folder, plain = written(tmp_path, *CASES[name])
+    model = from_pretrained(folder, device_map=device, dtype=torch.bfloat16, act_format=None)
+    assert_linears_match(model, plain)
+    linear = next(module for module in model.modules() if isinstance(module, Linear))
+    *heads, _, columns = linear.value.weight.shape
+    x = torch.randn(5, *heads, columns, dtype=torch.bfloat16, device=device)
+    assert linear(x).dtype == (torch.float32 if name == "to float32" else torch.bfloat16)
+    operator = torch.ops.cumoe.linear_to_float32 if name == "to float32" else torch.ops.cumoe.linear
+    arguments = [x], list(linear.buffers()), linear._settings
+    torch.library.opcheck(operator, arguments, test_utils="test_faketensor")
+
+
+@on_each_device(["deepseek_v4"])
+def test_a_layer_that_transformers_keeps_in_float32(name, device, tmp_path):
+    folder, plain = written(tmp_path, name, writers.FP8, r"compressor\.wkv")
+    model = from_pretrained(folder, device_map=device, dtype=torch.float16, act_format=None)
+    assert_linears_match(model, plain)
+    linear = model.model.layers[0].self_attn.compressor.kv_proj
+    assert isinstance(linear, Float32Linear) and linear.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize("format", [FP8_BLOCK, FP8_TENSOR, INT4, NVFP4], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "height"),
+    [
+        (np.arange(128, 300), 128),
+        (np.arange(0, 300, 2), 64),
+        (np.arange(256).reshape(4, 32, 2).swapaxes(1, 2).ravel(), 128),
+        (np.arange(192).reshape(2, 96), 32),
+        (np.arange(300)[::-1], 4),
+    ],
+    ids=["a run", "every other", "within heads", "by head", "backwards"],
+)
+def test_rows_keep_their_values_and_the_tallest_blocks(format, rows, height, rng):
+    q = cumoe.quantize(rng.standard_normal((300, 256)) * rng.uniform(1, 9, (300, 1)), format)
+    taken = take_rows(q, rows)
+    assert_same_bits(cumoe.dequantize(taken), cumoe.dequantize(q)[rows])
+    assert taken.format.block == ((height, 128) if format == FP8_BLOCK else format.block)
+
+
+@pytest.mark.exhaustive
+def test_rows_that_are_missing_or_have_changed_are_refused(tmp_path):
+    folder, _ = written(tmp_path, *CASES["interleaved"])
+    model = from_pretrained(folder)
+    model.model.language_model.layers[0].mlp.up_proj.weight__scale.mul_(2)
+    with pytest.raises(ValueError, match=r"up_proj is made of .*w13_dn.* has changed"):
+        model.save_pretrained(tmp_path / "saved")
+    with pytest.raises(ValueError, match=r"gets 128 rows from .*w13_dn, but the model needs 64"):
+        from_pretrained(folder, text_config={"intermediate_size": 64})
+
+
+def test_a_type_that_runs_on_another_keeps_its_own_defaults(tmp_path):
+    folder, _ = written(tmp_path, "sarvam_moe", None, "")
+    settings = json.loads((folder / "config.json").read_text())
+    for key in "rope_parameters", "partial_rotary_factor", "use_qk_norm":
+        settings.pop(key, None)
+    (folder / "config.json").write_text(json.dumps(settings))
+    assert relative_error(from_pretrained(folder)(IDS).logits, theirs(folder)(IDS).logits) < 1e-4
+
+
+def test_a_quantized_head_stays_when_weights_are_tied_again(tmp_path):
+    folder, _ = write(tmp_path, "qwen3_moe", writers.GPTQ, num_hidden_layers=1)
+    model = from_pretrained(folder, tie_word_embeddings=True)
+    want = model(IDS).logits
+    model.tie_weights()
+    assert isinstance(model.lm_head, Linear) and torch.equal(model(IDS).logits, want)
+
+
+# Experts that keep the model's own routers.
+
+
+def ernie():
+    text = SIZES | {
+        "moe_num_experts": EXPERTS,
+        "moe_k": 2,
+        "moe_intermediate_size": [HIDDEN, INNER],
+    }
+    text["rope_parameters"] = {"rope_type": "default", "mrope_section": [12, 12, 8]}
+    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32}
+    config = transformers.Ernie4_5_VLMoeConfig(text_config=text, vision_config=vision)
+    return transformers.Ernie4_5_VLMoeForConditionalGeneration(config)
+
+
+def omni():
+    text = SIZES | {"num_hidden_layers": 1, "num_experts": EXPERTS, "num_experts_per_tok": 2}
+    text |= {"moe_intermediate_size": INNER, "shared_expert_intermediate_size": INNER}
+    small = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    audio = {"encoder_layers": 1, "d_model": 40, "encoder_ffn_dim": 32, "output_dim": 32}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32}
+    config = transformers.Qwen3OmniMoeConfig(
+        thinker_config={
+            "text_config": text,
+            "audio_config": audio | {"downsample_hidden_size": 8},
+            "vision_config": vision | {"deepstack_visual_indexes": []},
+        },
+        talker_config={
+            "text_config": text,
+            "code_predictor_config": small | {"num_code_groups": 2, "vocab_size": 32},
+            "thinker_hidden_size": HIDDEN,
+            "spatial_merge_size": 2,
+        },
+        code2wav_config=small | {"decoder_dim": 32, "codebook_size": 32},
+    )
+    return transformers.Qwen3OmniMoeForConditionalGeneration(config)
+
+
+@on_each_device(["ernie", "omni"], quick=["ernie"])
+@pytest.mark.parametrize("format", [None, FP8_BLOCK], ids=["published", "format"])
+def test_other_experts_are_quantized_too(name, format, device, tmp_path):
+    build, count = {"ernie": (ernie, 2), "omni": (omni, 1)}[name]
+    torch.manual_seed(0)
+    folder, plain = write_model(tmp_path, build(), writers.GPTQ, r"experts\.\d+\.\w+\.weight")
+    options = {"device_map": device, "format": format, "act_format": None}
+    model = from_pretrained(plain if format else folder, **options)
+    ours = {path: module for path, module in model.named_modules() if isinstance(module, Experts)}
+    assert len(ours) == count and not any(".experts." in key for key, _ in model.named_parameters())
+    model.save_pretrained(tmp_path / "saved")
+    again = from_pretrained(tmp_path / "saved", device_map=device, act_format=None)
+
+    exact = theirs_like(model, plain, dtype=torch.float32)
+    x, weights = torch.randn(6, HIDDEN).to(model.dtype), torch.rand(6, 2).to(model.dtype)
+    ids = torch.rand(6, EXPERTS).topk(2).indices
+    for path, module in ours.items():
+        assert isinstance(module.value.experts.down, cumoe.QArray)
+        inputs = [each.to(device) for each in (x, ids, weights)]
+        error = relative_error(
+            module(*inputs), exact.get_submodule(path)(x.float(), ids, weights.float())
+        )
+        assert error < (0.08 if format else 1e-5 if device == "cpu" else 0.02)
+        assert relative_error(again.get_submodule(path)(*inputs), module(*inputs)) < 1e-6
+
+
+@pytest.mark.exhaustive
+def test_other_experts_run_in_their_model_and_none_may_be_missing(tmp_path):
+    folder, _ = write_model(tmp_path, ernie())
+    model = from_pretrained(folder)
+    assert relative_error(model(IDS).logits, theirs_like(model, folder)(IDS).logits) < 1e-4
+    names = [name for name in cumoe.Checkpoint(folder).names if "experts.7." in name]
+    edit(folder, **{names[0].replace(".weight", ".pre_quant_scale"): torch.ones(1)})
+    with pytest.raises(ValueError, match=r"no place for the tensor .*pre_quant_scale"):
+        from_pretrained(folder)
+    edit(folder, [*names, names[0].replace(".weight", ".pre_quant_scale")])
+    with pytest.raises(ValueError, match="does not have the 4 experts"):
+        from_pretrained(folder)
