@@ -32,7 +32,10 @@ def quantize(x: Array, out: QArray, static: Static = None, groups: Groups | None
         stored = encode_scale(amax * (1 / largest) * (1 / outer), format)
         stored = with_nan(stored, np.isnan(amax), format)
     else:
-        stored = encode_scale(np.broadcast_to(np.asarray(scale, FP32), out.scale.shape), format)
+        scale = np.broadcast_to(np.asarray(scale, FP32), out.scale.shape)
+        stored = encode_scale(scale, format)
+        if format.scale == "e8m0":  # A float holds a NaN as it is given.
+            stored = with_nan(stored, np.isnan(scale), format)
 
     inverse = 1 / (decode_scale(stored, format) * outer)
     codes = encode(x * _spread(inverse, format, x.shape), format)

@@ -123,9 +123,7 @@ def _rehearse_on(gpu: int, call: _Call, arrays: tuple[Array, ...]) -> tuple[Any,
         zeros = [block[: x.size * x.dtype.itemsize].view(x.dtype).reshape(x.shape) for x in arrays]
         for i, name in enumerate(call.names(arrays)):
             if name == "order":  # which packing refuses unless it names each column
-                zeros[i] = cupy.zeros_like(zeros[i]) + cupy.arange(
-                    zeros[i].shape[-1], dtype="int32"
-                )
+                zeros[i] = zeros[i] + cupy.arange(zeros[i].shape[-1], dtype="int32")
         result = call.run(zeros)
         sizes.clear()
         call.run(zeros, result)

@@ -7,6 +7,7 @@ from ... import NVFP4, SWIGLU, QArray, activate, layouts, matmul, quantize
 from ...base.dtypes import E4M3, FP32, INDICES, INT64, UINT8
 from ...base.limits import round_up
 from ...layouts import checks
+from ...reference.quantize import FP8_NAN
 from ..core.dlpack import Array, namespace
 from ..dropin.arguments import each, numbers
 from ..dropin.cache import converted
@@ -134,4 +135,4 @@ def _grouped(x: Array, global_scale: Array, mask: Array, gated: bool) -> tuple[A
 def _quantized(x: Array, divisors: Array) -> tuple[Array, Array]:
     """The codes and scales of `[L, M, K]`. As upstream, a block of zeros has a scale of 0."""
     q = quantize(x, NVFP4, outer_scale=(1 / divisors)[:, None, None])
-    return q.data, q.scale * (q.data.view(INT64) & _MAGNITUDES != 0)
+    return q.data, q.scale * ((q.data.view(INT64) & _MAGNITUDES != 0) | (q.scale == FP8_NAN))

@@ -29,5 +29,7 @@ extern "C" __global__ void fill_scales(const FillScalesParams p) {
   if (matrix >= p.matrices || owner_of(p.groups, row) < 0) return;
   const float scale = p.given.data ? float(element<Given>(p.given, matrix, row, column)) : p.value;
   using Codec = ScaleCodec<C.scale>;
-  element<decltype(Codec::encode(0))>(p.scales, matrix, row, column) = Codec::encode(scale);
+  auto stored = Codec::encode(scale);
+  if (C.scale == E8M0 && isnan(scale)) stored = 255;
+  element<decltype(stored)>(p.scales, matrix, row, column) = stored;
 }

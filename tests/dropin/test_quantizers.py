@@ -151,6 +151,18 @@ def test_nvfp4_matches_deepgemm_and_takes_one_row(to):
     assert scales.shape == (128, 8)
 
 
+def test_a_nan_reaches_the_scale_of_codes_that_have_none(to, rng):
+    x = cases.matrix(rng, (4, 128), BF16)
+    x[0, 3] = np.nan
+    scales = codes_of(sgl_kernel.scaled_fp4_quant(to(x), 1.0)[1])
+    assert np.flatnonzero(scales == 0x7F).tolist() == [0]
+    codes, scales = to((np.zeros(x.shape, INT8), np.zeros((4, 1), INT32)))
+    sgl_kernel.sgl_per_token_group_quant_int8(
+        to(x), codes, scales, 128, 1e-3, -128, 127, scale_ue8m0=True
+    )
+    assert (fetch(scales)[:, 0] == 255).tolist() == [True, False, False, False]
+
+
 @pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
 def test_grouped_nvfp4(fused, to, rng):
     x = cases.matrix(rng, (3, 130, 160 if fused else 80), BF16)
