@@ -111,7 +111,7 @@ def drop_offloaded() -> None:
 def refresh_written() -> None:
     """Refresh every value whose memory cumoe has written, so that their graphs follow too."""
     for value, packing in _packed():  # if its tensors have moved, that memory is another's now
-        if packing.watch.written and not packing.watch.moved(packing.tensors):
+        if packing.watch.written and not packing.watch.changed(packing.tensors, or_written=False):
             value.refresh()
 
 

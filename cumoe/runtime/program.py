@@ -2,7 +2,8 @@
 
 import ctypes
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from struct import Struct
 from threading import get_ident
 from typing import Any
 
@@ -81,12 +82,15 @@ class Program:
         previous = device.switch(self._device)
         try:
             stream, is_dry = framework.stream(self._device), note(self.launches)
-            allocators, block, words, starters = _bind(self, framework, stream, is_dry, get_ident())
+            bound = _bind(self, framework, stream, is_dry, get_ident())
+            allocators, fill, table, block, words, starters = bound
             made = [allocate() for allocate in allocators]
             addresses += map(framework.address, made)
-            addresses += [0] * (len(addresses) == self._temporaries)
+            if len(addresses) == self._temporaries:
+                addresses.append(0)
             addresses.append(round_up(addresses[self._buffers], self._alignment))
-            words[self._patched] = np.array(addresses).take(self._numbers) + self._offsets
+            fill(*addresses)
+            words[self._patched] = table[self._numbers] + self._offsets
             for at, layout, number, offset in self._maps:
                 block[at : at + 128] = tensor_map.encode(layout, addresses[number] + offset)
             for start in starters:
@@ -112,7 +116,10 @@ def _bind(program: Program, framework: Framework, stream: int, is_dry: bool, thr
         for each, starts in zip(program.launches, program._starts, strict=True)
         if not is_dry
     ]
-    return [framework.allocator(*layout) for layout in program._allocations], block, words, starters
+    allocators = [framework.allocator(*layout) for layout in program._allocations]
+    table = np.empty(program._temporaries + 2, np.int64)  # of addresses; NumPy fills it more slowly
+    fill = partial(Struct(f"{len(table)}q").pack_into, table.data.cast("B"), 0)
+    return allocators, fill, table, block, words, starters
 
 
 def _filled(x: Any, made: Iterator[Array]) -> Any:

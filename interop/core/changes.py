@@ -6,8 +6,7 @@ CuPy array, to a torch tensor's `.data` or to an inference tensor leaves no trac
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import compress
+from collections.abc import Iterable, Sequence
 from threading import Lock
 from typing import Any
 from weakref import WeakSet, ref
@@ -33,41 +32,43 @@ class Watch:
 
     def __init__(self, tensors: Iterable[Array]) -> None:
         tensors = list(tensors)
-        self._is_torch = [dlpack.framework(x) == "torch" for x in tensors]
-        self.written, self._stamps = False, self._stamp(tensors)
-        ties = (tie for x in compress(tensors, self._is_torch) for tie in views.ties(x))
+        of_torch = {i: x for i, x in enumerate(tensors) if dlpack.framework(x) == "torch"}
+        self.written, self._stamps = False, [(i, *_stamp(x)) for i, x in of_torch.items()]
+        ties = (tie for x in of_torch.values() for tie in views.ties(x))
         self._ties = [*{id(tie[0]): tie for tie in ties}.values()]
         self._spans = [span(x) for x in tensors]
         with _lock:
             for region in {region for own in self._spans for region in _regions(own)}:
                 _watches[region].add(self)
 
-    def changed(self, tensors: Iterable[Array]) -> bool:
-        """Whether the same tensors have since been written, or given other memory."""
-        return self.written or self._stamps != self._stamp(tensors) or views.any_broken(self._ties)
+    def changed(self, tensors: Sequence[Array], or_written: bool = True) -> bool:
+        """Whether the same tensors have been given other memory, or left behind by what they view.
 
-    def moved(self, tensors: Iterable[Array]) -> bool:
-        """Whether they have been given other memory, or left behind by what they view."""
-        stamps = zip(self._stamps, self._stamp(tensors), strict=True)
-        return any(old[1:] != new[1:] for old, new in stamps) or views.any_broken(self._ties)
-
-    def _stamp(self, tensors: Iterable[Array]) -> list[tuple[Any, ...]]:
-        """Only torch can count the writes to a tensor, or give it other memory."""
-        return [
-            (
-                x.is_inference() or x._version,
-                ref(x.untyped_storage()),  # a new one may have an old one's address
-                x.data_ptr(),
-                x.dtype,
-                x.shape,
-                x.stride(),
-            )
-            for x in compress(tensors, self._is_torch)
-        ]
+        Unless `or_written` is false, a write counts too. Every call asks this of every weight, so
+        it builds nothing.
+        """
+        for i, storage, address, dtype, shape, strides, version in self._stamps:
+            x = tensors[i]
+            if (
+                x.untyped_storage() is not storage()  # a new one may have an old one's address
+                or x.data_ptr() != address
+                or x.dtype is not dtype
+                or x.shape != shape
+                or x.stride() != strides
+                or (or_written and version is not None and x._version != version)
+            ):
+                return True
+        return (or_written and self.written) or views.any_broken(self._ties)
 
     def covers(self, addresses: range) -> bool:
         """Whether any of these addresses belonged to the tensors."""
         return any(overlap(addresses, own) for own in self._spans)
+
+
+def _stamp(x: Array) -> tuple[Any, ...]:
+    """Only torch can count the writes to a tensor, or give it other memory."""
+    version = None if x.is_inference() else x._version
+    return ref(x.untyped_storage()), x.data_ptr(), x.dtype, x.shape, x.stride(), version
 
 
 def wrote(tensors: Iterable[Array]) -> None:

@@ -110,12 +110,12 @@ def test_views_follow_the_callers_own_parameter_or_are_refused(make, torch, to_t
     assert not torch.equal(cumoe.moe(x, experts, *routing), want)
     for change in (copy_, free_and_restore):
         change(p, second)
-        assert watch.changed(arrays(experts))
+        assert watch.changed([*arrays(experts)])
         assert torch.equal(cumoe.moe(x, experts, *routing), want)
 
     kept, watch = build(p.detach()), Watch(arrays(experts))
     repoint(p, first)
-    assert watch.changed(arrays(experts))
+    assert watch.changed([*arrays(experts)])
     with pytest.raises(TypeError, match="experts cannot be read: it views a tensor that has since"):
         cumoe.moe(x, experts, *routing)
     assert torch.equal(cumoe.moe(x, kept, *routing), want)
