@@ -1,7 +1,7 @@
 """`combine`, with the further terms that end a layer."""
 
 from ..base.dtypes import FP32, INT32
-from ..base.limits import ALIGNMENT, ceil_div
+from ..base.limits import ALIGNMENT, ceil_div, round_up
 from ..interop.core.dlpack import Array
 from ..qarray import Operand
 from ..reference.combine import Addend
@@ -16,6 +16,13 @@ _NARROW_COLUMNS = 256
 
 _WIDE_ELEMENTS = 2**21
 """Results of this size take wide strips: narrow ones would fill an H100 twice over."""
+
+
+def strip_shape(elements: int, k: int, itemsize: int) -> tuple[int, int]:
+    """The vectors that a lane takes of each row, and the rows that it loads at once."""
+    if elements >= _WIDE_ELEMENTS:
+        return 8 // itemsize, 2
+    return 1, min(max(round_up(k, 4), 4), 32 // itemsize)
 
 
 def combine(
@@ -40,7 +47,8 @@ def combine(
     y, added, x = map(unit_stride, (y, added, x))
     rows, ids, weights, identity_weights = map(contiguous, (rows, ids, weights, identity_weights))
     given = identity_weights if weights is None else weights
-    wide_vectors = 8 // y.itemsize  # a lane of a wide strip reads 64 bytes of each row
+    k = len(y) // tokens if rows is None else rows.shape[1]
+    vectors, in_flight = strip_shape(out.size, k, y.itemsize)
     kernel = cuda_kernel(
         "permute/combine.cu",
         y=y.dtype,
@@ -51,11 +59,11 @@ def combine(
         id=INT32 if ids is None else ids.dtype,
         has_addend=added is not None,
         has_identity=identity is not None,
-        wide_vectors=wide_vectors,
+        vectors=vectors,
+        in_flight=in_flight,
         aligned=columns % 8 == 0 and alignment(y, out, added, x) == ALIGNMENT,
     )
-    is_wide = out.size >= _WIDE_ELEMENTS
-    strips = ceil_div(columns, _NARROW_COLUMNS * (wide_vectors if is_wide else 1))
+    strips = ceil_div(columns, _NARROW_COLUMNS * vectors)
     params = struct("CombineParams")(
         y=y,
         rows=rows,
@@ -73,11 +81,10 @@ def combine(
         identity_stop=id_range.stop,
         identity_k=0 if ids is None else ids.shape[1],
         tokens=tokens,
-        k=len(y) // tokens if rows is None else rows.shape[1],
+        k=k,
         columns=columns,
         y_rows=len(y),
         strips=strips,
-        is_wide=is_wide,
         early=early,
     )
     launch(kernel, ceil_div(tokens * strips, _WARPS), 32 * _WARPS, params)

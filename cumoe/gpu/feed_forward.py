@@ -44,7 +44,7 @@ class FeedForward:
         is_fusable: Whether the plan and the first GEMM can quantize to it, as `FP8_GROUP`.
         takes_input, takes_hidden: Whether the GEMMs multiply those in `act_format`.
         quantizes_hidden: Whether the first GEMM writes its result in that format.
-        can_round: Whether GEMVs could do all, quantizing their own tokens.
+        needs_no_pass: Whether GEMVs could do all, quantizing their own tokens.
         groups, live: The rows by expert, and all of them as one group. None for one expert.
     """
 
@@ -79,9 +79,9 @@ class FeedForward:
 
         is_dynamic = experts.input_scale is None and experts.hidden_scale is None
         is_taken = self.takes_input and self.takes_hidden
-        rounds = format is None or (is_taken and is_dynamic and format.block[0] == 1)
+        suits_gemv = format is None or (is_taken and is_dynamic and format.block[0] == 1)
         is_simple = is_fused and self.firsts[0].order is None and self.second.order is None
-        self.can_round = first.is_gemv and second.is_gemv and is_simple and rounds
+        self.needs_no_pass = first.is_gemv and second.is_gemv and is_simple and suits_gemv
 
     @property
     def fuses_input(self) -> bool:
@@ -131,20 +131,20 @@ class FeedForward:
             products.append(Product(tokens, w, out, function, self.powers))
         return products
 
-    def second_product(self, firsts: list[Product], y: Array, rounds: bool) -> Product:
-        """That of down, once `firsts` are launched. If it `rounds`, it quantizes its own tokens."""
+    def second_product(self, firsts: list[Product], y: Array, quantizes: bool) -> Product:
+        """That of down, once `firsts` are launched. A GEMV `quantizes` its own tokens."""
         w, hidden = self.second, firsts[-1].out
         if len(firsts) > 1:
             activate(firsts[0].out, hidden, self.experts.activation, hidden, groups=self.groups)
         format = None if isinstance(hidden, QArray) else self.format
-        if format is not None and not rounds:
+        if format is not None and not quantizes:
             q = self.quantized(hidden, self.experts.hidden_scale, self.live)
             hidden = q if self.takes_hidden else dequantize(q, hidden, self.live)
         tokens = as_tokens(hidden, w.half_type(self.half), self.live)
         if w.order is not None:
             rows = rows_buffer(hidden.shape, storage(tokens.rows))
             tokens = tokens._replace(rows=reorder(tokens.rows, w.order, self.groups, out=rows))
-        tokens = tokens._replace(rounded=format if rounds else None)
+        tokens = tokens._replace(quantized_to=format if quantizes else None)
         return Product(tokens, w, y, power_scales=self.powers)
 
 

@@ -49,7 +49,7 @@ def matmul(
         most_rows,
         (weights.gemm(format, half, gpu),),
         invariant,
-        is_batch=groups is None,
+        is_batched=groups is None,
         is_dense=w.ndim == 2,
         favours_gemv=not is_taken and weights.takes(format, gpu, widens=True),
     )
@@ -64,8 +64,8 @@ def matmul(
 
     schedule, dependency = Schedule(tile, rows), Dependency.ON_ALL
     if groups is None:
-        schedule.as_batch(experts, weights.shape[0])
-    if groups is not None or tile.draws_tickets:  # A batch needs no list, but only the counters.
+        schedule.as_batched(experts, weights.shape[0])
+    if groups is not None or tile.draws_tickets:  # With no groups, it clears the counters.
         tile_list = schedule.with_list(experts).tile_list
         launch(
             tile_list_kernel(), 1, 256, struct("ListParams")(tile_list, row_groups(groups), rows)

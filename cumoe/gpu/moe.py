@@ -102,8 +102,8 @@ def workspace_size(experts: Experts, tokens: int, k: int, x_dtype: DType) -> int
     return max(starmap(size, product({x_dtype, BF16}, (False, True))))
 
 
-def _problem_and_tile(network: FeedForward, tokens: int, invariant: bool) -> tuple[Problem, Tile]:
-    problem = Problem(len(network.experts), network.rows, tokens, network.gemms, invariant)
+def _problem_and_tile(layer: FeedForward, tokens: int, invariant: bool) -> tuple[Problem, Tile]:
+    problem = Problem(len(layer.experts), layer.rows, tokens, layer.gemms, invariant)
     return problem, choice.choose_tile(problem, current_gpu(), clusters_at_once)
 
 
@@ -128,7 +128,7 @@ class _Layer(FeedForward):
             count, len(problem.gemms), self.first_tiles
         )
         self.ids, self.slot_rows, self.slots = ids, integers(tokens, k), integers(self.rows)
-        self.planless = self.can_round and self.rows <= 2 * FEW_SLOTS
+        self.planless = self.needs_no_pass and self.rows <= 2 * FEW_SLOTS
         if self.planless:
             self.schedule.planless = Planless(ids, self.slot_rows, integers(self.schedule.ctas))
         else:
@@ -141,14 +141,14 @@ class _Layer(FeedForward):
     ) -> Array:
         """Each row's output, `[T * k, H]`. It runs any `shared` expert too."""
         y, input_weights = self.output_buffer(), contiguous(input_weights, FP32)
-        rounded = self.format if self.planless and not isinstance(x, QArray) else None
+        quantized_to = self.format if self.planless and not isinstance(x, QArray) else None
         source = self.multipliable(x, y) if self.planless else self._plan(x, y)
         firsts = self.first_products(
             source,
             k=self.ids.shape[1],
             slots=self.slots,
             slot_weights=input_weights,
-            rounded=rounded,
+            quantized_to=quantized_to,
         )
 
         is_alike = shared is not None and x is shared.x and shared.format == self.format

@@ -19,7 +19,7 @@ class SharedExpert(FeedForward):
     """See `cumoe.reference.moe.SharedExpert`.
 
     Attributes:
-        rounds: Whether its GEMMs are GEMVs that quantize their own tokens.
+        quantizes: Whether its GEMMs are GEMVs that quantize their own tokens.
     """
 
     def __init__(self, x: Array, expert: Experts, weights: Array | None, invariant: bool) -> None:
@@ -31,14 +31,15 @@ class SharedExpert(FeedForward):
         # A GEMV that quantizes its tokens is chosen as if they stayed in 16 bits.
         plain = [w.gemm(None, w.half_type(self.half), current_gpu()) for w in self.weight_sets]
         self._choose_tiles(plain)
-        self.rounds = self.can_round and len(x) <= config.FEW_ROWS
-        if not self.rounds:
+        self.quantizes = self.needs_no_pass and len(x) <= config.FEW_ROWS
+        if not self.quantizes:
             self._choose_tiles(list(self.gemms))
 
     def _choose_tiles(self, gemms: list[Gemm]) -> None:
         def choose(*own: Gemm) -> Tile:
             rows, is_one = len(self.x), len(own) == 1
-            problem = choice.Problem(1, rows, rows, own, self.invariant, is_one, is_one, True)
+            kind = {"is_batched": is_one, "is_dense": is_one, "favours_gemv": True}
+            problem = choice.Problem(1, rows, rows, own, self.invariant, **kind)
             return choice.choose_tile(problem, current_gpu(), clusters_at_once)
 
         self.tiles = choose(*gemms[:-1]), choose(gemms[-1])
@@ -50,15 +51,15 @@ class SharedExpert(FeedForward):
         Returns whether they are launches of their own, and not the guest of the router's GEMV.
         """
         before, x = launch_count(), self.x
-        if self.format is not None and not self.rounds:
+        if self.format is not None and not self.quantizes:
             is_shared = quantized is not None and self.fuses_input
             x = quantized if is_shared else self.quantized(x, self.experts.input_scale)
-        rounded = self.format if self.rounds else None
+        quantized_to = self.format if self.quantizes else None
         x = self.multipliable(x, self.out)
-        self._firsts = self.first_products(x, slot_weights=self.weights, rounded=rounded)
+        self._firsts = self.first_products(x, slot_weights=self.weights, quantized_to=quantized_to)
         is_ready = x is self.x and is_argument(x) and self.weights is None
         is_alone = launch_count() == before and len(self._firsts) == 1
-        if is_ready and is_alone and self._add_guest(self.tiles[0], self._firsts[0], to_batch=True):
+        if is_ready and is_alone and self._add_guest(self.tiles[0], self._firsts[0], beside=True):
             return False
         for product in self._firsts:
             self._launch(self.tiles[0], product, waits=True)
@@ -67,18 +68,18 @@ class SharedExpert(FeedForward):
     def launch_second(self, waits: bool) -> None:
         """Launch down. It need not wait if a GEMM of the routed experts came after the first."""
         before = launch_count()
-        product = self.second_product(self._firsts, self.out, self.rounds)
+        product = self.second_product(self._firsts, self.out, self.quantizes)
         waits = waits or launch_count() > before
-        if waits or not self._add_guest(self.tiles[1], product, to_batch=False):
+        if waits or not self._add_guest(self.tiles[1], product, beside=False):
             self._launch(self.tiles[1], product, waits)
         if self.experts.output_norm is not None:
             normalize(self.out, self.experts.output_norm, self.out)
 
-    def _add_guest(self, tile: Tile, product: Product, to_batch: bool) -> bool:
-        return tile.is_gemv and not tile.invariant and add_guest(product, len(self.x), to_batch)
+    def _add_guest(self, tile: Tile, product: Product, beside: bool) -> bool:
+        return tile.is_gemv and not tile.invariant and add_guest(product, len(self.x), beside)
 
     def _launch(self, tile: Tile, product: Product, waits: bool) -> None:
-        schedule = Schedule(tile, len(self.x)).as_batch(1, product.weights.rows)
+        schedule = Schedule(tile, len(self.x)).as_batched(1, product.weights.rows)
         gemm(schedule, product, Dependency.ON_ALL if waits else Dependency.ON_NOTHING)
 
     def run(self) -> None:

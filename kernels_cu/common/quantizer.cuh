@@ -36,13 +36,24 @@ template <int LANES, Element CODE = E4M3> DEVICE float lanes_max(float amax) {
   return amax;
 }
 
+// The same for magnitudes, of all lanes or of each 16. Those order as their bits do, with NaN on
+// top, and a reduction of bits takes one step.
+DEVICE float warp_max(float magnitude) {
+  return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(magnitude)));
+}
+
+DEVICE float half_warp_max(float magnitude) {
+  const bool is_low = lane_id() < 16;
+  const float low = warp_max(is_low ? magnitude : 0.f), high = warp_max(is_low ? 0.f : magnitude);
+  return is_low ? low : high;
+}
+
 // The largest of all threads' magnitudes, in every thread. A kernel may call it only once.
 DEVICE float cta_max(float magnitude) {
-  __shared__ u32 by_warp[32];  // Positive floats order as their bits do, with NaN on top.
-  by_warp[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, __float_as_uint(magnitude));
+  __shared__ float by_warp[32];
+  by_warp[threadIdx.x / 32] = warp_max(magnitude);
   __syncthreads();
-  const u32 own = lane_id() < blockDim.x / 32 ? by_warp[lane_id()] : 0;
-  return __uint_as_float(__reduce_max_sync(ALL_LANES, own));
+  return warp_max(lane_id() < blockDim.x / 32 ? by_warp[lane_id()] : 0.f);
 }
 
 // Quantizes to codes of type CODE, with scales that are stored as SCALE. With POWERS, a float32

@@ -34,13 +34,22 @@ template <class T, int N> DEVICE void store8(T* p, int valid, const Vector<T, N>
     if (i < valid) p[i] = v.at[i];
 }
 
+// Pair j of a word of FP8 codes, which takes one instruction.
+template <class T> DEVICE __half2 fp16_pair(u32 word, int j) {
+  return __nv_cvt_fp8x2_to_halfraw2(word >> 16 * j, is_same<T, Type<E4M3>> ? __NV_E4M3 : __NV_E5M2);
+}
+
 template <class T> DEVICE Eight<float> widen(const Eight<T>& v) {
   Eight<float> wide;
   UNROLL for (int i = 0; i < 8; ++i) {
-    if constexpr (is_same<T, bf16>)
+    if constexpr (is_same<T, bf16>) {
       wide.at[i] = __uint_as_float(i % 2 ? v.words[i / 2] & 0xffff0000 : v.words[i / 2] << 16);
-    else
+    } else if constexpr (is_same<T, Type<E4M3>> || is_same<T, Type<E5M2>>) {
+      const __half2 pair = fp16_pair<T>(v.words[i / 4], i / 2 % 2);
+      wide.at[i] = i % 2 ? __high2float(pair) : __low2float(pair);
+    } else {
       wide.at[i] = float(v.at[i]);
+    }
   }
   return wide;
 }

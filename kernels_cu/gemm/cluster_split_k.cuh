@@ -1,4 +1,4 @@
-// Cluster split-K, for a batch with too few tiles to fill the GPU, such as a router's GEMM.
+// Cluster split-K, for a product with too few tiles to fill the GPU, such as a router's GEMM.
 //
 // All tiles run at once, each in a cluster of C.cluster_k CTAs that take equal parts of its K. So
 // there is no tile list and no counter, and the partial sums go straight from CTA to CTA through

@@ -18,12 +18,17 @@
 // The weights are the M side of each MMA and the tokens the N side (swap-AB). N is fitted to each
 // tile's real rows, so no expert is padded to a whole tile, and one kernel serves any routing.
 //
+// Too few tiles would leave SMs idle, so several CTAs may share a tile's K: those of the last wave
+// through global memory (split_k.cuh), or the C.cluster_k CTAs of a cluster through their shared
+// memory (cluster_split_k.cuh). With C.multicast, two CTAs of a cluster share each load of weights.
+//
 // A narrow tile of decoded weights is bound by latency: that of each MMA, of the scheduler and of
 // the epilogue. There two CTAs share each SM, and each fills the other's gaps.
 //
 // From Hopper on, a kernel may start while the one before it still runs (programmatic dependent
 // launch). Consumers and token loaders wait for what they need of it: see Dependency in params.cuh.
-// The weight loader needs only its tile, so the scheduler waits in its stead.
+// The weight loader needs only its tile, so the scheduler waits for it. A layer's second GEMM may
+// wait for the rows of each tile, and not for all of the first: see handoff.cuh.
 //
 // Read params.cuh and config.cuh for the settings, pipeline.cuh for shared memory and its barriers,
 // and then any role. docs/architecture.md has a picture and a glossary.
@@ -34,7 +39,9 @@
 #include "gemm/scheduler.cuh"
 #include "gemm/split_k.cuh"
 
-// For TMA. Off Hopper none is filled in, and for gathered tokens theirs is not.
+constexpr int SCHEDULER_WARP = 8, WEIGHT_WARP = 9;
+
+// The TMA descriptors. Only Hopper uses them, and it loads gathered tokens without one.
 struct TensorMaps {
   ptx::TensorMap weights[2], tokens;
 };
@@ -43,7 +50,8 @@ struct TensorMaps {
 template <GemmConfig C, bool SWAP_AB>
 DEVICE void compute_tile(Shared<C>& s, PipelineState<C>& pipe, const GemmParams& p,
                          const Tile<C>& tile, int rows) {
-  // Multiply along K.
+  // Multiply along K. Meanwhile the biases and the factors, a scale for each row of weights, load.
+  // A tile's weights are two subtiles of 128 rows. If it is `by_subtile`, this CTA has only one.
   Accumulators<C, SWAP_AB> acc;
   fetch_factors(s, p, tile);
   const int k_blocks = uniform(tile.k_blocks);
@@ -51,12 +59,14 @@ DEVICE void compute_tile(Shared<C>& s, PipelineState<C>& pipe, const GemmParams&
   if (!by_subtile) Mainloop<C, SWAP_AB>{s, acc}.run(pipe, k_blocks, rows);
   else if constexpr (C.may_split_subtiles) Mainloop<C, true, 1>{s, acc}.run(pipe, k_blocks, rows);
 
-  // If several CTAs shared the tile, join their parts. That leaves this CTA some rows, or none.
+  // Wait for the factors and biases.
   Tile<C> own = tile;
   own.rows = rows;
   acc.forget_indices();
   if (C.biased) widen_biases(s, p, tile);
   sync_factors<C, SWAP_AB>();
+
+  // If several CTAs shared the tile, join their parts. That leaves this CTA some rows, or none.
   SplitTile<C, SWAP_AB> split = {s, p.schedule, own, acc};
   bool has_rows;
   if constexpr (C.cluster_k > 1) has_rows = join_cluster(s, own, acc);
@@ -74,10 +84,11 @@ template <GemmConfig C> DEVICE void consume(Shared<C>& s, const GemmParams& p) {
   for (TileReader<C> reader; reader.next(s);) {
     const Tile<C>& tile = *reader.tile;
     const int rows = uniform(tile.rows);
-    // Here !C.unswapped is false, but unlike `false` it compiles no unswapped loop that cannot run.
-    if (C.unswapped && rows > C.swapped_rows) compute_tile<C, !C.unswapped>(s, pipe, p, tile, rows);
+    // A nearly full tile is faster without swap-AB, in a kernel that has such a loop.
+    constexpr bool SWAP_FULL = !C.unswapped;
+    if (C.unswapped && rows > C.swapped_rows) compute_tile<C, SWAP_FULL>(s, pipe, p, tile, rows);
     else compute_tile<C, true>(s, pipe, p, tile, rows);
-    note_stored(s, reader.count - 1);
+    note_stored(s, reader.count - 1);  // for handoff.cuh
   }
 }
 
@@ -88,7 +99,7 @@ template <GemmConfig C> DEVICE void run_gemm(const TensorMaps& maps, const GemmP
   static_assert(!C.unswapped || C.rows == 128 && !C.in_registers && !C.table_scales);
   static_assert(C.multicast * C.cluster_k == 1 || C.hopper, "clusters need Hopper");
   static_assert(C.multicast <= 2 && C.multicast * C.cluster_k <= 8);
-  static_assert(C.stages >= 2 && C.stages + 2 <= QUEUE && C.stages + SCALE_BATCH <= SCALE_STAGES);
+  static_assert(C.stages >= 2 && C.stages + 2 <= QUEUE && C.stages + SCALE_BURST <= SCALE_STAGES);
   static_assert(sizeof(Shared<C>) <= C.shared_bytes, "see pipeline in cumoe/gpu/gemm/config.py");
 
   extern __shared__ __align__(1024) u8 memory[];
@@ -98,17 +109,20 @@ template <GemmConfig C> DEVICE void run_gemm(const TensorMaps& maps, const GemmP
   // With cluster split-K a CTA knows its tile from the start, so the memory can be at work during
   // the microsecond of setting up. Unlike a load, a prefetch need not wait for the previous kernel.
   if constexpr (C.cluster_k > 1)
-    if (warp == 9 && ptx::elect()) WeightLoader<C>{maps.weights, only_tile<C>(p)}.prefetch(0);
+    if (warp == WEIGHT_WARP && ptx::elect())
+      WeightLoader<C>{maps.weights, only_tile<C>(p)}.prefetch(0);
 
   // No CTA may signal another's barriers before they are set up. With multicast that begins at
   // once. Otherwise it begins after the main loop, so the wait is left to join_cluster.
   if (warp == 0 && ptx::elect()) s.init_barriers();
-  C.multicast == 1 ? __syncthreads() : ptx::cluster_sync();
+  if (C.multicast == 1) __syncthreads();
+  else ptx::cluster_sync();
   if (C.cluster_k > 1 && C.multicast == 1) ptx::cluster_arrive();
 
   // On Hopper the warpgroup of the scheduler and the loaders gives most of its registers to the two
-  // warpgroups of consumers.
-  constexpr int REGISTERS = C.ctas_per_sm == 1 ? 168 : 80;  // that each thread starts with
+  // warpgroups of consumers. Each thread starts with its share of the SM's 65,536, in eights. Wide
+  // tiles have more accumulators, and promoted ones hold a k-block's products too.
+  constexpr int REGISTERS = 65536 / (THREADS * C.ctas_per_sm) / 8 * 8;
   constexpr int CONSUMER_REGISTERS = C.ctas_per_sm > 1 ? (C.rows > 32 ? 104 : 96)
                                      : C.promoted || C.rows > 128 ? 224 : 216;
   if (warp < CONSUMERS / 32) {
@@ -116,8 +130,8 @@ template <GemmConfig C> DEVICE void run_gemm(const TensorMaps& maps, const GemmP
     consume(s, p);
   } else {
     if constexpr (C.hopper) ptx::setmaxnreg_dec<3 * REGISTERS - 2 * CONSUMER_REGISTERS>();
-    if (warp == 8) schedule(s, p);
-    else if (warp == 9) load_weights(s, maps.weights, p);
+    if (warp == SCHEDULER_WARP) schedule(s, p);
+    else if (warp == WEIGHT_WARP) load_weights(s, maps.weights, p);
     else load_tokens(s, maps.tokens, p);
     __syncwarp();
     if (blockIdx.x == 0) ptx::griddep_wait();  // or the kernel might end before the previous one

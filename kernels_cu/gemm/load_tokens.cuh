@@ -97,7 +97,7 @@ template <GemmConfig C> struct TokenLoader {
 
 template <GemmConfig C>
 DEVICE void load_tokens(Shared<C>& s, const ptx::TensorMap& map, const GemmParams& p) {
-  constexpr int UNROLLED = C.tokens_by_tma ? 1 : SCALE_BATCH;
+  constexpr int UNROLLED = C.tokens_by_tma ? 1 : SCALE_BURST;
   const bool leads = uniform(threadIdx.x % TOKEN_LOADERS < 32);
   if (!C.token_lanes_copy && !leads) return;
   if (C.tokens_by_tma) ptx::prefetch_tensormap(map);
@@ -118,9 +118,9 @@ DEVICE void load_tokens(Shared<C>& s, const ptx::TensorMap& map, const GemmParam
       } else if (leads && ptx::elect()) {
         loader.load_boxes(stage, s.full[pipe.stage], map, k_block);
       }
-      // Scales by group come with the first k-block of each batch. A scale for the whole row comes
+      // Scales by group come with the first k-block of each burst. A scale for the whole row comes
       // with the last k-block, after which the consumers need it.
-      if (C.byte_tokens && (C.token_groups ? i % SCALE_BATCH == 0 : last))
+      if (C.byte_tokens && (C.token_groups ? i % SCALE_BURST == 0 : last))
         loader.copy_scales(s, pipe.scale_stage, p.tokens.scales, k_block, k_blocks - i);
       if (C.token_lanes_copy) ptx::cp_async_mbarrier_arrive(s.full[pipe.stage]);
       pipe.advance();

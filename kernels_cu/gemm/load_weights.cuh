@@ -100,7 +100,7 @@ template <GemmConfig C, class T, bool TABLE> struct ScaleLoader {
   }
 
   // Copies the block scales of `count` k-blocks from `k_block` on, one in each lane.
-  DEVICE void copy_batch(auto* ring, int stage, int k_block, int count) const {
+  DEVICE void copy_burst(auto* ring, int stage, int k_block, int count) const {
     const int group = u32((k_block + lane) * C.block_k) / C.group;
     T* to = ring[(stage + lane) & (SCALE_STAGES - 1)].at[0][place];
     ptx::cp_async_4(to, first + i64(group) * stride, lane < count);
@@ -133,8 +133,8 @@ DEVICE void load_weights(Shared<C>& s, const ptx::TensorMap* maps, const GemmPar
         if (i == max(count - LOOKAHEAD, 0)) ptx::mbarrier_arrive(s.wanted);
       }
       if (!C.hopper) weights.copy(s.ring[pipe.stage], p, k_block);
-      if (C.block_scales && i % SCALE_BATCH == 0)
-        scales.copy_batch(s.scales, pipe.scale_stage, k_block, min(count - i, SCALE_BATCH));
+      if (C.block_scales && i % SCALE_BURST == 0)
+        scales.copy_burst(s.scales, pipe.scale_stage, k_block, min(count - i, SCALE_BURST));
       if (C.table_scales) scales.copy_table(s.scales[pipe.stage], k_block);
       if (C.has_zeros) zeros.copy_table(s.zeros[pipe.stage], k_block);
       if (C.weight_lanes_copy) ptx::cp_async_mbarrier_arrive(s.full[pipe.stage]);

@@ -2,7 +2,8 @@
 //
 //   add_from_shared      16 bits by 16 bits, and INT8 with one scale a row, on Hopper
 //   add_from_registers   weights that are decoded to 16 bits; 16 bits by 16 bits off Hopper
-//   add_promoted         all other 8-bit tokens; and add_promoted_unswapped for full FP8 tiles
+//   add_promoted         all other 8-bit tokens. Its variants are add_promoted_unswapped for full
+//                        FP8 tiles, and add_promoted_at_once for cluster split-K
 //   add_promoted_groups  FP16 tokens by weights that FP16 could not hold once they are scaled
 //
 // Promotion means that each k-block's MMAs start from zero, and that the CUDA cores then scale the
@@ -29,12 +30,14 @@ struct Mainloop {
   // that covers the tile's rows.
   DEVICE void run(Pipe& pipe, int k_blocks, int rows) {
     constexpr bool SKIPS = C.promoted && C.decoded && N == 96;  // see add_promoted
+    constexpr bool AT_ONCE = C.cluster_k > 1 && !C.decoded;
     constexpr int WIDER = N < 16 ? 16 : SKIPS ? 128 : N + 16;
     if constexpr (SWAP_AB && SUBTILES == 2 && N < C.swapped_rows)
       if (rows > N) return Mainloop<C, true, 2, WIDER>{s, acc}.run(pipe, k_blocks, rows);
     if (!C.hopper) __builtin_assume(k_blocks > 0);
     if constexpr (C.promoted && !SWAP_AB) add_promoted_unswapped(pipe, k_blocks);
     else if constexpr (C.promoted && C.token == FP16) add_promoted_groups(pipe, k_blocks);
+    else if constexpr (C.promoted && AT_ONCE) add_promoted_at_once(pipe, k_blocks);
     else if constexpr (C.promoted) add_promoted(pipe, k_blocks, rows);
     else if constexpr (C.in_registers) add_from_registers(pipe, k_blocks);
     else add_from_shared(pipe, k_blocks);
@@ -184,6 +187,34 @@ struct Mainloop {
           float factor = C.table_scales || !C.token_groups ? by_weight[i / 2 % 2] : 1.f;
           if (C.token_groups) factor *= by_token[0][i / 4 * 2 + i % 2];
           acc.at[subtile][token / 2 + i] += factor * products[0][i];
+        }
+      }
+    }
+  }
+
+  // The same for cluster split-K. Few CTAs take part, so each must multiply as fast as it can load,
+  // and its tile is narrow enough to hold both subtiles' products. That gains 5 to 10% at 128 rows.
+  DEVICE void add_promoted_at_once(Pipe& pipe, int k_blocks) {
+    const int warpgroup = uniform(threadIdx.x / 128);
+    NO_UNROLL for (int left = k_blocks; left > 0; --left, pipe.advance()) {
+      wait_for_stage(pipe);
+      WeightReader<C> readers[2];
+      float by_token[N / 4];
+      if (C.token_groups) read_token_scales(by_token, pipe, 0, 1.f);
+      UNROLL for (int subtile = 0; subtile < 2; ++subtile) readers[subtile].start(s, pipe, subtile);
+      Type<C.product> products[2][1][N / 2];
+      ptx::wgmma_fence();
+      const Operands operands(s.ring[pipe.stage], warpgroup);
+      UNROLL for (int subtile = 0; subtile < 2; ++subtile)
+        mma_from_shared<N>(products[subtile][0], operands, subtile, false), ptx::wgmma_commit();
+      UNROLL for (int subtile = 0; subtile < 2; ++subtile) {
+        subtile == 0 ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
+        pin<N>(products[subtile]);
+        if (subtile == 1) s.release(pipe.stage);
+        UNROLL for (int i = 0; i < N / 2; ++i) {
+          float factor = readers[subtile].remaining[C.table_scales ? i / 2 % 2 : 0];
+          if (C.token_groups) factor *= by_token[i / 4 * 2 + i % 2];
+          acc.at[subtile][i] += factor * products[subtile][0][i];
         }
       }
     }

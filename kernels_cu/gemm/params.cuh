@@ -97,8 +97,8 @@ struct Output {
 // What a GEMM needs of the kernel before it, which may still be running when it starts.
 //
 // Whatever it needs, it does not end before that kernel has, since the next one waits for it alone.
-// And unless it is a batch that needs less than all, it lets no later kernel start until all
-// earlier ones are complete. The host relies on that wherever it asks for less than ON_ALL.
+// And unless it is a batched product that needs less than all, it lets no later kernel start until
+// all earlier ones are complete. The host relies on that wherever it asks for less than ON_ALL.
 enum Dependency {
   ON_ALL,
   ON_TOKENS,   // and on the clearing of the counters
@@ -106,7 +106,7 @@ enum Dependency {
   ON_NOTHING,
 };
 
-// Where the work comes from: a TileList, or the shape of a batch.
+// Where the work comes from: a TileList, or the shape of a dense or batched product.
 struct Schedule {
   const L2Group* l2_groups;  // the list's entry for each row block
   const int* row_blocks;     // how many entries it has
@@ -117,7 +117,7 @@ struct Schedule {
   int max_splits;            // the most CTAs that may share a tile's K
   int dependency;            // a Dependency
   int capacity;              // of `l2_groups`
-  int experts, rows;         // a batch needs no list: so many experts have so many rows each
+  int experts, rows;         // a batched product has no list: so many experts have so many rows
 };
 
 // Waits for the previous kernel, if the tokens may not be read before it is complete.

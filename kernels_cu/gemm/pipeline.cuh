@@ -13,10 +13,10 @@
 // ahead of the loaders, and they are at most one tile for each stage ahead of the consumers.
 constexpr int QUEUE = 16;
 
-// Token scales and block scales load for a batch of eight k-blocks at a time, into longer rings of
+// Token scales and block scales load for a burst of eight k-blocks at a time, into longer rings of
 // their own. That takes fewer of the issue cycles that the consumers need, and a token's eight
 // scales fill one 32-byte sector.
-constexpr int SCALE_BATCH = 8, SCALE_STAGES = 16;
+constexpr int SCALE_BURST = 8, SCALE_STAGES = 16;
 
 // One k-block of both operands. The 16-byte chunks of a row are swizzled as TMA writes them and
 // wgmma reads them. Interleaved weights are free of bank conflicts as they are.

@@ -8,7 +8,7 @@
 // K, if K is long, into as many tickets as fill the GPU: see split_k.cuh. Under batch invariance
 // they are split by subtile instead, if at all, so that each sum stays in one CTA.
 //
-// A batch's jobs are all alike, so it can do without counters. They are then dealt out in turn.
+// A batched product's jobs are all alike, so without counters they are dealt out in turn.
 #pragma once
 #include "gemm/cluster_split_k.cuh"
 #include "gemm/handoff.cuh"

@@ -1,8 +1,8 @@
 // Builds the tile list of a lone matmul, in one CTA. A fused layer gets its list from plan.cu.
 //
-// A batch passes no experts, since it needs no list, and only has its counters cleared. Its GEMM
-// reads weights without waiting for this kernel, so it must not start until the kernel before this
-// one, which may have written them, is complete.
+// A batched product passes no experts, since it needs no list, and only has its counters cleared.
+// Its GEMM reads weights without waiting for this kernel, so it must not start until the kernel
+// before this one, which may have written them, is complete.
 #include "common/row_groups.cuh"
 #include "gemm/tile_list.cuh"
 

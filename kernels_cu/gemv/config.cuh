@@ -6,7 +6,6 @@
 struct GemvConfig : MatmulConfig {
   IdConfig ids;     // how to read the ids, if `planless`
   int id_rounds;    // there are at most 32 times so many of them
-  Element rounded;  // the 8-bit codes that 16-bit tokens are quantized to here, or else `token`
   bool is_guest;    // of another product's launch: see gemv.cu. It has one row block, in one wave
   bool invariant;   // it gives the bits of gemm.cu: see mma.cuh
   int rows;         // the most token rows in a row block: 4, 8 or 16
@@ -15,9 +14,12 @@ struct GemvConfig : MatmulConfig {
   int warps_k;      // the warps of a set, which take neighbouring k-blocks of one panel
   int rings;        // so many of the first warps have a ring, and no other may have any work
   int stages;       // of a ring. Each holds one k-block of a panel
-  int prefetched;   // the iterations that a batch brings to L2 before it waits for the last kernel
+  int prefetched;   // the iterations that a batched product brings to L2 before it waits
   int max_panels;   // the most panels in a job
   int fixed_bytes;  // the shared memory that comes before the tokens
+
+  // The 8-bit codes that 16-bit tokens are quantized to here, or else `token`.
+  Element token_code;
 
   int warp_sets = warps / warps_k;
 
@@ -36,7 +38,7 @@ struct GemvConfig : MatmulConfig {
   int mma_tiles = (rows + 7) / 8;
 
   // Whether the kernel quantizes the tokens, and whether they have 8 bits and scales by then.
-  bool quantizes = rounded.bits != token.bits, byte_tokens = rounded.bits == 8;
+  bool quantizes = token_code.bits != token.bits, byte_tokens = token_code.bits == 8;
 
   // Where gemm.cu promotes FP16 products, so does this. Other weights are scaled as they are
   // decoded, which is what gemm.cu does, if the bits must match or a k-block has several scales.
@@ -51,7 +53,7 @@ struct GemvConfig : MatmulConfig {
 
   // What the tensor core multiplies, and so the type of the tokens in shared memory. That has 16
   // bits, except that an invariant kernel leaves 8-bit tokens as they are.
-  Element multiplied = invariant && byte_tokens ? rounded
+  Element multiplied = invariant && byte_tokens ? token_code
                        : weight.bits == 16       ? weight
                        : converted               ? FP16
                        : byte_tokens             ? BF16

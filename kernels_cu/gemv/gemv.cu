@@ -7,7 +7,7 @@
 // ends, except that four warps share each wgmma in mma_8bit.cuh.
 //
 // A panel is 16 rows of weights, the M of one mma.sync. A job is a row block of tokens by some
-// panels. Each SM has one CTA, which does this for each of its jobs (see job.cuh):
+// panels. A launch has one CTA for each SM, which does this for each job (see job.cuh):
 //
 //   1. Stage the row block's tokens in shared memory                       load_tokens.cuh
 //   2. In each warp, stream a share of the k-blocks through a ring,        load_weights.cuh
@@ -15,8 +15,17 @@
 //   3. Add the partial sums in a fixed order, activate and store           below
 //
 // Where there are too few panels to fill the GPU, each goes to a cluster of C.cluster_k CTAs, which
-// share its K. An invariant kernel gives the bits of a gemm.cu that has the same C.cluster_k and no
-// other split of K. A layer's second GEMV starts beside its first: see prefetch_delay.cuh.
+// share its K. With C.invariant, for batch_invariant=True, the kernel gives the bits of a gemm.cu
+// that has the same C.cluster_k and no other split of K.
+//
+// The row blocks come from one of three places (see row_blocks.cuh). From Hopper on the kernel may
+// start while the one before it still runs, and it waits for that as late as each case allows:
+//
+//   a tile list                       written by plan.cu or tile_list.cu. It waits before all else
+//   a dense or batched product        known from the shapes. It first prefetches weights to L2
+//   the router's ids (C.planless)     a layer's first GEMV (C.leads) first works out its addresses,
+//                                     and its second (C.follows) first fills its rings too, when
+//                                     prefetch_delay.cuh lets it
 //
 // A launch may have a guest: a GEMM of the layer's shared expert, with settings of its own. Beside
 // a router's GEMM the guest has CTAs to itself. In a layer's second GEMM eight warps of every CTA
@@ -49,15 +58,15 @@ template <GemvConfig C> struct JobRunner {
   // Phases 1 and 2, for a warp that is `at` its start.
   DEVICE void multiply(Cursor<C> at, WeightStream<C>& stream, PrefetchDelay<C>& delay) const {
     const u32 warp = uniform(threadIdx.x / 32), set = warp / C.warps_k, ring = warp * C.stages;
-    const StagedTokens<C> tokens(&s + 1, job);
+    const StagedTokens<C> tokens(&s + 1, job);  // They lie just after `s`.
     stream.move_to_expert();
 
     // The tokens are asked for behind the first stage of weights, since both are needed first. But
     // if the previous kernel may still be writing them, the ring is filled before they can be.
-    // A batch has put off its wait until here, and meanwhile brings its weights to L2, which is
-    // safe even if that kernel is writing them.
+    // A dense or batched product, which has `schedule.experts`, has put off its wait until here. It
+    // first brings its weights to L2, which is safe even if that kernel is writing them.
     const int dependency = p.schedule.dependency;
-    const bool weights_first = C.planless || C.is_guest ? C.follows : dependency == ON_TOKENS;
+    const bool weights_first = (C.planless || C.is_guest) ? C.follows : dependency == ON_TOKENS;
     if (!C.planless && p.schedule.experts && dependency == ON_ALL)
       stream.prefetch(), ptx::griddep_wait_and_launch();
     delay.wait();
@@ -67,8 +76,10 @@ template <GemvConfig C> struct JobRunner {
     }
     PanelMma<C> mma(tokens);
     if (weights_first) ptx::griddep_wait_and_launch(), tokens.start(p, job);
-    if (tokens.COPIED)
-      weights_first ? ptx::cp_async_wait<0>() : ptx::cp_async_wait<C.stages - 1>();
+    if (tokens.COPIED) {  // Wait for them, and for no weights that were asked for later.
+      if (weights_first) ptx::cp_async_wait<0>();
+      else ptx::cp_async_wait<C.stages - 1>();
+    }
     tokens.finish(p, job, s.amaxes);
     if (C.has_factors || C.biased) fetch_factors();
 
@@ -121,9 +132,9 @@ template <GemvConfig C> struct JobRunner {
     if (C.has_factors || C.biased) ptx::cp_async_commit(), ptx::cp_async_wait<0>();
     sync_warps<C>();
     if (C.cluster_k > 1) ptx::cluster_wait();  // until the first CTA has set up its barrier
-    for (u32 at = threadIdx.x; at < job.block.rows * C.max_panels * 8; at += 32 * C.warps) {
-      const u32 place = at % 8, panel = at / 8 % C.max_panels, index = at / (8 * C.max_panels);
-      if (panel >= job.panels) continue;
+    NO_UNROLL for (u32 at = threadIdx.x; at < job.block.rows * job.panels * 8; at += 32 * C.warps) {
+      const u32 index = C.max_panels > 1 ? small_quotient(at / 8, job.panels) : at / 8;
+      const u32 place = at % 8, panel = C.max_panels > 1 ? at / 8 - index * job.panels : 0;
       float2 sum = add_warps(panel, index, place);
       if constexpr (C.cluster_k > 1)
         if (!add_cluster(sum)) continue;
@@ -134,17 +145,18 @@ template <GemvConfig C> struct JobRunner {
   // Adds the partial sums of all warps that met a panel, in a fixed order.
   DEVICE float2 add_warps(u32 panel, u32 index, u32 place) const {
     if (C.invariant) return s.sums[panel][0][index][place];
-    const u32 last_set = small_quotient((panel + 1) * job.iterations - 1, job.share);
+    u32 set = C.max_panels > 1 ? small_quotient(panel * job.iterations, job.share) : 0;
     float2 sum = {};
-    for (u32 set = small_quotient(panel * job.iterations, job.share); set <= last_set; ++set)
+    NO_UNROLL do
       UNROLL for (const auto& warp : s.sums[panel + set])
         sum.x += warp[index][place].x, sum.y += warp[index][place].y;
+    while (++set * job.share < (panel + 1) * job.iterations);
     return sum;
   }
 
   // Every CTA of the panel sends its sum to the first, which adds them in the order of K, and is
-  // the only one for which this returns true. It has one job, so its barrier is used once. A guest
-  // may have several panels in one of its host's clusters.
+  // the only one for which this returns true. Each has one job, so the barrier is used once. A
+  // guest's C.cluster_k may be less than the launch's, so the first need not have rank 0.
   DEVICE bool add_cluster(float2& sum) const {
     const u32 rank = blockIdx.x % C.cluster_k;
     ptx::send(s.inbox[rank][threadIdx.x], sum, s.delivered, ptx::cluster_rank() - rank);
@@ -182,7 +194,7 @@ template <GemvConfig C> struct JobRunner {
 
 // Does the jobs of CTA number `cta`, of so many `ctas`.
 template <GemvConfig C>
-DEVICE void run_gemv(const GemmParams& p, const GemvParams& v, u32 cta, u32 ctas) {
+DEVICE void run_gemv(const GemmParams& p, const GemvParams& source, u32 cta, u32 ctas) {
   static_assert(C.rows <= 16 && C.result.bits >= 16);
   static_assert(C.warps % C.warps_k == 0 && C.stages >= 2);
   static_assert(!C.invariant || C.warps_k == 1, "a sum must stay in one warp");
@@ -195,11 +207,11 @@ DEVICE void run_gemv(const GemmParams& p, const GemvParams& v, u32 cta, u32 ctas
     if (threadIdx.x == 0) ptx::mbarrier_init(s.delivered, 1), ptx::fence_mbarrier_init();
     ptx::cluster_arrive();
   }
-  // A tile list may not be read before the previous kernel is complete. A batch waits later.
+  // A tile list may not be read before the previous kernel is complete.
   if (!C.planless && !C.is_guest && p.schedule.dependency == ON_ALL && !p.schedule.experts)
     ptx::griddep_wait_and_launch();
-  PrefetchDelay<C> delay(v);
-  RowBlocks<C> blocks = {p.schedule, v, v.ids.count};
+  PrefetchDelay<C> delay(source);
+  RowBlocks<C> blocks = {p.schedule, source, source.ids.count};
   if (!C.leads) blocks.read();
 
   // The arithmetic that leads to a warp's first load takes over a microsecond. So a planless layer
@@ -212,15 +224,16 @@ DEVICE void run_gemv(const GemmParams& p, const GemvParams& v, u32 cta, u32 ctas
     WeightStream<C> stream(p, job, start);
     if (is_guess) {
       is_guess = false;
-      ptx::griddep_wait_and_launch(), delay.set(true), blocks.read();
-      if (blocks.count == 0) delay.set(false);
-      if (blocks.count != v.ids.count) continue;
+      ptx::griddep_wait_and_launch(), delay.raise_flag(), blocks.read();
+      if (blocks.count == 0) delay.lower_flag();
+      if (blocks.count != source.ids.count) continue;
     }
     job.block = blocks[job.row_block];
     const JobRunner<C> runner = {s, p, job};
-    const bool is_last = C.is_guest || (index += ctas / C.cluster_k) >= job.count;
+    index += ctas / C.cluster_k;
+    const bool is_last = C.is_guest || index >= job.count;
     if (job.panels > 0) runner.multiply(start, stream, delay);
-    if (is_last) delay.set(false);
+    if (is_last) delay.lower_flag();  // This CTA has read its weights, so the second GEMV may load.
     if (job.panels > 0) runner.finish();
     else if (C.leads && job.count == ctas) delay.linger();
     if (is_last) break;
@@ -229,24 +242,26 @@ DEVICE void run_gemv(const GemmParams& p, const GemvParams& v, u32 cta, u32 ctas
 
 constexpr GemvConfig CONFIG = SETTINGS;
 
-// With dependent launch two GEMVs often share an SM, so each may take only half of its registers.
+// With dependent launch two GEMVs often share an SM, so each may take only half the registers.
 constexpr int CTAS_PER_SM = __CUDA_ARCH__ >= 900 && (CONFIG.planless || CONFIG.warps <= 8) ? 2 : 1;
 
 extern "C" __global__ __launch_bounds__(32 * CONFIG.warps, CTAS_PER_SM)
-void gemv(const __grid_constant__ GemmParams p, const __grid_constant__ GemvParams v,
+void gemv(const __grid_constant__ GemmParams p, const __grid_constant__ GemvParams source,
           const __grid_constant__ GemmParams guest) {
   if (p.schedule.dependency == ON_NOTHING) ptx::griddep_launch_dependents();
 #ifdef GUEST_SETTINGS
+  // In a layer's second GEMV the first warps of each CTA run the guest. Beside a router's GEMM,
+  // the CTAs after the router's do.
   constexpr GemvConfig GUEST = GUEST_SETTINGS;
   if (CONFIG.follows && threadIdx.x < 32 * GUEST.warps)  // PrefetchDelay has the others wait.
-    run_gemv<GUEST>(guest, v, blockIdx.x, gridDim.x);
-  if (!CONFIG.follows && blockIdx.x >= v.ctas) {
-    const u32 cta = blockIdx.x - v.ctas;
-    if (cta < v.guest_ctas) run_gemv<GUEST>(guest, v, cta, v.guest_ctas);
+    run_gemv<GUEST>(guest, source, blockIdx.x, gridDim.x);
+  if (!CONFIG.follows && blockIdx.x >= source.ctas) {
+    const u32 cta = blockIdx.x - source.ctas;
+    if (cta < source.guest_ctas) run_gemv<GUEST>(guest, source, cta, source.guest_ctas);
     return;
   }
 #endif
-  run_gemv<CONFIG>(p, v, blockIdx.x, v.ctas);
+  run_gemv<CONFIG>(p, source, blockIdx.x, source.ctas);
   // The next kernel waits only for this one, which may thus not end before the previous one has.
   if (blockIdx.x == 0) ptx::griddep_wait();
 }

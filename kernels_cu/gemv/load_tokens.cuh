@@ -9,16 +9,17 @@
 #include "common/quantizer.cuh"
 #include "gemv/job.cuh"
 
-// GemvPipeline.shared_bytes in cumoe/gpu/gemm/config.py adds up the same sizes.
+// gemv_shared_bytes in cumoe/gpu/gemm/config.py adds up the same sizes.
 template <GemvConfig C> class StagedTokens {
   using Token = Type<C.token>;
   using T = Type<C.multiplied>;
-  using Codec = CodeCodec<C.rounded>;
+  using Codec = CodeCodec<C.token_code>;
   using Codes = typename Codec::Codes;
+  using Amaxes = float[C.rows][C.warps];
 
-  // A span is the columns that a warp moves at once. Rows are padded with zeros to whole spans.
-  static constexpr int SPAN = 32 * 8;
-  const int spans;
+  // A strip is the columns that a warp moves at once. Rows are padded with zeros to whole strips.
+  static constexpr int STRIP = 32 * 8;
+  const int strips;
   float (*const scales)[C.rows];
   T* const values;
 
@@ -27,61 +28,73 @@ template <GemvConfig C> class StagedTokens {
     return reinterpret_cast<const Token*>(p.tokens.data + token * p.tokens.stride);
   }
 
-  // Calls `use(column, eight values)` for so many spans of a row, in whole warps, beginning with
-  // warp `turn`. Each thread has a batch of loads in flight at once.
-  static DEVICE void for_each_eight(const Token* row, int spans, int columns, int turn, auto use) {
-    constexpr int BATCH = 4;
+  // Calls `use(column, eight values)` for so many strips of a row, in whole warps, beginning with
+  // warp `turn`. Each thread has several loads in flight at once.
+  static DEVICE void for_each_eight(const Token* row, int strips, int columns, int turn, auto use) {
+    constexpr int IN_FLIGHT = 4;
     const int own = (threadIdx.x / 32 - turn) % C.warps;
-    NO_UNROLL for (int first = own; first < spans; first += BATCH * C.warps) {
-      const auto column = [&](int i) { return (first + i * C.warps) * SPAN + 8 * lane_id(); };
-      Eight<Token> loaded[BATCH] = {};
-      UNROLL for (int i = 0; i < BATCH; ++i)
-        if (column(i) < min(columns, spans * SPAN))
+    NO_UNROLL for (int first = own; first < strips; first += IN_FLIGHT * C.warps) {
+      const auto column = [&](int i) { return (first + i * C.warps) * STRIP + 8 * lane_id(); };
+      Eight<Token> loaded[IN_FLIGHT] = {};
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
+        if (column(i) < min(columns, strips * STRIP))
           loaded[i] = reinterpret_cast<const Eight<Token>&>(row[column(i)]);
-      UNROLL for (int i = 0; i < BATCH; ++i)
-        if (first + i * C.warps < spans) use(column(i), loaded[i]);
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
+        if (first + i * C.warps < strips) use(column(i), loaded[i]);
     }
   }
 
-  DEVICE float row_amax(const Token* row, int columns, float* by_warp) const {
-    float amax = AMAX_FLOOR;
-    const auto take = [&](int, const auto& x) { amax = amax_of(widen(x), amax); };
-    for_each_eight(row, ceil_div(columns, SPAN), columns, 0, take);
-    amax = lanes_max<32>(amax);
-    if (lane_id() == 0) by_warp[threadIdx.x / 32] = amax;
-    sync_warps<C>();
-    return lanes_max<C.warps>(by_warp[lane_id() % C.warps]);
+  // Calls `use(index, first column, stride)` for the rows of which this thread copies a part. The
+  // warps are divided among the rows, whose number is rounded up to a power of two.
+  DEVICE void for_each_own_row(auto use) const {
+    const u32 shift = 32 - __clz(min(rows, C.warps) - 1), warp = threadIdx.x / 32;
+    NO_UNROLL for (int index = warp & (1 << shift) - 1; index < rows; index += C.warps)
+      use(index, (warp >> shift) * STRIP + 8 * lane_id(), (C.warps >> shift) * STRIP);
   }
 
-  // Stages the codes and the scales of one row. `by_warp` is scratch for its amax.
-  DEVICE void stage_codes(const GemmParams& p, const Job<C>& job, int index, float* by_warp) const {
+  // Leaves each warp's part of the amax of each whole row.
+  DEVICE void find_amaxes(const GemmParams& p, const Job<C>& job, Amaxes& amaxes) const {
+    constexpr bool IS_HERE = COPIED && C.cluster_k == 1;
+    if (IS_HERE) sync_warps<C>();
+    NO_UNROLL for (int index = 0; index < rows; ++index) {
+      const Token* row = IS_HERE ? reinterpret_cast<Token*>(at(index)) : source(p, job, index);
+      float amax = AMAX_FLOOR;
+      const auto take = [&](int, const Eight<Token>& x) { amax = amax_of<C.token_code>(x, amax); };
+      for_each_eight(row, ceil_div(p.columns, STRIP), p.columns, 0, take);
+      amaxes[index][threadIdx.x / 32] = warp_max(amax);
+    }
+    sync_warps<C>();
+  }
+
+  // Stages eight codes of a row, and if it makes them, their scale. The whole warp calls it.
+  DEVICE void stage(int index, u32 column, const Eight<Token>& x, const Amaxes& amaxes) const {
+    Codes codes;
+    if constexpr (C.quantizes) {
+      const float amax = C.token_groups ? half_warp_max(amax_of<C.token_code>(x))
+                                        : warp_max(amaxes[index][lane_id() % C.warps]);
+      const float scale = Quantizer<C.token_code, FP32, C.power_scales>().scale_for(amax);
+      codes = Quantizer<C.token_code>::encode(x, ptx::rcp_rn(scale));
+      scales[column / 128][index] = scale;
+    } else {
+      codes = reinterpret_cast<const Codes&>(x);
+    }
+    T* to = at(index, column);
+    if constexpr (sizeof(T) == 1) *reinterpret_cast<Codes*>(to) = codes;
+    else *reinterpret_cast<Eight<T>*>(to) = narrow<T>(Codec::decode(codes));
+  }
+
+  // Stages a row that `start` has not copied, with any scales that it has.
+  DEVICE void load_row(const GemmParams& p, const Job<C>& job, int index, Amaxes& amaxes) const {
     const int skipped = job.first_k_block * C.block_k, columns = p.columns - skipped;
-    const Token* given = source(p, job, index);
-    const Token* from = COPIED ? reinterpret_cast<Token*>(at(index)) : given + skipped;
-    float whole = 0;
-    if (C.quantizes && !C.token_groups)
-      whole = row_amax(C.cluster_k > 1 ? given : from, p.columns, by_warp);
     if constexpr (!C.quantizes) {  // The last threads have the fewest codes to load.
       const u32 token = token_of<C>(p.tokens, job.block.row(index));
       const float* theirs = row_of<float>(p.tokens.scales, 0, token);
-      const int groups = min(ceil_div(u32(columns), 128), 2 * spans);
+      const int groups = min(ceil_div(u32(columns), 128), 2 * strips);
       for (int group = 32 * C.warps - 1 - threadIdx.x; group < groups; group += 32 * C.warps)
         scales[group][index] = theirs[i64(skipped / 128 + group) * p.tokens.scales.group_stride];
     }
-    for_each_eight(from, spans, columns, index * spans, [&](int column, const Eight<Token>& x) {
-      Codes codes;
-      if constexpr (C.quantizes) {
-        const float amax = C.token_groups ? lanes_max<16>(amax_of(widen(x))) : whole;
-        const float scale = Quantizer<C.rounded, FP32, C.power_scales>().scale_for(amax);
-        codes = Quantizer<C.rounded>::encode(x, ptx::rcp_rn(scale));
-        if (column % 128 == 0) scales[column / 128][index] = scale;
-      } else {
-        codes = reinterpret_cast<const Codes&>(x);
-      }
-      T* to = at(index, column);
-      if constexpr (sizeof(T) == 1) *reinterpret_cast<Codes*>(to) = codes;
-      else *reinterpret_cast<Eight<T>*>(to) = narrow<T>(Codec::decode(codes));
-    });
+    for_each_eight(source(p, job, index) + skipped, strips, columns, index * strips,
+                   [&](int column, const Eight<Token>& x) { stage(index, column, x, amaxes); });
   }
 
  public:
@@ -90,9 +103,9 @@ template <GemvConfig C> class StagedTokens {
   const int rows;
 
   DEVICE StagedTokens(void* memory, const Job<C>& job)
-      : spans(ceil_div(job.k_blocks * C.block_k, SPAN)),
+      : strips(ceil_div(job.k_blocks * C.block_k, STRIP)),
         scales(static_cast<float(*)[C.rows]>(memory)),
-        values(reinterpret_cast<T*>(scales + 2 * spans)),
+        values(reinterpret_cast<T*>(scales + 2 * strips)),
         rows(job.block.rows) {}
 
   // 16-bit rows lie 16 bytes more than their length apart, so that they start in different banks.
@@ -100,7 +113,7 @@ template <GemvConfig C> class StagedTokens {
   // eight rows, and what it finds past the real ones is never stored.
   DEVICE T* at(int index, u32 column = 0) const {
     if (sizeof(T) == 1) return values + (column / 16 * rows + index) * 16 + column % 16;
-    return values + index * (spans * SPAN + 8) + column;
+    return values + index * (strips * STRIP + 8) + column;
   }
 
   // Each row's scale at a column.
@@ -109,24 +122,26 @@ template <GemvConfig C> class StagedTokens {
   // Starts to copy 16-bit tokens, as one group of cp.async. The whole CTA calls it.
   DEVICE void start(const GemmParams& p, const Job<C>& job) const {
     if (!COPIED) return;
-    // The warps are divided among the rows, whose number is rounded up to a power of two.
-    const u32 shift = 32 - __clz(min(job.block.rows, C.warps) - 1), warp = threadIdx.x / 32;
-    const int first = (warp >> shift) * SPAN + 8 * lane_id(), stride = (C.warps >> shift) * SPAN;
-    NO_UNROLL for (int index = warp & (1 << shift) - 1; index < job.block.rows; index += C.warps) {
-      const Token* from = source(p, job, index) + job.first_k_block * C.block_k;
-      const int columns = p.columns - job.first_k_block * C.block_k;
-      NO_UNROLL for (int column = first; column < spans * SPAN; column += stride)
-        ptx::cp_async_16(at(index) + column, from + column, column < columns ? 16 : 0);
-    }
+    const int skipped = job.first_k_block * C.block_k;
+    for_each_own_row([&](int index, int first, int stride) {
+      const Token* from = source(p, job, index) + skipped;
+      NO_UNROLL for (int column = first; column < strips * STRIP; column += stride)
+        ptx::cp_async_16(at(index) + column, from + column, skipped + column < p.columns ? 16 : 0);
+    });
     ptx::cp_async_commit();
   }
 
   // Stages any 8-bit codes, and then waits for the whole CTA. Each thread must have waited for the
-  // copies of its `start`.
-  DEVICE void finish(const GemmParams& p, const Job<C>& job, float (*amaxes)[C.warps]) const {
-    if (C.byte_tokens && COPIED) sync_warps<C>();
-    if constexpr (C.byte_tokens)
-      NO_UNROLL for (int i = 0; i < job.block.rows; ++i) stage_codes(p, job, i, amaxes[i]);
+  // copies of its `start`, which are the ones that it quantizes.
+  DEVICE void finish(const GemmParams& p, const Job<C>& job, Amaxes& amaxes) const {
+    if constexpr (C.quantizes && !C.token_groups) find_amaxes(p, job, amaxes);
+    if constexpr (C.byte_tokens && COPIED)
+      for_each_own_row([&](int index, u32 first, u32 stride) {
+        NO_UNROLL for (u32 column = first; column < strips * STRIP; column += stride)
+          stage(index, column, *reinterpret_cast<Eight<Token>*>(at(index, column)), amaxes);
+      });
+    else if constexpr (C.byte_tokens)
+      NO_UNROLL for (int index = 0; index < rows; ++index) load_row(p, job, index, amaxes);
     if (C.hopper && sizeof(T) == 1) ptx::fence_proxy_async();  // for wgmma
     sync_warps<C>();
   }

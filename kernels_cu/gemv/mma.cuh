@@ -72,8 +72,7 @@ template <GemvConfig C> class PanelMma {
     if constexpr (C.weight.bits == 16) {
       return word;
     } else if constexpr (C.converted) {
-      const auto kind = C.weight == E4M3 ? __NV_E4M3 : __NV_E5M2;
-      const auto pair = __nv_cvt_fp8x2_to_halfraw2(word >> 16 * j, kind);
+      const __half2 pair = fp16_pair<Type<C.weight>>(word, j);
       return reinterpret_cast<const u32&>(pair);
     } else {
       using Decode = Decoder<C.multiplied, C>;

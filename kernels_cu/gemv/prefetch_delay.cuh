@@ -13,6 +13,10 @@ template <GemvConfig C> class PrefetchDelay {
   volatile int* const loading;         // the flag of each CTA
   bool must_wait = C.follows;
 
+  DEVICE void set(bool is_loading) const {
+    if (BESIDE && C.leads && threadIdx.x == 0) loading[blockIdx.x] = is_loading;
+  }
+
   DEVICE void wait_for(int cta) const {
     constexpr int PATIENCE = 1024;  // in trips to L2
     NO_UNROLL for (int trips = 0; BESIDE && threadIdx.x == 0 && trips < PATIENCE; ++trips) {
@@ -23,11 +27,11 @@ template <GemvConfig C> class PrefetchDelay {
   }
 
  public:
-  DEVICE PrefetchDelay(const GemvParams& v) : loading(v.loading) {}
+  DEVICE PrefetchDelay(const GemvParams& source) : loading(source.loading) {}
 
-  DEVICE void set(bool is_loading) const {
-    if (BESIDE && C.leads && threadIdx.x == 0) loading[blockIdx.x] = is_loading;
-  }
+  // For the first GEMM, as it starts to load and when it is through.
+  DEVICE void raise_flag() const { set(true); }
+  DEVICE void lower_flag() const { set(false); }
 
   // The whole CTA calls it. Only the first call waits.
   DEVICE void wait() {

@@ -1,8 +1,8 @@
 // Where gemv.cu finds its row blocks. A row block is one expert and up to `tile_rows` of its rows.
 //
-// They come from a batch or a tile list, as in gemm.cu. But a layer with at most 64 slots is
-// `planless`: every warp sorts the ids for itself, which saves the launch of plan.cu. A slot's row
-// in the GEMMs' outputs is then simply the slot's own number.
+// They come from a batched product's shape or a tile list, as in gemm.cu. But a layer with at most
+// 64 slots is `planless`: every warp sorts the ids for itself, which saves the launch of plan.cu. A
+// slot's row in the GEMMs' outputs is then simply the slot's own number.
 #pragma once
 #include "gemv/config.cuh"
 
@@ -34,16 +34,16 @@ template <GemvConfig C> struct RowBlock {
 // All row blocks of the launch. The whole warp calls each function, and `read` first.
 template <GemvConfig C> struct RowBlocks {
   const Schedule& schedule;
-  const GemvParams& v;
+  const GemvParams& source;
   int count;
 
-  DEVICE void read() { count = C.is_guest ? 1 : row_block_count(schedule, v.tile_rows); }
+  DEVICE void read() { count = C.is_guest ? 1 : row_block_count(schedule, source.tile_rows); }
 
   DEVICE RowBlock<C> operator[](int index) const {
-    if (C.is_guest) return {0, v.tile_rows, 0};
-    const L2Group group = l2_group_of(schedule, index, v.tile_rows);
-    const int skipped = (index - group.first_block) * v.tile_rows;
-    return {group.expert, min(group.rows - skipped, v.tile_rows), group.row + skipped};
+    if (C.is_guest) return {0, source.tile_rows, 0};
+    const L2Group group = l2_group_of(schedule, index, source.tile_rows);
+    const int skipped = (index - group.first_block) * source.tile_rows;
+    return {group.expert, min(group.rows - skipped, source.tile_rows), group.row + skipped};
   }
 };
 
@@ -51,7 +51,7 @@ template <GemvConfig C> struct RowBlocks {
 // a row block's first slot holds that row block.
 template <GemvConfig C> requires(C.planless) struct RowBlocks<C> {
   const Schedule& schedule;
-  const GemvParams& v;
+  const GemvParams& source;
   int count;
   struct {
     int index, expert;  // the index is -1 in a lane that holds none
@@ -59,21 +59,21 @@ template <GemvConfig C> requires(C.planless) struct RowBlocks<C> {
   } held[C.id_rounds];
 
   DEVICE void read() {
-    const int none = v.ids.experts;
+    const int none = source.ids.experts;
     UNROLL for (int round = 0, slot = lane_id(); round < C.id_rounds; ++round, slot += 32)
-      held[round].expert = slot < v.ids.count ? expert_at<C.ids>(v.ids, slot) : none;
+      held[round].expert = slot < source.ids.count ? expert_at<C.ids>(source.ids, slot) : none;
     count = 0;
     UNROLL for (int round = 0, slot = lane_id(); round < C.id_rounds; ++round, slot += 32) {
       auto& [index, expert, members] = held[round];
       const u32 earlier = (1u << lane_id()) - 1, peers = __match_any_sync(ALL_LANES, expert);
       const u32 place = __popc(peers & earlier);  // among the slots of its expert
-      const bool begins = expert != none && v.block_starts >> place & 1;
+      const bool begins = expert != none && source.block_starts >> place & 1;
       const u32 beginners = __ballot_sync(ALL_LANES, begins);
       index = begins ? count + __popc(beginners & earlier) : -1;
       members = peers & ~earlier;
       count += __popc(beginners);
-      if (C.leads && blockIdx.x == 0 && threadIdx.x < 32 && slot < v.ids.count)
-        v.rows[slot] = expert != none ? slot : -1;
+      if (C.leads && blockIdx.x == 0 && threadIdx.x < 32 && slot < source.ids.count)
+        source.rows[slot] = expert != none ? slot : -1;
     }
   }
 
@@ -85,6 +85,6 @@ template <GemvConfig C> requires(C.planless) struct RowBlocks<C> {
     const int holder = __ffs(__ballot_sync(ALL_LANES, own.index == index)) - 1;
     const u32 members = __shfl_sync(ALL_LANES, own.members, holder);
     const int expert = __shfl_sync(ALL_LANES, own.expert, holder);
-    return {expert, min(__popc(members), v.tile_rows), 32 * round, members};
+    return {expert, min(__popc(members), source.tile_rows), 32 * round, members};
   }
 };

@@ -188,9 +188,9 @@ def test_gemv_with_a_short_k(operands):
     ),
 )
 def test_gemv_that_quantizes_its_tokens(operands):
-    rounding = operands._replace(token=BF16, rounded=operands.token)
-    assert_clean(make_gemv(rounding, FIRST, ids=(INT64, INT32)))
-    assert_clean(make_gemv(rounding, SECOND, GEMV._replace(invariant=True), ids=(INT32, None)))
+    quantizing = operands._replace(token=BF16, quantized_to=operands.token)
+    assert_clean(make_gemv(quantizing, FIRST, ids=(INT64, INT32)))
+    assert_clean(make_gemv(quantizing, SECOND, GEMV._replace(invariant=True), ids=(INT32, None)))
 
 
 @pytest.mark.parametrize("architecture", [80, 86, 90])

@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ...base.dtypes import E2M1, E4M3, E5M2, FP16
+from ...base.limits import round_up
 from ...packing.scales import Scaling
 from ...runtime.architecture import Gpu
 from .config import (
@@ -37,7 +38,7 @@ class Problem(NamedTuple):
         rows: The most rows that all experts have together.
         most_rows: The most that one expert is expected to have.
         invariant: Whether a row's bits must not depend on the other rows.
-        is_batch: Whether there is one GEMM, in which every expert has exactly `most_rows`.
+        is_batched: Whether there is one GEMM, in which every expert has exactly `most_rows`.
         is_dense: Whether that GEMM's weights are one matrix, rather than a stack.
         favours_gemv: Whether a tile that `widens` would save a pass over the tokens.
     """
@@ -47,7 +48,7 @@ class Problem(NamedTuple):
     most_rows: int
     gemms: tuple[Gemm, ...]
     invariant: bool = False
-    is_batch: bool = False
+    is_batched: bool = False
     is_dense: bool = False
     favours_gemv: bool = False
 
@@ -55,7 +56,7 @@ class Problem(NamedTuple):
 def choose_tile(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> Tile:
     """Any tile gives the right result for any routing; this one should give it soonest.
 
-    Each tile serves one range of rows, and of a batch's matrices, as `warm_up` requires.
+    Each tile serves one range of rows, and of batched matrices, as `warm_up` requires.
 
     Args:
         clusters: How many clusters of a size the GPU runs at once.
@@ -66,7 +67,7 @@ def choose_tile(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> T
 
     # Too few tiles to fill the GPU. With cluster split-K, a BF16 router of 256 by 7168 takes 7.1 to
     # 7.9 us at 1 to 16 rows, where cuBLAS takes 8.5 to 8.8.
-    if gpu.hopper and problem.is_batch:
+    if gpu.hopper and problem.is_batched:
         tile = _invariant_cluster(problem, gpu) if invariant else _cluster(problem, gpu, clusters)
         if tile is not None:
             return tile
@@ -94,7 +95,7 @@ def choose_tile(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> T
     widest = min((widest_tile(gemm.operands, gpu) for gemm in problem.gemms), key=lambda t: t.rows)
     # A matrix as narrow as a router's would leave half of the SMs idle.
     jobs = widest.jobs(problem.experts, problem.most_rows, problem.gemms[0].features)
-    if problem.is_batch and widest == Tile(SUBTILE_ROWS, multicast=2) and jobs <= clusters(2):
+    if problem.is_batched and widest == Tile(SUBTILE_ROWS, multicast=2) and jobs <= clusters(2):
         widest = widest._replace(rows=widest.rows // 2)
     return widest._replace(invariant=invariant)
 
@@ -110,11 +111,15 @@ def handoff_tiles(tile: Tile, problem: Problem, gpu: Gpu) -> int:
     return tile.jobs(1, 1, first.features) if suits and is_long else 0
 
 
-def guest_tile(gemm: Gemm, host: Tile, ctas: int) -> Tile:
-    """For a dense product on so many more CTAs of a GEMV's launch. It splits K to fill them."""
-    panels = host.jobs(1, host.rows, gemm.features)
-    sizes = (n for n in _cluster_sizes(gemm, 4) if host.cluster_k % n == 0 and n * panels <= ctas)
-    return Tile(host.rows, cluster_k=next(sizes, 1))
+def guest_beside(gemm: Gemm, main: Tile, main_ctas: int, sms: int) -> tuple[Tile, int]:
+    """The tile and the CTAs of a dense product that joins a GEMV's launch with CTAs of its own.
+
+    Two CTAs fit each SM. The guest splits K until it fills the places that are left.
+    """
+    places, panels = max(2 * sms - main_ctas, sms // 2), main.jobs(1, main.rows, gemm.features)
+    sizes = (n for n in _cluster_sizes(gemm, 4) if main.cluster_k % n == 0 and n * panels <= places)
+    tile = Tile(main.rows, cluster_k=next(sizes, 1))
+    return tile, min(tile.cluster_k * panels, places)
 
 
 def _leaves_gaps(gemm: Gemm, gpu: Gpu) -> bool:
@@ -151,14 +156,14 @@ def _cluster_sizes(gemm: Gemm, least_k_blocks: int) -> range:
 
 
 def _cluster(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> Tile | None:
-    """The largest cluster split-K with which all tiles of a batch still run at once, if any."""
+    """The largest cluster split-K with which all tiles still run at once, if any."""
     (gemm,), rows = problem.gemms, problem.most_rows
     # Two row blocks share their loads by multicast, if half the SMs then take part. Without that,
-    # FP8 weights of 7168 by 16384 take 10 to 20% longer at 128 rows on an H200.
+    # FP8 weights of 7168 by 16384 take 10 to 20% longer at 64 and 128 rows on an H200.
     is_long = _LARGEST_CLUSTER in _cluster_sizes(gemm, 2)
-    if is_long and 2 * NARROW.rows < rows <= 4 * NARROW.rows and not gemm.operands.decoded:
+    if is_long and NARROW.rows < rows <= 4 * NARROW.rows and not gemm.operands.decoded:
         for size in range(_LARGEST_CLUSTER // 2, 1, -1):
-            tile = Tile(2 * NARROW.rows, multicast=2, cluster_k=size)
+            tile = Tile(round_up(rows, 2 * NARROW.rows) // 2, multicast=2, cluster_k=size)
             jobs = tile.jobs(problem.experts, rows, gemm.features)
             if jobs <= 2 * clusters(2 * size) and jobs * size >= clusters(2):
                 return tile

@@ -28,6 +28,9 @@ GEMV_ROWS = 16
 FEW_ROWS = 4
 """The most token rows for which a GEMV is chosen, unless it has cluster split-K."""
 
+GUEST_WARPS = 8
+"""In a layer's second GEMV. They take issue slots from the first, but four would end too late."""
+
 RESERVED_BYTES = 1024
 """The shared memory that CUDA keeps for itself in each CTA."""
 
@@ -56,7 +59,7 @@ class Operands(NamedTuple):
     factors: bool = False
     token: DType = BF16
     token_groups: bool = False
-    rounded: DType | None = None
+    quantized_to: DType | None = None
 
     @property
     def weight_bits(self) -> int:
@@ -80,7 +83,7 @@ class Operands(NamedTuple):
     @property
     def multiplied(self) -> DType:
         """The type of the tokens, once a GEMV has quantized them."""
-        return self.token if self.rounded is None else self.rounded
+        return self.token if self.quantized_to is None else self.quantized_to
 
     def promoted(self, gpu: Gpu) -> bool:
         """Whether products leave the tensor core along K, to be scaled and added.
@@ -136,7 +139,7 @@ class Tile(NamedTuple):
         return 8 if self.rows <= 32 else math.gcd(self.rows, 32)
 
     def jobs(self, matrices: int, rows: int, features: int) -> int:
-        """The tiles that a batch has, or for a GEMV the panels."""
+        """The tiles that a dense or batched product has, or for a GEMV the panels."""
         width = PANEL_ROWS if self.is_gemv else 2 * SUBTILE_ROWS
         return matrices * ceil_div(rows, self.rows) * ceil_div(features, width)
 
@@ -224,7 +227,7 @@ def gemv_pipeline(
     if tile.invariant:  # A panel has one warp. If that decodes little, it needs a deeper ring.
         warps_k, panels = 1, 64
         warps = warps if bits == 4 else 4
-    elif guest_warps:  # It has few panels for each CTA, and should need no more room than its host.
+    elif guest_warps:  # It has few panels for each CTA, and leaves room for the other CTAs.
         panels, part = 32 // warps, 4 if k <= 4096 else 6
     elif k <= _SHORT_K and gpu.hopper and tile.widens and warps_k == 1:
         panels, part = 128, 5 if bits == 4 else 4  # or a job would end as soon as it began
@@ -251,8 +254,8 @@ def gemv_pipeline(
 def gemv_shared_bytes(tile: Tile, operands: Operands, k: int, pipeline: GemvPipeline) -> int:
     """That pipeline, and then `StagedTokens` of kernels_cu/gemv/load_tokens.cuh."""
     unit = 128 if operands.multiplied.itemsize == 1 else _gemv_block_k(operands)
-    spans = ceil_div(ceil_div(ceil_div(k, unit), tile.cluster_k) * unit, 256)
-    return pipeline.fixed_bytes + spans * 2 * pipeline.rows * 4 + tile.rows * (spans * 512 + 16)
+    strips = ceil_div(ceil_div(ceil_div(k, unit), tile.cluster_k) * unit, 256)
+    return pipeline.fixed_bytes + strips * 2 * pipeline.rows * 4 + tile.rows * (strips * 512 + 16)
 
 
 class Gemm(NamedTuple):

@@ -11,13 +11,10 @@ from ...runtime.compile import CudaKernel, cuda_kernel
 from ...runtime.sources import Setting, struct
 from ..ids import FEW_SLOTS, id_constants
 from . import config
-from .choice import guest_tile
+from .choice import guest_beside
 from .config import Gemm, GemvPipeline, Operands, Tile
 from .product import Epilogue, Product, matmul_config
 from .schedule import Dependency, Schedule
-
-_GUEST_WARPS = 8
-"""In a layer's second GEMM. They take issue slots from the first, but four would end too late."""
 
 
 class _Part(NamedTuple):
@@ -45,38 +42,35 @@ def gemv(schedule: Schedule, product: Product, params: Any) -> None:
     _launch(launch_count(), schedule, own)
 
 
-def add_guest(product: Product, rows: int, to_batch: bool) -> bool:
+def add_guest(product: Product, rows: int, beside: bool) -> bool:
     """Add a dense product to the latest GEMV, if that has room for it. Returns whether it had.
 
     Args:
-        to_batch: Whether that must be a batch, as a router's is. The tokens must then have been
-            written before it. If not, it must be a planless layer's second GEMM, and they must have
-            been written before the first.
+        beside: Whether it gets CTAs of its own, beside those of a dense product such as a router's.
+            The tokens must then have been written before that. If not, the GEMV must be a planless
+            layer's second, and they must have been written before its first.
     """
     if "gemv" not in notes():
         return False
-    index, schedule, host = notes()["gemv"]
-    waits = host.params.schedule.experts and host.params.schedule.dependency == Dependency.ON_ALL
-    if not (waits if to_batch else schedule.planless) or host.tile.rows != rows:
+    index, schedule, main = notes()["gemv"]
+    waits = main.params.schedule.experts and main.params.schedule.dependency == Dependency.ON_ALL
+    if not (waits if beside else schedule.planless) or main.tile.rows != rows:
         return False
-    dependency = Dependency.ON_ALL if to_batch else Dependency.ON_NOTHING
+    dependency = Dependency.ON_ALL if beside else Dependency.ON_NOTHING
     params = product.params(struct("Schedule")(dependency=dependency, experts=1, rows=rows))
-    gpu, multiprocessors = schedule.gpu, device.multiprocessors(device.current())
-    panels = host.tile.jobs(1, rows, product.weights.rows)
-    if to_batch:  # Two CTAs fit each SM, and the guest takes the places that are left.
-        places = max(2 * multiprocessors - schedule.ctas, multiprocessors // 2)
-        tile = guest_tile(
-            Gemm(product.operands, product.weights.rows, params.columns), host.tile, places
-        )
-        guest = _part(product, params, tile, gpu, host.pipeline.warps)
-        ctas = min(tile.cluster_k * panels, places)
+    gpu, panels = schedule.gpu, main.tile.jobs(1, rows, product.weights.rows)
+    if beside:
+        gemm = Gemm(product.operands, product.weights.rows, params.columns)
+        sms = device.multiprocessors(device.current())
+        tile, ctas = guest_beside(gemm, main.tile, schedule.ctas, sms)
+        guest = _part(product, params, tile, gpu, main.pipeline.warps)
     else:
-        guest, ctas = _part(product, params, Tile(rows), gpu, _GUEST_WARPS), schedule.ctas
-    needed = max(host.shared_bytes, guest.shared_bytes) + config.RESERVED_BYTES
+        guest, ctas = _part(product, params, Tile(rows), gpu, config.GUEST_WARPS), schedule.ctas
+    needed = max(main.shared_bytes, guest.shared_bytes) + config.RESERVED_BYTES
     if needed > gpu.shared_bytes // 2 or panels > ctas * guest.pipeline.max_panels:
         return False
     del notes()["gemv"]
-    _launch(index, schedule, host, guest, ctas if to_batch else 0)
+    _launch(index, schedule, main, guest, ctas if beside else 0)
     return True
 
 
@@ -86,9 +80,10 @@ def _launch(
     """Make it launch number `index`. A guest has so many CTAs of its own, or else shares them."""
     planless, tile, gpu = schedule.planless, own.tile, schedule.gpu
     starts = sum(1 << slot for slot in range(0, FEW_SLOTS, tile.rows))
-    more = struct("GemvParams")(schedule.ctas, guest_ctas, tile.rows, starts)
+    source = struct("GemvParams")(schedule.ctas, guest_ctas, tile.rows, starts)
     if planless is not None:
-        more.ids, more.rows, more.loading = planless.ids.params(), planless.rows, planless.loading
+        source.ids = planless.ids.params()
+        source.rows, source.loading = planless.rows, planless.loading
 
     # No SM may get two CTAs of one launch, so each takes over half of its shared memory. Those that
     # are to run beside another kernel take less: a planless layer's second, one that waits for
@@ -107,13 +102,16 @@ def _launch(
 
     ids = planless and planless.ids.types
     rounds = ceil_div(schedule.rows, FEW_SLOTS) if planless else 1
-    guest_settings = guest and gemv_settings(*guest[:3], gpu, guest.pipeline)
+
+    def settings(part: _Part, *of_ids: Any) -> dict[str, Setting]:
+        return gemv_settings(part.operands, part.epilogue, part.tile, gpu, part.pipeline, *of_ids)
+
     launch(
-        gemv_kernel(gemv_settings(*own[:3], gpu, own.pipeline, ids, rounds), guest_settings),
+        gemv_kernel(settings(own, ids, rounds), guest and settings(guest)),
         schedule.ctas + round_up(guest_ctas, tile.cluster_k),
         32 * own.pipeline.warps,
         own.params,
-        more,
+        source,
         (guest or own).params,
         shared=shared,
         cluster=tile.cluster_k,
@@ -137,7 +135,7 @@ def gemv_settings(
         "id_rounds": id_rounds,
         "is_guest": False,
         "planless": ids is not None,
-        "rounded": operands.multiplied,
+        "token_code": operands.multiplied,
         "invariant": tile.invariant,
         "cluster_k": tile.cluster_k,
         **pipeline._asdict(),

@@ -54,7 +54,7 @@ class Tokens(NamedTuple):
         k: If not 0, the GEMM's row `r` is `rows[slots[r] // k]`.
         slots: Each row's slot.
         slot_weights: `float32`, what the row of each slot is multiplied by.
-        rounded: A format that a GEMV quantizes the 16-bit `rows` to as it loads them.
+        quantized_to: A format that a GEMV quantizes the 16-bit `rows` to as it loads them.
     """
 
     rows: Operand
@@ -62,7 +62,7 @@ class Tokens(NamedTuple):
     k: int = 0
     slots: Array | None = None
     slot_weights: Array | None = None
-    rounded: Format | None = None
+    quantized_to: Format | None = None
 
     def params(self) -> Any:
         data = codes(self.rows)
@@ -153,17 +153,17 @@ class Weights:
         tokens = format if format and self.takes(format, gpu, widens=False) else half
         return Gemm(self.by(tokens), self.rows, self.shape[1])
 
-    def by(self, tokens: Format | DType, rounded: Format | None = None) -> Operands:
+    def by(self, tokens: Format | DType, quantized_to: Format | None = None) -> Operands:
         """With tokens of a 16-bit type, or of a format that these weights take.
 
-        A GEMV can also take 16-bit tokens, and quantize them to such a format, `rounded`.
+        A GEMV can also take 16-bit tokens, and quantize them to such a format, `quantized_to`.
         """
-        format = tokens if isinstance(tokens, Format) else rounded
+        format = tokens if isinstance(tokens, Format) else quantized_to
         by_group = format and (format.block[1] is not None or self.shape[1] > _MOST_INT8_COLUMNS)
         return self.types._replace(
             token=tokens.code.dtype if isinstance(tokens, Format) else tokens,
             token_groups=bool(by_group),
-            rounded=None if rounded is None else rounded.code.dtype,
+            quantized_to=None if quantized_to is None else quantized_to.code.dtype,
         )
 
 

@@ -42,7 +42,7 @@ class Product(NamedTuple):
 
     @property
     def operands(self) -> Operands:
-        return self.weights.by(storage(self.tokens.rows), self.tokens.rounded)
+        return self.weights.by(storage(self.tokens.rows), self.tokens.quantized_to)
 
     @property
     def epilogue(self) -> Epilogue:
@@ -56,7 +56,7 @@ class Product(NamedTuple):
             weighted=tokens.slot_weights is not None,
             token_factors=tokens.factors is not None,
             biased=any(bias is not None for _, bias in matrices),
-            power_scales=self.power_scales and (quantizes or tokens.rounded is not None),
+            power_scales=self.power_scales and (quantizes or tokens.quantized_to is not None),
         )
 
     def params(self, schedule: Any) -> Any:

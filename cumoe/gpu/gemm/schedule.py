@@ -54,7 +54,7 @@ class Schedule:
         self.first_bytes = 0
         self._params = struct("Schedule")(max_splits=1 if tile.invariant else tile.max_splits)
 
-    def as_batch(self, experts: int, features: int) -> "Schedule":
+    def as_batched(self, experts: int, features: int) -> "Schedule":
         """Let each expert have the same rows, by so many rows of weights. That needs no list."""
         self._params.experts, self._params.rows = experts, self.rows // experts
         if self.tile.cluster_k > 1:
