@@ -1,11 +1,12 @@
 """A vLLM plug-in: with `CUMOE_VLLM=1`, the routed experts run on cumoe. See docs/vllm.md.
 
-hooks        where cumoe enters vLLM
-refusals     the settings and models that stop the server
-method       what vLLM calls to prepare and to run a layer's experts
-schemes      the `Scheme` of a layer's parameters
-activations  vLLM's names for activation functions
-weights      a layer's parameters as `Experts`, held once
+hooks         where cumoe enters vLLM
+refusals      the settings and models that stop the server
+method        what vLLM calls to prepare and to run a layer's experts
+schemes       the `Scheme` of a layer's parameters
+input_scales  static scales of activations that vLLM would drop
+activations   vLLM's names for activation functions
+weights       a layer's parameters as `Experts`, held once
 """
 
 import os

@@ -4,6 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from ...activations import GEGLU, GEGLU_TANH, RELU2, SWIGLU, Activation
+from ...checkpoints.config import Config
+from ...checkpoints.families.keys import Keys
+from ...checkpoints.families.rules import gpt_oss_swiglu
 
 INTERLEAVED = "swigluoai"
 """The one activation whose gate and up alternate by row, as GPT-OSS stores them."""
@@ -15,7 +18,6 @@ ACTIVATIONS = {
     "gelu_tanh": GEGLU_TANH,
     "relu2": RELU2,
     "situ": Activation("swiglu_softcap"),
-    INTERLEAVED: Activation("swiglu", alpha=1.702, beta=1, limit=7),
     "swigluoai_uninterleave": SWIGLU,
     "swiglustep": Activation("swiglu_step", limit=7),
 }
@@ -30,10 +32,17 @@ PARAMETERS = {
 }
 
 
-def activation_of(config: Any) -> Activation:
-    """That of a `FusedMoEConfig`. A parameter that the function lacks is refused."""
+def activation_of(config: Any, published: Config) -> Activation:
+    """That of a `FusedMoEConfig`. A parameter that the function lacks is refused.
+
+    vLLM's GPT-OSS does not pass its parameters on, so they come from the `published` config.
+    """
     name = config.activation.value.removesuffix("_no_mul")  # the same function, with no gate
-    if name not in ACTIVATIONS:
+    if name == INTERLEAVED:
+        function = gpt_oss_swiglu(Keys(published.values, published.where))
+    elif name in ACTIVATIONS:
+        function = ACTIVATIONS[name]
+    else:
         raise ValueError(f"cumoe has no activation like vLLM's {config.activation.value!r}")
     values = [(own, getattr(config, field)) for field, own in PARAMETERS.items()]
-    return replace(ACTIVATIONS[name], **{own: value for own, value in values if value is not None})
+    return replace(function, **{own: value for own, value in values if value is not None})

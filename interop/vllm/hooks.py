@@ -14,12 +14,15 @@ from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBacken
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
+from vllm.model_executor.layers.quantization.w4afp8 import W4AFP8Config
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from . import SWITCH
+from .activations import activation_of
+from .input_scales import keeping_mapper
 from .method import CumoeMethod, logger
 from .refusals import check_layer, check_settings, naming
-from .schemes import scheme_of
+from .schemes import config_of, scheme_of
 
 _COMPRESSED = (
     "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe."
@@ -29,8 +32,12 @@ _COMPRESSED = (
 
 @cache
 def install() -> None:
-    RoutedExperts._get_quant_method = partialmethod(_quant_method, RoutedExperts._get_quant_method)
-    BaseModelLoader.create_model = partialmethod(_create_model, BaseModelLoader.create_model)
+    for owner, name, wrapper in (
+        (RoutedExperts, "_get_quant_method", _quant_method),
+        (BaseModelLoader, "create_model", _create_model),
+        (W4AFP8Config, "get_checkpoint_weight_mapper", keeping_mapper),
+    ):
+        setattr(owner, name, partialmethod(wrapper, getattr(owner, name)))
     # vLLM's variables key its cache of compiled models. One compiled without cumoe may pad tokens.
     envs.environment_variables[SWITCH] = partial(os.getenv, SWITCH)
     # A direct reload writes into the parameters' memory, which is freed where cumoe repacks.
@@ -39,12 +46,15 @@ def install() -> None:
 
 def _quant_method(layer: Any, stock: Callable[..., Any], *arguments: Any) -> CumoeMethod:
     """The method that vLLM chooses for the checkpoint, with cumoe in place of its kernels."""
+    config = get_current_vllm_config()
+    check_settings(config)  # Some loaders build a model without `create_model`.
     check_layer(layer)
     with _no_kernel_has_to_fit():
         method = stock(layer, *arguments)
     with naming(layer):
-        scheme = scheme_of(method, layer, get_current_vllm_config().model_config)
-        return CumoeMethod.take_over(method, scheme)
+        scheme = scheme_of(method, layer, config.model_config)
+        activation = activation_of(method.moe, config_of(config.model_config))
+        return CumoeMethod.take_over(method, scheme, activation)
 
 
 @contextmanager

@@ -15,7 +15,8 @@ import cumoe
 from ...base.limits import round_up
 from ...checkpoints.schemes import Scheme
 from ...qarray import storage
-from .activations import INTERLEAVED, activation_of
+from . import input_scales
+from .activations import INTERLEAVED
 from .refusals import naming
 from .weights import check_loaded, experts_of, free_repacked, mark_unloaded
 
@@ -39,11 +40,13 @@ class CumoeMethod(FusedMoEMethodBase):
     _activation: cumoe.Activation
 
     @staticmethod
-    def take_over(method: Any, scheme: Scheme | None) -> "CumoeMethod":
+    def take_over(
+        method: Any, scheme: Scheme | None, activation: cumoe.Activation
+    ) -> "CumoeMethod":
         """Its class keeps its name, by which vLLM's loaders tell how a checkpoint is laid out."""
         stock = type(method)
         method.__class__ = type(stock.__name__, (CumoeMethod, stock), {})
-        method._scheme, method._activation = scheme, activation_of(method.moe)
+        method._scheme, method._activation = scheme, activation
         assert isinstance(method, CumoeMethod)
         return method
 
@@ -58,6 +61,8 @@ class CumoeMethod(FusedMoEMethodBase):
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         super().create_weights(layer, **sizes)
+        if self._scheme is not None and self._scheme.input_scale is not None:
+            input_scales.add_parameters(layer, self._scheme.input_scale.suffix)
         if get_current_vllm_config().load_config.load_format != "dummy":
             mark_unloaded(layer)
 

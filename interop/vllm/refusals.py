@@ -10,11 +10,21 @@ from . import SWITCH
 
 ALL_TO_ALL = "allgather_reducescatter"
 
+PREPARED = (
+    "ipc_cache",
+    "model_share",
+    "modelexpress",
+    "runai_streamer_sharded",
+    "sharded_state",
+    "tensorizer",
+)
+"""The load formats that bring weights as another engine has laid them out for its kernels."""
+
 
 def check_settings(config: Any) -> None:
     """Those of a `VllmConfig` that would replace, move or feed the experts behind cumoe's back."""
     parallel, kernels, offload = config.parallel_config, config.kernel_config, config.offload_config
-    overrides = config.model_config.quantization_config
+    overrides, load_format = config.model_config.quantization_config, config.load_config.load_format
     is_compiled = config.compilation_config.mode != CompilationMode.NONE
     _refuse(
         {
@@ -24,6 +34,7 @@ def check_settings(config: Any) -> None:
             ),
             f"--moe-backend {kernels.moe_backend}": kernels.moe_backend != "auto",
             "--monokernel": kernels.monokernel,
+            f"--load-format {load_format}": load_format in PREPARED,
             "offloading of weights (--cpu-offload-gb, --offload-group-size)": (
                 offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
             ),
@@ -40,8 +51,17 @@ def check_settings(config: Any) -> None:
 
 def check_layer(layer: Any) -> None:
     """What the settings mean for one `RoutedExperts`."""
-    name, has_lora = layer.layer_name, layer.moe_config.is_lora_enabled
-    _refuse({f"LoRA on {name} (leave the experts out of --lora-target-modules)": has_lora})
+    name, config = layer.layer_name, layer.moe_config
+    _refuse(
+        {
+            f"LoRA on {name} (leave the experts out of --lora-target-modules)": (
+                config.is_lora_enabled
+            ),
+            f"the model's own choice of {config.moe_backend} for {name}": (
+                config.moe_backend != "auto"
+            ),
+        }
+    )
 
 
 @contextmanager

@@ -46,6 +46,11 @@ METHODS = {
 }
 
 
+def config_of(model: Any) -> Config:
+    """The checkpoint's config, as a vLLM `ModelConfig` has read it and overridden it."""
+    return Config(model.hf_config.to_dict(), f"{model.model}: config.json")
+
+
 def scheme_of(method: Any, layer: Any, model: Any) -> Scheme | None:
     """None for unquantized experts.
 
@@ -74,10 +79,8 @@ def _published(layer: Any, model: Any) -> Scheme:
     values = model.model_arch_config.quantization_config or {}
     if values.get("quant_method") == "gpt_oss_mxfp4":  # vLLM's own name
         values = values | {"quant_method": "mxfp4"}
-    where = f"{model.model}: config.json"
-    method = method_of(
-        Config(values, f"{where}: quantization_config"), Config(model.hf_config.to_dict(), where)
-    )
+    config = config_of(model)
+    method = method_of(Config(values, f"{config.where}: quantization_config"), config)
     names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
     scheme, *others = {method(f"{layer.layer_name}.0.{own}", routed=True) for own in names if own}
     if others:

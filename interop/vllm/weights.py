@@ -78,8 +78,11 @@ def _inputs(first: Parts, second: Parts, scheme: Scheme, is_weighted: bool) -> d
     """The keywords of `Experts` for the format of both GEMMs' inputs, and any static scales."""
     static, stored = scheme.input_scale, [None, None]
     # Llama 4's were calibrated on weighted tokens, and we quantize before the weighting.
-    if static is not None and static.suffix in first and not is_weighted:
-        stored = [static.convert(p[static.suffix].float().cpu().numpy()) for p in (first, second)]
+    if static is not None and not is_weighted:
+        loaded = [parts[static.suffix].float().cpu().numpy() for parts in (first, second)]
+        if any(np.isnan(scales).any() for scales in loaded):
+            raise ValueError(f"vLLM's loader found no {static.suffix} for some of its experts")
+        stored = [static.convert(scales) for scales in loaded]
     act_format, scales = settle_inputs(scheme.act_format, *stored)
     if scales is None:
         return {"act_format": act_format}

@@ -65,8 +65,9 @@ def test_another_version_or_switch_is_refused(switch, version, cause, monkeypatc
 )
 def test_an_activation_that_cumoe_lacks_is_refused(name, fields, cause):
     activation = Enum("Activations", {"ONLY": name}).ONLY
+    config = SimpleNamespace(activation=activation, **dict.fromkeys(PARAMETERS) | fields)
     with pytest.raises(ValueError, match=cause):
-        activation_of(SimpleNamespace(activation=activation, **dict.fromkeys(PARAMETERS) | fields))
+        activation_of(config, Config({}, "config"))
 
 
 def drawn(name, rng):
@@ -158,6 +159,22 @@ def test_one_expert_that_was_not_loaded_is_found(dtype, torch, device):
 def test_the_benchmarks_dequantized_model_is_its_quantized_one(scheme, torch, device):
     from benchmarks.vllm import model
 
-    codes, scales = model.draw_4_bits(scheme, (8, 128), torch.device(device))
-    weights = cumoe.QArray(codes, scales, cumoe.INT4 if scheme == "int4" else cumoe.MXFP4)
-    assert torch.equal(cumoe.dequantize(weights).float(), model.decoded(scheme, codes, scales))
+    def module(**parameters):
+        own = torch.nn.Module()
+        for name, (columns, dtype) in parameters.items():
+            x = torch.empty(2, 8, columns, dtype=dtype, device=device)
+            own.register_parameter(name, torch.nn.Parameter(x, requires_grad=False))
+        return own
+
+    format, scale = (cumoe.INT4, torch.bfloat16) if scheme == "int4" else (cumoe.MXFP4, torch.uint8)
+    groups = 256 // model.GROUPS[scheme]
+    packed = module(w2_weight_packed=(128, torch.uint8), w2_weight_scale=(groups, scale))
+    dequantized = module(w2_weight=(256, torch.float32))
+    torch.set_default_dtype(torch.bfloat16)  # as while vLLM loads
+    try:
+        model.fill(packed, scheme)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    model.fill(dequantized, scheme)
+    weights = cumoe.QArray(packed.w2_weight_packed.data, packed.w2_weight_scale.data, format)
+    assert torch.equal(cumoe.dequantize(weights).float(), dequantized.w2_weight)

@@ -221,7 +221,8 @@ def pack_quantized(rng, module, shape, *, bits=4, group=128, symmetric=True, act
 
 def w4afp8(rng, module, shape):
     codes, scale = rng.integers(-8, 8, shape), scales(rng, shape, (1, 128), 5)
-    alias = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}[module.rpartition(".")[2]]
+    own = module.rpartition(".")[2]
+    alias = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}.get(own, own)
     return {
         "weight": nibbles(codes).view(np.int8),
         "weight_scale_inv": scale,

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,11 +30,18 @@ import cumoe
 
 gc.freeze()  # Each load collects garbage twice, which takes a second among all of vLLM's objects.
 
+# vLLM's Llama 4 imports this for images, and it imports torchvision.
+sys.modules["transformers.models.llama4.image_processing_llama4"] = Mock()
+
 STORE = tempfile.TemporaryDirectory()
 
 # What vLLM needs to build the rest of a model, and these checkpoints leave out.
 DEFAULTS = {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 32}
-ARCHITECTURES = {"gpt_oss": "GptOssForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
+ARCHITECTURES = {
+    "gpt_oss": "GptOssForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
 
 
 def tensors_of(folder):
@@ -67,11 +75,11 @@ def engine_config(folder, **options):
     stored = json.loads((folder / "config.json").read_text())
     missing = DEFAULTS | {"architectures": [ARCHITECTURES.get(stored["model_type"])]}
     dtype = "float16" if stored.get("torch_dtype") == "float16" else "bfloat16"
-    defaults = {"dtype": dtype, "enforce_eager": True, "max_model_len": 64}
+    defaults = {"dtype": dtype, "enforce_eager": True, "max_model_len": 64, "load_format": "block"}
     arguments = EngineArgs(
         str(folder),
         skip_tokenizer_init=True,
-        load_format="block",
+        language_model_only=True,
         compilation_config={"custom_ops": ["none"]},
         hf_overrides={key: value for key, value in missing.items() if key not in stored},
         **defaults | options,
@@ -129,8 +137,6 @@ def synthetic(folder, writer=None, model_type="qwen3_moe", width=256, seed=0):
     with patch("numpy.random.default_rng", return_value=np.random.default_rng(seed)):
         model = Model(model_type, hidden=256, width=width, quantization=writer)
     model.config |= {"num_hidden_layers": LAYER + 1}
-    if model_type == "gpt_oss":
-        model.config["swiglu_limit"] = 7.0  # vLLM takes no other
     return model.save(folder)
 
 

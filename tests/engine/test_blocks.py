@@ -3,12 +3,12 @@
 import json
 from dataclasses import replace
 from functools import partial
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 import writers as w
-from blocks import Block, as_rank, engine_config, error_of, synthetic, tensors_of
+from blocks import Block, BlockLoader, as_rank, engine_config, error_of, synthetic, tensors_of
 from safetensors.torch import save_file
 from support import VECTORS
 from test_load_schemes import SCHEMES
@@ -17,13 +17,12 @@ from vllm.model_executor.layers.quantization.inc.schemes import inc_wna16_moe
 
 import cumoe
 
-# vLLM refuses act-order, and W4AFP8 with a byte for each code. Its Llama 4 needs torchvision.
-LEFT_OUT = "mixtral_gptq_int8_actorder", "w4afp8", "llama4_bf16"
+REFUSED_BY_VLLM = {"mixtral_gptq_int8_actorder": "desc_act", "w4afp8": "divisible by 256"}
 FOLDERS = [
     folder
     for kind in ("checkpoints", "compressed_tensors")
     for folder in sorted((VECTORS / kind).iterdir())
-    if folder.name not in LEFT_OUT
+    if folder.name not in REFUSED_BY_VLLM
 ]
 
 # Keys that real checkpoints have and vLLM asks for, though `load` does without them.
@@ -88,6 +87,13 @@ def test_a_checkpoint_of_other_writers(folder):
     assert error_of([Block(engine_config(folder))], folder) < 1e-5
 
 
+@pytest.mark.parametrize(("name", "cause"), REFUSED_BY_VLLM.items())
+def test_vllm_refuses_the_other_checkpoints(name, cause):
+    [folder] = VECTORS.glob(f"*/{name}")
+    with pytest.raises((ValueError, AssertionError), match=cause):
+        Block(engine_config(folder))
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_scheme(name, tmp_path):
     folder = synthetic(tmp_path, WRITERS[name])
@@ -132,9 +138,40 @@ def whole(parent, model_type="qwen3_moe"):
     return folder
 
 
-def test_w4afp8_is_scaled_by_token_since_vllm_drops_its_static_scales(tmp_path):
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("scales_first", [False, True])
+def test_w4afp8_keeps_the_static_scales_that_vllm_drops(model_type, scales_first, tmp_path):
+    folder = synthetic(tmp_path, w.W4AFP8, model_type)
+    tensors = sorted(tensors_of(folder), key=lambda x: x[0].endswith("input_scale") != scales_first)
+    with patch.object(BlockLoader, "get_all_weights", return_value=tensors):
+        block = Block(engine_config(folder))
+    assert block.experts.act_format == cumoe.FP8_TENSOR
+    assert error_of([block], folder) < 1e-5
+
+
+@pytest.mark.parametrize("projection", ["w1", "w2", "w3"])
+def test_one_static_scale_that_differs_or_is_missing_is_noticed(projection, tmp_path):
     folder = synthetic(tmp_path, w.W4AFP8)
-    assert error_of([Block(engine_config(folder))], folder, act_format=cumoe.FP8_ROW) < 1e-5
+    tensors = {name: x.clone() for name, x in tensors_of(folder)}
+    tensors[name := f"model.layers.1.mlp.experts.5.{projection}.input_scale"] *= 2
+    save_file(tensors, folder / "model.safetensors")
+    block = Block(engine_config(folder))
+    assert block.experts.act_format == cumoe.FP8_ROW
+    assert error_of([block], folder) < 1e-5
+    del tensors[name]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ValueError, match="found no input_scale"):
+        Block(engine_config(folder))
+
+
+def test_gpt_oss_keeps_the_activation_that_vllm_drops(tmp_path):
+    folder = synthetic(tmp_path, w.MXFP4, "gpt_oss")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"swiglu_limit": 0.5, "swiglu_alpha": 1.25}
+    (folder / "config.json").write_text(json.dumps(config))
+    block = Block(engine_config(folder))
+    assert (block.experts.activation.alpha, block.experts.activation.limit) == (1.25, 0.5)
+    assert error_of([block], folder) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["gptq v1 4 bits", "gptq v2 4 bits", "gptq v1 8 bits"])
@@ -177,8 +214,9 @@ def test_tensor_parallel_shares_add_up(writer, model_type, width, tmp_path):
     assert error_of(blocks, folder, act_format=None) < 1e-5
 
 
-def test_expert_parallel_shares_add_up(tmp_path):
-    folder, blocks = synthetic(tmp_path, w.FP8), []
+@pytest.mark.parametrize("writer", [w.FP8, w.W4AFP8], ids=["fp8 block", "w4afp8"])
+def test_expert_parallel_shares_add_up(writer, tmp_path):
+    folder, blocks = synthetic(tmp_path, writer), []
     for rank in range(3):
         with as_rank(ep_size=3, ep_rank=rank, use_ep=True):
             blocks.append(Block(engine_config(folder)))

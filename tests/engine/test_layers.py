@@ -10,7 +10,7 @@ from support import relative_error
 from torch.nn import functional
 from vllm import envs
 from vllm.model_executor.layers import activation as stock
-from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedExperts
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, FusedMoEFactory, RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
@@ -122,7 +122,9 @@ def test_compiled_models_are_cached_apart_from_stock_ones(config):
 
 
 @pytest.mark.parametrize(
-    "writer", [None, w.FP8_STATIC, w.GPTQ, w.COMPRESSED_NVFP4], ids=["bf16", "fp8", "gptq", "nvfp4"]
+    "writer",
+    [None, w.FP8_STATIC, w.GPTQ, w.COMPRESSED_NVFP4, w.W4AFP8],
+    ids=["bf16", "fp8", "gptq", "nvfp4", "w4afp8"],
 )
 def test_a_reload_is_followed_in_the_same_memory(writer, tmp_path):
     old, new = (synthetic(tmp_path / str(seed), writer, seed=seed) for seed in (0, 1))
@@ -155,6 +157,7 @@ def test_repacked_weights_are_freed_and_refuse_to_be_loaded(tmp_path):
         ({"all2all_backend": "deepep_low_latency"}, "--all2all-backend deepep_low_latency"),
         ({"moe_backend": "triton"}, "--moe-backend triton"),
         ({"kernel_config": {"monokernel": True}}, "--monokernel"),
+        ({"load_format": "sharded_state"}, "--load-format sharded_state"),
         ({"cpu_offload_gb": 1}, "offloading"),
         ({"enable_lora": True}, "LoRA on model.layers.0.mlp.experts"),
         ({"enforce_eager": False}, "--enforce-eager"),
@@ -202,6 +205,16 @@ def test_a_model_with_its_own_expert_kernels_is_refused(folder, monkeypatch):
     factory = partial(FusedMoEFactory, routed_experts_cls=OwnExperts)
     monkeypatch.setattr(qwen3_moe, "FusedMoEFactory", factory)
     with pytest.raises(ValueError, match="cumoe cannot run Qwen3MoeForCausalLM"):
+        Block(engine_config(folder))
+
+
+def test_a_model_that_chooses_its_own_backend_is_refused(folder, monkeypatch):
+    def choosing(**fields):
+        return FusedMoEConfig(**fields | {"moe_backend": "deep_gemm"})
+
+    factory = partial(FusedMoEFactory, moe_config_cls=choosing)
+    monkeypatch.setattr(qwen3_moe, "FusedMoEFactory", factory)
+    with pytest.raises(ValueError, match="the model's own choice of deep_gemm"):
         Block(engine_config(folder))
 
 
