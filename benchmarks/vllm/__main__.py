@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
+from typing import NamedTuple
 
 import torch
 
@@ -16,8 +17,7 @@ from .engine import CASES, Scores, Setup
 from .pool import Memory, Process
 
 TIMED = "bf16", "fp8"
-REFERENCE = Setup("bf16", "stock", "eager")
-"""The engine that also stands for the 4-bit models, dequantized."""
+"""The schemes that the stock engine runs. For the others, its BF16 holds the dequantized model."""
 
 AGREEMENT = 1.25
 """Both differences are means of noise, so cumoe's may be this many times that of vLLM's modes."""
@@ -29,24 +29,30 @@ def say(line: str) -> None:
     print(f"[{time.monotonic() - STARTED:3.0f} s] {line}", flush=True)
 
 
-def comparisons(schemes: list[str]) -> Iterator[tuple[str, Setup, Setup]]:
-    """The scheme of the weights, an engine, and the one that it should agree with."""
-    for scheme in schemes:
-        if scheme in TIMED:
-            stock = Setup(scheme, "stock", "default")
-            yield scheme, stock._replace(mode="eager"), stock
-            yield scheme, stock._replace(kernels="cumoe"), stock
-        else:
-            yield scheme, Setup(scheme, "cumoe", "eager"), REFERENCE
+class Engines(NamedTuple):
+    """Those that judge one scheme, on the same weights. The others are compared with `stock`."""
+
+    stock: Setup
+    eager: Setup
+    ours: Setup
+
+    @classmethod
+    def of(cls, scheme: str) -> "Engines":
+        stock = Setup(scheme if scheme in TIMED else "bf16", "stock", "default")
+        return cls(stock, stock._replace(mode="eager"), Setup(scheme, "cumoe", "default"))
 
 
 def score(process: Process, schemes: list[str]) -> dict[str, Scores]:
     """Start an engine. Returns its log-probabilities, by the scheme of the weights that it held."""
-    kernels = process.start()
-    say(f"{process.setup} is up, on {kernels}")
-    scores = {process.setup.scheme: process(engine.log_probabilities)}
-    for scheme in set(schemes) - set(TIMED) if process.setup == REFERENCE else ():
-        scores[scheme] = process(engine.log_probabilities, scheme)
+    setup, kernels = process.setup, process.start()
+    say(f"{setup} is up, on {kernels}")
+    scores = {setup.scheme: process(engine.log_probabilities)}
+    others = [own for own in schemes if own != setup.scheme and setup in Engines.of(own)]
+    for scheme in others:
+        process(engine.refill, scheme)
+        scores[scheme] = process(engine.log_probabilities)
+    if others:
+        process(engine.refill, setup.scheme)
     return scores
 
 
@@ -65,30 +71,35 @@ def differences(label: str, first: Scores, second: Scores) -> list[float]:
         gaps = [abs(own[key] - second[phase][key]) for key in own.keys() & second[phase].keys()]
         means.append(fmean(gaps or [float("nan")]))
         cells.append(f"{means[-1]:.4f} in {phase} ({len(gaps)} tokens)")
-    say(f"{label}: {', '.join(cells)}")
+    say(f"{label} {', '.join(cells)}")
     return means
 
 
+def agrees(scheme: str, done: dict[Setup, dict[str, Scores]]) -> bool:
+    """Whether cumoe is as near to the stock engine as that is to itself in its other mode."""
+    engines = Engines.of(scheme)
+    stock, eager, ours = (done[setup][scheme] for setup in engines)
+    noise = differences(f"{scheme}: vLLM's two modes differ by", eager, stock)
+    gaps = differences(f"{scheme}: cumoe differs from vLLM by", ours, stock)
+    if scheme not in TIMED:
+        differences(f"{scheme}: other weights differ by", ours, done[engines.stock]["bf16"])
+    is_near = all(gap <= AGREEMENT * floor for gap, floor in zip(gaps, noise, strict=True))
+    say(f"{scheme}: the log-probabilities {'agree' if is_near else 'DO NOT AGREE'}")
+    return is_near
+
+
 def check_agreement(schemes: list[str], setups: dict[Future[dict[str, Scores]], Setup]) -> bool:
-    """Prints each difference as soon as both of its engines have answered."""
-    waiting, done, noise, ours = list(comparisons(schemes)), {}, {}, {}
+    """Judges each scheme as soon as its engines have answered."""
+    done, verdicts = {}, dict[str, bool]()
     for future in as_completed(setups):
         if error := future.exception():
             say(f"{setups[future]} FAILED: {error!r}")
             continue
         done[setups[future]] = future.result()
-        for scheme, own, other in [row for row in waiting if {*row[1:]} <= done.keys()]:
-            waiting.remove((scheme, own, other))
-            label = f"{own} differs from {other if scheme in TIMED else 'its dequantized model'}"
-            means = differences(label, done[own][scheme], done[other][scheme])
-            (ours if own.kernels == "cumoe" else noise)[scheme] = means
-            if scheme not in TIMED:
-                differences("  and from other weights", done[own][scheme], done[other]["bf16"])
-    return not waiting and all(
-        mean <= AGREEMENT * floor
-        for scheme, means in ours.items()
-        for mean, floor in zip(means, noise[scheme if scheme in TIMED else "bf16"], strict=True)
-    )
+        for scheme in schemes:
+            if scheme not in verdicts and done.keys() >= {*Engines.of(scheme)}:
+                verdicts[scheme] = agrees(scheme, done)
+    return all(verdicts.get(scheme) for scheme in schemes)
 
 
 def compare_speed(pair: list[Process], repeats: int) -> Iterator[float]:
@@ -104,7 +115,9 @@ def compare_speed(pair: list[Process], repeats: int) -> Iterator[float]:
 
 def run(processes: dict[Setup, Process], schemes: list[str], repeats: int, free: int) -> bool:
     """The timed engines stay. The others come and go beside them, or before if there is no room."""
-    timed = [own for own in processes.values() if own.setup.mode == "default"]
+    timed_engines = [Engines.of(scheme) for scheme in schemes if scheme in TIMED and repeats]
+    pairs = [[processes[own.stock], processes[own.ours]] for own in timed_engines]
+    timed = [own for pair in pairs for own in pair]
     others = [own for own in processes.values() if own not in timed]
     spare = free - sum(own.size for own in timed)
     if spare < 0:
@@ -116,32 +129,25 @@ def run(processes: dict[Setup, Process], schemes: list[str], repeats: int, free:
         if not has_room:
             wait(setups)
         setups |= {pool.submit(score, own, schemes): own.setup for own in timed}
-        agrees = check_agreement(schemes, setups)
-    say(f"The log-probabilities {'agree' if agrees else 'DO NOT AGREE'}")
+        all_agree = check_agreement(schemes, setups)
 
-    say("| Scheme | Case | vLLM, tokens a second | With cumoe | Ratio |")
     running = {setup for future, setup in setups.items() if not future.exception()}
-    ratios: list[float] = []
-    for scheme in TIMED:
-        pair = [Setup(scheme, kernels, "default") for kernels in ("stock", "cumoe")]
-        if running.issuperset(pair):
-            ratios += compare_speed([processes[setup] for setup in pair], repeats)
-    if ratios:
+    if pairs := [pair for pair in pairs if all(own.setup in running for own in pair)]:
+        say("| Scheme | Case | vLLM, tokens a second | With cumoe | Ratio |")
+        ratios = [ratio for pair in pairs for ratio in compare_speed(pair, repeats)]
         say(f"Geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
-    return agrees
+    return all_agree
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.vllm", description=__doc__)
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--schemes", nargs="+", choices=model.BITS, default=list(model.BITS))
-    parser.add_argument("--repeats", type=int, default=5, help="how often each case is timed")
+    parser.add_argument("--repeats", type=int, default=5, help="timings of each case, or 0")
     parser.add_argument("--logs", type=Path, default=Path("build/vllm"), help="a folder for them")
     options = parser.parse_args()
-    if "bf16" not in options.schemes and set(options.schemes) - set(TIMED):
-        parser.error("the 4-bit schemes are judged by bf16's engines, so name bf16 too")
     options.logs.mkdir(parents=True, exist_ok=True)
-    setups = dict.fromkeys(setup for _, *pair in comparisons(options.schemes) for setup in pair)
+    setups = dict.fromkeys(setup for scheme in options.schemes for setup in Engines.of(scheme))
     with ExitStack() as stack:
         processes = {setup: Process(setup, options.layers, options.logs) for setup in setups}
         for process in processes.values():

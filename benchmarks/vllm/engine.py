@@ -39,8 +39,8 @@ CASES = {
     "Batch 256": Case(256, 4, 44),
     "Prefill, 8 x 512": Case(8, 512, 1),
 }
-SCORED_PROMPTS = Case(2, 256, 1)
-SCORED_STEPS = Case(1, 8, 16), Case(32, 8, 16)
+SCORED_PROMPTS = Case(32, 128, 1)
+SCORED_STEPS = Case(1, 8, 16), Case(32, 8, 16), Case(256, 8, 16)
 
 Scores = dict[str, dict[Any, float]]
 """For prefill and for decoding, log-probabilities by the request and the tokens up to their own."""
@@ -85,7 +85,7 @@ def start(setup: Setup, layers: int, folder: Path) -> str:
 
     (home := folder / str(setup)).mkdir(exist_ok=True)
     (home / "config.json").write_text(json.dumps(model.config_of(setup.scheme, layers)))
-    cases = [SCORED_PROMPTS, *SCORED_STEPS, *([] if setup.mode == "eager" else CASES.values())]
+    cases = [SCORED_PROMPTS, *SCORED_STEPS, *CASES.values()]
     batches = sorted({case.batch for case in cases if case.new > 1})
     graphs = {"compilation_config": {"cudagraph_capture_sizes": batches}}
     _llm = LLM(
@@ -121,10 +121,13 @@ def _generate(case: Case, **options: Any) -> Any:
     return _llm.generate(prompts, sampling, use_tqdm=False)
 
 
-def log_probabilities(dequantized: str | None = None) -> Scores:
-    """Of prompts, and of greedy tokens. A BF16 engine can stand for a `dequantized` scheme."""
-    if dequantized:
-        _llm.apply_model(lambda module: model.fill(module, dequantized))
+def refill(scheme: str) -> None:
+    """Give a BF16 engine the values of another scheme's weights, or its own again."""
+    _llm.apply_model(lambda module: model.fill(module, scheme))
+
+
+def log_probabilities() -> Scores:
+    """Of prompts, and of greedy tokens."""
     scores: Scores = {"prefill": {}, "decode": {}}
     for row, output in enumerate(_generate(SCORED_PROMPTS, prompt_logprobs=0)):
         scores["prefill"] |= _by_history(row, output.prompt_token_ids, output.prompt_logprobs)

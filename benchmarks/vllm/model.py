@@ -93,7 +93,9 @@ def draw_4_bits(scheme: str, shape: tuple[int, ...], device: torch.device) -> tu
         return codes, torch.randint(119, 121, groups, dtype=torch.uint8, device=device)
     # Of either sign, or the codes' mean of -0.5 would send every token the same way.
     signs = 2 * torch.randint(2, groups, device=device) - 1
-    return codes, (signs * (0.5 + torch.rand(groups, device=device)) * STD / 4.6).bfloat16()
+    # Not in the default type, which is BF16 while vLLM loads a model and float32 afterwards.
+    sizes = 0.5 + torch.rand(groups, dtype=torch.float32, device=device)
+    return codes, (signs * sizes * STD / 4.6).bfloat16()
 
 
 def decoded(scheme: str, codes: Tensor, scales: Tensor) -> Tensor:
