@@ -2,17 +2,21 @@
 
 import copy
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 import cumoe
 
+from ...checkpoints.checkpoint import short_errors
 from ...checkpoints.config import Config
 from ...checkpoints.families import Architecture
 from ...checkpoints.sources import read_config
@@ -50,7 +54,9 @@ def configure(
         file = read_config(checkpoint.files, CONFIG)
         Path(folder, CONFIG).write_text(json.dumps(file.values))
         read = _config_class(kind, file.text("model_type")).from_pretrained
-        stored, config = read(folder), copy.deepcopy(given)
+        with _refused_briefly(checkpoint):
+            stored = read(folder)
+        config = copy.deepcopy(given)
         if config is None:
             config, keywords = read(folder, return_unused_kwargs=True, **keywords)
     if config.to_dict() != stored.to_dict():
@@ -60,6 +66,16 @@ def configure(
         for name in ("quantization_config", "transformers_weights"):
             vars(holder).pop(name, None)
     return config, keywords
+
+
+@contextmanager
+def _refused_briefly(checkpoint: cumoe.Checkpoint) -> Iterator[None]:
+    """transformers refuses a value with an error of its own, which quotes all of it."""
+    with short_errors():
+        try:
+            yield
+        except StrictDataclassError as error:
+            raise ValueError(f"{checkpoint.source}/{CONFIG}: {error}") from None
 
 
 def _config_class(kind: Any, model_type: str) -> Any:

@@ -155,7 +155,14 @@ class Division:
             self.state[f"{module}.weight"] = Unread(
                 lambda: cumoe.dequantize(modules.read(module, has_bias).weight)
             )
-        self.state |= {name: Unread(partial(self.checkpoint.read, name)) for name in names}
+        for name in names:
+            self._check_shape(name)
+            self.state[name] = Unread(partial(self.checkpoint.read, name))
+
+    def _check_shape(self, name: str) -> None:
+        """transformers would make up a tensor of the config's shape, however large that is."""
+        if (key := self.names.key_of(name)) is not None and not self.names.is_converted(name):
+            self.names.check_shape(self.checkpoint.source, key, self.checkpoint.entry(name).shape)
 
 
 def _weight_beside(name: str) -> str:

@@ -63,9 +63,12 @@ def from_pretrained(
     checkpoint, kind = _open(source, request, keywords.pop("revision", None), hub)
     division = Division(checkpoint, request, keywords.get("key_mapping"))
 
-    model, report = _load_the_rest(kind, division, keywords)
-    _refuse_gaps(model, division, report)
-    _read_parts(model, division.parts, model.hf_quantizer)
+    try:
+        model, report = _load_the_rest(kind, division, keywords)
+        _refuse_gaps(model, division, report)
+        _read_parts(model, division.parts, model.hf_quantizer)
+    finally:  # It and its parts refer to each other, so the model would wait for the collector.
+        division.parts.clear()
 
     model.hf_quantizer.remove_quantization_config(model)
     model.name_or_path = model.config.name_or_path = os.fspath(source)
@@ -132,10 +135,7 @@ def _refuse_gaps(model: PreTrainedModel, division: Division, report: dict[str, A
     shapes = {key: x.shape for key, x in model.state_dict().items()}
     shapes |= {key: stored for key, stored, _ in report["mismatched_keys"]}
     for key, shape in shapes.items():
-        if shape != (wanted := division.names.shape_of(key)):
-            raise ValueError(
-                f"{source}: {key} is {list(shape)}, but the model needs {list(wanted)}"
-            )
+        division.names.check_shape(source, key, shape)
     refuse_left_over(source, report["unexpected_keys"])
 
 

@@ -77,6 +77,12 @@ class Names:
     def shape_of(self, key: str) -> tuple[int, ...]:
         return tuple(self._keys[key].shape)
 
+    def check_shape(self, source: str, key: str, shape: tuple[int, ...]) -> None:
+        if tuple(shape) != (wanted := self.shape_of(key)):
+            raise ValueError(
+                f"{source}: {key} is {list(shape)}, but the model needs {list(wanted)}"
+            )
+
     def is_kept_in_float32(self, key: str) -> bool:
         return any(re.search(pattern.replace("*", ".*"), key) for pattern in self._float32)
 

@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import tracemalloc
+import weakref
 from functools import partial
 
 import pytest
@@ -297,6 +298,34 @@ def test_a_missing_or_spare_tensor_is_refused(removed, added, phrase, saved, tor
     edit(folder, [removed] if removed else [], **{added: torch.ones(HIDDEN)} if added else {})
     with pytest.raises(ValueError, match=phrase):
         from_pretrained(folder)
+
+
+@cpu_only
+def test_an_absurd_config_gets_a_short_refusal(saved, device):
+    folder, _ = saved("qwen2_moe", None, num_hidden_layers=1)
+    config = json.loads((path := folder / "config.json").read_text())
+    for change, phrase in (
+        ({"vocab_size": 10**12}, r"model needs \[1000000000000, "),
+        ({"rms_norm_eps": list(range(10**4))}, r"config\.json: .*rms_norm_eps"),
+    ):
+        path.write_text(json.dumps(config | change))
+        with pytest.raises(ValueError, match=phrase) as caught:
+            from_pretrained(folder)
+        assert len(str(caught.value)) <= 1000
+
+
+@cpu_only
+def test_a_dropped_model_does_not_wait_for_the_collector(saved, prompt, device):
+    folder, _ = saved("qwen2_moe", writers.GPTQ, num_hidden_layers=1)
+    gc.disable()
+    try:
+        model = from_pretrained(folder)
+        model(prompt)
+        storages = [weakref.ref(x.untyped_storage()) for x in model.buffers()]
+        del model
+        assert storages and not any(storage() is not None for storage in storages)
+    finally:
+        gc.enable()
 
 
 @cpu_only
