@@ -19,6 +19,7 @@ from .schemes import settle_inputs
 from .slicing import slice_experts
 from .stacking import stack_experts
 from .storage.tensors import FLOATS
+from .storage.threads import READERS, read_ahead
 
 Projections = Sequence[ExpertProjection]
 
@@ -75,8 +76,11 @@ def read_weights(
         yield from no_gate
         yield from read_matrices(first, expert, request, importance)
 
+    # Threads hold a small part of the layer. With a format, they would be searching on the device.
+    ahead = min(READERS, len(ids) // 32) if request.format is None else 0
+
     def stacks(gemm: Projections) -> list[Operand]:
-        experts = ([*read_matrices(gemm, expert, request, importance)] for expert in ids)
+        experts = read_ahead(lambda e: [*read_matrices(gemm, e, request, importance)], ids, ahead)
         return stack_experts(len(ids), experts, request.device)
 
     weights: Iterable[Any]

@@ -21,6 +21,7 @@ from cumoe.calibration import importance, quantize_experts
 from cumoe.checkpoints.linear import is_finite
 from cumoe.checkpoints.storage.tensors import DTYPES
 from cumoe.formats import PRESETS
+from cumoe.parallel import Share
 
 LIMITS = {None: 0.015, "int8": 0.03, "e4m3": 0.06, "e2m1": 0.22}
 """By the element of the activations."""
@@ -473,6 +474,16 @@ def test_format_with_act_format(tmp_path):
     assert cumoe.load(folder, LAYER, format=cumoe.INT4).experts.act_format is None
     layer = cumoe.load(folder, LAYER, format=cumoe.INT4, act_format=FP8_ROW)
     assert layer.experts.act_format == layer.shared.act_format == FP8_ROW
+
+
+def test_what_threads_read_ahead_arrives_in_order(device, monkeypatch, tmp_path):
+    monkeypatch.setattr("synthetic.EXPERTS", 64)
+    model = Model("qwen3_moe")
+    want = cumoe.load(model.save(tmp_path), LAYER, share=Share(1, 4)).experts
+    monkeypatch.setattr("cumoe.checkpoints.storage.tensors.PIECE_BYTES", 50_000)
+    got = cumoe.load(tmp_path, LAYER, device=device).experts
+    for own, other in zip(arrays(got), arrays(want), strict=True):
+        assert_same_bits(own[16:32], other)
 
 
 @pytest.mark.parametrize(("writer", "format"), [(None, cumoe.INT4), (w.GPTQ, None)])

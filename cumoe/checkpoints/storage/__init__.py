@@ -6,4 +6,5 @@ documents     JSON files, and the limits on them
 hub           a folder whose missing files are on Hugging Face
 cache         what has been downloaded, with its checksums
 folder        the files of a local folder
+threads       reading ahead, side by side
 """

@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from ...base.dtypes import BF16, E4M3, E5M2, E8M0, FP16, FP32, INT8, INT32, INT64, UINT8, DType
 from .folder import Span
 from .safetensors import Entry, Shards
+from .threads import READERS, read_ahead
+
+PIECE_BYTES = 32 << 20
 
 DTYPES: dict[str, DType] = {
     "BF16": BF16,
@@ -139,12 +142,22 @@ class Tensors(dict[str, Entry]):
         entry = self[name]
         stored = np.empty(shape, DTYPES[entry.dtype])
         start = entry.span.start + expert * stored.nbytes
-        span = Span(entry.span.file, start, start + stored.nbytes)
-        self._files.read_into(span, stored.reshape(-1).view(UINT8).data)
-        self._progress(span.size)
+        self._fill(stored.reshape(-1).view(UINT8).data, entry.span.file, start)
         self.used.add(self.prefix + name)
         with np.errstate(over="ignore"):  # What it cannot hold is refused later, as an infinity.
             return stored if dtype is None else stored.astype(dtype, copy=False)
+
+    def _fill(self, out: memoryview, file: str, start: int) -> None:
+        """A large tensor, such as an embedding, is read in pieces by several threads."""
+
+        def read(at: int) -> int:
+            piece = out[at : at + PIECE_BYTES]
+            self._files.read_into(Span(file, start + at, start + at + len(piece)), piece)
+            return len(piece)
+
+        pieces = range(0, len(out), PIECE_BYTES)
+        for size in read_ahead(read, pieces, READERS if pieces[1:] else 0):
+            self._progress(size)
 
 
 def simplest(shape: tuple[int, ...]) -> tuple[int, ...]:
