@@ -109,6 +109,8 @@ class Block:
             return self._stacked(family.stacks._replace(names=family.shared), count, sizes)
         options = [family.shared, within(self._shared_module), within("shared_experts")]
         options.append(within("shared_experts", ("gate_up_proj", "down_proj")))
+        # transformers saves Hunyuan-4's gate under the name of its attention's.
+        options.append(within("shared_experts", ("linear_gate", "up_proj", "down_proj")))
         names = next((names for names in options if self.has(names[0])), family.shared)
         return self._projections([names], sizes)
 

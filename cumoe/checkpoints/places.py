@@ -10,7 +10,14 @@ from .families.family import INNER, OUTER
 from .storage.safetensors import Shards
 
 # Wrapping or unwrapping a language model moves its layers, and so does saving it in transformers.
-ROOTS = ("model.layers", INNER, OUTER, "language_model.layers", "layers")
+ROOTS = (
+    "model.layers",
+    INNER,
+    OUTER,
+    "language_model.layers",
+    "layers",
+    "language_model.model.blocks",
+)
 
 # The prediction layers that have names of their own, and are counted from 0.
 PREDICTION_LAYERS = (

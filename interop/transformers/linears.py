@@ -22,6 +22,7 @@ from .parts import Modules, Part
 
 _KINDS = {
     "Linear": Linear,
+    "NonDynamicallyQuantizableLinear": Linear,  # that of torch's `MultiheadAttention`
     "DeepseekV4GroupedLinear": Linear,
     "ErgoLinearWithFP32Output": Float32Linear,
 }
@@ -91,7 +92,7 @@ def _read_piece(
     modules: Modules, piece: Piece, kind: type[Linear], replaces: Module, device: str
 ) -> Linear:
     module, height, rows = piece
-    stored = modules.read(module, replaces.bias is not None, (height, replaces.in_features))
+    stored = modules.read(module, replaces.bias is not None, (height, replaces.weight.shape[1]))
     if not modules.request.keeps_activations:
         stored = stored._replace(act_format=None, input_scale=None)
     if hasattr(replaces, "n_groups"):  # DeepSeek-V4 has a matrix for each group of heads.

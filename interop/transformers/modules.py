@@ -172,6 +172,9 @@ class Weight:
     def data(self) -> Self:
         return self
 
+    def detach(self) -> Self:
+        return self
+
     def __getattr__(self, name: str) -> Any:
         _refuse_in_place(name)
         return getattr(self.decoded(), name)

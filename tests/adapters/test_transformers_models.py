@@ -272,7 +272,7 @@ def test_a_model_can_be_copied_cast_and_given_its_state(saved, prompt, torch, de
     x = torch.randn(3, HIDDEN)
     decoded = torch.nn.functional.linear(x, model.lm_head.weight)
     assert relative_error(decoded, get(model.lm_head(x))) < 1e-5
-    for change in (lambda w: w.mul_(2), lambda w: w.data.zero_(), torch.nn.init.normal_):
+    for change in (lambda w: w.mul_(2), lambda w: w.data.detach().zero_(), torch.nn.init.normal_):
         with pytest.raises(TypeError, match="in place"):
             change(model.lm_head.weight)
     assert torch.equal(torch.zeros(128, HIDDEN).add_(model.lm_head.weight), model.lm_head.weight[:])

@@ -60,6 +60,17 @@ def test_it_loads(checkpoints):
             assert relative_error(y, expected) < BOUND
 
 
+def test_it_loads_under_the_names_that_transformers_saves(model_type, samples, tmp_path):
+    if model_type not in census.RENAMES:
+        pytest.skip("they are the published ones")
+    sample = samples[0]
+    state = {key: x for key, x in sample.model.state_dict().items() if not x.is_meta}
+    sample.model.save_pretrained(tmp_path, state_dict=state)
+    for layer, expected in sample.expected.items():
+        y = cumoe.load(tmp_path, layer)(sample.x, token_ids=census.TOKEN_IDS.numpy())
+        assert relative_error(y, expected) < BOUND
+
+
 def test_it_runs_in_transformers(model_type, samples):
     for sample in samples:
         if model_type in OWN_EXPERTS:
