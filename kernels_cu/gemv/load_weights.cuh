@@ -91,7 +91,7 @@ template <GemvConfig C, class T, bool TABLE> struct ScaleSource {
   // Moves on by so many experts and, in a table, whole panels.
   DEVICE void skip(Scales Weights::*member, const GemmParams& p, int experts, int panels) {
     const Scales& scales = p.weights[lane / WORDS % 2].*member;
-    from += experts * scales.expert_stride + panels * C.panel_features;
+    from += experts * scales.expert_stride + (TABLE ? panels * C.panel_features : 0);
   }
 
   // Fills a StageScales. Past K, the last group repeats.
@@ -170,8 +170,10 @@ template <GemvConfig C> class WeightStream {
     at.next_panel();
     const int panel = job.first_panel + at.panel;
     if (first_feature<C>(panel + 1, 0) > p.features) return start_panel(job.block.expert);
-    // The new panel is whole, so its addresses follow from the last ones, but for a block's scale.
+    // The new panel is whole, so its addresses follow from the last ones, but for the scale of any
+    // new block of 128 rows.
     skip(0, at.stride);
-    if (C.block_scales) scales.start(&Weights::scales, p, job.block.expert, panel);
+    if (C.block_scales && first_feature<C>(panel, 0) % 128u < at.stride * C.panel_features)
+      scales.start(&Weights::scales, p, job.block.expert, panel);
   }
 };
