@@ -42,6 +42,9 @@ LONG_K_BLOCKS = 12
 _SHORT_K = 512
 """Up to so many columns, a GEMV's job must have many panels to be worth its setting up."""
 
+_JOB_BYTES = 2**20
+"""The weights that a GEMV's job should have room for, since the rings drain after each job."""
+
 _CODE_BITS = {element.dtype: element.bits for element in ELEMENTS.values()}
 
 _FIT_FP16 = {FP16: (UINT4, INT8), E4M3: (UINT4, E2M1)}
@@ -233,6 +236,8 @@ def gemv_pipeline(
         panels, part = 128, 5 if bits == 4 else 4  # or a job would end as soon as it began
     elif bits == 4 and gpu.hopper:  # Slow decoding drains a ring after each job.
         panels, part = 64, 4
+    elif gpu.hopper and tile.widens:
+        panels = max(min(_JOB_BYTES // (PANEL_ROWS * k * bits // 8), 32) // 8 * 8, panels)
     rings = 1 if tile.invariant and tile.cluster_k > 1 else warps
     table = PANEL_ROWS * max(_gemv_block_k(operands) // operands.group, 1)
     stage = PANEL_ROWS * _gemv_block_k(operands) * bits // 8
