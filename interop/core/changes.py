@@ -33,7 +33,8 @@ class Watch:
     def __init__(self, tensors: Iterable[Array]) -> None:
         tensors = list(tensors)
         of_torch = {i: x for i, x in enumerate(tensors) if dlpack.framework(x) == "torch"}
-        self.written, self._stamps = False, [(i, *_stamp(x)) for i, x in of_torch.items()]
+        self.written = False
+        self._stamps: list[tuple[Any, ...]] = [(i, *_stamp(x)) for i, x in of_torch.items()]
         ties = (tie for x in of_torch.values() for tie in views.ties(x))
         self._ties = [*{id(tie[0]): tie for tie in ties}.values()]
         self._spans = [span(x) for x in tensors]
