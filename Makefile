@@ -14,7 +14,9 @@ VENV ?= .venv-$(CUDA)
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 # Each core has a worker, so a pool of threads in BLAS or torch would only spin.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+# The tests start a hundred processes, which need bytecode: containers often turn that off.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest \
+	--numprocesses auto --maxprocesses 8 --dist worksteal
 
 # With no NVIDIA driver, `make run` is spared the gigabyte of CUDA packages.
 HAS_DRIVER := $(shell $(PYTHON) -c "import ctypes; print(ctypes.CDLL('libcuda.so.1'))" 2>/dev/null)
