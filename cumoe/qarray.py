@@ -369,8 +369,8 @@ def _full_index(index: Any, ndim: int) -> list[Any]:
 
 def _slice_blocks(part: slice, size: int, block: int | None) -> tuple[int | None, Any]:
     """The block side along a sliced axis, and the index that picks its scales."""
-    if block is None:
-        return None, slice(None)
+    if block is None or part == slice(None):
+        return block, slice(None)
     owners = np.arange(size)[part] // block
     side = int(np.gcd.reduce(np.flatnonzero(np.diff(owners)) + 1)) or block
     picked = owners[::side].tolist()
