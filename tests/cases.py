@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import formulas
 import numpy as np
+from drawing import normal
 from support import ROUNDOFF, assert_rows_close, relative_error
 
 import cumoe
@@ -128,7 +129,7 @@ def matrix(rng, shape, storage=BF16, size=1.0):
 
     Each block of a `QArray` gets a factor of its own, so that reading the wrong scale shows.
     """
-    x = rng.standard_normal(shape, FP32) * np.float32(size)
+    x = normal(rng, shape) * np.float32(size)
     if not isinstance(storage, cumoe.Format):
         return x.astype(storage)
     q = cumoe.quantize(x, storage)

@@ -1,5 +1,6 @@
 """One suite for both machines: a test that takes `device` runs on NumPy and on the kernels."""
 
+import gc
 import os
 from functools import cache, partial
 
@@ -33,9 +34,28 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: compiles many kernels; needs --exhaustive")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares the garbage collector the modules and the tests, a million objects that never die."""
+    gc.set_threshold(10_000)
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Thousands of cases need --exhaustive, and skipping each would take seconds in all."""
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[x for x in items if is_exhaustive(x)])
+        items[:] = [x for x in items if not is_exhaustive(x)]
+
+
+def is_exhaustive(item):
+    return item.get_closest_marker("exhaustive") is not None
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
-        pytest.skip("needs --exhaustive")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
 

@@ -62,9 +62,10 @@ def blocks(shape, format):
 
 def _each_element(by_block, format, shape, group_index=None):
     rows, columns = (side or max(n, 1) for side, n in zip(format.block, shape[-2:], strict=True))
-    groups = np.arange(shape[-1]) // columns if group_index is None else group_index[..., None, :]
     by_row = by_block[..., np.arange(shape[-2]) // rows, :]
-    return np.take_along_axis(by_row, np.broadcast_to(groups, shape), -1)
+    if group_index is None:
+        return by_row.take(np.arange(shape[-1]) // columns, -1)
+    return np.take_along_axis(by_row, np.broadcast_to(group_index[..., None, :], shape), -1)
 
 
 def values(x):

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, field
 
 import numpy as np
+from drawing import rounded_normal
 from safetensors.numpy import save_file
 from writers import BF16, Writer
 
@@ -220,7 +221,7 @@ class Model:
         """One matrix: its tensors by suffix, and its values."""
         if self.quantization and not re.search(self.unquantized, module):
             return self.quantization.draw(self.rng, module, shape)
-        values = (self.rng.normal(size=shape) * shape[-1] ** -0.5).astype(BF16).astype(self.dtype)
+        values = rounded_normal(self.rng, shape, shape[-1] ** -0.5, BF16).astype(self.dtype)
         return {"weight": values}, values.astype(np.float64)
 
     def _weight(self, module, shape):

@@ -11,6 +11,7 @@ from functools import partial
 
 import ml_dtypes
 import numpy as np
+from drawing import rounded_normal
 
 BF16, E4M3, E8M0 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -93,7 +94,7 @@ def calibrated(module, largest_code):
 
 def eight_bits(rng, module, shape, *, block, dtype=E4M3, suffix="weight_scale", **extras):
     largest, size = (448, 64) if dtype is E4M3 else (7, 4) if extras.get("narrow") else (127, 32)
-    codes = (rng.normal(size=shape) * size).clip(-largest, largest).astype(dtype)
+    codes = rounded_normal(rng, shape, size, dtype, largest)
     scale = scales(rng, shape, block, size)
     tensors = {"weight": codes, suffix: scale.reshape(extras.get("scale_shape", scale.shape))}
     values = codes.astype(np.float64)
@@ -108,7 +109,7 @@ def eight_bits(rng, module, shape, *, block, dtype=E4M3, suffix="weight_scale", 
 
 
 def mxfp8(rng, module, shape):
-    codes = (rng.normal(size=shape) * 64).clip(-448, 448).astype(E4M3)
+    codes = rounded_normal(rng, shape, 64, E4M3, 448)
     stored, scale = exponents(rng, shape, 64)
     return {"weight": codes, "weight_scale": stored}, codes.astype(np.float64) * scale
 
@@ -129,7 +130,7 @@ def deepseek_fp4(rng, module, shape):
 
 
 def deepseek_fp8(rng, module, shape, *, side=128):
-    codes = (rng.normal(size=shape) * 64).clip(-448, 448).astype(E4M3)
+    codes = rounded_normal(rng, shape, 64, E4M3, 448)
     stored, scale = exponents(rng, shape, 64, (side, side))
     return {"weight": codes, "scale": stored.view(E8M0)}, codes.astype(np.float64) * scale
 

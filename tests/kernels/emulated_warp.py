@@ -27,7 +27,7 @@ class Warp:
     """Stands in for `numba.cuda`. Shared arrays are told apart by the order of their creation."""
 
     def __init__(self):
-        self.barrier, self.offers = threading.Barrier(32, timeout=60), [None] * 32
+        self.barrier, self.offers = threading.Barrier(32, self._deal, timeout=60), [None] * 32
         self.threadIdx, self.blockIdx = threading.local(), SimpleNamespace(x=0)
         self.local = SimpleNamespace(array=self._dirty)
         self.shared, self.arrays = SimpleNamespace(array=self._shared), {}
@@ -90,9 +90,11 @@ class Warp:
     def _gather(self, value):
         self.offers[self.threadIdx.x % 32] = value
         self.barrier.wait()
-        offers = list(self.offers)
-        self.barrier.wait()
-        return offers
+        return self.dealt
+
+    def _deal(self):
+        """Runs when all lanes are at the barrier, so none is still reading the last round."""
+        self.dealt = tuple(self.offers)
 
     def _dirty(self, shape, dtype):
         return np.full(shape, 77, np.float32 if dtype is np.float32 else object)

@@ -82,25 +82,27 @@ def main_loops(sass):
             ends.setdefault(labels[jump[1]], jump.start())
     loops = [(a, b) for a, b in ends.items() if "STG" not in sass[a:b]]
     around = ([(a, b) for a, b in loops if a < mma.start() < b] for mma in MMA.finditer(sass))
-    return [sass[a:b] for a, b in {max(found) for found in around}]  # which raises if there is none
+    innermost = {max(found) for found in around}  # which raises if an MMA is in no loop
+    assert innermost
+    return [sass[a:b] for a, b in innermost]
 
 
 def assert_clean(kernel, architecture=90):
-    """No wgmma is serialized, and no main loop spills. Returns those loops."""
+    """No wgmma is serialized, and no main loop spills."""
     compiled = compile_offline(kernel, architecture=architecture)
     assert not re.search(r"C75\d\d", compiled.log)
-    loops = main_loops(compiled.sass())
-    assert loops
-    for loop in loops:
-        assert "STL" not in loop and "LDL" not in loop
-    return loops
+    # With no stack it spills nowhere, and disassembling takes longer than compiling a GEMV.
+    if set(re.findall(r"(\d+) bytes (?:stack|spill)", compiled.log)) != {"0"}:
+        for loop in main_loops(compiled.sass()):
+            assert "STL" not in loop and "LDL" not in loop
+    return compiled
 
 
 def assert_gemm_clean(operands, epilogue, tile=None, architecture=90):
     """Also, the descriptors stay in uniform registers. By default the tile is the widest."""
     gpu = Gpu.of(architecture)
     kernel = gemm_kernel(operands, epilogue, tile or choice.widest_tile(operands, gpu), gpu)
-    loops = assert_clean(kernel, architecture)
+    loops = main_loops(assert_clean(kernel, architecture).sass())
     for loop in loops:
         assert "GMMA" not in loop or loop.count("R2UR") < loop.count("GMMA")
     return loops

@@ -51,7 +51,14 @@ SMALL = USUAL["one-expert"]
 SAMPLE = {"deepseek-v3", "qwen2-misaligned", "by-token-id", "most-shared-memory"}
 """Those that are compiled without --exhaustive."""
 
-ptx_of = cache(NumbaKernel.ptx)
+ptx_of = NumbaKernel.ptx  # which `compiled` replaces
+compile_once = cache(numba_kernel._compile)
+
+
+@pytest.fixture(autouse=True)
+def shared_compiles(monkeypatch):
+    """Numba takes a second for each kernel, and several architectures have the same PTX."""
+    monkeypatch.setattr(numba_kernel, "_compile", compile_once)
 
 
 def sampled(kernels):
