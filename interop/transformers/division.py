@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
@@ -19,6 +21,7 @@ from transformers import PreTrainedModel
 import cumoe
 
 from ...checkpoints.request import Request
+from ...checkpoints.slicing import take_rows
 from ..core import dlpack
 from .linears import linear_parts
 from .modules import BESIDE, Block
@@ -29,6 +32,7 @@ from .parts import Modules, Part
 _KV_CACHE = (
     r"\.([qkv]|kv|prob)_(scale|zero_point)$|_proj\.output_scale$|_fake_quantizer\.qscale_act$"
 )
+_DECODED_ROWS = 1024
 _PREDICTION = r"(^|\.)(mtp|nextn)[._]"
 
 
@@ -152,8 +156,11 @@ class Division:
         if modules.is_quantized(module):
             has_bias = self.names.key_of(bias := f"{module}.bias") is not None
             names = [bias] if has_bias and bias in names else []
-            self.state[f"{module}.weight"] = Unread(
-                lambda: cumoe.dequantize(modules.read(module, has_bias).weight)
+            key = self.names.key_of(weight := f"{module}.weight")
+            is_wide = key is not None and self.names.is_kept_in_float32(key)
+            dtype = torch.float32 if is_wide else self._model.config.dtype
+            self.state[weight] = Unread(
+                lambda: _decoded(modules.read(module, has_bias).weight, dtype)
             )
         for name in names:
             self._check_shape(name)
@@ -163,6 +170,15 @@ class Division:
         """transformers would make up a tensor of the config's shape, however large that is."""
         if (key := self.names.key_of(name)) is not None and not self.names.is_converted(name):
             self.names.check_shape(self.checkpoint.source, key, self.checkpoint.entry(name).shape)
+
+
+def _decoded(q: cumoe.QArray, dtype: torch.dtype) -> NDArray[Any]:
+    """A few rows at a time, since an embedding in float32 would outgrow every other tensor."""
+    out = np.empty(q.shape, dlpack.view(torch.empty(0, dtype=dtype, device="cpu")).dtype)
+    for first in range(0, len(q), _DECODED_ROWS):
+        rows = np.arange(first, min(first + _DECODED_ROWS, len(q)))
+        out[rows] = cumoe.dequantize(take_rows(q, rows))
+    return out
 
 
 def _weight_beside(name: str) -> str:

@@ -218,6 +218,25 @@ def test_loading_holds_few_layers_at_once(format, saved, torch, device):
 
 
 @cpu_only
+def test_a_quantized_embedding_is_never_whole_in_float32(saved, torch, device):
+    rows = 40_000
+    folder, plain = saved(
+        "qwen3_moe", writers.FP8, quantized=r"(_proj|embed_tokens)\.weight", vocab_size=rows,
+        tie_word_embeddings=True, num_hidden_layers=1,
+    )  # fmt: skip
+    want = theirs(plain).get_input_embeddings().weight.bfloat16()
+    load = partial(from_pretrained, folder, dtype=torch.bfloat16)
+    assert torch.equal(load().get_input_embeddings().weight, want)
+    tracemalloc.start()
+    try:
+        load()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < rows * HIDDEN * 4
+
+
+@cpu_only
 def test_a_device_map_counts_the_quantized_size(saved, torch, device):
     pytest.importorskip("accelerate")
     folder, _ = saved("qwen3_moe", num_experts=32, num_hidden_layers=1)
