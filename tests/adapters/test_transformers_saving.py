@@ -128,6 +128,8 @@ def test_what_transformers_would_misread_has_a_loader(
     model, report = plain(saved, trust_remote_code=True, output_loading_info=True)
     assert not any(report.values())
     assert type(model) is type(theirs(source_of(family)))
+    with pytest.raises(ValueError, match=r"would misread .* an Auto class"):
+        type(model).from_pretrained(saved, trust_remote_code=True)
     assert relative_error(logits(model), logits(from_pretrained(saved, act_format=None))) < 1e-4
 
 
