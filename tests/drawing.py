@@ -18,10 +18,11 @@ def remembered(draw):
 
     @wraps(draw)
     def again(rng, shape, *arguments):
+        shape = np.broadcast_shapes(shape)  # as a tuple
         if math.prod(shape) > 2**19:
             return draw(rng, shape, *arguments)
         state = pickle.dumps(rng.bit_generator.state)
-        array, rng.bit_generator.state = from_state(state, tuple(shape), *arguments)
+        array, rng.bit_generator.state = from_state(state, shape, *arguments)
         return array.copy()
 
     return again

@@ -1,6 +1,7 @@
 """What each verb should give, in float64 and in plain loops. No arithmetic here is cumoe's."""
 
 import math
+from functools import cache
 
 import numpy as np
 
@@ -30,6 +31,7 @@ CODES = {
 CODES["e5m2"][[124, 252]] = np.inf, -np.inf
 
 
+@cache
 def _finite(element):
     """The finite values of an element type in ascending order, and their codes."""
     codes = np.flatnonzero(np.isfinite(CODES[element]))

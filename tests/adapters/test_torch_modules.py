@@ -194,6 +194,7 @@ def test_an_exported_program_runs_in_a_new_process(x, device, torch, rng, tmp_pa
     torch.export.save(torch.export.export(module, (x,)), tmp_path / "layer.pt2")
     torch.save((x, module(x)), tmp_path / "case.pt")
     code = (
+        "import gc; gc.disable()\n"  # for speed
         "import sys, torch, cumoe.interop.torch\n"
         "x, want = torch.load(sys.argv[1] + '/case.pt')\n"
         "assert torch.equal(torch.export.load(sys.argv[1] + '/layer.pt2').module()(x), want)"
@@ -407,8 +408,8 @@ def test_memory_is_freed_at_once(how, x, to_torch, builds, no_collector, rng):
 def test_the_first_module_that_a_process_calls_is_freed_at_once():
     """What torch imports during a first call can leave a cycle that holds that call's frames."""
     code = (
-        "import gc, weakref, torch, cumoe, cumoe.interop.torch\n"
-        "gc.disable()\n"
+        "import gc; gc.disable()\n"
+        "import weakref, torch, cumoe, cumoe.interop.torch\n"
         "router, weights = cumoe.Router(torch.ones(2, 8), 1), torch.ones(3, 2, 8, 8)\n"
         "module = cumoe.interop.torch.MoE(cumoe.MoE(router, cumoe.Experts(*weights)))\n"
         "memory = weakref.ref(weights.untyped_storage())\n"

@@ -52,7 +52,7 @@ def respelled(draw, **suffixes):
 def words(items, bits, axis):
     """Unsigned items as one stream of bits along `axis`, in int32 words."""
     items = np.moveaxis(items, axis, -1).astype(np.uint8)
-    stream = np.unpackbits(items[..., None], -1, bits, "little").reshape(len(items), -1)
+    stream = np.stack([items >> bit & 1 for bit in range(bits)], -1).reshape(len(items), -1)
     stream = np.pad(stream, ((0, 0), (0, -stream.shape[1] % 32)))
     packed = np.ascontiguousarray(np.packbits(stream, -1, "little")).view(np.int32)
     return np.ascontiguousarray(np.moveaxis(packed, -1, axis))
