@@ -25,6 +25,7 @@ class _Packing(NamedTuple):
         addresses: Of each array in the description.
         copies: Each of those arrays if it is a copy, or None if it is read in place.
         views: Of tensors from other frameworks, whose memory a view keeps in place.
+        has_copies: If not, the tensors' values may change as they like.
     """
 
     watch: Watch
@@ -34,6 +35,7 @@ class _Packing(NamedTuple):
     addresses: list[int]
     copies: list[Array | None]
     views: list[Array]
+    has_copies: bool
 
 
 class Resident(Value):
@@ -64,7 +66,7 @@ class Resident(Value):
 
     def _describe(self, found: Found) -> Description:
         packing = self._packing
-        if packing is None or packing.watch.changed(packing.tensors):
+        if packing is None or packing.watch.changed(packing.tensors, packing.has_copies):
             if found.views is None:
                 raise Indirect
             packing = self._follow()
@@ -76,7 +78,7 @@ class Resident(Value):
         """Pack it again, within a `Scope`."""
         common_array(type(self).__name__, self._fields)
         packing = self._pack()
-        if any(copy is not None for copy in packing.copies):
+        if packing.has_copies:
             if is_capturing():  # nothing has been copied yet
                 return packing
             dlpack.import_cupy().cuda.get_current_stream().synchronize()  # for other streams
@@ -98,7 +100,10 @@ class Resident(Value):
                     copies[i], found.addresses[i] = old, address(old)
         pairs = zip(sources, arrays(tuple(views.values())), strict=True)
         kept = [own for x, own in pairs if dlpack.framework(x) != "torch"]
-        return _Packing(watch, sources, outline, interned(outline), found.addresses, copies, kept)
+        has_copies = any(copy is not None for copy in copies)
+        return _Packing(
+            watch, sources, outline, interned(outline), found.addresses, copies, kept, has_copies
+        )
 
 
 def drop_offloaded() -> None:
@@ -111,7 +116,7 @@ def drop_offloaded() -> None:
 def refresh_written() -> None:
     """Refresh every value whose memory cumoe has written, so that their graphs follow too."""
     for value, packing in _packed():  # if its tensors have moved, that memory is another's now
-        if packing.watch.written and not packing.watch.changed(packing.tensors, or_written=False):
+        if packing.watch.written and not packing.watch.changed(packing.tensors, in_values=False):
             value.refresh()
 
 

@@ -42,24 +42,21 @@ class Watch:
             for region in {region for own in self._spans for region in _regions(own)}:
                 _watches[region].add(self)
 
-    def changed(self, tensors: Sequence[Array], or_written: bool = True) -> bool:
+    def changed(self, tensors: Sequence[Array], in_values: bool = True) -> bool:
         """Whether the same tensors have been given other memory, or left behind by what they view.
 
-        Unless `or_written` is false, a write counts too. Every call asks this of every weight, so
-        it builds nothing.
+        Unless `in_values` is false, other values at the same addresses count too. Every call asks
+        this of every weight, so it builds nothing.
         """
-        for i, storage, address, dtype, shape, strides, version in self._stamps:
+        for i, address, dtype, shape, strides, storage, version in self._stamps:
             x = tensors[i]
-            if (
-                x.untyped_storage() is not storage()  # a new one may have an old one's address
-                or x.data_ptr() != address
-                or x.dtype is not dtype
-                or x.shape != shape
-                or x.stride() != strides
-                or (or_written and version is not None and x._version != version)
-            ):
+            if x.data_ptr() != address or x.dtype is not dtype:
                 return True
-        return (or_written and self.written) or views.any_broken(self._ties)
+            if x.shape != shape or x.stride() != strides:
+                return True
+            if in_values and (x.untyped_storage() is not storage() or _version(x) != version):
+                return True
+        return (in_values and self.written) or views.any_broken(self._ties)
 
     def covers(self, addresses: range) -> bool:
         """Whether any of these addresses belonged to the tensors."""
@@ -68,8 +65,12 @@ class Watch:
 
 def _stamp(x: Array) -> tuple[Any, ...]:
     """Only torch can count the writes to a tensor, or give it other memory."""
-    version = None if x.is_inference() else x._version
-    return ref(x.untyped_storage()), x.data_ptr(), x.dtype, x.shape, x.stride(), version
+    storage = ref(x.untyped_storage())  # a new one may have an old one's address
+    return x.data_ptr(), x.dtype, x.shape, x.stride(), storage, _version(x)
+
+
+def _version(x: Array) -> int | None:
+    return None if x.is_inference() else x._version
 
 
 def wrote(tensors: Iterable[Array]) -> None:
