@@ -45,7 +45,9 @@ class NumbaKernel(Kernel):
             file.flush()
             loaded = cupy.RawModule(path=file.name).get_function(self.name)
             _ = loaded.kernel  # CuPy loads lazily, and the file is about to go.
-            return loaded
+        # It runs between GEMMs, which could not start beside it on an SM with less shared memory.
+        loaded.preferred_shared_memory_carveout = 100
+        return loaded
 
     def cubin(self, architecture: int = 90) -> bytes:
         """From the cache, whose entries are a cubin after its digest, unless that is damaged."""

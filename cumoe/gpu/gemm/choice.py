@@ -125,11 +125,13 @@ def guest_beside(gemm: Gemm, main: Tile, main_ctas: int, sms: int) -> tuple[Tile
 def _leaves_gaps(gemm: Gemm, gpu: Gpu) -> bool:
     """Whether one CTA would often wait: between short tiles, or for 4-bit weights to be decoded.
 
-    Otherwise two lose, as by 4% for Mixtral in INT8, or in INT4 by FP8, on an H200.
+    Otherwise two lose, as by 4% for Mixtral in INT8, or in INT4 by FP8, on an H200. MXFP4 by FP8
+    decodes more slowly, and gains 4%.
     """
     operands = gemm.operands
     is_short = gemm.columns < LONG_K_BLOCKS * operands.block_k
-    return is_short or (operands.weight_bits == 4 and not operands.promoted(gpu))
+    is_slow = operands.weight == E2M1 or (operands.weight_bits == 4 and not operands.promoted(gpu))
+    return is_short or is_slow
 
 
 def _shares_sm(pair: Tile, gemm: Gemm, gpu: Gpu) -> bool:
