@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Download the pinned peer wheels (Linux x86-64, CPython 3.12) into the given folder.
 # The SGLang wheel is cut down to its kernel library and its tuned Triton tables, and the vLLM
-# wheel to its copy of OpenAI's triton_kernels.
+# wheel to its copy of OpenAI's triton_kernels. FlashInfer's Frost needs the CuTe-DSL compiler.
 set -euo pipefail
 dest=${1:?usage: fetch_peers.sh FOLDER}
 
@@ -10,7 +10,8 @@ python3 -m pip download --quiet --no-deps --only-binary=:all: --dest "$dest" \
     --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 \
     --platform manylinux_2_34_x86_64 \
     sgl-deep-gemm==0.1.5 apache-tvm-ffi==0.1.11 humming-kernels==0.1.21.post1 \
-    sglang==1.0.1 msgspec==0.20.0 vllm==0.26.0
+    sglang==1.0.1 msgspec==0.20.0 vllm==0.26.0 flashinfer-python==0.7.8 \
+    nvidia-cutlass-dsl==4.8.0 nvidia-cutlass-dsl-libs-{core,base,cu13}==4.8.0
 
 # trim WHEEL PATTERN: keep the metadata and the files whose paths start with the pattern.
 trim() {

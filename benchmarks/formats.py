@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -58,6 +59,12 @@ class Quantized(NamedTuple):
     group_index: Tensor | None = None  # [K]: each column's block, under act-order
 
 
+@cache
+def _e2m1_values(device: torch.device) -> Tensor:
+    """By code. Kept, since each copy to the GPU waits for it."""
+    return torch.tensor(E2M1 + tuple(-v for v in E2M1), device=device)
+
+
 def pack_nibbles(codes: Tensor) -> Tensor:
     return codes[..., ::2] | codes[..., 1::2] << 4
 
@@ -106,7 +113,7 @@ def _encode(x: Tensor, element: str, zero: Tensor | int) -> Tensor:
         return x.round_().clamp_(-127, 127).to(torch.int8)
     if element == "int4":
         return x.round_().add_(zero).clamp_(0, 15).to(torch.uint8)
-    sign, levels = (x < 0).to(torch.uint8) << 3, x.new_tensor(E2M1)
+    sign, levels = (x < 0).to(torch.uint8) << 3, _e2m1_values(x.device)[:8]
     magnitude = torch.bucketize(x.abs_(), (levels[1:] + levels[:-1]) / 2, out_int32=True)
     return magnitude.to(torch.uint8) | sign
 
@@ -143,4 +150,4 @@ def _decode(data: Tensor, element: str) -> Tensor:
     codes = unpack_nibbles(data)
     if element == "int4":
         return codes.float()
-    return torch.tensor(E2M1 + tuple(-v for v in E2M1), device=data.device)[codes.int()]
+    return _e2m1_values(data.device)[codes.int()]

@@ -31,7 +31,7 @@ def missing(names: Iterable[str]) -> list[str]:
 def card() -> Card:
     """The first GPU. The driver knows it in a fraction of the time that importing torch takes."""
     if missing(["torch"]):
-        raise OSError("timing needs torch, built for CUDA; see docs/performance.md")
+        raise OSError("timing needs torch, built for CUDA; see benchmarks/README.md")
     no_gpu = OSError("timing needs a GPU, and there is none; --from-json works without one")
     try:
         driver = ctypes.CDLL("libcuda.so.1")

@@ -13,7 +13,7 @@ from benchmarks import watchdog
 from benchmarks.problems import Problem, Run, random_weight, tensors
 from benchmarks.report import Record
 from benchmarks.suites import Options, Row, Suite
-from benchmarks.timing import Eager, Replay, warm_up
+from benchmarks.timing import Eager, Replay, free_flush, warm_up
 
 HANG_SECONDS = 15  # launched work takes milliseconds, even on a GPU that all workers share
 
@@ -50,6 +50,7 @@ def prepare(suite: Suite, row: Row, size: int) -> None:
 def release() -> None:
     """Give the memory back to the other workers."""
     warm_up()
+    free_flush()
     _problem.cache_clear()
     random_weight.cache_clear()
     gc.collect()
@@ -77,7 +78,7 @@ def record(suite: Suite, row: Row, size: int, sustained: bool) -> Record:
             best = variant if best is None or variant.trial_us < best.trial_us else best
     found: Record = ({} if suite.on_host else problem.work()) | {"failures": failures}
     if best is not None:
-        calls = getattr(problem, "calls", 1)
+        calls = _calls(problem)
         found |= best.facts | {"options": best.options, "burst_us": best.timer.burst() / calls}
         if sustained and suite.figure != "layers":  # whose table has no room for a second time
             found["sustained_us"] = best.timer.sustained() / calls
@@ -89,6 +90,10 @@ def _problem(suite: Suite, size: int) -> Problem:
     return suite.problem(size)
 
 
+def _calls(problem: Problem) -> int:
+    return getattr(problem, "calls", 1)
+
+
 def _finish_launches() -> None:
     with watchdog.limit(HANG_SECONDS):
         torch.cuda.synchronize()
@@ -96,7 +101,7 @@ def _finish_launches() -> None:
 
 def _try(suite: Suite, row: Row, problem: Problem, options: Options, trial: bool) -> Variant:
     run = row.build(problem, options)
-    timer = Eager(run, suite.on_host) if suite.on_host else Replay(run)
+    timer = Eager(run, suite.on_host) if suite.on_host else Replay(run, _calls(problem))
     facts: Record = {}
     if row.checked:
         facts["error"] = error = problem.error(timer.output())

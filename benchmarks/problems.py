@@ -23,6 +23,8 @@ DEVICE = "cuda"
 # What calibration would find as the largest input of each GEMM of a layer, rounded up.
 INPUT_PEAK, HIDDEN_PEAK = 8.0, 32.0
 
+DRAW_VALUES = 1 << 25  # drawn at once: an expert at a time would leave the GPU waiting for Python
+
 
 class Problem(Protocol):
     """If a run of it is several calls, it has their number as `calls`, and a time is of one."""
@@ -107,13 +109,17 @@ def draw_weight(
 ) -> Weight:
     """Normal weights of variance 1/K, rounded to `format`."""
 
-    def matrix() -> Quantized:
-        w = randn(n, k).mul_(k**-0.5)
+    def stack(count: int) -> list[Tensor | None]:
+        w = randn(count * n, k).mul_(k**-0.5)
         q = Quantized(w.bfloat16()) if format == "bf16" else formats.quantize(w, format, zeros)
-        return formats.shuffle_columns(q) if act_order else q
+        q = formats.shuffle_columns(q) if act_order else q
+        return [None if part is None else part.view(count, -1, *part.shape[1:]) for part in q]
 
-    parts = zip(*(matrix() for _ in range(experts)), strict=True)
-    return Weight(format, *(None if part[0] is None else torch.stack(part) for part in parts))
+    # Experts can be quantized as one tall matrix, unless each has a scale or an order of its own.
+    one_by_one = act_order or (format != "bf16" and FORMATS[format].passes == 2)
+    step = 1 if one_by_one else max(1, DRAW_VALUES // (n * k))
+    parts = zip(*(stack(min(step, experts - i)) for i in range(0, experts, step)), strict=True)
+    return Weight(format, *(None if part[0] is None else torch.cat(part) for part in parts))
 
 
 def random_input(format: str | None, m: int, k: int) -> tuple[Tensor, Tensor | None]:
@@ -204,14 +210,16 @@ class Moe:
 
     @cached_property
     def reference(self) -> Tensor:
-        weights = self.router.route(self.logits, self.bias)[0]
+        weights = self.router.route(self.logits, self.bias)[0].view(-1, 1)
         x = formats.dequantize(Quantized(self.x, self.x_scale), self.act_format)
         out = torch.zeros_like(x)
+        remote = self.routes - sum(self.counts)  # their id, -1, sorts first
+        by_expert = self.local_ids.flatten().argsort()[remote:].split(self.counts)
         for expert in (e for e, count in enumerate(self.counts) if count):
-            token, slot = torch.where(self.local_ids == expert)
+            token = by_expert[expert] // self.router.top_k
             gate, up = (x[token] @ self.w13.dequantize(expert).T).chunk(2, -1)
             y = (torch.nn.functional.silu(gate) * up) @ self.w2.dequantize(expert).T
-            out.index_add_(0, token, y * weights[token, slot, None])
+            out.index_add_(0, token, y * weights[by_expert[expert]])
         return out
 
     def error(self, out: Output) -> float:

@@ -19,7 +19,7 @@ MEMORY_SHARE = 0.8  # of the card, for the workers that compile side by side
 RELEASE = Step(lazy("measure.release"), 60)
 CREDITED = (
     "cumoe", "cupy-cuda12x", "cupy-cuda13x", "torch", "triton",
-    "sgl-deep-gemm", "sglang", "humming-kernels", "vllm",
+    "sgl-deep-gemm", "sglang", "humming-kernels", "vllm", "flashinfer-python",
 )  # fmt: skip
 
 
@@ -102,7 +102,8 @@ def _ceiling(name: str, settings: Settings) -> Task:
 
 def _job(label: str, cells: Sequence[tuple[Suite, Row, int]], settings: Settings) -> Job:
     gigabytes = max(row.gigabytes or suite.gigabytes for suite, row, _ in cells)
-    return Job(label, [_cell(*cell, settings) for cell in cells], RELEASE, gigabytes)
+    slow = any(row.slow_to_compile for _, row, _ in cells)
+    return Job(label, [_cell(*cell, settings) for cell in cells], RELEASE, gigabytes, slow)
 
 
 def _cell(suite: Suite, row: Row, size: int, settings: Settings) -> Task:

@@ -16,7 +16,7 @@ from torch import Tensor
 from benchmarks.problems import Output, Run, empty, randn, tensors
 
 FLUSH_BYTES = 256 << 20  # five times an H100's L2
-HEAVY_US = 300  # shorter runs, spaced by the flush, stay under the power cap
+HEAVY_US = 300  # for a call: shorter ones stay under the power cap
 REST_SECONDS = 0.2  # before 20 ms of heavy work
 
 
@@ -42,6 +42,10 @@ def warm_up() -> None:
     reader(1 << 20)()
 
 
+def free_flush() -> None:
+    _flush.cache_clear()
+
+
 @cache
 def _flush() -> Callable[[], Tensor]:
     # Flush by reading: writing would leave dirty lines for the timed code to evict.
@@ -54,9 +58,10 @@ def _stream() -> torch.cuda.Stream:
 
 
 class Replay:
-    """One graph of: flush L2, start event, `run`, stop event."""
+    """One graph of: flush L2, start event, `run`, stop event. A run may be several `calls`."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, calls: int = 1) -> None:
+        self._heavy_us = HEAVY_US * calls
         self._run = run  # keeps the graph's inputs alive
         self._graph = torch.cuda.CUDAGraph()
         self._start = torch.cuda.Event(enable_timing=True, external=True)
@@ -85,21 +90,20 @@ class Replay:
 
     def burst(self) -> float:
         """Median microseconds over 20 ms on a rested card, before the power cap slows it."""
-        if self._once() > HEAVY_US:
+        if self._once() > self._heavy_us:
             time.sleep(REST_SECONDS)
         return _median(self._once, 0.02)
 
     def trial(self) -> float:
-        """Like `burst`, to rank variants: heavy work gets fewer replays, and less rest to match."""
-        if (first := self._once()) <= HEAVY_US:
-            return _median(self._once, 0.02)
-        seconds = max(0.005, 6 * first / 1e6)
-        time.sleep(REST_SECONDS * min(1, seconds / 0.02))
+        """Like `burst`, to rank variants: it has fewer replays, and less rest to match."""
+        seconds = max(0.005, 6 * (first := self._once()) / 1e6)
+        if first > self._heavy_us:
+            time.sleep(REST_SECONDS * min(1, seconds / 0.02))
         return _median(self._once, seconds)
 
     def sustained(self) -> float:
         """Median microseconds once the clock has settled under the power cap."""
-        if self._once() < HEAVY_US:
+        if self._once() < self._heavy_us:
             return _median(self._once, 0.05)
         _median(self._once, 0.2)
         return _median(self._once, 0.3)

@@ -13,6 +13,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -45,8 +46,9 @@ class Task:
 class Job:
     label: str
     tasks: Sequence[Task]
-    release: Step  # gives back the memory that preparing took
+    release: Step  # gives back the memory that preparing, or the turn, took
     gigabytes: float  # about the most that it takes
+    slow: bool = False  # to prepare, so it starts before the others
 
 
 @dataclass(frozen=True)
@@ -89,12 +91,12 @@ def _round(jobs: Sequence[Job], gigabytes: float) -> Generator[Event]:
             for worker in workers:
                 yield from worker.take_turn()
         finally:
-            for worker in workers:
-                worker.stop()
+            with ThreadPoolExecutor(len(workers)) as pool:
+                list(pool.map(_Worker.stop, workers))
 
 
 def _prepare(workers: Sequence[_Worker], gigabytes: float) -> Iterator[Event]:
-    waiting, busy = deque(workers), list[_Worker]()
+    waiting, busy = deque(sorted(workers, key=lambda w: not w.job.slow)), list[_Worker]()
 
     def fits(worker: _Worker) -> bool:
         contexts = (len(workers) - len(waiting) + 1) * CONTEXT_GIGABYTES
@@ -150,7 +152,9 @@ class _Worker:
             else:
                 self._unfinished.remove(task)
                 yield Result(task.key, outcome)
-        self.stop()
+        if self._process:  # it ends with the round: the next turn need not wait for that
+            self._start(self.job.release)
+            self._outcome()
 
     def stop(self) -> None:
         if self._process:

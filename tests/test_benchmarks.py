@@ -11,6 +11,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import mkdtemp
 from xml.etree import ElementTree
 
 import pytest
@@ -311,11 +312,11 @@ def test_every_cell_is_in_one_job_and_only_the_rates_in_use_are_measured(all_pee
     assert [task.key for task in ceilings.tasks] == ["read", "bf16", "fp8"]
 
 
-def test_the_triton_row_without_wgmma_has_a_worker_to_itself(all_peers):
+def test_the_triton_row_without_wgmma_has_workers_to_itself(all_peers):
     _, *jobs = run.jobs(select([], [], []), run.Settings())
     rows = [{task.key[:2] for task in job.tasks} for job in jobs]
     row = "mma-sync", "SGLang Triton"
-    assert [shared for shared in rows if row in shared] == [{row}]
+    assert [shared for shared in rows if row in shared] == [{row}, {row}]
 
 
 def test_missing_names_only_what_is_not_installed():
@@ -494,6 +495,18 @@ def test_random_weights_have_the_variance_asked_for(small_problem, suite):
     assert abs(float(w.mean() / w.std())) < 0.02
 
 
+def test_flashinfers_layout_has_up_first_and_zeros_around_the_same_weights(small_problem):
+    from benchmarks import formats, problems
+    from benchmarks.peers.flashinfer_layout import padded_mxfp4, up_first
+
+    w13 = problems.draw_weight("mxfp4", 2, 2 * 96, 160)
+    codes, scale = padded_mxfp4(up_first(w13), parts=2)
+    given = formats.dequantize(formats.Quantized(codes[1], scale[1]), "mxfp4").view(2, 128, 256)
+    wanted = w13.dequantize(1).view(2, 96, 160).flip(0)
+    assert given[:, :96, :160].equal(wanted)
+    assert given.count_nonzero() == wanted.count_nonzero()
+
+
 @pytest.mark.parametrize(
     ("card", "slug"),
     [("NVIDIA H100 80GB HBM3", "h100"), ("NVIDIA A100-SXM4", "a100"), ("TITAN V", "titan-v")],
@@ -642,6 +655,12 @@ def test_a_bad_task_costs_no_other_row(phase, step, reason, lost):
     assert [event.value for event in events if isinstance(event, Result)] == kept
 
 
+def test_a_worker_gives_its_memory_back_after_preparing_and_after_its_turn(tmp_path):
+    release = Step(partial(mkdtemp, dir=tmp_path), 60)
+    list(run_jobs([Job("only", [good("key", "a")], release, 1)], 80))
+    assert len(list(tmp_path.iterdir())) == 2
+
+
 def test_a_task_that_is_short_of_memory_while_preparing_gets_its_turn():
     short = Step(partial(int, "out of memory"), 60)
     *_, last = run_jobs([job("only", Task("key", "a", short, Step(partial(abs, -1), 60)))], 80)
@@ -654,6 +673,13 @@ def test_jobs_prepare_side_by_side_only_if_they_fit(gigabytes, order):
     jobs = [job("slow", slow, gigabytes=10), job("quick", good("quick", "b"))]
     events = list(run_jobs(jobs, gigabytes))
     assert [event.label for event in events if isinstance(event, Ready)] == order
+
+
+def test_a_job_that_is_slow_to_prepare_starts_first_and_keeps_its_turn():
+    jobs = [job(name, good(name, name), gigabytes=10) for name in ("first", "second")]
+    events = list(run_jobs([jobs[0], replace(jobs[1], slow=True)], 9))
+    assert [event.label for event in events if isinstance(event, Ready)] == ["second", "first"]
+    assert [event.key for event in events if isinstance(event, Result)] == ["first", "second"]
 
 
 def test_jobs_go_in_rounds_if_their_processes_would_crowd_the_card():

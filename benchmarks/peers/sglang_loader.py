@@ -29,7 +29,7 @@ def sglang_root() -> Path:
     """SGLang's folder. The first call replaces the server modules that its kernels import."""
     spec = find_spec("sglang")
     if spec is None or not spec.submodule_search_locations:
-        raise ImportError("sglang is not installed; see docs/performance.md")
+        raise ImportError("sglang is not installed; see benchmarks/README.md")
     root = Path(next(iter(spec.submodule_search_locations)))
     absent = ("is_cpu", "is_hip", "is_musa", "is_npu", "is_sail", "is_xpu")
     platform: dict[str, Any] = dict.fromkeys(absent, lambda: False) | {

@@ -100,16 +100,21 @@ def layer(
     peer: Callable[..., Run],
     second_stream: bool = False,
     shared_in_fp8: bool = False,
+    takes_bf16: bool = False,
     **options: Any,
 ) -> Run:
-    """`peer` is called anew for each input, which launches nothing once it has its weights."""
+    """`peer` is called anew for each input, which launches nothing once it has its weights.
+
+    If it `takes_bf16`, it gets the tokens as they are, whatever the layer's activation format.
+    """
     given, dense = experts(p), None if _is_fused(p) else p.shared
 
     def quantize(x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return (x, None) if given.act_format is None else glue.fp8(x)
+        wanted = shared_in_fp8 or (given.act_format is not None and not takes_bf16)
+        return glue.fp8(x) if wanted else (x, None)
 
     def routed(x: Tensor, quantized: tuple[Tensor, Tensor | None]) -> Tensor:
-        codes, scale = quantized
+        codes, scale = (x, None) if takes_bf16 else quantized
         return peer(replace(given, x=codes, x_scale=scale, chosen=_route(p, x)), **options)()
 
     def shared_hidden(x: Tensor) -> Tensor:

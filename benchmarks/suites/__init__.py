@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from benchmarks.suites import layers, tuned, untuned
+from benchmarks.suites import close, layers, tuned, untuned
 from benchmarks.suites.base import Options, Row, Suite, family
 
 __all__ = ["SUITES", "Options", "Row", "Suite", "family", "select"]
 
 SUITES = {
-    suite.name: suite for suite in (*layers.ON_GPU, *layers.ON_HOST, *tuned.SUITES, *untuned.SUITES)
+    suite.name: suite
+    for suite in (*layers.ON_GPU, *layers.ON_HOST, *close.SUITES, *tuned.SUITES, *untuned.SUITES)
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -40,8 +40,9 @@ class Row:
     checked: bool = True  # False if its output is not the problem's
     compared: bool = True  # False if it does part of the job, or needs counts on the host
     process: str = "{suite}: {row}"  # cells share a worker if their `worker` is the same
+    slow_to_compile: bool = False  # its worker starts before the others
     gigabytes: float | None = None  # in place of its suite's
-    sizes: range = range(1 << 31)  # it is not run at others, where it cannot be the fastest
+    sizes: Container[int] = range(1 << 31)  # at others it cannot run, or cannot be the fastest
 
     @property
     def ours(self) -> bool:
@@ -54,7 +55,7 @@ class Row:
 
     def worker(self, suite: str, size: int) -> str:
         batches = "small batches" if size <= 16 else "large batches"
-        return self.process.format(suite=suite, row=self.name, batches=batches)
+        return self.process.format(suite=suite, row=self.name, size=size, batches=batches)
 
     def options(self, problem: Problem) -> Sequence[Options]:
         return lazy(self.variants)(problem) if isinstance(self.variants, str) else self.variants

@@ -58,7 +58,7 @@ DEEPSEEK = moe_suite(
             part("DeepGEMM exact, GEMMs alone", "peers.deepgemm.contiguous", DEEPGEMM + SGLANG,
                  variants=[tile | GEMMS_ONLY for tile in EXACT_TILES]),
         ),
-        Row("DeepGEMM mega", "peers.deepgemm.mega", DEEPGEMM + SGLANG),
+        Row("DeepGEMM mega", "peers.deepgemm.mega", DEEPGEMM + SGLANG, slow_to_compile=True),
         SGLANG_MOE,
         HUMMING_INDEXED,
         *together(
@@ -91,12 +91,13 @@ MODELS = [
               format="mxfp4", act_format="fp8_row", **GPT_OSS),
 ]  # fmt: skip
 
-# Triton compiles a kernel once in a process, so its row here must have a worker to itself.
+# Triton compiles a kernel once in a process, so its row here must have workers to itself.
 MMA_SYNC = moe_suite(
     "mma-sync", (64, 8192), 3,
     [OUR_MMA_SYNC,
      Row("SGLang Triton", "peers.sglang_triton.mma_sync", SGLANG,
-         "peers.sglang_triton.mma_sync_candidates")],
+         "peers.sglang_triton.mma_sync_candidates", process="{suite}: {row}, {size}",
+         slow_to_compile=True)],
     format="bf16", **shape_of("qwen3-30b"),
 )  # fmt: skip
 

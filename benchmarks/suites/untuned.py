@@ -123,7 +123,7 @@ HOST_TIME = brief(
     on_host="median",
 )  # fmt: skip
 
-# It takes most of the card, so it comes last, when the other workers have ended.
+# It takes most of the card, so it comes last, when the other workers have given it back.
 TENFOLD = replace(
     moe_suite("tenfold", (14107, 141070), 28, [OUR_MOE], **DEEPSEEK_RANK), figure="growth"
 )
