@@ -33,6 +33,7 @@ TILES = {
     "gemv": (GEMV, 90),
     "narrow": (tiles.NARROW, 90),
     "two for each SM": (tiles.NARROW._replace(ctas_per_sm=2), 90),
+    "middling": (Tile(64), 90),
     "wide": (None, 90),
     "wide mma.sync": (None, 89),
 }
@@ -42,7 +43,7 @@ SHAPES = {
     "every width": ([*range(1, 170, 8), *range(8, 170, 8)], 264, 224),
     "pairs and odd row blocks": ([161, 255, 257, 321, 384, 385, 481, 0, 640], 768, 128),
     "broken pairs": ([385, 464, 465, 720], 520, 1184),
-    "the last k-block starts a batch of scales": ([40, 130], 264, 1152),
+    "the last k-block starts a burst of scales": ([40, 130], 264, 1152),
     "several L2 groups": ([5200, 3], 520, 256),
     "split k": ([3, 100, 0, 128], 256, 6400),
     "split k in pairs": ([250, 19], 130, 6528),
@@ -58,6 +59,8 @@ def forced(request, monkeypatch):
     def force(problem, *arguments):
         if tile and tile.ctas_per_sm > 1 and not problem.gemms[0].operands.decoded:
             pytest.skip("only decoded weights leave room for two")
+        if tile == Tile(64) and problem.gemms[0].operands.decoded:
+            pytest.skip("decoded weights never take it")
         return tile or choose(problem._replace(rows=10**9, most_rows=10**9), *arguments)
 
     monkeypatch.setattr(choice, "choose_tile", force)
@@ -87,6 +90,7 @@ def clusters():
         found = {Tile(32, cluster_k=8): (32, 3), Tile(64, cluster_k=3): (100, 17)}
         if pair[0] not in (INT4, MXFP4):
             found |= {Tile(64, 2, cluster_k=2): (65,), Tile(64, 2, cluster_k=3): (120,)}
+            found[Tile(32, 2, cluster_k=2)] = 33, 64
         if pair[1] == BF16:
             found |= {
                 Tile(3, cluster_k=8): (3,),

@@ -91,6 +91,12 @@ def choose_tile(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> T
     if is_narrow:
         return NARROW._replace(invariant=invariant)
 
+    # Still bound by memory, and short tiles are quicker without a cluster. On an H200, 512 experts
+    # of I = 128 take 149 us at 1,024 tokens, and 169 in the widest tile.
+    is_plain = gpu.hopper and not any(gemm.operands.decoded for gemm in problem.gemms)
+    if is_plain and average <= NARROW.rows and any(map(_is_short, problem.gemms)):
+        return Tile(2 * NARROW.rows, invariant=invariant)
+
     # Bound by the tensor cores. Mixtral in INT4 matches cuBLAS's BF16 rate at 8,192 tokens.
     widest = min((widest_tile(gemm.operands, gpu) for gemm in problem.gemms), key=lambda t: t.rows)
     # A matrix as narrow as a router's would leave half of the SMs idle.
@@ -106,9 +112,8 @@ def handoff_tiles(tile: Tile, problem: Problem, gpu: Gpu) -> int:
     Its scheduler then waits for each tile before it draws the next but one, so K must be long.
     """
     first = problem.gemms[0]
-    is_long = first.columns >= LONG_K_BLOCKS * first.operands.block_k
     suits = gpu.hopper and tile.draws_tickets and tile.multicast == 1 and len(problem.gemms) == 2
-    return tile.jobs(1, 1, first.features) if suits and is_long else 0
+    return tile.jobs(1, 1, first.features) if suits and not _is_short(first) else 0
 
 
 def guest_beside(gemm: Gemm, main: Tile, main_ctas: int, sms: int) -> tuple[Tile, int]:
@@ -122,6 +127,10 @@ def guest_beside(gemm: Gemm, main: Tile, main_ctas: int, sms: int) -> tuple[Tile
     return tile, min(tile.cluster_k * panels, places)
 
 
+def _is_short(gemm: Gemm) -> bool:
+    return gemm.columns < LONG_K_BLOCKS * gemm.operands.block_k
+
+
 def _leaves_gaps(gemm: Gemm, gpu: Gpu) -> bool:
     """Whether one CTA would often wait: between short tiles, or for 4-bit weights to be decoded.
 
@@ -129,9 +138,8 @@ def _leaves_gaps(gemm: Gemm, gpu: Gpu) -> bool:
     decodes more slowly, and gains 4%.
     """
     operands = gemm.operands
-    is_short = gemm.columns < LONG_K_BLOCKS * operands.block_k
     is_slow = operands.weight == E2M1 or (operands.weight_bits == 4 and not operands.promoted(gpu))
-    return is_short or is_slow
+    return _is_short(gemm) or is_slow
 
 
 def _shares_sm(pair: Tile, gemm: Gemm, gpu: Gpu) -> bool:
