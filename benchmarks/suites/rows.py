@@ -46,6 +46,10 @@ FROST = Row(
     "Frost", "peers.frost.moe", FLASHINFER + CUTE_DSL + SGLANG, "peers.frost.candidates",
     sizes=range(5),
 )  # fmt: skip
+CUTLASS = Row(
+    "FlashInfer CUTLASS", "peers.flashinfer_cutlass.moe", FLASHINFER + SGLANG,
+    "peers.flashinfer_cutlass.candidates",
+)  # fmt: skip
 SMALL_BATCH = Row("FlashInfer small-batch", "peers.flashinfer_small.moe", FLASHINFER + SGLANG)
 TORCH_MOE = Row("torch._grouped_mm", "peers.pytorch.moe", SGLANG)
 TRITON_KERNELS_TUNED = Row(
