@@ -130,21 +130,20 @@ template <> struct ByteDecoder<UINT4> {
 };
 
 // The magnitudes are the selector of `prmt`, which looks them up in a table of eight bytes. The
-// table includes the scale, a power of two from 2^-11 to 1. Any less gives zeros, and is left to
-// small_groups.cuh.
+// table includes the scale, a power of two from 2^-11 to 1. Any less gives nonsense, which
+// small_groups.cuh puts right.
 template <> struct ByteDecoder<E2M1> {
   static constexpr int EXPONENT = 6, LEAST = 127 - 11;
   uint2 table;
-  u32 is_small;  // in every bit
 
   DEVICE ByteDecoder(e8m0 scale) {
-    const int doublings = scale.exponent - LEAST;
-    is_small = doublings >> 31;
-    table = {0x14100800 + doublings * 0x08080800u, 0x24201c18 + doublings * 0x08080808u};
+    constexpr u32 LOW = 0x08080800, HIGH = 0x08080808;  // what a doubling adds to the table
+    table = {0x14100800 - LEAST * LOW + scale.exponent * LOW,
+             0x24201c18 - LEAST * HIGH + scale.exponent * HIGH};
   }
 
   DEVICE uint2 operator()(u32 word) const {
-    const u32 sizes = word & 0x77777777 & ~is_small;
+    const u32 sizes = word & 0x77777777;
     const u32 first = ptx::prmt(table.x, table.y, sizes);
     const u32 second = ptx::prmt(table.x, table.y, sizes >> 16);
     return {ptx::blend(0x80808080, word << 4, ptx::prmt(first, second, 0x6420)),

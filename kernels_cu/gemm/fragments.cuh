@@ -45,7 +45,9 @@ template <GemmConfig C> struct WeightReader {
       else
         UNROLL for (int lower = 0; lower < 2; ++lower) {
           const int row = weight_row(lower), k = 2 * slice + i;
-          const uint4& chunk = s.ring[pipe.stage].weight_chunk(subtile, row, k);
+          // That row's chunk, in a form that takes little arithmetic. A warp's rows are 64 chunks.
+          const uint4* first = &s.ring[pipe.stage].weight_chunk(subtile, 8 * lower, k);
+          const uint4& chunk = first[threadIdx.x / 32 * 64 + lane_id() / 4];
           const u32 codes = codes_for_bytes(chunk, lane_id());
           const auto& scales = s.scales[pipe.stage].at[MX ? k : 0][subtile];
           const uint2 decoded = ByteDecoder<C.weight>(scales[MX ? row : 0])(codes);

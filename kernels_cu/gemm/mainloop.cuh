@@ -123,6 +123,8 @@ struct Mainloop {
   DEVICE void add_promoted(Pipe& pipe, int k_blocks, int rows) {
     // Each subtile is decoded while the other is multiplied, and in vain after the last k-block.
     constexpr bool AHEAD = C.hopper && C.decoded && SUBTILES == 2 && C.ctas_per_sm == 1;
+    // Otherwise each k-slice is decoded just before its MMAs, but a subtile of MXFP4 at once.
+    constexpr bool MX = C.weight == E2M1;
     // The widest loops take their tokens in parts, since all the products would not fit. 112
     // has no equal parts but the narrowest, so `run` skips it.
     constexpr int PARTS = N == 144 ? 3 : N == 128 ? 2 : 1, WIDTH = N / PARTS;
@@ -132,8 +134,8 @@ struct Mainloop {
     bool has_small_groups = false;
     const auto start = [&](int subtile) {
       readers[subtile].start(s, pipe, subtile);
-      if constexpr (C.weight == E2M1)
-        if (subtile == 0) has_small_groups = any_small_scale(own_scales(pipe));
+      if constexpr (MX)
+        if (subtile == 0) has_small_groups = any_small_scale(own_scales(pipe), true);
     };
     const auto decode = [&](int subtile, int first_slice, int stride) {
       if (first_slice == 0) start(subtile);
@@ -150,14 +152,15 @@ struct Mainloop {
         // Off Hopper the second wait passes at once. It keeps ptxas from interleaving the two
         // subtiles' mma.sync, whose products would not fit the registers together.
         if (!AHEAD && (subtile == 0 || !C.hopper)) wait_for_stage(pipe);
-        if (!AHEAD) start(subtile);
-        if constexpr (C.weight == E2M1)
-          if (step == 0 && has_small_groups) add_small_groups(now, uniform(rows));
+        if (!AHEAD && MX) decode(subtile, 0, 1);
+        else if (!AHEAD) start(subtile);
+        if constexpr (MX)
+          if (part == 0 && has_small_groups) mend(weights[subtile], now, subtile, rows);
         Type<C.product> products[1][WIDTH / 2];
         if constexpr (C.in_registers) {
           UNROLL for (int slice = 0; slice < C.k_slices; ++slice) {
             Slice& codes = weights[subtile][slice];
-            if (!AHEAD) readers[subtile].read(codes, s, now, subtile, slice);
+            if (!AHEAD && !MX) readers[subtile].read(codes, s, now, subtile, slice);
             mma_from_registers<WIDTH, 1>(products, &codes, stage, slice, slice > 0, 0, 1, token);
           }
         } else {
@@ -224,6 +227,16 @@ struct Mainloop {
   DEVICE u32 own_scales(const Pipe& now) const {
     const int lane = lane_id(), row = threadIdx.x / 32 * 16 + lane % 4 * 4;
     return reinterpret_cast<const u32&>(s.scales[now.stage].at[lane / 8][lane / 4 % SUBTILES][row]);
+  }
+
+  // For a k-block that has small groups, before the MMAs of each subtile.
+  DEVICE void mend(Slice (&weights)[C.k_slices], const Pipe& now, int subtile, int rows) {
+    UNROLL for (int group = 0; group < C.block_groups; ++group)
+      UNROLL for (int lower = 0; lower < 2; ++lower)
+        clear_if_small(weights[group / 2][group % 2], lower,
+                       weight_scale<e8m0>(s, now, subtile, lower, group));
+    if (subtile == 0 && any_small_scale(own_scales(now), false))
+      add_small_groups(now, uniform(rows));
   }
 
   // The caller hides `rows` from ptxas. With no branch between the tokens it would load them all at

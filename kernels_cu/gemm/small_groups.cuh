@@ -1,19 +1,24 @@
 // MXFP4 by FP8: the groups whose scale is more than 2^11 under the largest of their row.
 //
-// E4M3 cannot hold their weights beside the others, so a ByteDecoder gives zeros for them. They are
-// rare. A warp that has one in a k-block multiplies each group again, unscaled and by mma.sync, and
-// adds the products of the small ones in float32. Other rows get zeros added, so their bits do not
-// depend on which rows share the warp.
+// E4M3 cannot hold their weights beside the others. They are rare, so the decoder ignores them. A
+// warp that has one in a k-block clears what was decoded for it. It then multiplies each group
+// again, unscaled and by mma.sync, and adds the products of the small ones in float32. Other rows
+// get zeros added, so their bits do not depend on which rows share the warp.
 #pragma once
 #include "gemm/decoders.cuh"
 #include "ptx/mma.cuh"
 
 // Whether any lane has a small scale among its four. They are at most 1, so no sum carries. An
-// exponent of 0 stands for zero, and is what lies past the edges.
-DEVICE bool any_small_scale(u32 exponents) {
-  const u32 not_zero = exponents + 0x7f7f7f7f;
+// exponent of 0 stands for zero, and is what lies past the edges: it needs clearing, but no adding.
+DEVICE bool any_small_scale(u32 exponents, bool or_zero) {
+  const u32 counted = or_zero ? ~0u : exponents + 0x7f7f7f7f;
   const u32 large = exponents + 0x01010101 * (128 - ByteDecoder<E2M1>::LEAST);
-  return __any_sync(ALL_LANES, not_zero & ~large & 0x80808080);
+  return __any_sync(ALL_LANES, counted & ~large & 0x80808080);
+}
+
+// Clears the decoded weights of a thread's upper or lower row, if their group is small.
+DEVICE void clear_if_small(Fragment& weights, int lower, e8m0 scale) {
+  if (scale.exponent < ByteDecoder<E2M1>::LEAST) weights[lower] = weights[2 + lower] = 0;
 }
 
 // A thread's share of one group of 16 rows of weights.

@@ -223,8 +223,7 @@ def widest_tile(operands: Operands, gpu: Gpu) -> Tile:
         return Tile(96 if promoted and not is_plain_fp8 else 128, multicast=2)
     if gpu.hopper and operands.token.itemsize == 1 and not operands.token_groups:
         # Promoted in parts. At 8,192 tokens Mixtral takes 5.85 ms on an H200, and 6.54 at 96 rows.
-        # MXFP4's loop has its small groups too, and at 144 rows some compilers make it spill.
-        return Tile(128) if operands.weight == E2M1 else Tile(144, multicast=2)
+        return Tile(144, multicast=1 if operands.weight == E2M1 else 2)
     if gpu.hopper:  # Decoding costs the same for any rows, and leaves little to gain by multicast.
         return Tile(96 if promoted else 144)
     is_intricate = operands.group < operands.block_k or operands.zero is not None
