@@ -105,7 +105,7 @@ class Replay:
         """Median microseconds once the clock has settled under the power cap."""
         if self._once() < self._heavy_us:
             return _median(self._once, 0.05)
-        _median(self._once, 0.2)
+        _median(self._once, 2)
         return _median(self._once, 0.3)
 
 
@@ -130,10 +130,10 @@ class Eager:
         return torch.from_dlpack(out.view("int16")).view(torch.bfloat16)
 
     def burst(self) -> float:
-        """Microseconds: the median over 0.2 s, or the mean over 1 s. No power cap comes into it."""
+        """Microseconds, over 2 s: a shared host's speed can change by half within one."""
         if self._average == "mean":
-            return statistics.mean(_sample(self._once, 1))
-        return _median(self._once, 0.2)
+            return statistics.mean(_sample(self._once, 2))
+        return _median(self._once, 2)
 
     trial = sustained = burst
 
