@@ -9,6 +9,7 @@ import pytest
 
 from cumoe.base.values import map_arrays
 
+os.environ.setdefault("USE_HUB_KERNELS", "0")  # On a GPU, transformers would download some.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU.
 
 collect_ignore = ["engine"]  # It takes minutes, and is for `make vllm`.
