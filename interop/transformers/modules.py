@@ -155,8 +155,8 @@ class Joined(torch.nn.ModuleList):
 class Weight:
     """The weight of a `Linear`. Its type and shape cost nothing, and any other use decodes it.
 
-    Several models ask for that type on each call, and Jamba multiplies by one weight itself.
-    A change in place would reach only a decoded copy, so it raises.
+    Several models ask for that type on each call. A change in place would reach only a decoded
+    copy, so it raises.
     """
 
     def __init__(self, linear: Linear, dtype: torch.dtype) -> None:

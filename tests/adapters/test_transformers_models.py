@@ -21,7 +21,7 @@ transformers = pytest.importorskip("transformers")
 from whole_models import EXPERTS, HIDDEN, INNER, QUANTIZED, edit, theirs, write  # noqa: E402
 
 from cumoe.interop.transformers import from_pretrained, loading  # noqa: E402
-from cumoe.interop.transformers.modules import Block, Linear  # noqa: E402
+from cumoe.interop.transformers.modules import Block, Linear, Weight  # noqa: E402
 from cumoe.verbs import ahead  # noqa: E402
 
 cpu_only = pytest.mark.parametrize("device", ["cpu"])
@@ -118,13 +118,14 @@ def test_format_gives_the_layers_of_load(format, act_format, saved, prompt, torc
 
 
 @cpu_only
-def test_weights_that_a_model_reads_itself_and_quantized_embeddings(saved, prompt, torch, device):
-    """Jamba multiplies by `dt_proj.weight`. An embedding is decoded for transformers."""
+def test_jambas_time_step_and_a_quantized_embedding(saved, prompt, torch, device, monkeypatch):
+    """Jamba multiplies by `dt_proj.weight` itself, unless its config is marked as quantized."""
     folder, plain = saved("jamba", writers.FP8, quantized=r"(_proj|embed_tokens)\.weight")
-    for each in (folder, plain):
-        edit(each, **{"model.layers.0.mamba.dt_proj.bias": torch.zeros(2 * HIDDEN)})
     model = from_pretrained(folder, act_format=None)
-    assert isinstance(model.model.layers[0].mamba.dt_proj, Linear)
+    own, other = (each.model.layers[0].mamba.dt_proj for each in (model, theirs(plain)))
+    x = torch.randn(other.in_features, 3)
+    assert isinstance(own, Linear) and relative_error(own.weight @ x, other.weight @ x) < 1e-6
+    monkeypatch.setattr(Weight, "decoded", lambda _: pytest.fail("a weight was decoded"))
     assert_matches(model, plain, prompt)
 
 
