@@ -128,6 +128,7 @@ struct Mainloop {
     // The widest loops take their tokens in parts, since all the products would not fit. 112
     // has no equal parts but the narrowest, so `run` skips it.
     constexpr int PARTS = N == 144 ? 3 : N == 128 ? 2 : 1, WIDTH = N / PARTS;
+    static_assert(AHEAD || PARTS == 1, "each part would decode its subtile again");
     const int warpgroup = uniform(threadIdx.x / 128);
     WeightReader<C> readers[2];
     Slice weights[2][C.k_slices];
