@@ -7,6 +7,7 @@ from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
+import torch
 import writers as w
 from blocks import Block, BlockLoader, as_rank, engine_config, error_of, synthetic, tensors_of
 from safetensors.torch import save_file
@@ -92,6 +93,16 @@ def test_vllm_refuses_the_other_checkpoints(name, cause):
     [folder] = VECTORS.glob(f"*/{name}")
     with pytest.raises((ValueError, AssertionError), match=cause):
         Block(engine_config(folder))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_unquantized_experts(dtype, tmp_path):
+    folder, stored = synthetic(tmp_path), getattr(torch, dtype)
+    tensors = {name: tensor.to(stored, copy=True) for name, tensor in tensors_of(folder)}
+    save_file(tensors, folder / "model.safetensors")
+    block = Block(engine_config(folder, dtype=dtype))
+    assert block.experts.up.dtype == stored
+    assert error_of([block], folder) < 1e-5
 
 
 @pytest.mark.parametrize("name", WRITERS)
