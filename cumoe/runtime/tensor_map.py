@@ -2,6 +2,7 @@
 
 import ctypes
 from functools import lru_cache
+from typing import Any
 
 from cuda.bindings import driver
 
@@ -37,13 +38,19 @@ class TensorMap(ctypes.Structure):
 @lru_cache(16384)
 def encode(layout: bytes, pointer: int) -> bytes:
     """The driver's form of a `TensorMap`, given as bytes, whose data is at `pointer`."""
+    kind, *others = _arguments(layout)
+    encoded = driver.cuTensorMapEncodeTiled(kind, 3, pointer, *others)
+    return ctypes.string_at(ok(encoded).getPtr(), 128)
+
+
+@lru_cache(4096)
+def _arguments(layout: bytes) -> tuple[Any, ...]:
+    """Those of the driver but the rank and the address. They take longer than the encoding."""
     given, types = TensorMap.from_buffer_copy(layout), driver.CUtensorMapDataType
     (width, *sizes), (box_bytes, box_rows) = given.sizes, given.box
     item = 4 if box_bytes == 512 else 1
-    encoded = driver.cuTensorMapEncodeTiled(
+    return (
         types.CU_TENSOR_MAP_DATA_TYPE_UINT32 if item == 4 else types.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        3,
-        pointer,
         [driver.cuuint64_t(size) for size in (width // item, *sizes)],
         [driver.cuuint64_t(stride) for stride in given.strides],
         [driver.cuuint32_t(side) for side in (box_bytes // item, box_rows, 1)],
@@ -53,4 +60,3 @@ def encode(layout: bytes, pointer: int) -> bytes:
         getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{given.fetched}B"),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(ok(encoded).getPtr(), 128)
