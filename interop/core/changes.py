@@ -6,7 +6,7 @@ CuPy array, to a torch tensor's `.data` or to an inference tensor leaves no trac
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from threading import Lock
 from typing import Any
 from weakref import WeakSet, ref
@@ -32,9 +32,13 @@ class Watch:
 
     def __init__(self, tensors: Iterable[Array]) -> None:
         tensors = list(tensors)
-        of_torch = {i: x for i, x in enumerate(tensors) if dlpack.framework(x) == "torch"}
+        distinct = {id(x): i for i, x in enumerate(tensors) if dlpack.framework(x) == "torch"}
+        of_torch = {i: tensors[i] for i in distinct.values()}
         self.written = False
-        self._stamps: list[tuple[Any, ...]] = [(i, *_stamp(x)) for i, x in of_torch.items()]
+        self._addresses = [(i, x.data_ptr()) for i, x in of_torch.items()]
+        self._layouts, self._guard = _layouts(of_torch.values()), _guard(of_torch.values())
+        # A new storage may have an old one's address.
+        self._contents = [(i, ref(x.untyped_storage()), _version(x)) for i, x in of_torch.items()]
         ties = (tie for x in of_torch.values() for tie in views.ties(x))
         self._ties = [*{id(tie[0]): tie for tie in ties}.values()]
         self._spans = [span(x) for x in tensors]
@@ -46,15 +50,19 @@ class Watch:
         """Whether the same tensors have been given other memory, or left behind by what they view.
 
         Unless `in_values` is false, other values at the same addresses count too. Every call asks
-        this of every weight, so it builds nothing.
+        this of every weight. Only torch can count a tensor's writes, or give it other memory.
         """
-        for i, address, dtype, shape, strides, storage, version in self._stamps:
-            x = tensors[i]
-            if x.data_ptr() != address or x.dtype is not dtype:
+        of_torch = []
+        for i, address in self._addresses:
+            if (x := tensors[i]).data_ptr() != address:
                 return True
-            if x.shape != shape or x.stride() != strides:
+            of_torch.append(x)
+        if not self._guard(*of_torch):
+            if _layouts(of_torch) != self._layouts:
                 return True
-            if in_values and (x.untyped_storage() is not storage() or _version(x) != version):
+            self._guard = _guard(of_torch)
+        for i, storage, version in self._contents if in_values else ():
+            if (x := tensors[i]).untyped_storage() is not storage() or _version(x) != version:
                 return True
         return (in_values and self.written) or views.any_broken(self._ties)
 
@@ -63,10 +71,19 @@ class Watch:
         return any(overlap(addresses, own) for own in self._spans)
 
 
-def _stamp(x: Array) -> tuple[Any, ...]:
-    """Only torch can count the writes to a tensor, or give it other memory."""
-    storage = ref(x.untyped_storage())  # a new one may have an old one's address
-    return x.data_ptr(), x.dtype, x.shape, x.stride(), storage, _version(x)
+def _layouts(tensors: Iterable[Array]) -> list[tuple[Any, ...]]:
+    return [(x.dtype, x.shape, x.stride()) for x in tensors]
+
+
+def _guard(tensors: Collection[Array]) -> Any:
+    """A function that says whether they still have these layouts, in a third of `_layouts`' time.
+
+    It may say no for other reasons too, such as autocast or inference mode having been turned on.
+    """
+    make: Any = tensors and getattr(sys.modules["torch"]._C._dynamo.guards, "TensorGuards", None)
+    if not make:  # it is private to torch, which may drop it
+        return lambda *now: not now
+    return make(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _version(x: Array) -> int | None:

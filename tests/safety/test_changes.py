@@ -144,6 +144,29 @@ def test_a_new_storage_at_an_old_address_is_a_change(torch, to_torch):
     assert watch.changed([p])
 
 
+OTHER_LAYOUTS = {
+    "shape": lambda x: x[:2],
+    "rank": lambda x: x[None],
+    "strides": lambda x: x.T,
+    "type": lambda x: x.view(x.int().dtype),
+}
+
+
+@pytest.mark.parametrize("guarded", [True, False], ids=["guarded", "no TensorGuards"])
+@pytest.mark.parametrize("other", OTHER_LAYOUTS.values(), ids=OTHER_LAYOUTS)
+def test_another_layout_is_a_change_and_a_mode_is_not(other, guarded, torch, to_torch, monkeypatch):
+    if not guarded:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    p = to_torch(np.zeros((4, 4), FP32))
+    tensors = [np.zeros(4), p.clone(), p]
+    watch = Watch(tensors)
+    for mode in (torch.inference_mode(), torch.autocast(p.device.type), torch.no_grad()):
+        with mode:
+            assert not watch.changed(tensors)
+    p.data = other(p.data)
+    assert [watch.changed(tensors, in_values=False) for _ in range(2)] == [True, True]
+
+
 @gpu_only
 def test_reload_passes_over_a_value_that_has_left_those_addresses(torch, to_torch, rng):
     freed, source = (map_arrays(torch.clone, to_torch(layer_of(rng, INT4))) for _ in range(2))
