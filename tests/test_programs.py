@@ -203,6 +203,19 @@ def test_options_that_are_equal_but_wrong_still_raise(experts):
             moe(experts, *inputs(), expert_offset=wrong)
 
 
+def test_arguments_that_do_not_fit_the_signature_get_pythons_own_error(experts):
+    x, ids, weights = inputs()
+    cumoe.moe(x, experts, ids, weights)
+    cumoe.moe(x, experts, ids, weights=weights)
+    assert programs() == 1
+    with pytest.raises(TypeError, match="positional arguments but 5 were given"):
+        cumoe.moe(x, experts, ids, weights, weights)
+    with pytest.raises(TypeError, match="multiple values for argument 'ids'"):
+        cumoe.moe(x, experts, ids, weights, ids=ids)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'output'"):
+        cumoe.moe(x, experts, ids, weights, output=x)
+
+
 def test_overlap_is_checked_in_every_call(experts, gpu):
     def rows(x, start):
         return cupy.ndarray((3, 256), BF16, x.data + start)

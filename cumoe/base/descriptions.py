@@ -44,7 +44,10 @@ class Found:
 
 def describe(parts: Iterable[Any], found: Found) -> Description:
     """The description of a tuple of `parts`."""
-    return _tuple, *[_describer(part.__class__)(part, found) for part in parts]
+    description: Description = (_tuple,)
+    for part in parts:
+        description += (_describer(part.__class__)(part, found),)
+    return description
 
 
 def describe_value(

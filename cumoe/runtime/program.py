@@ -1,7 +1,7 @@
 """A prepared call: its launches, with a base and an offset in place of each address."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
 from struct import Struct
 from threading import get_ident
@@ -82,20 +82,7 @@ class Program:
         previous = device.switch(self._device)
         try:
             stream, is_dry = framework.stream(self._device), note(self.launches)
-            bound = _bind(self, framework, stream, is_dry, get_ident())
-            allocators, fill, table, block, words, starters = bound
-            made = [allocate() for allocate in allocators]
-            addresses += map(framework.address, made)
-            if len(addresses) == self._temporaries:
-                addresses.append(0)
-            addresses.append(round_up(addresses[self._buffers], self._alignment))
-            fill(*addresses)
-            words[self._patched] = table[self._numbers] + self._offsets
-            for at, layout, number, offset in self._maps:
-                block[at : at + 128] = tensor_map.encode(layout, addresses[number] + offset)
-            for start in starters:
-                if (status := start())[0]:
-                    device.ok(status)
+            made = _bind(self, framework, stream, is_dry, get_ident())(addresses)
         finally:
             if previous != self._device:
                 device.switch(previous)
@@ -103,13 +90,15 @@ class Program:
 
 
 @lru_cache(4096)
-def _bind(program: Program, framework: Framework, stream: int, is_dry: bool, thread: int) -> Any:
-    """A thread's own block of arguments, as bytes and as words, between allocating and starting.
+def _bind(
+    program: Program, framework: Framework, stream: int, is_dry: bool, thread: int
+) -> Callable[[list[int]], list[Array]]:
+    """What allocates, fills a thread's own block of arguments, and starts the kernels.
 
     Every kernel is compiled here, before any of them starts. The driver copies the arguments of a
     launch, so the next call may overwrite them at once.
     """
-    block = bytearray(program._block)
+    block = memoryview(bytearray(program._block))
     words = np.frombuffer(block, np.int64)
     starters = [
         launch.bind(each, stream, [words.ctypes.data + start for start in starts])
@@ -118,8 +107,27 @@ def _bind(program: Program, framework: Framework, stream: int, is_dry: bool, thr
     ]
     allocators = [framework.allocator(*layout) for layout in program._allocations]
     table = np.empty(program._temporaries + 2, np.int64)  # of addresses; NumPy fills it more slowly
-    fill = partial(Struct(f"{len(table)}q").pack_into, table.data.cast("B"), 0)
-    return allocators, fill, table, block, words, starters
+    fill = partial(Struct(f"{len(table)}n").pack_into, table.data.cast("B"), 0)
+    maps = [(block[at : at + 128], layout, n, offset) for at, layout, n, offset in program._maps]
+
+    def run(addresses: list[int]) -> list[Array]:
+        made = []
+        for allocate in allocators:
+            made.append(x := allocate())
+            addresses.append(framework.address(x))
+        if len(addresses) == program._temporaries:
+            addresses.append(0)
+        addresses.append(round_up(addresses[program._buffers], program._alignment))
+        fill(*addresses)
+        words[program._patched] = table[program._numbers] + program._offsets
+        for place, layout, number, offset in maps:
+            place[:] = tensor_map.encode(layout, addresses[number] + offset)
+        for start in starters:
+            if (status := start())[0]:
+                device.ok(status)
+        return made
+
+    return run
 
 
 def _filled(x: Any, made: Iterator[Array]) -> Any:

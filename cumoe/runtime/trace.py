@@ -21,6 +21,8 @@ def collecting(dry_run: bool = False) -> Iterator[list[Any]]:
 
 def note(launches: list[Any]) -> bool:
     """Add these to any trace under way. Returns whether it is a dry run."""
-    collected, dry_run = _trace.get() or ([], False)
+    if (trace := _trace.get()) is None:
+        return False
+    collected, dry_run = trace
     collected += launches
     return dry_run

@@ -61,12 +61,11 @@ def prepared(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        given = boundary.bind(args, kwargs)
         try:
-            return boundary.launch(given, Found())
+            return boundary.launch(args, kwargs, Found())
         except (Indirect, WrongLayout):
             pass
-        return boundary.cross(given, boundary.launch_in_scope)
+        return boundary.cross(boundary.bind(args, kwargs), boundary.launch_in_scope)
 
     vars(wrapper)["boundary"] = boundary  # for those who prepare calls ahead
     return cast(Callable[P, R], wrapper)
@@ -93,7 +92,7 @@ class _Boundary:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.call = function, function.__qualname__.removesuffix(".__call__")
         parameters = inspect.signature(function).parameters.values()
-        self._positional = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+        self._positional = tuple(p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
         self.order = sorted((p.name for p in parameters), key=lambda name: name == "self")
 
     def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
@@ -130,23 +129,26 @@ class _Boundary:
         """For tensors that must be viewed or packed first, and for values that have changed."""
         self._check_readable(given)
         try:
-            return self.launch(given, Found(scoped=True))
+            return self.launch((), given, Found(scoped=True))
         except WrongLayout as wrong:
             name, convert = wrong.args
         return self.launch_in_scope(given | {name: convert(view(given[name]))})
 
-    def launch(self, given: Arguments, found: Found) -> Any:
-        description = describe(given.values(), found)
+    def launch(self, args: tuple[Any, ...], kwargs: Arguments, found: Found) -> Any:
+        names, values = self._positional[: len(args)], args
+        if kwargs:
+            names, values = (*names, *kwargs), (*args, *kwargs.values())
+        description = describe(values, found)
         if not (addresses := found.addresses):
             raise Indirect
-        program, clashes, first = prepare(self, tuple(given), description, limits())
-        own = dlpack.framework(given[first]) or dlpack.framework(first_array(given[first]))
+        program, clashes, first = prepare(self, names, description, limits())
+        own = dlpack.framework(values[first]) or dlpack.framework(first_array(values[first]))
         framework = FRAMEWORKS.get(own, CUPY) if found.views is None else CUPY
         for message, written, other, distances in clashes:
             if addresses[written] - addresses[other] in distances:
                 raise ValueError(message)
         result = program.run(addresses, framework)
-        if (out := given.get("out")) is None:
+        if "out" not in names or (out := values[names.index("out")]) is None:
             return result
         wrote(arrays(out))
         return out
@@ -173,8 +175,8 @@ class _Clash(NamedTuple):
 @lru_cache(4096)
 def prepare(
     boundary: _Boundary, names: tuple[str, ...], description: Description, _: Gpu | None
-) -> tuple[Any, list[_Clash], str]:
-    """A call's `Program`, what must not overlap, and the name of its first array.
+) -> tuple[Any, list[_Clash], int]:
+    """A call's `Program`, what must not overlap, and which argument has its first array.
 
     This sees no array, so layers of one shape and format share the result. The last argument is
     what `limited_to` has set.
@@ -184,7 +186,10 @@ def prepare(
     from ..runtime.program import Program
 
     with building() as builder:
-        given = dict(zip(names, rebuild(description, builder.argument), strict=True))
+        values = rebuild(description, builder.argument)
+        given = dict(zip(names, values, strict=False))
+        if len(given) != len(values):  # one too many, or one twice, which `bind` will report
+            raise Indirect
         with dlpack.import_cupy().cuda.Device(dlpack.device_of(boundary.common_array(given))):
             result = boundary.function(**given)
             program = Program(builder, result if given.get("out") is None else None)
@@ -197,7 +202,7 @@ def prepare(
                 _Clash(message, base_of(written.address), base_of(other.address), distances)
             )
     first = next(name for name in boundary.order if first_array(given.get(name)) is not None)
-    return program, clashes, first
+    return program, clashes, names.index(first)
 
 
 def _pairs_to_keep_apart(call: str, given: Arguments) -> Iterator[tuple[str, Array, Array]]:
