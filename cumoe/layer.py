@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
-from typing import Any
 
 from .base import checks
-from .base.descriptions import Description, Found, describe_value
 from .base.display import Facts, Summarized
 from .base.dtypes import FP32
 from .base.limits import check_weights
+from .base.resident import Composite
 from .base.values import Value, first_array, footprint
 from .experts import Experts
 from .interop.core.dlpack import Array
@@ -29,7 +27,7 @@ AddUp = Callable[[Array, Addend | None, SharedExpert | None], Array]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MoE(Value, Summarized):
+class MoE(Value, Composite, Summarized):
     """A router and its experts: `layer(x)` maps `[..., H]` to `[..., H]`.
 
     The router and the shared expert see `x`. Each other step here is optional too:
@@ -191,16 +189,6 @@ class MoE(Value, Summarized):
     @property
     def _identity_ids(self) -> range:
         return range(len(self.router) - self.identity_experts, len(self.router))
-
-    @cached_property
-    def _parts(self) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-        """What a call describes, by name. To save it time, that leaves out the defaults."""
-        parts = self._fields
-        given = {k: v for k, v in parts.items() if v is not None and v is not getattr(MoE, k, ...)}
-        return tuple(given), tuple(given.values())
-
-    def _describe(self, found: Found) -> Description:
-        return describe_value(MoE, *self._parts, found)
 
     def _check_whole(self) -> None:
         has_norm = self.sum_norm is not None or self.output_norm is not None

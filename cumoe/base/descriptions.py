@@ -50,11 +50,9 @@ def describe(parts: Iterable[Any], found: Found) -> Description:
     return description
 
 
-def describe_value(
-    kind: type, names: Iterable[str], parts: Iterable[Any], found: Found
-) -> Description:
+def describe_value(kind: type, fields: dict[str, Any], found: Found) -> Description:
     """That of a value with these fields. A name that begins with `_` is a cached property's."""
-    return _value, kind, tuple(names), describe(parts, found)
+    return _value, kind, tuple(fields), describe(fields.values(), found)
 
 
 def describe_new(shape: tuple[int, ...], dtype: DType, device: int) -> Description:
@@ -94,7 +92,7 @@ def _describer(kind: type) -> Callable[[Any, Found], Description]:
 
 
 def _describe_fields(x: Value, found: Found) -> Description:
-    return describe_value(type(x), x._fields, x._fields.values(), found)
+    return describe_value(type(x), x._fields, found)
 
 
 def _describe_array(framework: Framework | None, x: Array, found: Found) -> Description:

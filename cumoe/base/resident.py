@@ -90,7 +90,7 @@ class Resident(Value):
         views = {name: view(part) for name, part in self._fields.items()}
         sources, parts, found = list(arrays(self)), views | self._for_kernels(views), Found()
         watch = Watch(sources)
-        outline = describe_value(type(self), parts, parts.values(), found)
+        outline = describe_value(type(self), parts, found)
         read = list(arrays(tuple(parts.values())))
         copies = [None if watch.covers(span(x)) else x for x in read]
         if self._packing and self._packing.outline == outline:
@@ -104,6 +104,53 @@ class Resident(Value):
         return _Packing(
             watch, sources, outline, interned(outline), found.addresses, copies, kept, has_copies
         )
+
+
+class _Survey(NamedTuple):
+    """A `Composite` as a call last found it. Most fields are as in `_Packing`.
+
+    Attributes:
+        parts: Each `Resident`, and the `watch` of the packing that it had then.
+    """
+
+    watch: Watch
+    tensors: list[Array]
+    description: Description
+    addresses: list[int]
+    has_copies: bool
+    parts: list[tuple[Resident, Watch]]
+
+    def holds(self) -> bool:
+        for part, watch in self.parts:
+            if (packing := part._packing) is None or packing.watch is not watch:
+                return False
+        return not self.watch.changed(self.tensors, self.has_copies)
+
+
+class Composite:
+    """For a value of `Resident`s and other arrays, to be described again only after a change."""
+
+    _fields: Any
+    _survey: _Survey | None = None
+
+    def _describe(self, found: Found) -> Description:
+        if (survey := self._survey) is not None and survey.holds():
+            found.addresses += survey.addresses
+            return survey.description
+        start = len(found.addresses)
+        description = interned(describe_value(type(self), self._fields, found))
+        if found.views is None:  # so no address is that of a copy or a view for this call alone
+            vars(self)["_survey"] = self._surveyed(description, found.addresses[start:])
+        return description
+
+    def _surveyed(self, description: Description, addresses: list[int]) -> _Survey:
+        residents = [x for x in self._fields.values() if isinstance(x, Resident)]
+        packed = [(x, packing) for x in residents if (packing := x._packing)]
+        tensors = [x for x in arrays(self) if dlpack.framework(x) == "torch"]
+        tensors += [x for _, packing in packed for x in packing.views]
+        has_copies = any(packing.has_copies for _, packing in packed)
+        parts = [(x, packing.watch) for x, packing in packed]
+        return _Survey(Watch(tensors), tensors, description, addresses, has_copies, parts)
 
 
 def drop_offloaded() -> None:

@@ -63,6 +63,42 @@ def test_a_call_follows_what_torch_did(change, storage, torch, to_torch, rng):
     assert torch.equal(layer(x), other(x)), len(kept)
 
 
+@pytest.mark.parametrize("copied", [False, True], ids=["in place", "with copies"])
+@pytest.mark.parametrize("change", [copy_, repoint, free_and_restore])
+def test_a_layer_follows_each_of_its_tensors_alone(change, copied, torch, to_torch, rng):
+    def new_layer():
+        layer = layer_of(rng, BF16)
+        router = cumoe.Router(layer.router.weight.astype(BF16), 2)
+        layer = layer if copied else replace(layer, router=router, experts=cases.experts(rng))
+        return map_arrays(torch.clone, to_torch(layer))
+
+    layer, other, x = new_layer(), new_layer(), to_torch(cases.tokens(rng, 20, 256))
+    for old, new in zip(arrays(layer), arrays(other), strict=True):
+        layer(x)
+        kept = change(old, new)
+        assert torch.equal(layer(x), map_arrays(torch.clone, layer)(x)), kept
+
+
+def test_a_layer_follows_a_part_that_was_packed_into_other_memory(imaginary_gpu, monkeypatch, rng):
+    gpu, copies = imaginary_gpu, []
+
+    def copy_down(self, views):
+        copies.append(gpu.put(views["down"]))
+        return {"down": copies[-1]}
+
+    def is_read(copy):
+        return any(copy.data.ptr in each.words for each in gpu.launches(lambda: layer(x)))
+
+    router = cumoe.Router(cases.matrix(rng, (4, 256)), 2)
+    layer, x = cumoe.MoE(router, cases.experts(rng)), gpu.put(cases.tokens(rng, 20, 256))
+    monkeypatch.setattr(cumoe.Experts, "_for_kernels", copy_down)
+    layer = gpu.put(layer)
+    assert is_read(copies[0]) and is_read(copies[0])
+    vars(layer.experts)["_packing"] = None  # as `drop_offloaded` leaves it
+    layer.experts.refresh()
+    assert is_read(copies[1]) and not is_read(copies[0])
+
+
 def of_fp8_codes(rng, to_torch):
     q = cumoe.quantize(cases.matrix(rng, (4, 256, 256)), FP8_ROW)
     codes, scale = to_torch((q.data.view(E4M3), q.scale))
