@@ -1,19 +1,20 @@
 """What a scheme gives with no MoE block: its description, one linear layer, an engine's stacks."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
 import writers as w
 from safetensors.numpy import save_file
-from support import get, put, relative_error
+from support import assert_same_bits, get, put, relative_error
 from test_load_schemes import SCHEMES, mixed_precision, with_group
 from writers import BF16, Writer
 
 import cumoe
 from cumoe.base.values import arrays
 from cumoe.checkpoints.config import Config
-from cumoe.checkpoints.schemes import find_method, is_quantized, method_of, read_linear
+from cumoe.checkpoints.schemes import find_method, is_quantized, method_of, read_linear, words
 from cumoe.checkpoints.storage.folder import Folder
 from cumoe.checkpoints.storage.safetensors import Shards
 from cumoe.checkpoints.storage.tensors import Tensors
@@ -59,6 +60,35 @@ def test_a_linear_layer_by_its_name_alone(name, rng, tmp_path):
         q = cumoe.quantize(x, act_format, **{static_keyword(act_format): layer.input_scale})
         np.testing.assert_array_equal(q.data, cumoe.quantize(x, act_format).data)
         np.testing.assert_allclose(cumoe.dequantize(q), x, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", UNIFORM)
+def test_a_tall_matrix_is_the_same_by_bands(name, rng, tmp_path, monkeypatch):
+    writer, _ = SCHEMES[name]
+    tensors = saved(tmp_path, QUERY, writer.draw(rng, QUERY, (160, 256))[0])
+    whole = read_linear(tensors, "self_attn.q_proj", method(writer.config)).weight
+    for limit in "TALL_ROWS", "BAND_ROWS":
+        monkeypatch.setattr(words, limit, 64)
+    banded = read_linear(tensors, "self_attn.q_proj", method(writer.config)).weight
+    assert banded.format == whole.format
+    for got, want in zip(arrays(banded), arrays(whole), strict=True):
+        assert_same_bits(got, want)
+
+
+def test_an_lm_head_is_converted_in_less_than_its_unquantized_size(rng, tmp_path):
+    """Only its first rows have other zero points than the default."""
+    own, _ = w.AWQ.draw(rng, QUERY, (words.TALL_ROWS + 64, 256))
+    own["qzeros"].view(np.uint32)[:, 1:] = 0x88888888
+    tensors = saved(tmp_path, QUERY, own)
+    tracemalloc.start()
+    try:
+        got = read_linear(tensors, "self_attn.q_proj", method(w.AWQ.config)).weight
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 0.7 * np.prod(got.shape) * BF16(0).itemsize
+    want = cumoe.layouts.from_awq(own["qweight"], own["qzeros"], own["scales"])
+    assert_same_bits(cumoe.dequantize(got), cumoe.dequantize(want))
 
 
 @pytest.mark.parametrize("writer", [None, w.GPTQ], ids=["no method", "left out"])

@@ -1,8 +1,8 @@
 """Readers of a projection whose integer codes are packed into words, or two to a byte."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +19,11 @@ from ...verbs.boundary import verb
 from ..linear import ALL_ROWS, Linear
 from .readers import part
 from .scheme import Parts, Reader
+
+TALL_ROWS = 1 << 15
+"""A matrix with more has a row for each token of a vocabulary."""
+BAND_ROWS = 1024
+"""A multiple of 32, so that a band's fields fill whole words at any width."""
 
 
 class Converted(Reader):
@@ -59,6 +64,28 @@ class Grouped(Converted):
     def words(self, count: int) -> int:
         return words_for(count, self.bits)
 
+    def by_bands(self, rows: int, convert: Callable[[slice, slice], QArray]) -> QArray:
+        """A matrix, of which `convert` gives some rows, from those and the words that span them.
+
+        Converting takes a few bytes for each code, which in an embedding or an `lm_head` would be
+        more than any tensor of the model. So those are converted a band at a time.
+        """
+        if rows <= TALL_ROWS:
+            return convert(slice(None), slice(None))
+        scales, zeros, has_zero_points = [], [], False
+        for first in range(0, rows, BAND_ROWS):
+            own = slice(first, first + BAND_ROWS)
+            band = convert(own, slice(self.words(own.start), self.words(own.stop)))
+            if not first:
+                data = np.empty((rows, band.data.shape[1]), band.data.dtype)
+            data[own], code = band.data, band.format.code
+            has_zero_points |= band.zero is not None
+            default = np.full(band.scale.shape, code.zero, code.zero_dtype)
+            scales.append(band.scale)
+            zeros.append(default if band.zero is None else band.zero)
+        zero = np.concatenate(zeros) if has_zero_points else None
+        return replace(band, data=data, scale=np.concatenate(scales), zero=zero)
+
     def group_index(self, linear: Linear) -> NDArray[Any] | None:
         """Required under act-order. Other checkpoints may have it too, in order."""
         suffix = self.index_suffix
@@ -94,13 +121,15 @@ class GptqWords(Grouped):
                 "do not fill whole words, as they must in GPTQ"
             )
         groups = self.groups(columns)
-        weights = unpack_gptq(
-            linear.read("qweight", (self.words(columns), rows), ["I32"]),
-            linear.read("qzeros", (groups, self.words(rows)), ["I32"]),
-            linear.read_floats("scales", (groups, rows), widen=False),
-            self.group_index(linear),
-            self,
-        )
+        qweight = linear.read("qweight", (self.words(columns), rows), ["I32"])
+        qzeros = linear.read("qzeros", (groups, self.words(rows)), ["I32"])
+        scales = linear.read_floats("scales", (groups, rows), widen=False)
+        index = self.group_index(linear)
+
+        def convert(own: slice, words: slice) -> QArray:
+            return unpack_gptq(qweight[:, own], qzeros[:, words], scales[:, own], index, self)
+
+        weights = self.by_bands(rows, convert)
         cause = "zero points that contradict config.json's sym or its checkpoint_format"
         linear.refuse("qzeros", self.symmetric and weights.zero is not None, cause)
         return weights
@@ -146,11 +175,14 @@ class AwqWords(Grouped):
                 f"{linear.where('scales')} is for {columns} columns, which config.json's "
                 f"group_size of {self.group_size} does not divide, as it must in AWQ"
             )
-        return layouts.from_awq(
-            linear.read("qweight", (columns, self.words(rows)), ["I32"]),
-            linear.read("qzeros", (groups, self.words(rows)), ["I32"]),
-            linear.read_floats("scales", (groups, rows), widen=False),
-        )
+        qweight = linear.read("qweight", (columns, self.words(rows)), ["I32"])
+        qzeros = linear.read("qzeros", (groups, self.words(rows)), ["I32"])
+        scales = linear.read_floats("scales", (groups, rows), widen=False)
+
+        def convert(own: slice, words: slice) -> QArray:
+            return layouts.from_awq(qweight[:, words], qzeros[:, words], scales[:, own])
+
+        return self.by_bands(rows, convert)
 
     def shape_of(self, linear: Linear) -> tuple[int, int]:
         columns, words = linear.matrix_shape("qweight")
@@ -174,15 +206,24 @@ class PackQuantized(Grouped):
         zero_point = None
         if not self.symmetric:
             zero_point = linear.read("weight_zero_point", (self.words(rows), groups), ["I32"])
-        return layouts.from_compressed_tensors(
-            linear.read("weight_packed", (rows, self.words(columns)), ["I32"]),
-            linear.read_floats("weight_scale", (rows, groups), widen=False),
-            zero_point,
-            self.group_index(linear),
-            bits=self.bits,
-            columns=columns,
-            group_size=self.group_size,
-        )
+        packed = linear.read("weight_packed", (rows, self.words(columns)), ["I32"])
+        scale = linear.read_floats("weight_scale", (rows, groups), widen=False)
+        index = self.group_index(linear)
+
+        def convert(own: slice, words: slice) -> QArray:
+            return layouts.from_compressed_tensors(
+                packed[own],
+                scale[own],
+                None if zero_point is None else zero_point[words],
+                index,
+                bits=self.bits,
+                columns=columns,
+                group_size=self.group_size,
+            )
+
+        if self.bits == 4:  # These words are a `QArray`'s data already.
+            return convert(slice(None), slice(None))
+        return self.by_bands(rows, convert)
 
     def shape_of(self, linear: Linear) -> tuple[int, int]:
         """The last word of a row may be partly padding, which only `weight_shape` tells."""
