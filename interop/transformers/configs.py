@@ -24,7 +24,7 @@ from ...checkpoints.storage.folder import CONFIG
 
 _GENERATION = "generation_config.json"
 _HEADS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM")
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 def model_class(checkpoint: cumoe.Checkpoint) -> Any:
@@ -98,6 +98,6 @@ def generation_config(kind: Any, checkpoint: cumoe.Checkpoint) -> GenerationConf
 
 def stored_dtype(checkpoint: cumoe.Checkpoint) -> torch.dtype:
     """That of the largest unquantized tensor, which is usually the embedding."""
-    floats = (e for e in map(checkpoint.entry, checkpoint.names) if e.dtype in _DTYPES)
+    floats = (e for e in map(checkpoint.entry, checkpoint.names) if e.dtype in DTYPES)
     largest = max(floats, key=lambda entry: entry.span.size, default=None)
-    return _DTYPES["BF16" if largest is None else largest.dtype]
+    return DTYPES["BF16" if largest is None else largest.dtype]

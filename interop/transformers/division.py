@@ -1,28 +1,23 @@
 """Who reads each tensor of a checkpoint: cumoe, for blocks and quantized layers, or transformers.
 
-transformers is given the rest as a state dict whose tensors are read when it asks for them. So it
-never sees a quantized tensor, and holds one tensor on the host at a time.
+transformers is given the rest as a state dict, and holds one of its tensors on the host at a time.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
 
 import cumoe
 
 from ...checkpoints.request import Request
-from ...checkpoints.slicing import take_rows
-from ..core import dlpack
+from .handed import Handover, Unread
 from .linears import linear_parts
 from .modules import BESIDE, Block
 from .names import Names
@@ -32,18 +27,7 @@ from .parts import Modules, Part
 _KV_CACHE = (
     r"\.([qkv]|kv|prob)_(scale|zero_point)$|_proj\.output_scale$|_fake_quantizer\.qscale_act$"
 )
-_DECODED_ROWS = 1024
 _PREDICTION = r"(^|\.)(mtp|nextn)[._]"
-
-
-@dataclass
-class Unread:
-    """A tensor of the state dict. transformers reads it by indexing it, as it does a file's."""
-
-    read: Callable[[], Any]
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return dlpack.export(self.read(), like=torch.empty(0, device="cpu"))[index]
 
 
 @dataclass
@@ -64,7 +48,8 @@ class Division:
     absorbed: dict[str, Module] = field(default_factory=dict)
     state: dict[str, Unread] = field(default_factory=dict)
 
-    def divide(self, model: PreTrainedModel) -> None:
+    def divide(self, model: PreTrainedModel, device_of: Callable[[str], torch.device]) -> None:
+        """`device_of` says where a key of the model goes. It is asked only as tensors are read."""
         checkpoint = self.checkpoint
         self._model, self.names = model, Names(model, self.key_mapping)
         self._surveys = checkpoint.survey(self.request.format)
@@ -73,15 +58,14 @@ class Division:
         taken = {name for index in layers for name in self._take_block(index)}
         rest = (n for n in checkpoint.names if n not in taken and not self._is_needless(n))
         modules = Modules(checkpoint, self.request, model, self.names, rest)
-        experts = []
+        experts, handover = [], Handover(modules, device_of)
         for group in self._converted_together(modules.tensors_of):
             if are_experts(modules, group):
                 experts.append(group)
             elif linears := linear_parts(modules, group):
                 self.parts += linears
             else:
-                for module in group:
-                    self._hand_over(modules, module)
+                self.state.update(handover.entries(group))
         self.parts += expert_parts(modules, experts)
 
     def _is_needless(self, name: str) -> bool:
@@ -149,36 +133,6 @@ class Division:
                 module
             )
         return groups.values()
-
-    def _hand_over(self, modules: Modules, module: str) -> None:
-        """To transformers, and decoded if it is quantized, as an embedding may be."""
-        names = modules.tensors_of[module]
-        if modules.is_quantized(module):
-            has_bias = self.names.key_of(bias := f"{module}.bias") is not None
-            names = [bias] if has_bias and bias in names else []
-            key = self.names.key_of(weight := f"{module}.weight")
-            is_wide = key is not None and self.names.is_kept_in_float32(key)
-            dtype = torch.float32 if is_wide else self._model.config.dtype
-            self.state[weight] = Unread(
-                lambda: _decoded(modules.read(module, has_bias).weight, dtype)
-            )
-        for name in names:
-            self._check_shape(name)
-            self.state[name] = Unread(partial(self.checkpoint.read, name))
-
-    def _check_shape(self, name: str) -> None:
-        """transformers would make up a tensor of the config's shape, however large that is."""
-        if (key := self.names.key_of(name)) is not None and not self.names.is_converted(name):
-            self.names.check_shape(self.checkpoint.source, key, self.checkpoint.entry(name).shape)
-
-
-def _decoded(q: cumoe.QArray, dtype: torch.dtype) -> NDArray[Any]:
-    """A few rows at a time, since an embedding in float32 would outgrow every other tensor."""
-    out = np.empty(q.shape, dlpack.view(torch.empty(0, dtype=dtype, device="cpu")).dtype)
-    for first in range(0, len(q), _DECODED_ROWS):
-        rows = np.arange(first, min(first + _DECODED_ROWS, len(q)))
-        out[rows] = cumoe.dequantize(take_rows(q, rows))
-    return out
 
 
 def _weight_beside(name: str) -> str:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.nn import Module
 
@@ -21,12 +22,14 @@ from .modules import Float32Linear, Joined, Linear
 from .parts import Modules, Part
 
 _KINDS = {
-    "Linear": Linear,
-    "NonDynamicallyQuantizableLinear": Linear,  # that of torch's `MultiheadAttention`
-    "DeepseekV4GroupedLinear": Linear,
-    "ErgoLinearWithFP32Output": Float32Linear,
+    "Linear.forward": Linear,
+    "DeepseekV4GroupedLinear.forward": Linear,
+    "ErgoLinearWithFP32Output.forward": Float32Linear,
 }
-"""What takes the place of `torch.nn.Linear`, and of its subclasses in MoE models."""
+"""What takes the place of a `torch.nn.Linear` or of a subclass, by the method that it runs.
+
+`make census` checks that no family has another.
+"""
 
 
 class Piece(NamedTuple):
@@ -38,14 +41,15 @@ class Piece(NamedTuple):
 
 
 def linear_parts(modules: Modules, group: list[str]) -> list[Part]:
-    """Those made of a group that is converted together: none, unless it is quantized and linear."""
+    """Those made of a group that is converted together: none, unless it is linear and has codes."""
     names, weight = modules.names, f"{group[0]}.weight"
-    if not all(map(modules.is_quantized, group)):
+    if not any(map(modules.is_quantized, group)):
         return []
-    if type(owner := modules.owner_of(group[0])).__name__ not in _KINDS:
+    owner = modules.owner_of(group[0])
+    if not isinstance(owner, torch.nn.Linear) or type(owner).forward.__qualname__ not in _KINDS:
         return []
     if not names.is_converted(weight):
-        height = len(owner.weight)  # type: ignore[union-attr]
+        height = len(owner.weight)
         pieces = {str(names.key_of(weight)): [Piece(group[0], height, np.arange(height))]}
     elif names.keeps_rows(weight):
         pieces = dict(_traced(modules, group))
@@ -58,7 +62,8 @@ def linear_parts(modules: Modules, group: list[str]) -> list[Part]:
         replaces, *tied = map(modules.model.get_submodule, paths)
         if any(type(other) is not type(owner) for other in (replaces, *tied)):
             return []
-        kind = Float32Linear if names.is_kept_in_float32(key) else _KINDS[type(owner).__name__]
+        is_wide = names.is_kept_in_float32(key)
+        kind = Float32Linear if is_wide else _KINDS[type(owner).forward.__qualname__]
         nbytes = sum(modules.nbytes(p.module) * len(p.rows) // p.height for p in own)
         parts.append(Part(paths, partial(_read, modules, own, kind, replaces), nbytes))
     return parts
@@ -98,12 +103,19 @@ def _read_piece(
     if hasattr(replaces, "n_groups"):  # DeepSeek-V4 has a matrix for each group of heads.
         rows = rows.reshape(replaces.n_groups, -1)
     is_whole = np.array_equal(rows, np.arange(height))
-    own = (stored.weight, stored.bias) if is_whole else rows_of(stored, rows)
-    weight, bias, scale = move((*own, stored.input_scale), device)
+    weight: Any
+    weight, bias = (stored.weight, stored.bias) if is_whole else rows_of(stored, rows)
+    dtype, is_quantized = modules.model.config.dtype, modules.is_quantized(module)
+    if not is_quantized:  # It is joined to a layer that is quantized.
+        weight = weight.astype(move(torch.empty(0, dtype=dtype), "cpu").dtype, copy=False)
+    weight, bias, scale = move((weight, bias, stored.input_scale), device)
     projection = cumoe.Projection(
-        weight.packed(), bias=bias, act_format=stored.act_format, input_scale=scale
+        weight.packed() if is_quantized else weight,
+        bias=bias,
+        act_format=stored.act_format,
+        input_scale=scale,
     )
-    made = kind(projection, modules.model.config.dtype)
+    made = kind(projection, dtype)
     made.source, made.stored_as = modules.folder, modules.tensors_of[module]
     made.rows = None if is_whole else rows
     return made

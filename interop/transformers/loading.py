@@ -69,7 +69,9 @@ def from_pretrained(
         _read_parts(model, division.parts, model.hf_quantizer)
     finally:  # It and its parts refer to each other, so the model would wait for the collector.
         division.parts.clear()
+        division.state.clear()
 
+    model._weight_conversions += division.names.converted
     model.hf_quantizer.remove_quantization_config(model)
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     if "quantization_config" in checkpoint.config:

@@ -98,6 +98,8 @@ BESIDE: dict[str, type[Module]] = {
 class Linear(Stored, on_torch.Linear):
     """A quantized linear layer, with the attributes that models read of a `torch.nn.Linear`.
 
+    Within a `Joined`, it may be unquantized.
+
     Attributes:
         rows: Those that it has of the checkpoint's matrix, or None if it is that matrix.
     """
@@ -111,13 +113,17 @@ class Linear(Stored, on_torch.Linear):
         *features, self.in_features = projection.weight.shape
         self.out_features = math.prod(features)
         self.dtype = dtype
-        self._summary = repr(projection.weight)
+        is_quantized = isinstance(projection.weight, cumoe.QArray)
+        self._summary = repr(projection.weight if is_quantized else projection)
         if projection.bias is None:
             self.bias = None
 
     @property
-    def weight(self) -> "Weight":
-        return Weight(self, self.dtype)
+    def weight(self) -> "Weight | Tensor":
+        return self._weight_in(self.dtype)
+
+    def _weight_in(self, dtype: torch.dtype) -> "Weight | Tensor":
+        return self._buffers["weight"] if "weight" in self._buffers else Weight(self, dtype)
 
     def extra_repr(self) -> str:
         return self._summary
@@ -134,8 +140,8 @@ class Float32Linear(Linear):
     """
 
     @property
-    def weight(self) -> "Weight":
-        return Weight(self, torch.float32)
+    def weight(self) -> "Weight | Tensor":
+        return self._weight_in(torch.float32)
 
     def forward(self, x: Tensor) -> Tensor:
         parts = list(self._buffers.values())
@@ -145,7 +151,7 @@ class Float32Linear(Linear):
 class Joined(torch.nn.ModuleList):
     """A linear layer that the checkpoint has as several, such as gate and up.
 
-    They stay apart, since each may have its own scale, order of columns, and even format.
+    They stay apart, since each may have its own scale, order of columns, and even format or none.
     """
 
     def forward(self, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import Module
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -21,7 +22,11 @@ _MOVE_ROWS = ("Chunk", "Concatenate", "Inkling2UnpadVocab", "Interleave", "Permu
 
 
 class Names:
-    """Those of a model as it was built, before any of its modules is replaced."""
+    """Those of a model as it was built, before cumoe's modules are put into it.
+
+    Attributes:
+        converted: The rules that cumoe has applied for transformers, which must undo them to save.
+    """
 
     def __init__(self, model: PreTrainedModel, key_mapping: dict[str, str] | None) -> None:
         rules = get_model_conversion_mapping(model, key_mapping)
@@ -31,6 +36,18 @@ class Names:
         self._keys = model.state_dict()
         self._ties = dict(model.all_tied_weights_keys)
         self._float32 = list(model._get_dtype_plan(model.config.dtype))
+        self.converted: list[WeightConverter] = []
+
+    def replace(self, path: str, module: Module) -> None:
+        """Put another module of transformers' into the model, for it to load."""
+        self._model.set_submodule(path, module)
+        self._keys.update(module.state_dict(prefix=f"{path}."))
+
+    def note_converted(self, name: str) -> None:
+        """Its target ends the name, or transformers 5.17 would undo it for `weight_scale` too."""
+        rule = self._converter_of(name)
+        targets = [f"{target}$" for target in rule.target_patterns]
+        self.converted.append(WeightConverter(rule.source_patterns, targets, rule.operations))
 
     def key_of(self, name: str) -> str | None:
         """The key in the model's state dict that a tensor is loaded into, if there is one."""
@@ -82,6 +99,11 @@ class Names:
             raise ValueError(
                 f"{source}: {key} is {list(shape)}, but the model needs {list(wanted)}"
             )
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """The type that transformers casts a tensor to, if the model has a place for it."""
+        key = str(self.key_of(name))
+        return torch.float32 if self.is_kept_in_float32(key) else self._keys[key].dtype
 
     def is_kept_in_float32(self, key: str) -> bool:
         return any(re.search(pattern.replace("*", ".*"), key) for pattern in self._float32)

@@ -67,7 +67,7 @@ class Modules:
         return None if key is None else self.model.get_submodule(key.rpartition(".")[0])
 
     def read(self, module: str, has_bias: bool, shape: tuple[int, int] | None = None) -> Any:
-        """A quantized one, which must have the tensors that the model needs and no others."""
+        """A linear layer, which must have the tensors that the model needs and no others."""
         source, names = self.checkpoint.source, self.tensors_of[module]
         stored = read_linear(self.tensors, module, self.checkpoint.method, shape)
         if has_bias and f"{module}.bias" not in names:

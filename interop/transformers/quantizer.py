@@ -78,7 +78,7 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         division = self.quantization_config.division
-        division.divide(model)
+        division.divide(model, self.device_of_key)
         stand_ins = dict(division.absorbed)
         for part in division.parts:
             pending = Pending(model.get_submodule(part.paths[0]), part.nbytes)
@@ -100,7 +100,10 @@ class Quantizer(HfQuantizer):
 
     def device_of(self, path: str) -> torch.device:
         """Where the device map puts a module."""
-        return _as_device(get_device(self._device_map, f"{path}.room"))
+        return self.device_of_key(f"{path}.room")
+
+    def device_of_key(self, key: str) -> torch.device:
+        return _as_device(get_device(self._device_map, key))
 
     def gpus(self) -> list[torch.device]:
         """Those in the device map. Layers that it offloads to the CPU run on the first."""

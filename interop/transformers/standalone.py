@@ -52,6 +52,7 @@ class CompressedExpertsModel:
 
         state = read_tensors(find)
         decode(state, stored["quantization_config"]["config_groups"], dtype)
+        decode_tables(state, dtype)
         for name, recipe in read_json(find("expert_stacks.json")).items():
             state[name] = stack(state, **recipe)
 
@@ -102,6 +103,16 @@ def decode(state: dict[str, Tensor], groups: dict[str, Any], dtype: torch.dtype)
                 own["weight_scale"] = own["weight_scale"].float()
             weight = compressor.decompress(own, scheme)["weight"].float()
             state[f"{module}.weight"] = (weight * (1 / divisor).float()).to(dtype)
+
+
+def decode_tables(state: dict[str, Tensor], dtype: torch.dtype) -> None:
+    """The FP8 shards of an embedding, such as Qwen4's n-grams, have one scale between them."""
+    shards = filter(None, (re.fullmatch(r"(.*)\.shard_\d+\.weight", name) for name in state))
+    scale_of = {shard[0]: f"{shard[1]}.weight_scale" for shard in shards}
+    scales = {name: state.pop(name) for name in {*scale_of.values()} & state.keys()}
+    for shard, name in scale_of.items():
+        if name in scales:
+            state[shard] = state[shard].to(dtype) * scales[name].to(dtype)
 
 
 def stack(

@@ -18,9 +18,10 @@ from cumoe import FP8_BLOCK, FP8_GROUP, INT4
 
 transformers = pytest.importorskip("transformers")
 
-from whole_models import EXPERTS, HIDDEN, INNER, QUANTIZED, edit, theirs, write  # noqa: E402
+from whole_models import EXPERTS, HIDDEN, INNER, QUANTIZED, edit, host_memory, theirs, write  # noqa: E402
 
 from cumoe.interop.transformers import from_pretrained, loading  # noqa: E402
+from cumoe.interop.transformers.handed import Unread  # noqa: E402
 from cumoe.interop.transformers.modules import Block, Linear, Weight  # noqa: E402
 from cumoe.verbs import ahead  # noqa: E402
 
@@ -218,23 +219,23 @@ def test_loading_holds_few_layers_at_once(format, saved, torch, device):
         assert before - torch.cuda.memory_allocated() >= owned  # so it was torch's memory
 
 
-@cpu_only
-def test_a_quantized_embedding_is_never_whole_in_float32(saved, torch, device):
-    rows = 40_000
+@pytest.mark.parametrize(
+    "writer", [writers.FP8, writers.GPTQ, writers.AWQ, None], ids=["fp8", "gptq", "awq", "cast"]
+)
+def test_an_embedding_is_decoded_where_it_will_stay(writer, saved, torch, device, monkeypatch):
+    """The host holds only what is stored, and transformers is left nothing to copy."""
     folder, plain = saved(
-        "qwen3_moe", writers.FP8, quantized=r"(_proj|embed_tokens)\.weight", vocab_size=rows,
+        "qwen3_moe", writer, quantized=r"(_proj|embed_tokens)\.weight", vocab_size=40_000,
         tie_word_embeddings=True, num_hidden_layers=1,
     )  # fmt: skip
     want = theirs(plain).get_input_embeddings().weight.bfloat16()
-    load = partial(from_pretrained, folder, dtype=torch.bfloat16)
-    assert torch.equal(load().get_input_embeddings().weight, want)
-    tracemalloc.start()
-    try:
-        load()
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < rows * HIDDEN * 4
+    load = partial(from_pretrained, folder, dtype=torch.bfloat16, device_map=device)
+    handed, read = [], Unread.__getitem__
+    with monkeypatch.context() as patch:
+        patch.setattr(Unread, "__getitem__", lambda *both: handed.append(read(*both)) or handed[-1])
+        got = load().get_input_embeddings().weight
+    assert torch.equal(got.cpu(), want) and got.data_ptr() in [x.data_ptr() for x in handed]
+    assert host_memory(load) < (want.nbytes if writer else 1.1 * want.float().nbytes)
 
 
 @cpu_only

@@ -16,7 +16,18 @@ from cumoe.checkpoints.slicing import take_rows
 transformers = pytest.importorskip("transformers")
 
 import torch  # noqa: E402
-from whole_models import EXPERTS, HIDDEN, INNER, SIZES, edit, theirs, write, write_model  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
+from whole_models import (  # noqa: E402
+    EXPERTS,
+    HIDDEN,
+    INNER,
+    SIZES,
+    edit,
+    host_memory,
+    theirs,
+    write,
+    write_model,
+)
 
 from cumoe.interop.transformers import from_pretrained  # noqa: E402
 from cumoe.interop.transformers.modules import Experts, Float32Linear, Linear  # noqa: E402
@@ -32,6 +43,7 @@ CASES = {
     "split": ("sarvam_moe", writers.MODELOPT_NVFP4, "query_key_value"),
     "split within a block": ("lara_mini", writers.FP8, "in_proj"),
     "joined": ("minimax_m3_vl", writers.FP8_STATIC, r"s\.0\.\w+\.(gate|up)_proj"),
+    "half joined": ("minimax_m3_vl", writers.GPTQ, r"s\.0\.\w+\.up_proj"),
     "interleaved": ("inkling_mm_model", writers.FP8, "w13_dn"),
     "unpadded": ("inkling2_text", writers.GPTQ, "lm_head|unembed"),
     "to float32": ("ergo", writers.FP8, "^output"),
@@ -96,7 +108,7 @@ def assert_has_the_same_modules(saved, source):
         assert_same_bits(cumoe.dequantize(got.weight), cumoe.dequantize(want.weight))
 
 
-@on_each_device(CASES, quick=["heads", "split", "joined"])
+@on_each_device(CASES, quick=["heads", "split", "joined", "half joined"])
 def test_a_linear_layer_stays_quantized_and_is_saved_as_it_came(name, device, tmp_path):
     folder, plain = written(tmp_path, *CASES[name])
     model = from_pretrained(folder, device_map=device, act_format=None)
@@ -115,20 +127,38 @@ def test_a_linear_layer_stays_quantized_and_is_saved_as_it_came(name, device, tm
     assert relative_error(again(ids).logits, model(ids).logits) < (1e-6 if ids.is_cpu else 0.02)
 
 
-@pytest.mark.parametrize("family", ["sarvam_moe", "inkling2_text"])
-def test_plain_transformers_opens_what_was_saved(family, tmp_path, monkeypatch):
-    """Without a loader it would split only the codes of a QKV. Inkling's experts stay stacks."""
+@pytest.fixture
+def remote_code(tmp_path, monkeypatch):
+    """A saved checkpoint's loader can run, and is copied to no cache."""
     pytest.importorskip("compressed_tensors")
     monkeypatch.setattr(
         "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
     )
     monkeypatch.syspath_prepend(tmp_path / "code")
+
+
+@pytest.mark.parametrize("family", ["sarvam_moe", "inkling2_text"])
+def test_plain_transformers_opens_what_was_saved(family, tmp_path, remote_code):
+    """Without a loader it would split only the codes of a QKV. Inkling's experts stay stacks."""
     modules = r"query_key_value|experts\.\d+\.\w+|unembed"
     folder, _ = written(tmp_path, family, writers.COMPRESSED_FP8_ROWS, modules)
     model = from_pretrained(folder, act_format=None)
     model.save_pretrained(tmp_path / "saved")
     opened = theirs(tmp_path / "saved", trust_remote_code=True)
     assert relative_error(opened(IDS).logits, model(IDS).logits) < 1e-4
+
+
+@on_each_device(["half joined"], quick=["half joined"])
+def test_the_unquantized_half_of_a_pair_has_the_models_type(name, device, tmp_path, remote_code):
+    folder, plain = written(tmp_path, *CASES[name])
+    model = from_pretrained(folder, device_map=device, dtype=torch.float16)
+    gate, up = model.model.language_model.layers[0].mlp.gate_up_proj
+    assert gate.value.weight.dtype == gate.weight.dtype == torch.float16
+    assert isinstance(up.value.weight, cumoe.QArray)
+    exact = assert_linears_match(model, plain)
+    model.save_pretrained(tmp_path / "saved")
+    opened = theirs(tmp_path / "saved", trust_remote_code=True)
+    assert relative_error(opened(IDS).logits, exact(IDS).logits) < 1e-4
 
 
 @on_each_device(["heads", "joined"])
@@ -207,6 +237,59 @@ def test_a_quantized_head_stays_when_weights_are_tied_again(tmp_path):
     want = model(IDS).logits
     model.tie_weights()
     assert isinstance(model.lm_head, Linear) and torch.equal(model(IDS).logits, want)
+
+
+# Qwen4's table of n-grams, which is stored in shards.
+
+TABLE = "model.layers.0.ple.ple_embedding.ngram_embedding"
+
+
+def with_a_table(folder, in_fp8, **changes):
+    """In FP8 its shards have one scale between them, whatever the scheme of the other modules."""
+    writer = writers.COMPRESSED_FP8_ROWS
+    own, plain = written(folder, "qwen4_exp_text", writer, r"experts\.\d+\.\w+", **changes)
+    if in_fp8:
+        scale, stored = torch.tensor([3 / 256]), load_file(own / "model.safetensors")
+        codes = {k: (w / scale).to(torch.float8_e4m3fn) for k, w in stored.items() if TABLE in k}
+        edit(own, **codes, **{f"{TABLE}.weight_scale": scale.bfloat16()})
+        edit(plain, **{name: shard.float() * scale for name, shard in codes.items()})
+    return own, plain
+
+
+@on_each_device(["fp8", "unquantized"], quick=["fp8"])
+def test_a_table_stays_as_it_came_and_is_saved_so(name, device, tmp_path, remote_code):
+    folder, plain = with_a_table(tmp_path, name == "fp8")
+    model, exact = from_pretrained(folder, device_map=device, act_format=None), theirs(plain)
+    table, want = model.get_submodule(TABLE), exact.get_submodule(TABLE).weight
+    assert table.weight.dtype == (torch.float8_e4m3fn if name == "fp8" else model.dtype)
+    assert torch.equal(table(torch.arange(len(want), device=device)).cpu().float(), want)
+    error = relative_error(model(IDS.to(device)).logits, exact(IDS).logits)
+    assert error < (1e-4 if device == "cpu" else 0.1)
+
+    model.save_pretrained(saved := tmp_path / "saved")
+    got, source = cumoe.Checkpoint(saved), cumoe.Checkpoint(folder)
+    assert {n for n in got.names if TABLE in n} == {n for n in source.names if TABLE in n}
+    for opened in from_pretrained(saved), theirs(saved, trust_remote_code=True):
+        assert torch.equal(opened.get_submodule(TABLE)(torch.arange(len(want))).float(), want)
+
+
+@pytest.mark.exhaustive
+def test_a_table_that_lacks_a_shard_or_its_scale_is_refused(tmp_path):
+    folder, _ = with_a_table(tmp_path, in_fp8=True)
+    edit(folder, [f"{TABLE}.shard_3.weight"])
+    with pytest.raises(ValueError, match=r"ngram_embedding\.weight is .* but the model needs"):
+        from_pretrained(folder)
+    folder, _ = with_a_table(tmp_path / "other", in_fp8=True)
+    edit(folder, [f"{TABLE}.weight_scale"])
+    with pytest.raises(ValueError, match=r"no tensor .*shard_0\.weight_scale"):
+        from_pretrained(folder)
+
+
+@pytest.mark.parametrize("in_fp8", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_the_host_holds_one_shard_of_a_table_at_a_time(in_fp8, tmp_path):
+    folder, _ = with_a_table(tmp_path, in_fp8, ngram_vocab_size_base=40_000, num_hidden_layers=1)
+    table = from_pretrained(folder).get_submodule(TABLE).weight
+    assert host_memory(lambda: from_pretrained(folder)) < table.nbytes / 4
 
 
 # Experts that keep the model's own routers.

@@ -2,6 +2,7 @@
 
 import json
 import re
+import tracemalloc
 
 import numpy as np
 import torch
@@ -53,6 +54,12 @@ FAMILIES = {
     "inkling_mm_model": ROUTED | ONE_DENSE | NARROW_WINDOWS,
     "kimi_k25": {"model_type": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 2},
     "inkling2_text": ROUTED | NARROW_WINDOWS | {"vocab_size": 384, "unpadded_vocab_size": 301},
+    "qwen4_exp_text": QWEN
+    | {"shared_expert_intermediate_size": INNER, "hc_lowrank": 32, "eos_token_id": 0}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "ple_layer_ids": [1]}
+    | {"ngram_vocab_size_base": 100, "split_ngram_parts": 16, "full_attention_interval": 2}
+    | {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}
+    | {"indexer_budget": 16, "indexer_compress_ratio": 4},
     "ergo": QWEN | {"first_dense_intermediate_size": INNER, "shared_intermediate_size": INNER},
 }
 TOWER = {
@@ -63,7 +70,10 @@ TOWER = {
 }
 AROUND = {
     "minimax_m3_vl": {"vision_config": TOWER, "projector_hidden_size": 32},
-    "inkling_mm_model": {"vision_config": {"n_layers": 1}, "audio_config": {"n_mel_bins": 1}},
+    "inkling_mm_model": {
+        "vision_config": {"n_layers": 3, "patch_size": 2},  # With fewer layers it needs SciPy.
+        "audio_config": {"n_mel_bins": 1},
+    },
     "kimi_k25": {"vision_config": TOWER | {"hidden_size": 384, "num_attention_heads": 4}},
 }
 """The rest of the config, of the families whose language model is within a larger model."""
@@ -134,6 +144,17 @@ def edit(folder, remove=(), **added):
     for name in remove:
         del tensors[name]
     save_file(tensors | added, folder / "model.safetensors")
+
+
+def host_memory(load):
+    """The most that loading holds in NumPy's arrays, beyond those that the model keeps."""
+    tracemalloc.start()
+    try:
+        _model = load()
+        now, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    return peak - now
 
 
 def theirs(folder, **keywords):
