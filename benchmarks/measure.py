@@ -64,6 +64,7 @@ def record(suite: Suite, row: Row, size: int, sustained: bool) -> Record:
     variants = row.options(problem)
     best: Variant | None = None
     failures: list[str] = []
+    errors: list[float] = []
     for number, options in enumerate(variants, 1):
         try:
             variant = _try(suite, row, problem, options, trial=len(variants) > 1)
@@ -75,11 +76,14 @@ def record(suite: Suite, row: Row, size: int, sustained: bool) -> Record:
             failures.append(f"{options}\n{traceback.format_exc(limit=-6)}")
             _finish_launches()
         else:
+            errors.append(variant.facts.get("error", 0))
             best = variant if best is None or variant.trial_us < best.trial_us else best
     found: Record = ({} if suite.on_host else problem.work()) | {"failures": failures}
     if best is not None:
         calls = _calls(problem)
         found |= best.facts | {"options": best.options, "burst_us": best.timer.burst() / calls}
+        if max(errors) > best.facts.get("error", 0):
+            found["largest_error"] = max(errors)
         if sustained and suite.figure != "layers":  # whose table has no room for a second time
             found["sustained_us"] = best.timer.sustained() / calls
     return found

@@ -15,7 +15,8 @@ from cumoe.cli.floor import Ceilings
 
 # One row at one size. Always: size, row, failures. Unless its worker was lost or it times the host:
 # bytes, flops and, for a whole layer, bf16_flops. If a variant was correct: options, burst_us and,
-# where they apply, sustained_us, error, scratch_bytes.
+# where they apply, sustained_us, error, scratch_bytes, and largest_error if a slower variant had
+# a larger one.
 Record = dict[str, Any]
 
 # What a table adds: the mean of its sizes, each one's multiple of the first, or the extra time of
@@ -96,8 +97,9 @@ class Results:
         return None if self.rate else _ratio(1, self.floor_ratio(size))
 
     def error_ratio(self, size: int) -> float | None:
-        """cumoe's error over the largest of the peers'."""
-        errors = (record.get("error", 0) for record in self._compared(size, ours=False))
+        """cumoe's error over the largest of the peers', in any variant that was correct."""
+        peers = self._compared(size, ours=False)
+        errors = (record.get("largest_error", record.get("error", 0)) for record in peers)
         return _ratio(self._our(size, "error"), max(errors, default=None))
 
     def growth(self, size: int, key: str) -> float | None:

@@ -121,6 +121,11 @@ def test_table_line(report, label, expected):
     assert cells(report)[label] == expected
 
 
+def test_a_slower_variant_of_a_peer_counts_towards_the_largest_error(report):
+    report[SUITE].at(1)["DeepGEMM masked"]["largest_error"] = 0.04
+    assert cells(report)["cumoe error / largest peer error"][0] == "0.50"
+
+
 def test_burst_only_results_have_one_ratio(report):
     for each in report[SUITE].records:
         each.pop("sustained_us", None)

@@ -43,10 +43,10 @@ def experts(p: Layer) -> Moe:
 
 
 def forms(p: Layer) -> list[dict[str, Any]]:
-    """The ways to run the shared expert. cuBLAS takes block scales only for rows in fours."""
+    """The ways to run the shared expert."""
     if p.shared is None or _is_fused(p):
         return [{}]
-    fp8 = p.shared.w2.format == "fp8_block" and p.routed.tokens % 4 == 0
+    fp8 = p.shared.w2.format == "fp8_block"
     return [
         {"second_stream": second_stream, "shared_in_fp8": in_fp8}
         for in_fp8 in ((False, True) if fp8 else (False,))
@@ -76,11 +76,16 @@ def _in_bf16(w: Weight) -> Tensor:
 
 
 def _shared_in_fp8(shared: Shared, x: Tensor, scale: Tensor) -> Tensor:
+    """cuBLAS takes block scales only for rows in fours, so the last token may be repeated."""
+
     def gemm(a: Tensor, a_scale: Tensor, w: Weight) -> Tensor:
         return torch._scaled_mm(a, w.data[0].T, a_scale, w.scale[0].T, out_dtype=torch.bfloat16)
 
+    tokens = len(x)
+    if tokens % 4:
+        x, scale = (torch.cat((a, *[a[-1:]] * (-tokens % 4))) for a in (x, scale))
     gate_up = gemm(x, scale.T.contiguous().T, shared.w13)
-    return gemm(*glue.swiglu_fp8(gate_up, column_major_scales=True), shared.w2)
+    return gemm(*glue.swiglu_fp8(gate_up, column_major_scales=True), shared.w2)[:tokens]
 
 
 def _add_shared(out: Tensor, y: Tensor, x: Tensor, gate: Tensor | None) -> Tensor:
