@@ -66,10 +66,12 @@ template <Element TO, MatmulConfig C> class Decoder {
     }
   }
 
-  // A scale that is a power of two goes straight into the exponent. Too large a one gives infinity.
+  // A scale that is a power of two goes straight into the exponent. Too large a one gives infinity,
+  // but those of packed MXFP4 are at most 1.
   DEVICE Decoder(e8m0 scale) : Decoder(float(scale)) {
+    const int exponent = scale.exponent + GAP - SHRINK<TO>;
     if constexpr (TO_BF16 && !CODE.is_integer)
-      factor = min(scale.exponent + GAP - SHRINK<TO>, 255) * 0x00800080u;
+      factor = (CODE == E2M1 ? exponent : min(exponent, 255)) * 0x00800080u;
   }
 
   // Returns pair j of a word of codes. Of 8-bit codes, that is bytes 2j and 2j + 1. Of 4-bit codes,

@@ -3,6 +3,9 @@
 // The factors, the routing weight, the bias and the activation are applied in registers. A 16-bit
 // or FP8 result then goes through a staging buffer in shared memory, which turns the MMA's layout
 // into whole rows. These can be stored 16 bytes at a time, and are where FP8 finds its scales.
+//
+// Nothing is multiplied meanwhile, which with a short K is a quarter of the time. A warp has few
+// others to hide its latency, so it works out its place in the output only once for each tile.
 #pragma once
 #include "common/quantizer.cuh"
 #include "gemm/accumulators.cuh"
@@ -55,6 +58,7 @@ template <GemmConfig C, bool SWAP_AB> DEVICE void sync_factors() {
 template <GemmConfig C, bool SWAP_AB> struct Epilogue {
   using Result = Type<C.result>;
   using Staged = Type<C.result == FP16 ? FP16 : BF16>;
+  static constexpr int SUBTILES = C.gated ? 1 : 2;      // of the result
   static constexpr int WARP_ROWS = C.staging_rows / 8;  // of the staging buffer, for each warp
   Shared<C>& s;
   const GemmParams& p;
@@ -64,11 +68,14 @@ template <GemmConfig C, bool SWAP_AB> struct Epilogue {
   // A gated activation leaves its result in subtile 0.
   DEVICE void run() {
     activate();
-    UNROLL for (int subtile = 0; subtile < (C.gated ? 1 : 2); ++subtile) {
-      if constexpr (C.result == FP32) store_float32(subtile);
-      else if constexpr (SWAP_AB) store_swapped(subtile);
-      else store_unswapped(subtile);
-    }
+    if constexpr (C.result == E4M3) store_staged();  // Those rows are padded and aligned.
+    else if (C.result != FP32 && is_aligned(8) && p.features % 8 == 0) store_staged();
+    else UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile) store_directly(subtile);
+  }
+
+  // Whether each row of the output starts on a multiple of so many elements.
+  DEVICE bool is_aligned(u32 elements) const {
+    return (reinterpret_cast<u64>(p.out.data) / sizeof(Result) | p.out.stride) % elements == 0;
   }
 
   DEVICE void activate() {
@@ -80,7 +87,8 @@ template <GemmConfig C, bool SWAP_AB> struct Epilogue {
         UNROLL for (int j = 0; j < 2; ++j) {
           float& sum = acc.at[j][i];
           if (C.decoded && C.token.bits == 16) sum *= POWER<SHRINK<C.token>>;
-          sum = scale_and_bias<C>(p, row, sum, s.factors[j][feature], s.biases[j][feature]);
+          const float factor = C.has_factors ? s.factors[j][feature] : 1.f;
+          sum = scale_and_bias<C>(p, row, sum, factor, s.biases[j][feature]);
           if (!C.gated) sum = activation(sum);
         }
         if (C.gated) acc.at[0][i] = activation(acc.at[0][i], acc.at[1][i]);
@@ -88,12 +96,12 @@ template <GemmConfig C, bool SWAP_AB> struct Epilogue {
     }
   }
 
-  // Float32 results go straight from the registers.
-  DEVICE void store_float32(int subtile) const {
-    float* out = static_cast<float*>(p.out.data);
+  // Float32 results go straight from the registers, and so do rows that are not whole vectors.
+  DEVICE void store_directly(int subtile) const {
+    Result* out = static_cast<Result*>(p.out.data);
     // Unswapped, a thread has pairs of neighbouring features, and four lanes then fill a sector.
     const bool is_whole = tile.first_feature(subtile) + SUBTILE_ROWS <= p.features;
-    if (!SWAP_AB && is_whole && (reinterpret_cast<u64>(out) / 4 | p.out.stride) % 2 == 0) {
+    if (C.result == FP32 && !SWAP_AB && is_whole && is_aligned(2)) {
       UNROLL for (int lower = 0; lower < 2; ++lower) {
         const int row = acc.row(2 * lower), feature = tile.first_feature(subtile) + acc.feature(0);
         auto* pairs = reinterpret_cast<float2*>(out + i64(tile.row + row) * p.out.stride + feature);
@@ -105,72 +113,88 @@ template <GemmConfig C, bool SWAP_AB> struct Epilogue {
     UNROLL for (int i = 0; i < Accumulators<C, SWAP_AB>::SIZE; ++i) {
       const int row = acc.row(i), feature = tile.first_feature(subtile) + acc.feature(i);
       if (row < tile.rows && feature < p.features)
-        out[i64(tile.row + row) * p.out.stride + feature] = acc.at[subtile][i];
+        out[i64(tile.row + row) * p.out.stride + feature] = Result(acc.at[subtile][i]);
+    }
+  }
+
+  // The first vector that a thread writes out. Sixteen lanes have a staged row of a subtile, so a
+  // warp covers two rows in a pass.
+  struct Place {
+    int row, feature;  // in the whole output
+    int rows;          // of the tile, from that one on
+    Result* out;
+  };
+
+  DEVICE void store_staged() const {
+    const int row = (SWAP_AB ? WARP_ROWS : 16) * acc.warp() + acc.lane() / 16;
+    Place to = {tile.row + row, tile.feature + 8 * (acc.lane() % 16), tile.rows - row};
+    to.out = static_cast<Result*>(p.out.data) + i64(to.row) * p.out.stride + to.feature;
+    UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile) {
+      if constexpr (SWAP_AB) store_swapped(subtile, to);
+      else store_unswapped(subtile, to);
+      to.feature += SUBTILE_ROWS, to.out += SUBTILE_ROWS;
     }
   }
 
   // Chunk i of a staged row: eight features. The swizzle spreads a column of chunks over all banks.
-  static DEVICE uint4& staged(auto& s, int row, int i) { return s.staging[row][i ^ row % 8]; }
+  DEVICE uint4& staged(u32 row, u32 i) const { return s.staging[row][i ^ row % 8]; }
 
   // With swap-AB a warp has 16 features of every row, so all warps fill each staged row together.
   // stmatrix transposes as it stores.
-  DEVICE void store_swapped(int subtile) const {
+  DEVICE void store_swapped(int subtile, const Place& to) const {
     const int warp = acc.warp(), lane = acc.lane(), matrix = lane / 8;
     UNROLL for (int first = 0; first < C.swapped_rows; first += C.staging_rows) {
-      if (first >= tile.rows) break;
+      if (first > 0 && first >= tile.rows) break;
       sync_consumers();
       UNROLL for (int row = 0; row < C.staging_rows && first + row < C.swapped_rows; row += 16) {
         const float* v = &acc.at[subtile][(first + row) / 2];
         if constexpr (C.hopper)
-          ptx::stmatrix<true>(&staged(s, row + matrix / 2 * 8 + lane % 8, 2 * warp + matrix % 2),
+          ptx::stmatrix<true>(&staged(row + matrix / 2 * 8 + lane % 8, 2 * warp + matrix % 2),
                               {pack<Staged>(v[0], v[1]), pack<Staged>(v[2], v[3]),
                                pack<Staged>(v[4], v[5]), pack<Staged>(v[6], v[7])});
         else
           UNROLL for (int i = 0; i < 8; ++i) {
-            uint4& chunk = staged(s, row + acc.row(i), acc.feature(i) / 8);
+            uint4& chunk = staged(row + acc.row(i), acc.feature(i) / 8);
             reinterpret_cast<Staged*>(&chunk)[acc.feature(i) % 8] = Staged(v[i]);
           }
       }
       sync_consumers();
-      store_rows(subtile, first + WARP_ROWS * warp, warp, lane);
+      store_rows(to, first);
     }
   }
 
   // Unswapped, a warp has 16 whole rows. It stages eight at a time, and waits for no other warp.
-  DEVICE void store_unswapped(int subtile) const {
+  DEVICE void store_unswapped(int subtile, const Place& to) const {
     const int warp = acc.warp(), lane = acc.lane();
     UNROLL for (int round = 0; round < 2; ++round) {
       __syncwarp();
       UNROLL for (int chunk = 0; chunk < 16; chunk += 4) {
         const float* v = &acc.at[subtile][4 * chunk + 2 * round];
-        ptx::stmatrix<false>(&staged(s, 8 * warp + lane % 8, chunk + lane / 8),
+        ptx::stmatrix<false>(&staged(8 * warp + lane % 8, chunk + lane / 8),
                              {pack<Staged>(v[0], v[1]), pack<Staged>(v[4], v[5]),
                               pack<Staged>(v[8], v[9]), pack<Staged>(v[12], v[13])});
       }
       __syncwarp();
-      store_rows(subtile, 16 * warp + 8 * round, warp, lane);
+      store_rows(to, 8 * round);
     }
   }
 
-  // A warp writes out its staged rows, which are the tile's rows from `first` on. Sixteen lanes
-  // have a row, so a pass covers two.
-  DEVICE void store_rows(int subtile, int first, int warp, int lane) const {
+  // A warp writes out its staged rows, which belong so many rows after `to`.
+  DEVICE void store_rows(const Place& to, int skipped) const {
     constexpr int PASSES = WARP_ROWS / 2;
-    if (first >= tile.rows) return;
-    const int chunk = lane % 16, first_feature = tile.first_feature(subtile);
-    const int valid = p.features - first_feature - 8 * chunk, rows = tile.rows - first - lane / 16;
-    const i64 row = tile.row + first + lane / 16;
-    Result* out = static_cast<Result*>(p.out.data) + row * p.out.stride + first_feature + 8 * chunk;
-    const auto of_pass = [&](int pass) -> uint4& {
-      return staged(s, warp * WARP_ROWS + 2 * pass + lane / 16, chunk);
-    };
+    const int chunk = acc.lane() % 16, rows = to.rows - skipped;
+    const auto is_real = [&](int pass) { return 2 * pass < rows && to.feature < p.features; };
+    const auto out = [&](int pass) { return to.out + i64(skipped + 2 * pass) * p.out.stride; };
+    if (!__any_sync(ALL_LANES, is_real(0))) return;
     Eight<Staged> values[PASSES];
-    UNROLL for (int i = 0; i < PASSES; ++i) reinterpret_cast<uint4&>(values[i]) = of_pass(i);
+    UNROLL for (int pass = 0; pass < PASSES; ++pass)
+      reinterpret_cast<uint4&>(values[pass]) =
+          staged(acc.warp() * WARP_ROWS + 2 * pass + acc.lane() / 16, chunk);
 
     if constexpr (C.result == E4M3) {
       // A staged row is one group of the output. All its lanes learn the amax of every pass, and
       // then each works out the scale of one pass only.
-      const int own = lane % PASSES;
+      const int own = acc.lane() % PASSES;
       float amax = 0;
       UNROLL for (int pass = 0; pass < PASSES; ++pass) {
         const float found = lanes_max<16>(amax_of(values[pass]));
@@ -178,23 +202,17 @@ template <GemmConfig C, bool SWAP_AB> struct Epilogue {
       }
       const Quantizer<E4M3, FP32, C.power_scales> quantizer;
       const float scale = quantizer.scale_for(amax), inverse = ptx::rcp_rn(scale);
-      if (chunk < PASSES && 2 * own < rows && first_feature < p.features)
-        p.out.scales[(row + 2 * own) * p.out.scale_stride + first_feature / 128] = scale;
+      const i64 row = to.row + skipped + 2 * own;
+      if (chunk < PASSES && 2 * own < rows)
+        p.out.scales[row * p.out.scale_stride + to.feature / 128] = scale;
       Eight<Result> codes[PASSES];
       UNROLL for (int pass = 0; pass < PASSES; ++pass)
         codes[pass] = quantizer.encode(values[pass], __shfl_sync(ALL_LANES, inverse, pass, 16));
       UNROLL for (int pass = 0; pass < PASSES; ++pass)
-        if (2 * pass < rows && valid > 0)  // These rows are padded, so all eight codes fit.
-          *reinterpret_cast<Eight<Result>*>(out + i64(2 * pass) * p.out.stride) = codes[pass];
-    } else if (is_whole<8>(out, valid) && p.out.stride % 4 == 0) {
+        if (is_real(pass)) *reinterpret_cast<Eight<Result>*>(out(pass)) = codes[pass];
+    } else {
       UNROLL for (int pass = 0; pass < PASSES; ++pass)
-        if (2 * pass < rows)  // The compiler would split an assignment into narrower stores.
-          __stwb(reinterpret_cast<uint4*>(out + i64(2 * pass) * p.out.stride),
-                 reinterpret_cast<const uint4&>(values[pass]));
-    } else {  // The row ends within these eight features, or is not aligned.
-      NO_UNROLL for (int pass = 0; pass < PASSES && 2 * pass < rows; ++pass)
-        NO_UNROLL for (int i = 0; i < min(valid, 8); ++i)
-          out[i64(2 * pass) * p.out.stride + i] = reinterpret_cast<Result*>(&of_pass(pass))[i];
+        ptx::store_16(out(pass), reinterpret_cast<const uint4&>(values[pass]), is_real(pass));
     }
   }
 };

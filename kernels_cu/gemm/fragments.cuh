@@ -62,31 +62,45 @@ template <GemmConfig C> requires(C.decoded && C.token.bits == 16) struct WeightR
   static constexpr int GROUPS = C.group < C.slice_k ? C.slice_k / C.group : 1;  // in a k-slice
   using Scale = Type<C.scale == E8M0 && !C.promoted && !C.has_zeros ? E8M0 : FP32>;
   Decoder<C.token, C> decoders[2][GROUPS];
-  Fragment interleaved;  // 4-bit codes: one ldmatrix brings two k-slices
+  Fragment words;  // Of 4-bit codes, one ldmatrix brings two k-slices.
+  Scale scales[2][GROUPS];
+  Type<C.zero> zeros[2][GROUPS];
+
+  // Whether a group begins with this k-slice, or the k-block does.
+  static DEVICE bool has_new_scales(int slice) { return slice * C.slice_k % C.group == 0; }
 
   DEVICE void read(Slice& to, Shared<C>& s, const PipelineState<C>& pipe, int subtile, int slice) {
-    const int t = lane_id() % 4;
+    fetch(s, pipe, subtile, slice), decode(to, slice);
+  }
+
+  // The two halves of that, for a loop that has other work to put between them.
+  DEVICE void fetch(Shared<C>& s, const PipelineState<C>& pipe, int subtile, int slice) {
     Stage<C>& stage = s.ring[pipe.stage];
-    if (C.interleaved && slice % 2 == 0) read_chunks(interleaved, stage, subtile, slice);
+    if (C.interleaved && slice % 2 == 0) read_chunks(words, stage, subtile, slice);
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const int row = weight_row(lower);
-      if (slice * C.slice_k % C.group == 0)  // A group begins, or the k-block does.
-        UNROLL for (int i = 0; i < GROUPS; ++i) {
-          const int group = slice * C.slice_k / C.group + i;
-          Scale scale = {1};
-          if constexpr (!C.promoted) scale = weight_scale<Scale>(s, pipe, subtile, lower, group);
-          if constexpr (!C.has_zeros) decoders[lower][i] = {scale};
-          else decoders[lower][i] = {scale, float(s.zeros[pipe.stage].at[group][subtile][row])};
-        }
-      u32 words[2];
-      if constexpr (C.interleaved)
-        words[0] = interleaved[slice % 2 * 2 + lower];
-      else
-        UNROLL for (int i = 0; i < 2; ++i)
-          words[i] = codes_for_pairs(stage.weight_chunk(subtile, row, 2 * slice + i), t);
+      UNROLL for (int i = 0; i < 2 && !C.interleaved; ++i)
+        words[2 * i + lower] =
+            codes_for_pairs(stage.weight_chunk(subtile, row, 2 * slice + i), lane_id() % 4);
+      UNROLL for (int i = 0; i < GROUPS && has_new_scales(slice); ++i) {
+        const int group = slice * C.slice_k / C.group + i;
+        if constexpr (C.promoted) scales[lower][i] = {1};
+        else scales[lower][i] = weight_scale<Scale>(s, pipe, subtile, lower, group);
+        if constexpr (C.has_zeros) zeros[lower][i] = s.zeros[pipe.stage].at[group][subtile][row];
+      }
+    }
+  }
+
+  DEVICE void decode(Slice& to, int slice) {
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      UNROLL for (int i = 0; i < GROUPS && has_new_scales(slice); ++i)
+        if constexpr (!C.has_zeros) decoders[lower][i] = {scales[lower][i]};
+        else decoders[lower][i] = {scales[lower][i], float(zeros[lower][i])};
       constexpr int PAIRS = 16 / C.weight.bits;  // in a word
-      UNROLL for (int j = 0; j < 4; ++j)
-        to[j / 2][j % 2 * 2 + lower] = decoders[lower][j / 2 % GROUPS](words[j / PAIRS], j % PAIRS);
+      UNROLL for (int j = 0; j < 4; ++j) {
+        const u32 word = words[2 * (C.interleaved ? slice % 2 : j / PAIRS) + lower];
+        to[j / 2][j % 2 * 2 + lower] = decoders[lower][j / 2 % GROUPS](word, j % PAIRS);
+      }
     }
   }
 };

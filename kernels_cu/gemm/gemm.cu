@@ -23,12 +23,12 @@
 // memory (cluster_split_k.cuh). With C.multicast, two CTAs of a cluster share each load of weights.
 //
 // A narrow tile of decoded weights is bound by latency: that of each MMA, of the scheduler and of
-// the epilogue. There two CTAs share each SM, and each fills the other's gaps.
+// the epilogue. There two CTAs may share each SM, so that each fills the other's gaps.
 //
 // From Hopper on, a kernel may start while the one before it still runs (programmatic dependent
 // launch). Consumers and token loaders wait for what they need of it: see Dependency in params.cuh.
-// The weight loader needs only its tile, so the scheduler waits for it. A layer's second GEMM may
-// wait for the rows of each tile, and not for all of the first: see handoff.cuh.
+// The weight loader waits only for its tile, which the scheduler holds back if it must. A layer's
+// second GEMM may wait for the rows of each tile, and not for all of the first: see handoff.cuh.
 //
 // Read params.cuh and config.cuh for the settings, pipeline.cuh for shared memory and its barriers,
 // and then any role. docs/architecture.md has a picture and a glossary.
@@ -56,8 +56,9 @@ DEVICE void compute_tile(Shared<C>& s, PipelineState<C>& pipe, const GemmParams&
   fetch_factors(s, p, tile);
   const int k_blocks = uniform(tile.k_blocks);
   const bool by_subtile = C.may_split_subtiles && uniform(tile.by_subtile);
-  if (!by_subtile) Mainloop<C, SWAP_AB>{s, acc}.run(pipe, k_blocks, rows);
-  else if constexpr (C.may_split_subtiles) Mainloop<C, true, 1>{s, acc}.run(pipe, k_blocks, rows);
+  if constexpr (!SWAP_AB) Mainloop<C, false, SUBTILE_ROWS>{s, acc}.run(pipe, k_blocks, rows);
+  else if (!by_subtile) run_swapped(s, acc, pipe, k_blocks, rows);
+  else if constexpr (C.may_split_subtiles) Mainloop<C, true, 8, 1>{s, acc}.run(pipe, k_blocks, 8);
 
   // Wait for the factors and biases.
   Tile<C> own = tile;
@@ -85,9 +86,8 @@ template <GemmConfig C> DEVICE void consume(Shared<C>& s, const GemmParams& p) {
     const Tile<C>& tile = *reader.tile;
     const int rows = uniform(tile.rows);
     // A nearly full tile is faster without swap-AB, in a kernel that has such a loop.
-    constexpr bool SWAP_FULL = !C.unswapped;
-    if (C.unswapped && rows > C.swapped_rows) compute_tile<C, SWAP_FULL>(s, pipe, p, tile, rows);
-    else compute_tile<C, true>(s, pipe, p, tile, rows);
+    if (!C.unswapped || rows <= C.swapped_rows) compute_tile<C, true>(s, pipe, p, tile, rows);
+    else if constexpr (C.unswapped) compute_tile<C, false>(s, pipe, p, tile, rows);
     note_stored(s, reader.count - 1);  // for handoff.cuh
   }
 }

@@ -70,6 +70,8 @@ template <GemmConfig C> struct WeightLoader {
   }
 };
 
+__device__ const uint4 E8M0_ONES = {0x7f7f7f7f, 0x7f7f7f7f, 0x7f7f7f7f, 0x7f7f7f7f};
+
 // Copies a tile's scales or zero points, of type T. Sixteen lanes work on each subtile.
 template <GemmConfig C, class T, bool TABLE> struct ScaleLoader {
   static constexpr int WIDTH = 16 / sizeof(T), CHUNKS = SUBTILE_ROWS / WIDTH;
@@ -87,15 +89,17 @@ template <GemmConfig C, class T, bool TABLE> struct ScaleLoader {
     groups = ceil_div(u32(p.columns), C.group);
   }
 
-  // Copies the StageScales of one k-block from a table, with zeros past every edge.
+  // Copies the StageScales of one k-block from a table, with zeros past every edge. MXFP4 by FP8
+  // would take those for small groups, which are slow. So it gets ones, beside codes that are zero.
   DEVICE void copy_table(auto& to, int k_block) const {
     const int first_group = u32(k_block * C.block_k) / C.group;
     UNROLL for (int base = 0; base < C.block_groups * CHUNKS; base += 16) {
       const int group = (base + lane) / CHUNKS, feature = (base + lane) % CHUNKS * WIDTH;
       const int count = first_group + group < groups ? max(min(features - feature, WIDTH), 0) : 0;
-      const T* from = count ? first + i64(first_group + group) * stride + feature : first;
-      if (group < C.block_groups)
-        ptx::cp_async_16(&to.at[group][place][feature], from, count * sizeof(T));
+      const void* from = count ? first + i64(first_group + group) * stride + feature : first;
+      int bytes = count * sizeof(T);
+      if (C.weight == E2M1 && C.byte_tokens && !count) from = &E8M0_ONES, bytes = 16;
+      if (group < C.block_groups) ptx::cp_async_16(&to.at[group][place][feature], from, bytes);
     }
   }
 

@@ -18,22 +18,16 @@
 #include "gemm/small_groups.cuh"
 
 // SUBTILES is 2, or 1 in a CTA that has a tile split by subtile. N is the width of an MMA.
-template <GemmConfig C, bool SWAP_AB, int SUBTILES = 2, int N = SWAP_AB ? 8 : SUBTILE_ROWS>
+template <GemmConfig C, bool SWAP_AB, int N, int SUBTILES = 2>
 struct Mainloop {
   using Operands = SharedOperands<C, SWAP_AB>;
   using Pipe = PipelineState<C>;
   Shared<C>& s;
   Accumulators<C, SWAP_AB>& acc;
 
-  // Adds so many k-blocks to the accumulators. N is a compile-time constant of the MMA, so there is
-  // a copy of the loop for 8 rows and for each multiple of 16. This runs the narrowest, from N on,
-  // that covers the tile's rows.
+  // Adds so many k-blocks to the accumulators. The tile has at most N rows.
   DEVICE void run(Pipe& pipe, int k_blocks, int rows) {
-    constexpr bool SKIPS = C.promoted && C.decoded && N == 96;  // see add_promoted
     constexpr bool AT_ONCE = C.cluster_k > 1 && !C.decoded;
-    constexpr int WIDER = N < 16 ? 16 : SKIPS ? 128 : N + 16;
-    if constexpr (SWAP_AB && SUBTILES == 2 && N < C.swapped_rows)
-      if (rows > N) return Mainloop<C, true, 2, WIDER>{s, acc}.run(pipe, k_blocks, rows);
     if (!C.hopper) __builtin_assume(k_blocks > 0);
     if constexpr (C.promoted && !SWAP_AB) add_promoted_unswapped(pipe, k_blocks);
     else if constexpr (C.promoted && C.token == FP16) add_promoted_groups(pipe, k_blocks);
@@ -87,19 +81,32 @@ struct Mainloop {
     constexpr int ROUNDS = SUBTILES * C.k_slices / EACH;
     // Decoding runs ahead into the next k-block, and in vain after the last.
     constexpr bool AHEAD = C.hopper;
+    // A narrow MMA is too short to hide the latency of shared memory, so each k-slice's codes are
+    // fetched as soon as the last one's are decoded. Wider ones have no registers for that.
+    constexpr bool FETCHES_EARLY = C.hopper && C.rows <= 64 && N <= 32;
     // In wide mma.sync loops, ptxas would load the tokens of two rounds at once, and spill.
     constexpr bool KEEP_ROUNDS_APART = !C.hopper && N > (C.decoded ? 32 : 64);
     WeightReader<C> readers[2];
     Slice weights[2][EACH];
     const auto decode = [&](int round) {
+      const int slice = round * EACH / SUBTILES;
+      if constexpr (FETCHES_EARLY)
+        UNROLL for (int subtile = 0; subtile < SUBTILES && round == 0; ++subtile)
+          readers[subtile].fetch(s, pipe, subtile, 0);
       UNROLL for (int i = 0, subtile = round * EACH % SUBTILES; i < EACH; ++i, ++subtile)
-        readers[subtile].read(weights[round % 2][i], s, pipe, subtile, round * EACH / SUBTILES);
+        if constexpr (FETCHES_EARLY) {
+          readers[subtile].decode(weights[round % 2][i], slice);
+          if (slice + 1 < C.k_slices) readers[subtile].fetch(s, pipe, subtile, slice + 1);
+        } else {
+          readers[subtile].read(weights[round % 2][i], s, pipe, subtile, slice);
+        }
     };
 
     if (AHEAD) wait_for_stage(pipe), decode(0);
     NO_UNROLL for (int left = k_blocks; left > 0; --left) {
       const int stage = pipe.stage;
       if (!AHEAD) wait_for_stage(pipe), decode(0);
+      if (KEEP_ROUNDS_APART) __syncwarp();
       pin<N>(acc.at);
       UNROLL for (int round = 0; round < ROUNDS; ++round) {
         const int first = round * EACH % SUBTILES, slice = round * EACH / SUBTILES;
@@ -125,38 +132,39 @@ struct Mainloop {
     constexpr bool AHEAD = C.hopper && C.decoded && SUBTILES == 2 && C.ctas_per_sm == 1;
     // Otherwise each k-slice is decoded just before its MMAs, but a subtile of MXFP4 at once.
     constexpr bool MX = C.weight == E2M1;
+    // The wait for the next stage hides behind an MMA, unless the tile is bound by memory. There it
+    // would delay the release of this stage.
+    constexpr bool WAITS_AHEAD = AHEAD || C.hopper && N > 32;
     // The widest loops take their tokens in parts, since all the products would not fit. 112
-    // has no equal parts but the narrowest, so `run` skips it.
+    // has no equal parts but the narrowest, so run_swapped skips it.
     constexpr int PARTS = N == 144 ? 3 : N == 128 ? 2 : 1, WIDTH = N / PARTS;
-    static_assert(AHEAD || PARTS == 1, "each part would decode its subtile again");
+    static_assert(PARTS == 1 || AHEAD, "each part would decode its subtile again");
+    static_assert(PARTS == 1 || !C.token_groups, "each part would need its tokens' scales");
     const int warpgroup = uniform(threadIdx.x / 128);
     WeightReader<C> readers[2];
     Slice weights[2][C.k_slices];
     bool has_small_groups = false;
-    const auto start = [&](int subtile) {
-      readers[subtile].start(s, pipe, subtile);
-      if constexpr (MX)
-        if (subtile == 0) has_small_groups = any_small_scale(own_scales(pipe), true);
+    const auto enter_k_block = [&](bool exists) {
+      if (exists) wait_for_stage(pipe);
+      if constexpr (MX) has_small_groups = any_small_scale(own_scales(pipe), true);
     };
     const auto decode = [&](int subtile, int first_slice, int stride) {
-      if (first_slice == 0) start(subtile);
+      if (first_slice == 0) readers[subtile].start(s, pipe, subtile);
       UNROLL for (int slice = first_slice; slice < C.k_slices; slice += stride)
         readers[subtile].read(weights[subtile][slice], s, pipe, subtile, slice);
     };
 
-    if (AHEAD) wait_for_stage(pipe), decode(0, 0, 1);
-    NO_UNROLL for (int left = k_blocks; left > 0; --left) {
+    const auto add_k_block = [&](bool is_last) {
       const Pipe now = pipe;
       Stage<C>& stage = s.ring[now.stage];
+      float by_token[1][N / 4];
       UNROLL for (int step = 0; step < SUBTILES * PARTS; ++step) {
         const int subtile = step / PARTS, part = step % PARTS, token = part * WIDTH;
-        // Off Hopper the second wait passes at once. It keeps ptxas from interleaving the two
-        // subtiles' mma.sync, whose products would not fit the registers together.
-        if (!AHEAD && (subtile == 0 || !C.hopper)) wait_for_stage(pipe);
+        // Off Hopper this wait passes at once. It keeps ptxas from interleaving the two subtiles'
+        // mma.sync, whose products would not fit the registers together.
+        if (subtile > 0 && !C.hopper) wait_for_stage(pipe);
         if (!AHEAD && MX) decode(subtile, 0, 1);
-        else if (!AHEAD) start(subtile);
-        if constexpr (MX)
-          if (part == 0 && has_small_groups) mend(weights[subtile], now, subtile, rows);
+        else if (!AHEAD) readers[subtile].start(s, pipe, subtile);
         Type<C.product> products[1][WIDTH / 2];
         if constexpr (C.in_registers) {
           UNROLL for (int slice = 0; slice < C.k_slices; ++slice) {
@@ -169,31 +177,48 @@ struct Mainloop {
           const Operands operands(stage, warpgroup);
           mma_from_shared<N>(products[0], operands, subtile, false);
         }
-        if (C.hopper) ptx::wgmma_commit();
+        // Without the barrier, ptxas puts the loads below between the MMAs, which then stall.
+        if (C.hopper) ptx::wgmma_commit(), __syncwarp();
 
-        // While those MMAs run: decode the next subtile, and read the scales of this one.
+        // While those MMAs run: decode the next subtile, and read the tokens' scales. Those serve
+        // both subtiles, since shared memory has no bandwidth to spare for reading them twice.
         if (subtile == SUBTILES - 1 && part == 0) {
           pipe.advance();
-          if (AHEAD && left > 1) wait_for_stage(pipe);
+          if (WAITS_AHEAD) enter_k_block(!is_last);
         }
         if (AHEAD) decode(1 - subtile, part, PARTS);
         const float(&by_weight)[2] = readers[subtile].remaining;
-        float by_token[1][WIDTH / 4];
-        if (C.token_groups) {  // A block scale is the same for both rows, so it is merged in here.
-          read_token_scales(by_token[0], now, token, C.table_scales ? 1.f : by_weight[0]);
-          pin<WIDTH / 2>(by_token);
+        if (C.token_groups && step == 0) {  // What remains of MXFP4's scales is one constant.
+          read_token_scales(by_token[0], now, MX ? by_weight[0] : 1.f);
+          pin<N / 2>(by_token);
         }
 
         if (C.hopper) ptx::wgmma_wait<0>();
         pin<WIDTH>(products);
         if (step == SUBTILES * PARTS - 1) s.release(now.stage);
         UNROLL for (int i = 0; i < WIDTH / 2; ++i) {
-          float factor = C.table_scales || !C.token_groups ? by_weight[i / 2 % 2] : 1.f;
+          float factor = MX && C.token_groups ? 1.f : by_weight[C.table_scales ? i / 2 % 2 : 0];
           if (C.token_groups) factor *= by_token[0][i / 4 * 2 + i % 2];
           acc.at[subtile][token / 2 + i] += factor * products[0][i];
         }
       }
-    }
+      if (!WAITS_AHEAD && !is_last) enter_k_block(true);
+    };
+
+    // Small groups are rare, so the inner loop has no branch for them: it ends before each.
+    enter_k_block(true);
+    int left = k_blocks;
+    const auto add_until_small_groups = [&] {
+      if (AHEAD) decode(0, 0, 1);
+      NO_UNROLL do add_k_block(--left == 0);
+      while (left > 0 && !has_small_groups);
+    };
+    if constexpr (!MX) add_until_small_groups();
+    else
+      NO_UNROLL while (left > 0) {
+        if (has_small_groups) take_out_small_groups(pipe, uniform(rows));
+        add_until_small_groups();
+      }
   }
 
   // The same for cluster split-K. Few CTAs take part, so each must multiply as fast as it can load,
@@ -204,7 +229,7 @@ struct Mainloop {
       wait_for_stage(pipe);
       WeightReader<C> readers[2];
       float by_token[N / 4];
-      if (C.token_groups) read_token_scales(by_token, pipe, 0, 1.f);
+      if (C.token_groups) read_token_scales(by_token, pipe, 1.f);
       UNROLL for (int subtile = 0; subtile < 2; ++subtile) readers[subtile].start(s, pipe, subtile);
       Type<C.product> products[2][1][N / 2];
       ptx::wgmma_fence();
@@ -230,43 +255,35 @@ struct Mainloop {
     return reinterpret_cast<const u32&>(s.scales[now.stage].at[lane / 8][lane / 4 % SUBTILES][row]);
   }
 
-  // For a k-block that has small groups, before the MMAs of each subtile.
-  DEVICE void mend(Slice (&weights)[C.k_slices], const Pipe& now, int subtile, int rows) {
-    UNROLL for (int group = 0; group < C.block_groups; ++group)
-      UNROLL for (int lower = 0; lower < 2; ++lower)
-        clear_if_small(weights[group / 2][group % 2], lower,
-                       weight_scale<e8m0>(s, now, subtile, lower, group));
-    if (subtile == 0 && any_small_scale(own_scales(now), false))
-      add_small_groups(now, uniform(rows));
-  }
-
-  // The caller hides `rows` from ptxas. With no branch between the tokens it would load them all at
-  // once, and spill.
-  DEVICE void add_small_groups(const Pipe& now, int rows) {
+  // Adds the small groups of a k-block, and leaves zeros in their place. The caller hides `rows`
+  // from ptxas. With no branch between the tokens it would load them all at once, and spill.
+  DEVICE void take_out_small_groups(const Pipe& now, int rows) {
     Stage<C>& stage = s.ring[now.stage];
+    if (!any_small_scale(own_scales(now), false)) rows = 0;
     NO_UNROLL for (int group = 0; group < C.block_groups; ++group) {
       SmallGroup<C> small[SUBTILES];
       UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile)
         UNROLL for (int lower = 0; lower < 2; ++lower)
-          small[subtile].read(lower, stage.weight_chunk(subtile, weight_row(lower), group),
+          small[subtile].take(lower, stage.weight_chunk(subtile, weight_row(lower), group),
                               weight_scale<e8m0>(s, now, subtile, lower, group));
       const uint4* first = &stage.token_chunk(lane_id() / 4, 2 * group);
       const uint4* second = &stage.token_chunk(lane_id() / 4, 2 * group + 1);
       UNROLL for (int token = 0; token < N; token += 8) {
-        if (token >= rows) continue;
+        if (token >= rows) break;
         const int offset = token * SLAB_BYTES / 16;
         UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile)
           small[subtile].add(&acc.at[subtile][token / 2], first + offset, second + offset,
                              &s.token_scales[now.scale_stage][acc.row(token / 2)]);
       }
     }
+    if (C.hopper) ptx::fence_proxy_async();  // TMA will overwrite those zeros.
+    __syncwarp();
   }
 
-  // The scales of the thread's tokens in a k-block, from the `first` on, times `factor`.
-  template <int COUNT>
-  DEVICE void read_token_scales(float (&to)[COUNT], const Pipe& now, int first, float factor) {
-    const float* scales = s.token_scales[now.scale_stage] + first;
-    UNROLL for (int j = 0; j < COUNT / 2; ++j) {
+  // The scales of the thread's tokens in a k-block, times `factor`.
+  DEVICE void read_token_scales(float (&to)[N / 4], const Pipe& now, float factor) {
+    const float* scales = s.token_scales[now.scale_stage];
+    UNROLL for (int j = 0; j < N / 8; ++j) {
       const float2 pair = reinterpret_cast<const float2&>(scales[8 * j + 2 * (lane_id() % 4)]);
       to[2 * j] = factor * pair.x, to[2 * j + 1] = factor * pair.y;
     }
@@ -358,3 +375,13 @@ struct Mainloop {
       UNROLL for (int i = 0; i < N / 2; ++i) subtile[i] *= scales[acc.row(i)];
   }
 };
+
+// N is a compile-time constant of the MMA, so with swap-AB there is a copy of the loop for 8 rows
+// and for each multiple of 16. This runs the narrowest, from N on, that covers the tile's rows.
+template <GemmConfig C, int N = 8>
+DEVICE void run_swapped(Shared<C>& s, Accumulators<C, true>& acc, PipelineState<C>& pipe,
+                        int k_blocks, int rows) {
+  constexpr int WIDER = C.promoted && C.decoded && N == 96 ? 128 : N / 16 * 16 + 16;
+  if (N == C.swapped_rows || rows <= N) Mainloop<C, true, N>{s, acc}.run(pipe, k_blocks, rows);
+  else if constexpr (N < C.swapped_rows) run_swapped<C, WIDER>(s, acc, pipe, k_blocks, rows);
+}

@@ -120,6 +120,9 @@ struct Schedule {
   int experts, rows;         // a batched product has no list: so many experts have so many rows
 };
 
+// Whether it is a dense or batched product, which has no tile list.
+DEVICE bool is_batched(const Schedule& schedule) { return schedule.experts != 0; }
+
 // Waits for the previous kernel, if the tokens may not be read before it is complete.
 DEVICE void wait_for_tokens(const Schedule& schedule) {
   if (schedule.dependency <= ON_TOKENS) ptx::griddep_wait();
@@ -141,14 +144,14 @@ template <MatmulConfig C> DEVICE i64 chunk_offset(const Weights& w, u32 row, u32
 }
 
 DEVICE int row_block_count(const Schedule& schedule, int tile_rows) {
-  if (schedule.experts) return schedule.experts * ceil_div(schedule.rows, tile_rows);
+  if (is_batched(schedule)) return schedule.experts * ceil_div(schedule.rows, tile_rows);
   return __ldcg(schedule.row_blocks);
 }
 
 // The L2 group that a row block is part of. It is safe to ask for one past the end of the list,
 // though the result then means nothing.
 DEVICE L2Group l2_group_of(const Schedule& schedule, int row_block, int tile_rows) {
-  if (schedule.experts) {
+  if (is_batched(schedule)) {
     const u32 each = ceil_div(schedule.rows, tile_rows), expert = row_block / each;
     const int2 rows = {int(expert * schedule.rows), schedule.rows};
     return l2_group_around(expert, rows, expert * each, row_block % each, tile_rows);

@@ -45,7 +45,8 @@ template <GemmConfig C> struct Shared {
   StageScales<C.zero, C.has_zeros, C.block_groups, SUBTILE_ROWS> zeros[C.stages];
   // The padding of 4 starts each stage's scales in another bank.
   alignas(16) float token_scales[SCALE_STAGES][C.byte_tokens ? C.rows + 4 : 1];
-  float factors[2][SUBTILE_ROWS], biases[2][SUBTILE_ROWS];  // of the tile being multiplied
+  // Those of the tile that is being multiplied.
+  float factors[2][C.has_factors ? SUBTILE_ROWS : 2], biases[2][SUBTILE_ROWS];
   Tile<C> queue[QUEUE];
   ptx::Barrier full[C.stages], empty[C.stages], queued[QUEUE], wanted;
   ptx::Barrier stored[2];  // the consumers have stored a tile: see handoff.cuh

@@ -101,7 +101,8 @@ template <GemmConfig C> struct Scheduler {
     // Weights that are read once should not push a layer's tokens out of L2. But what L2 fetches
     // ahead may then be evicted before its use. That costs more than it saves where a load takes
     // only 64 bytes of each row, and in a dense or batched product.
-    tile.evict_first = blocks <= C.multicast && (C.interleaved || !C.decoded && !schedule.experts);
+    const bool may_evict = C.interleaved || !C.decoded && !is_batched(schedule);
+    tile.evict_first = blocks <= C.multicast && may_evict;
     return tile;
   }
 };
@@ -142,7 +143,7 @@ template <GemmConfig C> DEVICE void schedule(Shared<C>& s, const GemmParams& p) 
   };
   // The next kernel's CTAs then start as soon as there is room. See Dependency in params.cuh.
   const auto let_next_start = [&] {
-    if (blockIdx.x == 0 && !p.schedule.experts) ptx::griddep_wait();
+    if (blockIdx.x == 0 && !is_batched(p.schedule)) ptx::griddep_wait();
     ptx::griddep_launch_dependents();
   };
   for (int ticket = blockIdx.x / C.multicast; ticket < scheduler.tickets;) {

@@ -1,4 +1,4 @@
-// The product of gemm.cu, for up to 16 rows of each expert. Reference: cumoe.reference.matmul.
+// The product of gemm.cu, in row blocks of up to 16 tokens. Reference: cumoe.reference.matmul.
 //
 // It takes the same GemmParams and the same layouts. K must be a multiple of 32. With so few rows,
 // the time goes to latency and to reading each weight once. So the work is cut much finer than
@@ -7,7 +7,7 @@
 // ends, except that four warps share each wgmma in mma_8bit.cuh.
 //
 // A panel is 16 rows of weights, the M of one mma.sync. A job is a row block of tokens by some
-// panels. A launch has one CTA for each SM, which does this for each job (see job.cuh):
+// panels. A launch usually has one CTA for each SM. It does this for each job (see job.cuh):
 //
 //   1. Stage the row block's tokens in shared memory                       load_tokens.cuh
 //   2. In each warp, stream a share of the k-blocks through a ring,        load_weights.cuh
@@ -55,27 +55,32 @@ template <GemvConfig C> struct JobRunner {
   const GemmParams& p;
   const Job<C>& job;
 
-  // Phases 1 and 2, for a warp that is `at` its start.
-  DEVICE void multiply(Cursor<C> at, WeightStream<C>& stream, PrefetchDelay<C>& delay) const {
+  // Phases 1 and 2, for a warp whose `cursor` is at its start.
+  DEVICE void multiply(Cursor<C> cursor, WeightStream<C>& stream, PrefetchDelay<C>& delay) const {
     const u32 warp = uniform(threadIdx.x / 32), set = warp / C.warps_k, ring = warp * C.stages;
     const StagedTokens<C> tokens(&s + 1, job);  // They lie just after `s`.
     stream.move_to_expert();
 
     // The tokens are asked for behind the first stage of weights, since both are needed first. But
     // if the previous kernel may still be writing them, the ring is filled before they can be.
-    // A dense or batched product, which has `schedule.experts`, has put off its wait until here. It
-    // first brings its weights to L2, which is safe even if that kernel is writing them.
+    // A dense or batched product has put off its wait until here. It first brings its weights to
+    // L2, which is safe even if that kernel is writing them.
     const int dependency = p.schedule.dependency;
     const bool weights_first = (C.planless || C.is_guest) ? C.follows : dependency == ON_TOKENS;
-    if (!C.planless && p.schedule.experts && dependency == ON_ALL)
-      stream.prefetch(), ptx::griddep_wait_and_launch();
+    if (!C.planless && is_batched(p.schedule) && dependency == ON_ALL) {
+      stream.prefetch();
+      ptx::griddep_wait_and_launch();
+    }
     delay.wait();
     NO_UNROLL for (int stage = 0; stage < C.stages; ++stage) {
       stream.copy(s.rings, ring + stage), stream.next_panel_if_done();
       if (stage == 0 && !weights_first) tokens.start(p, job);
     }
     PanelMma<C> mma(tokens);
-    if (weights_first) ptx::griddep_wait_and_launch(), tokens.start(p, job);
+    if (weights_first) {
+      ptx::griddep_wait_and_launch();
+      tokens.start(p, job);
+    }
     if (tokens.COPIED) {  // Wait for them, and for no weights that were asked for later.
       if (weights_first) ptx::cp_async_wait<0>();
       else ptx::cp_async_wait<C.stages - 1>();
@@ -87,41 +92,42 @@ template <GemvConfig C> struct JobRunner {
     // loop therefore has no test for the end of a panel. It runs until the next such end, which may
     // be that of the loading side or of the multiplying side, and the outer loop deals with it.
     float acc[C.mma_tiles][4] = {};
-    NO_UNROLL for (int stage = 0; at.left > 0;) {
-      NO_UNROLL for (int n = stream.copies_in_panel(at.left); n > 0; --n, at.advance()) {
+    NO_UNROLL for (int stage = 0; cursor.left > 0;) {
+      NO_UNROLL for (int n = stream.copies_in_panel(cursor.left); n > 0; --n, cursor.advance()) {
         ptx::cp_async_wait<C.stages - 1>();
         __syncwarp();  // All lanes' copies into the oldest stage have landed.
-        if (at.has_k_block()) mma.start_k_block(acc, s.rings, ring + stage, at.k_block * C.block_k);
+        if (cursor.has_k_block())
+          mma.start_k_block(acc, s.rings, ring + stage, cursor.k_block * C.block_k);
         __syncwarp();  // All lanes have read that stage.
         stream.copy(s.rings, ring + stage);
         mma.end_k_block(acc);
         stage = stage + 1 == C.stages ? 0 : stage + 1;
       }
       stream.next_panel_if_done();
-      if (at.left > 0) continue;
+      if (cursor.left > 0) continue;
 
       // This warp is through with a panel, and leaves its partial sums.
       mma.end_panel(acc);
-      auto& sums = s.sums[at.panel + (C.invariant ? 0 : set)][warp % C.warps_k];
+      auto& sums = s.sums[cursor.panel + (C.invariant ? 0 : set)][warp % C.warps_k];
       UNROLL for (int i = 0; i < 2 * C.mma_tiles; ++i) {
         const int row = i / 2 * 8 + 2 * (lane_id() % 4) + i % 2;
         float &first = acc[i / 2][i % 2], &second = acc[i / 2][2 + i % 2];
         if (row < C.rows) sums[row][lane_id() / 4] = {first, second};
         first = second = 0.f;
       }
-      at.next_panel();
+      cursor.next_panel();
     }
   }
 
   // Starts to copy the factors and biases that `store` will need.
   DEVICE void fetch_factors() const {
-    NO_UNROLL for (u32 at = threadIdx.x; at < 16 * job.panels; at += 32 * C.warps) {
-      const int subtile = at / 8 % 2, expert = job.block.expert;
-      const int wanted = first_feature<C>(job.first_panel + at / 16, subtile) + at % 8;
+    NO_UNROLL for (u32 i = threadIdx.x; i < 16 * job.panels; i += 32 * C.warps) {
+      const int subtile = i / 8 % 2, expert = job.block.expert;
+      const int wanted = first_feature<C>(job.first_panel + i / 16, subtile) + i % 8;
       const int feature = min(wanted, p.features - 1);
-      if (C.has_factors) ptx::cp_async_4(&s.factors[at], factor_of(p, expert, subtile, feature));
+      if (C.has_factors) ptx::cp_async_4(&s.factors[i], factor_of(p, expert, subtile, feature));
       const u8* bias = C.biased ? bias_of(p, expert, subtile, feature) : nullptr;
-      if (bias) ptx::cp_async_4(&s.biases[at], word_around(bias));
+      if (bias) ptx::cp_async_4(&s.biases[i], word_around(bias));
     }
   }
 
@@ -132,9 +138,9 @@ template <GemvConfig C> struct JobRunner {
     if (C.has_factors || C.biased) ptx::cp_async_commit(), ptx::cp_async_wait<0>();
     sync_warps<C>();
     if (C.cluster_k > 1) ptx::cluster_wait();  // until the first CTA has set up its barrier
-    NO_UNROLL for (u32 at = threadIdx.x; at < job.block.rows * job.panels * 8; at += 32 * C.warps) {
-      const u32 index = C.max_panels > 1 ? small_quotient(at / 8, job.panels) : at / 8;
-      const u32 place = at % 8, panel = C.max_panels > 1 ? at / 8 - index * job.panels : 0;
+    NO_UNROLL for (u32 i = threadIdx.x; i < job.block.rows * job.panels * 8; i += 32 * C.warps) {
+      const u32 index = C.max_panels > 1 ? small_quotient(i / 8, job.panels) : i / 8;
+      const u32 place = i % 8, panel = C.max_panels > 1 ? i / 8 - index * job.panels : 0;
       float2 sum = add_warps(panel, index, place);
       if constexpr (C.cluster_k > 1)
         if (!add_cluster(sum)) continue;
@@ -177,8 +183,8 @@ template <GemvConfig C> struct JobRunner {
     const int feature = first_feature<C>(job.first_panel + panel, 0) + place;
     const int next = first_feature<C>(job.first_panel + panel, 1) + place;
     if (feature >= p.features) return;
-    const auto input = [&](int subtile, int at, float total) {
-      const u8* from = C.biased ? bias_of(p, expert, subtile, at) : nullptr;
+    const auto input = [&](int subtile, int column, float total) {
+      const u8* from = C.biased ? bias_of(p, expert, subtile, column) : nullptr;
       const int own = 16 * panel + 8 * subtile + place;
       const float bias = from ? bias_in(s.biases[own], from, p.weights[subtile].bias.type) : 0;
       const float factor = C.has_factors ? s.factors[own] : 1.f;
@@ -192,7 +198,7 @@ template <GemvConfig C> struct JobRunner {
   }
 };
 
-// Does the jobs of CTA number `cta`, of so many `ctas`.
+// Does the jobs of CTA number `cta`, of so many `ctas`. `source` says where the row blocks are.
 template <GemvConfig C>
 DEVICE void run_gemv(const GemmParams& p, const GemvParams& source, u32 cta, u32 ctas) {
   static_assert(C.rows <= 16 && C.result.bits >= 16);
@@ -208,7 +214,7 @@ DEVICE void run_gemv(const GemmParams& p, const GemvParams& source, u32 cta, u32
     ptx::cluster_arrive();
   }
   // A tile list may not be read before the previous kernel is complete.
-  if (!C.planless && !C.is_guest && p.schedule.dependency == ON_ALL && !p.schedule.experts)
+  if (!C.planless && !C.is_guest && p.schedule.dependency == ON_ALL && !is_batched(p.schedule))
     ptx::griddep_wait_and_launch();
   PrefetchDelay<C> delay(source);
   RowBlocks<C> blocks = {p.schedule, source, source.ids.count};
@@ -224,7 +230,9 @@ DEVICE void run_gemv(const GemmParams& p, const GemvParams& source, u32 cta, u32
     WeightStream<C> stream(p, job, start);
     if (is_guess) {
       is_guess = false;
-      ptx::griddep_wait_and_launch(), delay.raise_flag(), blocks.read();
+      ptx::griddep_wait_and_launch();
+      delay.raise_flag();
+      blocks.read();
       if (blocks.count == 0) delay.lower_flag();
       if (blocks.count != source.ids.count) continue;
     }

@@ -55,33 +55,31 @@ template <GemvConfig C> requires(C.multiplied.bits == 8) class PanelMma<C> {
     }
   }
 
-  // Clears the decoded weights of any small groups, and adds their products.
-  DEVICE void mend(Fragment (&weights)[4], float* acc, const Rings<C>& rings, int stage,
-                   int column) const {
+  // Adds any small groups of a k-block, and leaves zeros in their place.
+  DEVICE void take_out_small_groups(float* acc, Rings<C>& rings, int stage, int column) const {
     const u32 exponents = reinterpret_cast<const u32*>(&rings.scales[stage])[lane % 16];
     if (!any_small_scale(exponents, true)) return;
-    UNROLL for (int group = 0; group < 4; ++group)
-      UNROLL for (int j = 0; j < 2; ++j)
-        clear_if_small(weights[group], j, scale_in<e8m0>(rings, stage, group, j, row));
-    if (!any_small_scale(exponents, false)) return;
+    const bool has_products = any_small_scale(exponents, false);
     NO_UNROLL for (int group = 0; group < C.block_groups; ++group, column += 32) {
       SmallGroup<C> small;
       UNROLL for (int j = 0; j < 2; ++j)
-        small.read(j, rings.codes[stage][j][chunk_place<C>(row, group)],
+        small.take(j, rings.codes[stage][j][chunk_place<C>(row, group)],
                    scale_in<e8m0>(rings, stage, group, j, row));
-      small.add(acc, tokens.at(row, column), tokens.at(row, column + 16), token_scales);
+      if (has_products)
+        small.add(acc, tokens.at(row, column), tokens.at(row, column + 16), token_scales);
     }
+    __syncwarp();
   }
 
  public:
   DEVICE PanelMma(const StagedTokens<C>& tokens) : tokens(tokens) {}
 
-  DEVICE void start_k_block(auto& acc, const Rings<C>& rings, int stage, int column) {
+  DEVICE void start_k_block(auto& acc, Rings<C>& rings, int stage, int column) {
     read_scales(rings, stage, column);
     const u32 chunk = uniform(column / 16);
+    if constexpr (MX) take_out_small_groups(acc[0], rings, stage, column);
     Fragment weights[4];
     UNROLL for (int k = 0; k < 4; ++k) read_weights(weights[k], rings, stage, k);
-    if constexpr (MX) mend(weights, acc[0], rings, stage, column);
     UNROLL for (auto& product : products) ptx::pin(product);
     UNROLL for (int k = 0; k < 4; ++k) {
       // With a fence of its own, each MMA starts as soon as its weights are decoded.

@@ -79,6 +79,13 @@ DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" 
 // The same for writes to global memory, before loads by TMA. sm_90.
 DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+// Stores 16 bytes to global memory, if `really`. An assignment would be split into narrower stores,
+// and an `if` would become a branch that holds back the load which feeds it.
+DEVICE void store_16(void* to, const uint4& v, bool really) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}"
+               ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int(really)) : "memory");
+}
+
 // Stores four 8x8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the rows of matrix i.
 template <bool TRANSPOSE> DEVICE void stmatrix(void* row, const u32 (&m)[4]) {
   if (TRANSPOSE)

@@ -142,15 +142,19 @@ def test_the_narrow_tile(operands, architecture):
     assert_gemm_clean(operands, SECOND, tiles.NARROW, architecture)
 
 
+TWO_ON_AN_SM = {
+    f"{name}-{tile.rows}": (operands, tile)
+    for name, operands in OPERANDS.items()
+    for tile in (tiles.NARROW._replace(rows=rows, ctas_per_sm=2) for rows in (32, 48))
+    if choice._shares_sm(tile, tiles.Gemm(operands, 4096, 4096), HOPPER)
+}
+
+
 @pytest.mark.parametrize(
-    "operands",
-    sampled(
-        {name: (x,) for name, x in OPERANDS.items() if x.decoded},
-        ["mxfp4_x_bf16", "int4g128_x_bf16"],
-    ),
+    ("operands", "tile"), sampled(TWO_ON_AN_SM, ["mxfp4_x_bf16-32", "int4g128_x_bf16-48"])
 )
-def test_two_narrow_tiles_on_an_sm(operands):
-    assert_gemm_clean(operands, FIRST, tiles.NARROW._replace(ctas_per_sm=2))
+def test_two_narrow_tiles_on_an_sm(operands, tile):
+    assert_gemm_clean(operands, FIRST, tile)
 
 
 @pytest.mark.parametrize("is_router", [True, False], ids=["router", "second GEMM"])

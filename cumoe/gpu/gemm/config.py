@@ -178,7 +178,7 @@ def pipeline(tile: Tile, operands: Operands, gpu: Gpu) -> Pipeline:
     token_scales = 4 * (tile.rows + 4 if operands.token.itemsize == 1 else 1)
     scale_rings = 16 * (token_scales + (0 if tabled else 16))
     queue_and_barriers = 1344
-    factors_and_biases = 2 * 2 * SUBTILE_ROWS * 4
+    factors_and_biases = 2 * 4 * ((SUBTILE_ROWS if operands.factors else 2) + SUBTILE_ROWS)
     fixed = staging_rows * 256 + inbox + scale_rings + factors_and_biases + queue_and_barriers
     # With so few k-blocks that are slow to decode, a deeper ring only delays the first.
     most = 4 if tile.cluster_k > 1 and operands.decoded else _MAX_STAGES
