@@ -7,12 +7,13 @@ import formulas
 import numpy as np
 import pytest
 from cases import assert_layer_close
-from support import assert_same_bits, dirty, get, put, strided, wide
+from support import assert_same_bits, dirty, forget_programs, get, put, strided, wide
 
 import cumoe
 from cumoe import FP8_BLOCK
 from cumoe.base.dtypes import BF16, FP16, FP32, INT32
 from cumoe.base.values import arrays
+from cumoe.gpu.gemm import choice
 
 HIDDEN = 256
 bf16_and_fp8 = pytest.mark.parametrize("storage", [BF16, FP8_BLOCK], ids=str)
@@ -73,6 +74,16 @@ def test_shared_expert_is_not_scaled(tokens, storage, device, rng):
         router(rng, scale=2.5), cases.experts(rng, storage), shared=shared_expert(rng, storage)
     )
     check(layer, cases.tokens(rng, tokens, HIDDEN, storage), device)
+
+
+@pytest.mark.gpu
+@bf16_and_fp8
+def test_a_shared_expert_in_gemvs_beside_routed_ones_in_tiles(storage, monkeypatch, rng):
+    """As with four tokens of a large layer."""
+    monkeypatch.setattr(choice, "_STREAMED_BYTES", 0)
+    layer = cumoe.MoE(router(rng), cases.experts(rng, storage), shared=shared_expert(rng, storage))
+    with forget_programs():
+        check(layer, cases.tokens(rng, 4, HIDDEN, storage), "cuda")
 
 
 @pytest.mark.parametrize("gate_type", [BF16, FP32], ids=str)

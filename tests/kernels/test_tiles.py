@@ -145,6 +145,19 @@ def test_each_tile_serves_one_range_of_batches(storage, rng):
             assert len(runs) == len(set(runs)), (n, k)
 
 
+@pytest.mark.parametrize(
+    ("storage", "inner", "architecture", "most"),
+    [(BF16, 768, 90, 2), (BF16, 128, 90, 4), (BF16, 768, 80, 4), (UINT4, 8192, 90, 4)],
+    ids=["large and plain", "small", "without TMA", "decoded"],
+)
+def test_the_most_tokens_that_take_a_gemv(storage, inner, architecture, most):
+    operands, gpu = tiles.Operands(storage), tiles.Gpu.of(architecture)
+    gemms = tiles.Gemm(operands, 2 * inner, 2048), tiles.Gemm(operands, 2048, inner)
+    for tokens in range(1, 9):
+        tile = choice.choose_tile(choice.Problem(128, 8 * tokens, tokens, gemms), gpu, None)
+        assert tile.is_gemv == (tokens <= most)
+
+
 def test_an_invariant_cluster_is_the_same_for_any_rows(rng):
     found = 0
     for n, k in (2 ** rng.uniform((0, 8), (11, 17), (100, 2))).astype(int).tolist():

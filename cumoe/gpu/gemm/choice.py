@@ -30,6 +30,9 @@ _LARGEST_CLUSTER = 8
 _GEMV_TRAFFIC = 24 * 2**20
 """The bytes that the CTAs of a GEMV may read from L2 in all, before a tile of gemm.cu is faster."""
 
+_STREAMED_BYTES = 112 * 2**20
+"""From so many bytes of plain weights, TMA's faster reading makes up for the launch of a plan."""
+
 
 class Problem(NamedTuple):
     """What the host knows of the GEMMs that share a tile list.
@@ -73,7 +76,7 @@ def choose_tile(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> T
             return tile
 
     # Bound by latency. One token of a DeepSeek-V3 rank takes 26 us, and the fastest peer 40.
-    if is_few:
+    if is_few and not _is_streamed(problem, gpu):
         return gemv
 
     # Bound by memory, since no expert can fill a narrow tile or the average one fills half of it.
@@ -125,6 +128,20 @@ def guest_beside(gemm: Gemm, main: Tile, main_ctas: int, sms: int) -> tuple[Tile
     sizes = (n for n in _cluster_sizes(gemm, 4) if main.cluster_k % n == 0 and n * panels <= places)
     tile = Tile(main.rows, cluster_k=next(sizes, 1))
     return tile, min(tile.cluster_k * panels, places)
+
+
+def _is_streamed(problem: Problem, gpu: Gpu) -> bool:
+    """Whether three or four tokens are bound by memory, on experts that need no decoding.
+
+    On an H200, Qwen3-Next in FP8 then takes 41 us at four tokens and not 44, and Qwen3-30B in BF16
+    72 and not 80. With fewer bytes, or two tokens, a GEMV is 3 to 10% faster.
+    """
+    gemms = problem.gemms
+    if not gpu.hopper or problem.is_batched or any(gemm.operands.decoded for gemm in gemms):
+        return False
+    expert_bytes = sum(g.features * g.columns * g.operands.weight_bits // 8 for g in gemms)
+    active = min(problem.experts, problem.rows)
+    return problem.most_rows > 2 and active * expert_bytes >= _STREAMED_BYTES
 
 
 def _is_short(gemm: Gemm) -> bool:
