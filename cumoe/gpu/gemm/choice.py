@@ -88,7 +88,7 @@ def choose_tile(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> T
     # DeepSeek-V4 rank takes 280 us at 128 tokens on an H200, and 319 with one.
     short, long = (Tile(rows, 1, 8, invariant=invariant, ctas_per_sm=2) for rows in (32, 48))
     for pair, suits in (short, is_narrow), (long, average <= 32), (short, average <= 24):
-        gains = suits and any(_leaves_gaps(gemm, gpu) for gemm in problem.gemms)
+        gains = suits and any(map(_leaves_gaps, problem.gemms))
         if gains and all(_shares_sm(pair, gemm, gpu) for gemm in problem.gemms):
             return pair
     if is_narrow:
@@ -148,15 +148,12 @@ def _is_short(gemm: Gemm) -> bool:
     return gemm.columns < LONG_K_BLOCKS * gemm.operands.block_k
 
 
-def _leaves_gaps(gemm: Gemm, gpu: Gpu) -> bool:
-    """Whether one CTA would often wait: between short tiles, or for 4-bit weights to be decoded.
+def _leaves_gaps(gemm: Gemm) -> bool:
+    """Whether one CTA would often wait: between short tiles, or for E2M1, which is slow to decode.
 
-    Otherwise two lose, as by 4% for Mixtral in INT8, or in INT4 by FP8, on an H200. MXFP4 by FP8
-    decodes more slowly, and gains 4%.
+    Otherwise two lose, as by 4% for Mixtral in INT8 or INT4 on an H200.
     """
-    operands = gemm.operands
-    is_slow = operands.weight == E2M1 or (operands.weight_bits == 4 and not operands.promoted(gpu))
-    return _is_short(gemm) or is_slow
+    return _is_short(gemm) or gemm.operands.weight == E2M1
 
 
 def _shares_sm(pair: Tile, gemm: Gemm, gpu: Gpu) -> bool:
