@@ -17,7 +17,6 @@ from torch.nn import Module, Parameter
 from transformers import AutoModelForCausalLM, CompileConfig, PreTrainedModel, Qwen3_5MoeTextConfig
 
 import cumoe
-from benchmarks.frameworks.clock import microseconds
 from cumoe.interop.transformers import from_pretrained
 from cumoe.interop.transformers.loading import compile_ahead
 from cumoe.interop.transformers.modules import Block, Linear
@@ -87,19 +86,24 @@ class Contender:
         self._generate(**self._compiled)
         return {"compiling": time.perf_counter() - start}
 
-    def decode_compiled(self) -> dict[str, float]:
-        with self._whole():
-            self._generate(**self._compiled)  # which records the CUDA graph anew
-            return {"compiled": min(self._generate(**self._compiled) for _ in range(3))}
+    def hold(self) -> dict[str, float]:
+        """Give each layer experts of its own, for the two steps below, until `let_go`."""
+        self._give_experts(shared=False)
+        return {}
+
+    def compiled(self) -> dict[str, float]:
+        """The first after `hold` records the CUDA graph anew."""
+        return {"compiled": self._generate(**self._compiled)}
 
     def prefill(self) -> dict[str, float]:
-        tokens = self._tokens(*self.work.prefill)
+        tokens, start = self._tokens(*self.work.prefill), time.perf_counter()
+        self.model(tokens, logits_to_keep=1).logits.cpu()
+        return {"prefill": 1e3 * (time.perf_counter() - start)}
 
-        def run() -> None:
-            self.model(tokens, logits_to_keep=1).logits.cpu()
-
-        with self._whole():
-            return {"prefill": microseconds(run, seconds=0) / 1e3}
+    def let_go(self) -> dict[str, float]:
+        self._give_experts(shared=True)
+        self._release()
+        return {}
 
     def save(self, folder: str, layers: int) -> dict[str, float]:
         """A checkpoint of a few layers. A whole vocabulary would outweigh them."""
@@ -202,11 +206,10 @@ class Contender:
     def _whole(self) -> Iterator[None]:
         """Within it, each layer has experts of its own."""
         try:
-            self._give_experts(shared=False)
+            self.hold()
             yield
         finally:
-            self._give_experts(shared=True)
-            self._release()
+            self.let_go()
 
     def _release(self) -> None:
         gc.collect()

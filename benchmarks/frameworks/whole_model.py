@@ -3,13 +3,14 @@
     python -m benchmarks.frameworks.whole_model [plain] [compiled] [prefill] [loading]
 
 Each contender has a process of its own. They build and compile side by side, and are timed one at a
-time. Each result is printed as it comes, and a table at the end. It needs about 100 GB on the GPU.
+time. Each result is printed as it comes, and a table at the end. It needs about 110 GB on the GPU.
 The exit status is 1 if cumoe fails anywhere.
 """
 
 import argparse
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -45,6 +46,8 @@ CONTENDERS: dict[str, tuple[Any, ...]] = {
     "cumoe, FP8 with attention": ("cumoe", cumoe.FP8_BLOCK, cumoe.FP8_GROUP, True),
 }
 THEIRS = ("batched_mm", "grouped_mm")
+OURS = [name for name in CONTENDERS if name not in THEIRS]
+TURNS = {"compiled": 15, "prefill": 5}
 ROWS = {
     "plain": "Decode, ms a token",
     "theirs": "The faster of transformers' backends, in turn with it",
@@ -59,7 +62,6 @@ ROWS = {
     "compiling": "torch.compile, s",
     "error": "Blocks' error against grouped_mm",
 }
-COMPARED = ("compiled", "prefill")
 
 _contender: Any = None
 
@@ -108,6 +110,36 @@ class Race(ExitStack):
         for name in names:
             self.together([(name, step, *arguments)])
 
+    def in_pairs(self, theirs: str, step: str) -> None:
+        """Each of ours takes a step in turn with a backend, since the host's speed drifts.
+
+        A contender's ratio is the median of its turns', and the least against any backend.
+        """
+        self.in_turn([theirs], "hold")
+        for ours in OURS:
+            self.in_turn([ours], "hold")
+            turns = [
+                [self._time(name, step) for name in (ours, theirs)] for _ in range(TURNS[step] + 1)
+            ]
+            self.in_turn([ours], "let_go")
+            if not (turns := [turn for turn in turns[1:] if all(turn)]):  # The first warms up.
+                continue
+            for name, times in zip((ours, theirs), zip(*turns, strict=True), strict=True):
+                self.results[name].setdefault(f"{step} times", []).extend(times)
+                self.results[name][step] = statistics.median(self.results[name][f"{step} times"])
+            ratio, key = statistics.median(other / own for own, other in turns), f"{step} ratio"
+            self.results[ours][key] = min(ratio, self.results[ours].get(key, ratio))
+            print(f"{step}: {theirs} over {ours} is {ratio:.3f}", flush=True)
+        self.in_turn([theirs], "let_go")
+
+    def _time(self, name: str, step: str) -> float:
+        """Milliseconds, or 0 if it fails."""
+        future = self._submit(name, step)
+        if found := future and attempt(future.result):
+            return found[step]
+        self.failed.add(name)
+        return 0
+
     def _submit(self, name: str, *call: Any) -> Any:
         return attempt(lambda: self._pools[name].submit(_call, *call))
 
@@ -119,11 +151,13 @@ def run(race: Race, rounds: Iterable[str], folder: str) -> None:
         race.in_turn(CONTENDERS, "decode")
     if "compiled" in rounds:
         race.together((name, "compile") for name in CONTENDERS)
-        race.in_turn((n for n in CONTENDERS if "compiling" in race.results[n]), "decode_compiled")
+        for theirs in THEIRS:
+            if "compiling" in race.results[theirs]:
+                race.in_pairs(theirs, "compiled")
     # batched_mm copies an expert for each slot, which no GPU could hold for a prefill.
     others = [name for name in CONTENDERS if name != "batched_mm"]
     if "prefill" in rounds:
-        race.in_turn(others, "prefill")
+        race.in_pairs("grouped_mm", "prefill")
     if "loading" in rounds:  # `format=` leaves the attention as it is
         race.in_turn((name for name in others if "attention" not in name), "load", folder)
 
@@ -136,12 +170,10 @@ def print_table(results: dict[str, dict[str, Any]]) -> None:
             own["error"] = np.median(errors / np.linalg.norm(exact, axis=1))
     print(f"\n| | {' | '.join(CONTENDERS)} |\n|---|{'--:|' * len(CONTENDERS)}")
     for key, title in ROWS.items():
-        numbers = {name: results[name].get(key) for name in CONTENDERS}
-        fastest = min(filter(None, map(numbers.get, THEIRS)), default=None)
         cells = []
-        for name, number in numbers.items():
-            is_compared = number and fastest and key in COMPARED and name not in THEIRS
-            ratio = f" ({fastest / number:.2f}x)" if is_compared else ""  # type: ignore[operator]
+        for name in CONTENDERS:
+            number, over = results[name].get(key), results[name].get(f"{key} ratio")
+            ratio = f" ({over:.2f}x)" if over else ""
             cells.append(
                 "" if number is None else f"{number:.{3 if key == 'error' else 2}f}{ratio}"
             )
