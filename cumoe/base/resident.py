@@ -87,9 +87,10 @@ class Resident(Value):
         return packing
 
     def _pack(self) -> _Packing:
+        sources = list(arrays(self))
+        watch = Watch(sources)  # first, so that it sees whatever changes while they are read
         views = {name: view(part) for name, part in self._fields.items()}
-        sources, parts, found = list(arrays(self)), views | self._for_kernels(views), Found()
-        watch = Watch(sources)
+        parts, found = views | self._for_kernels(views), Found()
         outline = describe_value(type(self), parts, found)
         read = list(arrays(tuple(parts.values())))
         copies = [None if watch.covers(span(x)) else x for x in read]
@@ -137,20 +138,22 @@ class Composite:
         if (survey := self._survey) is not None and survey.holds():
             found.addresses += survey.addresses
             return survey.description
-        start = len(found.addresses)
         description = interned(describe_value(type(self), self._fields, found))
         if found.views is None:  # so no address is that of a copy or a view for this call alone
-            vars(self)["_survey"] = self._surveyed(description, found.addresses[start:])
+            vars(self)["_survey"] = self._surveyed()
         return description
 
-    def _surveyed(self, description: Description, addresses: list[int]) -> _Survey:
+    def _surveyed(self) -> _Survey:
+        """It is described again once it is watched, so that no change falls between the two."""
         residents = [x for x in self._fields.values() if isinstance(x, Resident)]
         packed = [(x, packing) for x in residents if (packing := x._packing)]
         tensors = [x for x in arrays(self) if dlpack.framework(x) == "torch"]
         tensors += [x for _, packing in packed for x in packing.views]
         has_copies = any(packing.has_copies for _, packing in packed)
         parts = [(x, packing.watch) for x, packing in packed]
-        return _Survey(Watch(tensors), tensors, description, addresses, has_copies, parts)
+        watch, found = Watch(tensors), Found()
+        description = interned(describe_value(type(self), self._fields, found))
+        return _Survey(watch, tensors, description, found.addresses, has_copies, parts)
 
 
 def drop_offloaded() -> None:
