@@ -80,7 +80,7 @@ def test_shared_expert_is_not_scaled(tokens, storage, device, rng):
 @bf16_and_fp8
 def test_a_shared_expert_in_gemvs_beside_routed_ones_in_tiles(storage, monkeypatch, rng):
     """As with four tokens of a large layer."""
-    monkeypatch.setattr(choice, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(choice, "_is_streamed", lambda problem, gpu: problem.experts > 1)
     layer = cumoe.MoE(router(rng), cases.experts(rng, storage), shared=shared_expert(rng, storage))
     with forget_programs():
         check(layer, cases.tokens(rng, 4, HIDDEN, storage), "cuda")

@@ -146,15 +146,20 @@ def test_each_tile_serves_one_range_of_batches(storage, rng):
 
 
 @pytest.mark.parametrize(
-    ("storage", "inner", "architecture", "most"),
-    [(BF16, 768, 90, 2), (BF16, 128, 90, 4), (BF16, 768, 80, 4), (UINT4, 8192, 90, 4)],
-    ids=["large and plain", "small", "without TMA", "decoded"],
+    ("storage", "experts", "inner", "architecture", "most"),
+    [
+        pytest.param(BF16, 128, 768, 90, 2, id="large and plain"),
+        pytest.param(BF16, 128, 128, 90, 4, id="small"),
+        pytest.param(BF16, 16, 768, 90, 4, id="one rank's share"),
+        pytest.param(BF16, 128, 768, 80, 4, id="without TMA"),
+        pytest.param(UINT4, 128, 8192, 90, 4, id="decoded"),
+    ],
 )
-def test_the_most_tokens_that_take_a_gemv(storage, inner, architecture, most):
+def test_the_most_tokens_that_take_a_gemv(storage, experts, inner, architecture, most):
     operands, gpu = tiles.Operands(storage), tiles.Gpu.of(architecture)
     gemms = tiles.Gemm(operands, 2 * inner, 2048), tiles.Gemm(operands, 2048, inner)
     for tokens in range(1, 9):
-        tile = choice.choose_tile(choice.Problem(128, 8 * tokens, tokens, gemms), gpu, None)
+        tile = choice.choose_tile(choice.Problem(experts, 8 * tokens, tokens, gemms), gpu, None)
         assert tile.is_gemv == (tokens <= most)
 
 

@@ -134,14 +134,15 @@ def _is_streamed(problem: Problem, gpu: Gpu) -> bool:
     """Whether three or four tokens are bound by memory, on experts that need no decoding.
 
     On an H200, Qwen3-Next in FP8 then takes 41 us at four tokens and not 44, and Qwen3-30B in BF16
-    72 and not 80. With fewer bytes, or two tokens, a GEMV is 3 to 10% faster.
+    72 and not 80. With fewer bytes, or two tokens, a GEMV is 3 to 10% faster. Few experts may be
+    one rank's share, which most slots miss.
     """
     gemms = problem.gemms
     if not gpu.hopper or problem.is_batched or any(gemm.operands.decoded for gemm in gemms):
         return False
     expert_bytes = sum(g.features * g.columns * g.operands.weight_bits // 8 for g in gemms)
-    active = min(problem.experts, problem.rows)
-    return problem.most_rows > 2 and active * expert_bytes >= _STREAMED_BYTES
+    are_many = problem.experts >= 4 * problem.rows
+    return problem.most_rows > 2 and are_many and problem.rows * expert_bytes >= _STREAMED_BYTES
 
 
 def _is_short(gemm: Gemm) -> bool:
