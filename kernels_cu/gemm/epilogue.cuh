@@ -2,7 +2,8 @@
 //
 // The factors, the routing weight, the bias and the activation are applied in registers. A 16-bit
 // or FP8 result then goes through a staging buffer in shared memory, which turns the MMA's layout
-// into whole rows. These can be stored 16 bytes at a time, and are where FP8 finds its scales.
+// into whole rows. These can be stored 16 bytes at a time, and are where FP8 finds its scales. An
+// output whose rows are not whole, aligned vectors is stored from the registers, as float32 is.
 //
 // Nothing is multiplied meanwhile, which with a short K is a quarter of the time. A warp has few
 // others to hide its latency, so it works out its place in the output only once for each tile.
@@ -68,7 +69,7 @@ template <GemmConfig C, bool SWAP_AB> struct Epilogue {
   // A gated activation leaves its result in subtile 0.
   DEVICE void run() {
     activate();
-    if constexpr (C.result == E4M3) store_staged();  // Those rows are padded and aligned.
+    if constexpr (C.result == E4M3) store_staged();  // Its rows are always padded and aligned.
     else if (C.result != FP32 && is_aligned(8) && p.features % 8 == 0) store_staged();
     else UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile) store_directly(subtile);
   }
@@ -96,7 +97,6 @@ template <GemmConfig C, bool SWAP_AB> struct Epilogue {
     }
   }
 
-  // Float32 results go straight from the registers, and so do rows that are not whole vectors.
   DEVICE void store_directly(int subtile) const {
     Result* out = static_cast<Result*>(p.out.data);
     // Unswapped, a thread has pairs of neighbouring features, and four lanes then fill a sector.

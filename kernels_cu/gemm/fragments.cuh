@@ -19,6 +19,17 @@ DEVICE T weight_scale(const Shared<C>& s, const PipelineState<C>& pipe, int subt
                           : s.scales[pipe.scale_stage].at[0][subtile][0]);
 }
 
+// The scales of the thread's tokens in a k-block, times `factor`.
+template <int COUNT, GemmConfig C>
+DEVICE void read_token_scales(float (&to)[COUNT], const Shared<C>& s, const PipelineState<C>& pipe,
+                              float factor) {
+  const float* scales = s.token_scales[pipe.scale_stage];
+  UNROLL for (int j = 0; j < COUNT / 2; ++j) {
+    const float2 pair = reinterpret_cast<const float2&>(scales[8 * j + 2 * (lane_id() % 4)]);
+    to[2 * j] = factor * pair.x, to[2 * j + 1] = factor * pair.y;
+  }
+}
+
 // Loads two chunks of the warp's 16 rows. A thread gets one word of each chunk for its upper row,
 // and one for its lower row.
 template <GemmConfig C>

@@ -2,9 +2,9 @@
 // Reference: cumoe.reference.matmul.
 //
 // Tokens are [rows, K], in 16 or 8 bits, and may be gathered through a plan's slots. Weights are
-// [experts, features, K], in 16, 8 or 4 bits, and are decoded in registers. Sums are float32, and
-// are added in an order that does not depend on timing. Dense, batched and grouped products, and
-// both GEMMs of a fused layer, are this one kernel with different tile lists.
+// [experts, features, K], in 16, 8 or 4 bits, and are decoded in registers if they are the
+// narrower. Sums are float32, and are added in an order that does not depend on timing. Dense,
+// batched and grouped products, and both GEMMs of a fused layer, are this one kernel.
 //
 // It is persistent and warp-specialized. Each CTA stays on its SM and works through tiles of up to
 // C.rows token rows by 256 weight rows. Loader warps stream each tile's K, one k-block at a time,
@@ -15,8 +15,8 @@
 //   warp 9         weight loader    load_weights.cuh
 //   warps 10, 11   token loaders    load_tokens.cuh
 //
-// The weights are the M side of each MMA and the tokens the N side (swap-AB). N is fitted to each
-// tile's real rows, so no expert is padded to a whole tile, and one kernel serves any routing.
+// In most tiles the weights are the M side of each MMA and the tokens the N side (swap-AB). N is
+// fitted to the real rows, so no expert is padded to a tile, and one kernel serves any routing.
 //
 // Too few tiles would leave SMs idle, so several CTAs may share a tile's K: those of the last wave
 // through global memory (split_k.cuh), or the C.cluster_k CTAs of a cluster through their shared

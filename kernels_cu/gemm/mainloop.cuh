@@ -2,7 +2,7 @@
 //
 //   add_from_shared      16 bits by 16 bits, and INT8 with one scale a row, on Hopper
 //   add_from_registers   weights that are decoded to 16 bits; 16 bits by 16 bits off Hopper
-//   add_promoted         all other 8-bit tokens. Its variants are add_promoted_unswapped for full
+//   PromotedLoop         all other 8-bit tokens. Its variants are add_promoted_unswapped for full
 //                        FP8 tiles, and add_promoted_at_once for cluster split-K
 //   add_promoted_groups  FP16 tokens by weights that FP16 could not hold once they are scaled
 //
@@ -14,8 +14,7 @@
 // A batch-invariant gemv.cu must give the same bits as these loops, so a change to their arithmetic
 // needs the same change there.
 #pragma once
-#include "gemm/mma.cuh"
-#include "gemm/small_groups.cuh"
+#include "gemm/promoted_loop.cuh"
 
 // SUBTILES is 2, or 1 in a CTA that has a tile split by subtile. N is the width of an MMA.
 template <GemmConfig C, bool SWAP_AB, int N, int SUBTILES = 2>
@@ -32,16 +31,10 @@ struct Mainloop {
     if constexpr (C.promoted && !SWAP_AB) add_promoted_unswapped(pipe, k_blocks);
     else if constexpr (C.promoted && C.token == FP16) add_promoted_groups(pipe, k_blocks);
     else if constexpr (C.promoted && AT_ONCE) add_promoted_at_once(pipe, k_blocks);
-    else if constexpr (C.promoted) add_promoted(pipe, k_blocks, rows);
+    else if constexpr (C.promoted) PromotedLoop<C, N, SUBTILES>(s, acc, pipe).run(k_blocks, rows);
     else if constexpr (C.in_registers) add_from_registers(pipe, k_blocks);
     else add_from_shared(pipe, k_blocks);
     if (C.byte_tokens && !C.token_groups) scale_by_tokens(pipe);
-  }
-
-  // Gathered tokens are written by cp.async, and wgmma may only read such writes after a fence.
-  DEVICE void wait_for_stage(const Pipe& pipe) {
-    ptx::mbarrier_wait(s.full[pipe.stage], pipe.phase);
-    if (C.hopper && C.gather) ptx::fence_proxy_async();
   }
 
   // The plain Hopper loop, with both operands in shared memory. One k-block stays in flight while
@@ -54,7 +47,7 @@ struct Mainloop {
     int previous = 0;
     pin<WIDTH>(totals);
     NO_UNROLL for (int i = 0; i < k_blocks; ++i, pipe.advance()) {
-      wait_for_stage(pipe);
+      wait_for_stage(s, pipe);
       ptx::wgmma_fence();
       const Operands operands(s.ring[pipe.stage], warpgroup);
       UNROLL for (int part = 0; part < PARTS; ++part)
@@ -102,10 +95,10 @@ struct Mainloop {
         }
     };
 
-    if (AHEAD) wait_for_stage(pipe), decode(0);
+    if (AHEAD) wait_for_stage(s, pipe), decode(0);
     NO_UNROLL for (int left = k_blocks; left > 0; --left) {
       const int stage = pipe.stage;
-      if (!AHEAD) wait_for_stage(pipe), decode(0);
+      if (!AHEAD) wait_for_stage(s, pipe), decode(0);
       if (KEEP_ROUNDS_APART) __syncwarp();
       pin<N>(acc.at);
       UNROLL for (int round = 0; round < ROUNDS; ++round) {
@@ -115,7 +108,7 @@ struct Mainloop {
         const bool last = round == ROUNDS - 1;
         if (KEEP_ROUNDS_APART && !last) __syncwarp();
         if (last) pipe.advance();
-        if (last && AHEAD && left > 1) wait_for_stage(pipe);
+        if (last && AHEAD && left > 1) wait_for_stage(s, pipe);
         if (C.hopper && round > 0) ptx::wgmma_wait<1>();  // for the buffer that is filled next
         if (!last || AHEAD) decode((round + 1) % ROUNDS);
       }
@@ -125,111 +118,15 @@ struct Mainloop {
     }
   }
 
-  // Promotion with swap-AB. A thread's products span two rows of weights and a quarter of the
-  // tokens. While one warpgroup adds its products, the other has the tensor core.
-  DEVICE void add_promoted(Pipe& pipe, int k_blocks, int rows) {
-    // Each subtile is decoded while the other is multiplied, and in vain after the last k-block.
-    constexpr bool AHEAD = C.hopper && C.decoded && SUBTILES == 2 && C.ctas_per_sm == 1;
-    // Otherwise each k-slice is decoded just before its MMAs, but a subtile of MXFP4 at once.
-    constexpr bool MX = C.weight == E2M1;
-    // The wait for the next stage hides behind an MMA, unless the tile is bound by memory. There it
-    // would delay the release of this stage.
-    constexpr bool WAITS_AHEAD = AHEAD || C.hopper && N > 32;
-    // The widest loops take their tokens in parts, since all the products would not fit. 112
-    // has no equal parts but the narrowest, so run_swapped skips it.
-    constexpr int PARTS = N == 144 ? 3 : N == 128 ? 2 : 1, WIDTH = N / PARTS;
-    static_assert(PARTS == 1 || AHEAD, "each part would decode its subtile again");
-    static_assert(PARTS == 1 || !C.token_groups, "each part would need its tokens' scales");
-    const int warpgroup = uniform(threadIdx.x / 128);
-    WeightReader<C> readers[2];
-    Slice weights[2][C.k_slices];
-    bool has_small_groups = false;
-    const auto enter_k_block = [&](bool exists) {
-      if (exists) wait_for_stage(pipe);
-      if constexpr (MX) has_small_groups = any_small_scale(own_scales(pipe), true);
-    };
-    const auto decode = [&](int subtile, int first_slice, int stride) {
-      if (first_slice == 0) readers[subtile].start(s, pipe, subtile);
-      UNROLL for (int slice = first_slice; slice < C.k_slices; slice += stride)
-        readers[subtile].read(weights[subtile][slice], s, pipe, subtile, slice);
-    };
-
-    const auto add_k_block = [&](bool is_last) {
-      const Pipe now = pipe;
-      Stage<C>& stage = s.ring[now.stage];
-      float by_token[1][N / 4];
-      UNROLL for (int step = 0; step < SUBTILES * PARTS; ++step) {
-        const int subtile = step / PARTS, part = step % PARTS, token = part * WIDTH;
-        // Off Hopper this wait passes at once. It keeps ptxas from interleaving the two subtiles'
-        // mma.sync, whose products would not fit the registers together.
-        if (subtile > 0 && !C.hopper) wait_for_stage(pipe);
-        if (!AHEAD && MX) decode(subtile, 0, 1);
-        else if (!AHEAD) readers[subtile].start(s, pipe, subtile);
-        Type<C.product> products[1][WIDTH / 2];
-        if constexpr (C.in_registers) {
-          UNROLL for (int slice = 0; slice < C.k_slices; ++slice) {
-            Slice& codes = weights[subtile][slice];
-            if (!AHEAD && !MX) readers[subtile].read(codes, s, now, subtile, slice);
-            mma_from_registers<WIDTH, 1>(products, &codes, stage, slice, slice > 0, 0, 1, token);
-          }
-        } else {
-          ptx::wgmma_fence();
-          const Operands operands(stage, warpgroup);
-          mma_from_shared<N>(products[0], operands, subtile, false);
-        }
-        // Without the barrier, ptxas puts the loads below between the MMAs, which then stall.
-        if (C.hopper) ptx::wgmma_commit(), __syncwarp();
-
-        // While those MMAs run: decode the next subtile, and read the tokens' scales. Those serve
-        // both subtiles, since shared memory has no bandwidth to spare for reading them twice.
-        if (subtile == SUBTILES - 1 && part == 0) {
-          pipe.advance();
-          if (WAITS_AHEAD) enter_k_block(!is_last);
-        }
-        if (AHEAD) decode(1 - subtile, part, PARTS);
-        const float(&by_weight)[2] = readers[subtile].remaining;
-        if (C.token_groups && step == 0) {  // What remains of MXFP4's scales is one constant.
-          read_token_scales(by_token[0], now, MX ? by_weight[0] : 1.f);
-          pin<N / 2>(by_token);
-        }
-
-        if (C.hopper) ptx::wgmma_wait<0>();
-        pin<WIDTH>(products);
-        if (step == SUBTILES * PARTS - 1) s.release(now.stage);
-        UNROLL for (int i = 0; i < WIDTH / 2; ++i) {
-          float factor = MX && C.token_groups ? 1.f : by_weight[C.table_scales ? i / 2 % 2 : 0];
-          if (C.token_groups) factor *= by_token[0][i / 4 * 2 + i % 2];
-          acc.at[subtile][token / 2 + i] += factor * products[0][i];
-        }
-      }
-      if (!WAITS_AHEAD && !is_last) enter_k_block(true);
-    };
-
-    // Small groups are rare, so the inner loop has no branch for them: it ends before each.
-    enter_k_block(true);
-    int left = k_blocks;
-    const auto add_until_small_groups = [&] {
-      if (AHEAD) decode(0, 0, 1);
-      NO_UNROLL do add_k_block(--left == 0);
-      while (left > 0 && !has_small_groups);
-    };
-    if constexpr (!MX) add_until_small_groups();
-    else
-      NO_UNROLL while (left > 0) {
-        if (has_small_groups) take_out_small_groups(pipe, uniform(rows));
-        add_until_small_groups();
-      }
-  }
-
-  // The same for cluster split-K. Few CTAs take part, so each must multiply as fast as it can load,
+  // Promotion for cluster split-K. Few CTAs take part, so each must multiply as fast as it loads,
   // and its tile is narrow enough to hold both subtiles' products. That gains 5 to 10% at 128 rows.
   DEVICE void add_promoted_at_once(Pipe& pipe, int k_blocks) {
     const int warpgroup = uniform(threadIdx.x / 128);
     NO_UNROLL for (int left = k_blocks; left > 0; --left, pipe.advance()) {
-      wait_for_stage(pipe);
+      wait_for_stage(s, pipe);
       WeightReader<C> readers[2];
       float by_token[N / 4];
-      if (C.token_groups) read_token_scales(by_token, pipe, 1.f);
+      if (C.token_groups) read_token_scales(by_token, s, pipe, 1.f);
       UNROLL for (int subtile = 0; subtile < 2; ++subtile) readers[subtile].start(s, pipe, subtile);
       Type<C.product> products[2][1][N / 2];
       ptx::wgmma_fence();
@@ -249,46 +146,6 @@ struct Mainloop {
     }
   }
 
-  // Four of the 128 scales that the warp's rows of MXFP4 have in a k-block.
-  DEVICE u32 own_scales(const Pipe& now) const {
-    const int lane = lane_id(), row = threadIdx.x / 32 * 16 + lane % 4 * 4;
-    return reinterpret_cast<const u32&>(s.scales[now.stage].at[lane / 8][lane / 4 % SUBTILES][row]);
-  }
-
-  // Adds the small groups of a k-block, and leaves zeros in their place. The caller hides `rows`
-  // from ptxas. With no branch between the tokens it would load them all at once, and spill.
-  DEVICE void take_out_small_groups(const Pipe& now, int rows) {
-    Stage<C>& stage = s.ring[now.stage];
-    if (!any_small_scale(own_scales(now), false)) rows = 0;
-    NO_UNROLL for (int group = 0; group < C.block_groups; ++group) {
-      SmallGroup<C> small[SUBTILES];
-      UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile)
-        UNROLL for (int lower = 0; lower < 2; ++lower)
-          small[subtile].take(lower, stage.weight_chunk(subtile, weight_row(lower), group),
-                              weight_scale<e8m0>(s, now, subtile, lower, group));
-      const uint4* first = &stage.token_chunk(lane_id() / 4, 2 * group);
-      const uint4* second = &stage.token_chunk(lane_id() / 4, 2 * group + 1);
-      UNROLL for (int token = 0; token < N; token += 8) {
-        if (token >= rows) break;
-        const int offset = token * SLAB_BYTES / 16;
-        UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile)
-          small[subtile].add(&acc.at[subtile][token / 2], first + offset, second + offset,
-                             &s.token_scales[now.scale_stage][acc.row(token / 2)]);
-      }
-    }
-    if (C.hopper) ptx::fence_proxy_async();  // TMA will overwrite those zeros.
-    __syncwarp();
-  }
-
-  // The scales of the thread's tokens in a k-block, times `factor`.
-  DEVICE void read_token_scales(float (&to)[N / 4], const Pipe& now, float factor) {
-    const float* scales = s.token_scales[now.scale_stage];
-    UNROLL for (int j = 0; j < N / 8; ++j) {
-      const float2 pair = reinterpret_cast<const float2&>(scales[8 * j + 2 * (lane_id() % 4)]);
-      to[2 * j] = factor * pair.x, to[2 * j + 1] = factor * pair.y;
-    }
-  }
-
   // Promotion for full FP8 tiles. These are bound by the tensor core, which idles whenever both
   // warpgroups are between MMAs. So everything but the additions themselves is done while an MMA is
   // in flight: releasing the last stage, finding the next, waiting for it, and reading its scales.
@@ -297,7 +154,7 @@ struct Mainloop {
     float products[1][N / 2];
     float by_token[2], by_block[2], factors[2][2];  // a thread has an upper and a lower token
     const auto enter_k_block = [&] {
-      wait_for_stage(pipe);
+      wait_for_stage(s, pipe);
       UNROLL for (int i = 0; i < 2; ++i) {
         by_token[i] = C.token_groups ? s.token_scales[pipe.scale_stage][acc.row(2 * i)] : 1.f;
         by_block[i] = weight_scale(s, pipe, i, 0);
@@ -343,7 +200,7 @@ struct Mainloop {
   DEVICE void add_promoted_groups(Pipe& pipe, int k_blocks) {
     constexpr int STEP = C.span == 16 ? 16 : C.slice_k;  // the columns of one MMA, or of two
     NO_UNROLL for (int left = k_blocks; left > 0; --left, pipe.advance()) {
-      wait_for_stage(pipe);
+      wait_for_stage(s, pipe);
       UNROLL for (int subtile = 0; subtile < SUBTILES; ++subtile) {
         WeightReader<C> reader;
         Slice weights[C.k_slices];

@@ -88,6 +88,13 @@ template <GemmConfig C> struct PipelineState {
   }
 };
 
+// A consumer waits until its stage is full. Gathered tokens are written by cp.async, and wgmma may
+// only read such writes after a fence.
+template <GemmConfig C> DEVICE void wait_for_stage(Shared<C>& s, const PipelineState<C>& pipe) {
+  ptx::mbarrier_wait(s.full[pipe.stage], pipe.phase);
+  if (C.hopper && C.gather) ptx::fence_proxy_async();
+}
+
 // A warp's place in the queue. A tile stays valid until the warp asks for the next.
 template <GemmConfig C> struct TileReader {
   u32 count = 0;

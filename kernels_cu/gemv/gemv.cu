@@ -39,8 +39,8 @@
 template <GemvConfig C> struct Shared {
   Rings<C> rings;
   // Each warp's partial sums, for each token and each of 8 features, with one subtile in x and the
-  // other in y. Set g leaves those of panel i at i + g, so that two sets which share a panel do not
-  // collide. In an invariant kernel a panel has one warp, so they are at i.
+  // other in y. The warps form sets (see job.cuh). Set g leaves those of panel i at i + g, so that
+  // two sets which share a panel do not collide. In an invariant kernel they are at i.
   float2 sums[C.max_panels + C.warp_sets][C.warps_k][C.rows][8];
   // The factor and the bias of each row of weights. A bias lies there in the word that holds it.
   float factors[C.has_factors ? 16 * C.max_panels : 4], biases[C.biased ? 16 * C.max_panels : 4];
