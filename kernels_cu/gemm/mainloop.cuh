@@ -75,8 +75,9 @@ struct Mainloop {
     // Decoding runs ahead into the next k-block, and in vain after the last.
     constexpr bool AHEAD = C.hopper;
     // A narrow MMA is too short to hide the latency of shared memory, so each k-slice's codes are
-    // fetched as soon as the last one's are decoded. Wider ones have no registers for that.
-    constexpr bool FETCHES_EARLY = C.hopper && C.rows <= 64 && N <= 32;
+    // fetched as soon as the last one's are decoded. Wider MMAs, and FP16's longer decoders, leave
+    // no registers for that.
+    constexpr bool FETCHES_EARLY = C.hopper && C.rows <= 64 && N <= 32 && C.token == BF16;
     // In wide mma.sync loops, ptxas would load the tokens of two rounds at once, and spill.
     constexpr bool KEEP_ROUNDS_APART = !C.hopper && N > (C.decoded ? 32 : 64);
     WeightReader<C> readers[2];

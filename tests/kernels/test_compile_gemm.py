@@ -151,7 +151,7 @@ TWO_ON_AN_SM = {
 
 
 @pytest.mark.parametrize(
-    ("operands", "tile"), sampled(TWO_ON_AN_SM, ["mxfp4_x_bf16-32", "int4g128_x_bf16-48"])
+    ("operands", "tile"), sampled(TWO_ON_AN_SM, ["mxfp4_x_bf16-48", "int4g128_x_bf16-32"])
 )
 def test_two_narrow_tiles_on_an_sm(operands, tile):
     assert_gemm_clean(operands, FIRST, tile)
