@@ -154,12 +154,11 @@ def run(race: Race, rounds: Iterable[str], folder: str) -> None:
         for theirs in THEIRS:
             if "compiling" in race.results[theirs]:
                 race.in_pairs(theirs, "compiled")
-    # batched_mm copies an expert for each slot, which no GPU could hold for a prefill.
-    others = [name for name in CONTENDERS if name != "batched_mm"]
-    if "prefill" in rounds:
+    if "prefill" in rounds:  # batched_mm copies an expert for each slot, which no GPU could hold.
         race.in_pairs("grouped_mm", "prefill")
     if "loading" in rounds:  # `format=` leaves the attention as it is
-        race.in_turn((name for name in others if "attention" not in name), "load", folder)
+        loaders = (name for name in CONTENDERS if name != "batched_mm" and "attention" not in name)
+        race.in_turn(loaders, "load", folder)
 
 
 def print_table(results: dict[str, dict[str, Any]]) -> None:
