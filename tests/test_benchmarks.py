@@ -5,6 +5,7 @@ import faulthandler
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -409,6 +410,18 @@ def test_the_work_of_a_whole_layer_is_that_of_one_call(
         "bf16_flops": 2 * (256 * 32 + weights * (k + 1 - narrow)),
     }
     assert problem.error(problem.routed.reference) > 0.3  # which lacks the shared expert
+
+
+def test_the_rows_of_another_checkout_call_its_own_cumoe(small_problem, tmp_path):
+    suite = SUITES["layers/deepseek-v4-flash-tp4"]
+    problem = small_problem(suite, 1)
+    from benchmarks import against
+
+    shutil.copytree(ROOT / "cumoe", tmp_path / "cumoe", ignore=shutil.ignore_patterns("*.pyc"))
+    with (tmp_path / "cumoe/layer.py").open("a") as file:
+        file.write("MoE.__call__ = lambda self, x, call=MoE.__call__: -call(self, x)")
+    own, other = (against.build(suite.rows[0], problem, each)() for each in (None, tmp_path))
+    assert problem.error(own) < suite.tolerance and own.equal(-other)
 
 
 def test_a_stack_has_layers_of_their_own_and_draws_its_batches(small_problem):
