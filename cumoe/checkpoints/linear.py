@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..base.dtypes import BF16, FP32, DType
-from .storage.tensors import ALL_FLOATS, FLOATS, Tensors
+from .storage.tensors import ALL_FLOATS, DTYPES, FLOATS, Tensors
 
 Shape = tuple[int, ...]
 
@@ -81,6 +81,15 @@ class Linear:
         self.consumed.add(name)
         return self.tensors.read(name, shape, dtype)
 
+    def read_transposed(self, suffix: str, shape: tuple[int, int], stored: str) -> NDArray[Any]:
+        """The transpose of a matrix of `shape`, which is too large to be held twice."""
+        self.tensors.check(name := self.name(suffix), shape, [stored])
+        self.consumed.add(name)
+        out, rows = np.empty(shape[::-1], DTYPES[stored]), math.gcd(shape[0], 16)
+        for i, band in enumerate(np.split(out.T, shape[0] // rows)):
+            band[...] = self.tensors.read(name, band.shape, None, i)
+        return out
+
     def read_numbers(self, suffix: str) -> NDArray[Any]:
         """`float64 [1]`: a number for the whole matrix. Or one for each matrix that it fuses."""
         return self.read(suffix, (), ALL_FLOATS, FP64).reshape(1)
@@ -133,6 +142,9 @@ class StackedLinear(Linear):
         # The module's own name stands for "weight", though some writers spell it out in a scale's.
         shortest = self.module + f"_{suffix}".removeprefix("_weight")
         return [shortest, f"{self.module}_{suffix}", f"{self.module}.{suffix}"]
+
+    def read_transposed(self, suffix: str, shape: tuple[int, int], stored: str) -> NDArray[Any]:
+        return transpose(self.read(suffix, shape, [stored]))
 
     def read_numbers(self, suffix: str) -> NDArray[Any]:
         if self.tensors[self.name(suffix)].shape[:2] == (self.count, len(self.rows)):

@@ -220,7 +220,9 @@ def test_loading_holds_few_layers_at_once(format, saved, torch, device):
 
 
 @pytest.mark.parametrize(
-    "writer", [writers.FP8, writers.GPTQ, writers.AWQ, None], ids=["fp8", "gptq", "awq", "cast"]
+    "writer",
+    [writers.FP8, writers.GPTQ, writers.AWQ, writers.gptq_writer(8), None],
+    ids=["fp8", "gptq", "awq", "gptq in 8 bits", "cast"],
 )
 def test_an_embedding_is_decoded_where_it_will_stay(writer, saved, torch, device, monkeypatch):
     """The host holds only what is stored, and transformers is left nothing to copy."""

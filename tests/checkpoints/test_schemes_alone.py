@@ -75,17 +75,29 @@ def test_a_tall_matrix_is_the_same_by_bands(name, rng, tmp_path, monkeypatch):
         assert_same_bits(got, want)
 
 
+def read_with_peak(tensors, writer):
+    tracemalloc.start()
+    try:
+        weight = read_linear(tensors, "self_attn.q_proj", method(writer.config)).weight
+        return weight, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("writer", [w.gptq_writer(8), w.packed_writer(8)], ids=["gptq", "packed"])
+def test_the_codes_of_an_8_bit_lm_head_take_the_place_of_its_words(writer, rng, tmp_path):
+    own, values = writer.draw(rng, QUERY, (words.TALL_ROWS + 64, 256))
+    got, peak = read_with_peak(saved(tmp_path, QUERY, own), writer)
+    assert peak < 0.7 * values.size * BF16(0).itemsize
+    assert relative_error(cumoe.dequantize(got), values) < 1e-6
+
+
 def test_an_lm_head_is_converted_in_less_than_its_unquantized_size(rng, tmp_path):
     """Only its first rows have other zero points than the default."""
     own, _ = w.AWQ.draw(rng, QUERY, (words.TALL_ROWS + 64, 256))
     own["qzeros"].view(np.uint32)[:, 1:] = 0x88888888
     tensors = saved(tmp_path, QUERY, own)
-    tracemalloc.start()
-    try:
-        got = read_linear(tensors, "self_attn.q_proj", method(w.AWQ.config)).weight
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    got, peak = read_with_peak(tensors, w.AWQ)
     assert peak < 0.7 * np.prod(got.shape) * BF16(0).itemsize
     want = cumoe.layouts.from_awq(own["qweight"], own["qzeros"], own["scales"])
     assert_same_bits(cumoe.dequantize(got), cumoe.dequantize(want))

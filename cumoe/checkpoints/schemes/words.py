@@ -64,11 +64,17 @@ class Grouped(Converted):
     def words(self, count: int) -> int:
         return words_for(count, self.bits)
 
-    def by_bands(self, rows: int, convert: Callable[[slice, slice], QArray]) -> QArray:
+    def by_bands(
+        self, rows: int, convert: Callable[[slice, slice], QArray], streams: Array | None = None
+    ) -> QArray:
         """A matrix, of which `convert` gives some rows, from those and the words that span them.
 
         Converting takes a few bytes for each code, which in an embedding or an `lm_head` would be
         more than any tensor of the model. So those are converted a band at a time.
+
+        Args:
+            streams: Each row's words, if `convert` reads them from there. With 4 or 8 bits they
+                have the size of the row's codes, which then take their place.
         """
         if rows <= TALL_ROWS:
             return convert(slice(None), slice(None))
@@ -77,7 +83,7 @@ class Grouped(Converted):
             own = slice(first, first + BAND_ROWS)
             band = convert(own, slice(self.words(own.start), self.words(own.stop)))
             if not first:
-                data = np.empty((rows, band.data.shape[1]), band.data.dtype)
+                data = room_for(rows, band.data[0], streams)
             data[own], code = band.data, band.format.code
             has_zero_points |= band.zero is not None
             default = np.full(band.scale.shape, code.zero, code.zero_dtype)
@@ -101,6 +107,13 @@ class Grouped(Converted):
         return part(parts, self.index_suffix) if self.act_order and self.index_suffix else None
 
 
+def room_for(rows: int, row: NDArray[Any], streams: NDArray[Any] | None) -> NDArray[Any]:
+    """For so many rows like this one: the memory of `streams`, if theirs have its size."""
+    if streams is not None and streams[0].nbytes == row.nbytes:
+        return streams.view(row.dtype)
+    return np.empty((rows, len(row)), row.dtype)
+
+
 @dataclass(frozen=True)
 class GptqWords(Grouped):
     """Version 2 stores zero points as they are, and version 1 less one.
@@ -121,7 +134,11 @@ class GptqWords(Grouped):
                 "do not fill whole words, as they must in GPTQ"
             )
         groups = self.groups(columns)
-        qweight = linear.read("qweight", (self.words(columns), rows), ["I32"])
+        shape = self.words(columns), rows
+        if rows > TALL_ROWS:
+            qweight = linear.read_transposed("qweight", shape, "I32").T
+        else:
+            qweight = linear.read("qweight", shape, ["I32"])
         qzeros = linear.read("qzeros", (groups, self.words(rows)), ["I32"])
         scales = linear.read_floats("scales", (groups, rows), widen=False)
         index = self.group_index(linear)
@@ -129,7 +146,7 @@ class GptqWords(Grouped):
         def convert(own: slice, words: slice) -> QArray:
             return unpack_gptq(qweight[:, own], qzeros[:, words], scales[:, own], index, self)
 
-        weights = self.by_bands(rows, convert)
+        weights = self.by_bands(rows, convert, qweight.T)
         cause = "zero points that contradict config.json's sym or its checkpoint_format"
         linear.refuse("qzeros", self.symmetric and weights.zero is not None, cause)
         return weights
@@ -221,9 +238,7 @@ class PackQuantized(Grouped):
                 group_size=self.group_size,
             )
 
-        if self.bits == 4:  # These words are a `QArray`'s data already.
-            return convert(slice(None), slice(None))
-        return self.by_bands(rows, convert)
+        return self.by_bands(rows, convert, packed)
 
     def shape_of(self, linear: Linear) -> tuple[int, int]:
         """The last word of a row may be partly padding, which only `weight_shape` tells."""

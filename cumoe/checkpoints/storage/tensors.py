@@ -136,12 +136,15 @@ class Tensors(dict[str, Entry]):
         return self.read(name, shape, None)
 
     def read(
-        self, name: str, shape: tuple[int, ...], dtype: DType | None, expert: int = 0
+        self, name: str, shape: tuple[int, ...], dtype: DType | None, index: int = 0
     ) -> NDArray[Any]:
-        """A tensor that has passed `check`, or one `expert` of a stack, in any `dtype`."""
+        """A tensor that has passed `check`, in any `dtype`.
+
+        With an `index`, that one of its equal parts, such as an expert of a stack.
+        """
         entry = self[name]
         stored = np.empty(shape, DTYPES[entry.dtype])
-        start = entry.span.start + expert * stored.nbytes
+        start = entry.span.start + index * stored.nbytes
         self._fill(stored.reshape(-1).view(UINT8).data, entry.span.file, start)
         self.used.add(self.prefix + name)
         with np.errstate(over="ignore"):  # What it cannot hold is refused later, as an infinity.
