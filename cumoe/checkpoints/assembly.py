@@ -140,7 +140,8 @@ class Assembly:
         block, settings = self.block, self.block.settings
         count = settings.outputs - settings.routed_shared
         if len(block.tensors[block.place.name(name)].shape) == 2:  # ERNIE has a row for each set.
-            bias = self.floats(name, (2 if block.family.image_experts else 1, count))[0]
+            own = block.family.expert_set
+            bias = self.floats(name, (1 if own is None else 2, count))[own or 0]
         else:
             bias = self.floats(name, (count,))
         return np.concatenate([bias, np.full(settings.routed_shared, np.inf, FP32)])

@@ -90,7 +90,8 @@ class Block:
         family, settings = self.family, self.settings
         count, sizes = settings.num_experts, (settings.latent, settings.width)
         if any(map(EXPERT.search, self.tensors)):
-            return self._projections(self._numbered("experts", count), sizes, routed=True)
+            numbered = self._numbered("experts", count, self.place.first_expert)
+            return self._projections(numbered, sizes, routed=True)
         # transformers 5 may save its own stacks in place of those that were published.
         is_renamed = any(name.startswith(self.place.name(STACKS.names[0])) for name in self.tensors)
         stacks = STACKS if is_renamed and family.stacks.names != STACKS.names else family.stacks
@@ -126,12 +127,12 @@ class Block:
     def _shared_module(self) -> str:
         return self.family.shared[0].rpartition(".")[0]
 
-    def _numbered(self, module: str, count: int) -> list[Names]:
+    def _numbered(self, module: str, count: int, first: int = 0) -> list[Names]:
         """The projections of experts that each have a module within this one."""
         names = self.family.projections
-        if self.family.is_gated and self.has(f"{module}.0.{GATE_UP_DOWN[0]}"):
+        if self.family.is_gated and self.has(f"{module}.{first}.{GATE_UP_DOWN[0]}"):
             names = GATE_UP_DOWN
-        return [within(f"{module}.{expert}", names) for expert in range(count)]
+        return [within(f"{module}.{expert}", names) for expert in range(first, first + count)]
 
     def _projections(
         self, experts: Sequence[Names], sizes: tuple[int, int], routed: bool = False

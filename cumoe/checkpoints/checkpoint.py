@@ -1,10 +1,11 @@
 """`Checkpoint`: a published model, opened once for all its layers and tensors."""
 
+import copy
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
@@ -150,6 +151,13 @@ class Checkpoint:
     def method(self) -> Method | None:
         """How it is quantized. ModelOpt may say so only in a file of its own."""
         return self._stated_method or find_method(self.files, self._config, self.names)
+
+    @short_errors()
+    def companion(self) -> Self:
+        """The same files, with the layers of the family's second MoE in place of the first's."""
+        other = copy.copy(self)
+        other.model, other._shards, other._later_layers = self.model.companion(), self._shards, {}
+        return other
 
     def check_format(self, format: Format | None) -> None:
         """Only an unquantized checkpoint takes one."""

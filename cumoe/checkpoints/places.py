@@ -34,11 +34,16 @@ EXPERT = re.compile(r"(?:^|\.)experts\.(\d{1,9})\.")
 
 @dataclass(frozen=True)
 class Place:
-    """A decoder layer's `prefix`, such as "model.layers.3.", and the name of its MoE `block`."""
+    """A decoder layer's `prefix`, such as "model.layers.3.", and the name of its MoE `block`.
+
+    Attributes:
+        first_expert: The number that the first routed expert has in the names there.
+    """
 
     family: Family
     prefix: str
     block: str
+    first_expert: int = 0
 
     def name(self, within_block: str) -> str:
         """One of a `Family`'s names, as it is after the prefix."""
@@ -49,14 +54,15 @@ class Place:
     def names(self, shards: Shards, experts: int) -> list[str]:
         """Those of the block's tensors after the prefix, in a model with so many experts."""
         parts = {self.block, *self.family.beside}
-        for_images = {self.name(name) for name in self.family.image_tensors}
+        left_out = tuple(f"{self.name(name)}." for name in self.family.left_out)
 
-        def is_for_images(name: str) -> bool:
-            numbered = self.family.image_experts and EXPERT.search(name)
-            return name in for_images or bool(numbered and int(numbered[1]) >= experts)
+        def is_own(name: str) -> bool:
+            if self.family.expert_set is not None and (numbered := EXPERT.search(name)):
+                return (int(numbered[1]) >= experts) == self.family.expert_set
+            return not f"{name}.".startswith(left_out)
 
         names = (name.removeprefix(self.prefix) for name in shards.under(self.prefix))
-        return [n for n in names if n.partition(".")[0] in parts and not is_for_images(n)]
+        return [n for n in names if n.partition(".")[0] in parts and is_own(n)]
 
     def has_experts(self, shards: Shards) -> bool:
         starts = ("experts.", self.family.stacks.names[0].removesuffix("weight"))
@@ -67,7 +73,7 @@ def places_of(model: Architecture, layer: int) -> Iterator[Place]:
     """Where a block may be: as published first, and then under transformers' own names."""
     family = model.family
     for prefix, block in product(prefixes_of(model, layer), (family.block, Family.block)):
-        yield Place(family, prefix, block)
+        yield Place(family, prefix, block, model.first_expert)
 
 
 def prefixes_of(model: Architecture, layer: int) -> Sequence[str]:

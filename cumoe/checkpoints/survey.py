@@ -51,7 +51,8 @@ def survey(
                 yield Part("unquantized", None, count * math.prod(shape) * BF16.itemsize)
 
     sizes = settings.latent, settings.width
-    routed = parts(within("experts.0", family.projections), settings.num_experts, sizes, True)
+    first = within(f"experts.{place.first_expert}", family.projections)
+    routed = parts(first, settings.num_experts, sizes, True)
     sizes = settings.hidden, settings.shared_width
     shared = parts(family.shared, settings.routed_shared or 1, sizes, False)
     rows = settings.outputs + 2 * settings.latent * settings.is_projected

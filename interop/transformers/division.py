@@ -5,9 +5,9 @@ transformers is given the rest as a state dict, and holds one of its tensors on 
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,6 @@ from .handed import Handover, Unread
 from .linears import linear_parts
 from .modules import BESIDE, Block
 from .names import Names
-from .other_experts import are_experts, expert_parts
 from .parts import Modules, Part
 
 _KV_CACHE = (
@@ -52,21 +51,15 @@ class Division:
         """`device_of` says where a key of the model goes. It is asked only as tensors are read."""
         checkpoint = self.checkpoint
         self._model, self.names = model, Names(model, self.key_mapping)
-        self._surveys = checkpoint.survey(self.request.format)
-        # ERNIE-4.5-VL keeps its blocks, which have a second router and experts for images.
-        layers = [] if checkpoint.model.family.is_text_only else checkpoint.moe_layers
-        taken = {name for index in layers for name in self._take_block(index)}
+        taken = {name for sources in self._moes() for name in self._take_blocks(sources)}
         rest = (n for n in checkpoint.names if n not in taken and not self._is_needless(n))
         modules = Modules(checkpoint, self.request, model, self.names, rest)
-        experts, handover = [], Handover(modules, device_of)
+        handover = Handover(modules, device_of)
         for group in self._converted_together(modules.tensors_of):
-            if are_experts(modules, group):
-                experts.append(group)
-            elif linears := linear_parts(modules, group):
+            if linears := linear_parts(modules, group):
                 self.parts += linears
             else:
                 self.state.update(handover.entries(group))
-        self.parts += expert_parts(modules, experts)
 
     def _is_needless(self, name: str) -> bool:
         """The scales of a quantized KV cache and the prediction layers change no result."""
@@ -86,33 +79,56 @@ class Division:
 
     # The blocks.
 
-    def _take_block(self, index: int) -> list[str]:
-        """Returns the names of its tensors."""
-        names, family = self.checkpoint.layer_names(index), self.checkpoint.model.family
-        experts = set(self.checkpoint.expert_names(index))
-        path = self._block_path(index, (name for name in names if name not in experts))
+    def _moes(self) -> list[list[cumoe.Checkpoint]]:
+        """Each stack of MoE layers in the model. ERNIE-4.5-VL's has two sets of experts."""
+        main, companion = self.checkpoint, self.checkpoint.model.family.companion
+        if companion is not None and companion.expert_set is not None:
+            return [[main, main.companion()]]
+        if companion is not None and companion.root in dict(self._model.named_modules()):
+            return [[main], [main.companion()]]
+        return [[main]]
+
+    def _take_blocks(self, sources: list[cumoe.Checkpoint]) -> Iterator[str]:
+        """Yields the names of their tensors."""
+        surveys = [source.survey(self.request.format) for source in sources]
+        for index in sources[0].moe_layers:
+            self._take_block(sources, index, sum(survey[index].nbytes for survey in surveys))
+            yield from (name for source in sources for name in source.layer_names(index))
+
+    def _take_block(self, sources: list[cumoe.Checkpoint], index: int, nbytes: int) -> None:
+        family = sources[0].model.family
+        path = self._block_path(sources[0], index)
         block = self._model.get_submodule(path)
         paths = self.names.tied_to(path)
         for layer in (each.rpartition(".")[0] for each in paths):
             for child in BESIDE.keys() & family.beside:
                 if getattr(self._model.get_submodule(layer), child, None) is not None:
                     self.absorbed[f"{layer}.{child}"] = BESIDE[child]()
+        self.parts.append(Part(paths, partial(self._read_block, sources, index, block), nbytes))
 
-        def read(device: str) -> Block:
-            formats: Any = {"format": self.request.format, "act_format": self.request.act_format}
-            layer = self.checkpoint.layer(index, device=device, **formats)
-            made = Block(layer, block, index)
-            made.to(self._model.config.dtype)
-            made.stored_as, made.source = names, str(self.checkpoint.files.path.absolute())
-            return made
+    def _read_block(
+        self, sources: list[cumoe.Checkpoint], index: int, replaces: Module, device: str
+    ) -> Module:
+        formats: Any = {"format": self.request.format, "act_format": self.request.act_format}
+        layer, *others = (source.layer(index, device=device, **formats) for source in sources)
+        made: Module
+        if others:
+            from .ernie import TextAndImages  # It imports that model, which takes a while.
 
-        self.parts.append(Part(paths, read, self._surveys[index].nbytes))
-        return names
+            made = TextAndImages(layer, others[0], replaces, index)
+        else:
+            made = Block(layer, replaces, index)
+        blocks = (module for module in made.modules() if isinstance(module, Block))
+        for block, source in zip(blocks, sources, strict=True):
+            block.source = str(source.files.path.absolute())
+            block.stored_as = source.layer_names(index)
+            block.is_companion = source is not self.checkpoint
+        return made.to(self._model.config.dtype)
 
-    def _block_path(self, index: int, router_names: Iterable[str]) -> str:
+    def _block_path(self, source: cumoe.Checkpoint, index: int) -> str:
         """The child of the decoder layer that holds the router, or else its bare experts."""
-        beside = self.checkpoint.model.family.beside
-        for name in router_names:
+        beside, experts = source.model.family.beside, set(source.expert_names(index))
+        for name in (name for name in source.layer_names(index) if name not in experts):
             key = self.names.key_of(name) or self.names.key_of(_weight_beside(name))
             if found := re.match(rf"(.*?\.{index})\.(\w+)\.", key or ""):
                 return f"{found[1]}.{'experts' if found[2] in beside else found[2]}"

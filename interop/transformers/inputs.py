@@ -169,8 +169,8 @@ def _blocks(model: PreTrainedModel) -> Iterator[tuple[Module, int]]:
                 yield children["router"], index  # Gemma 4 has no block around these two.
             for name, child in children.items():
                 within = {path.rpartition(".")[2] for path, _ in child.named_modules()}
-                has_experts = within & _SIGNS_OF_A_BLOCK
-                if isinstance(child, Block) or (has_experts and "attention" not in name):
+                has_experts = within & _SIGNS_OF_A_BLOCK and "attention" not in name
+                if has_experts or any(isinstance(each, Block) for each in child.modules()):
                     yield child, index
 
 

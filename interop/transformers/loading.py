@@ -20,12 +20,10 @@ from ...verbs.ahead import Compiler, Row
 from ..core.scopes import scope
 from .configs import configure, generation_config, model_class, stored_dtype
 from .division import Division
-from .experts import is_experts
 from .logits import record_router_logits
-from .modules import Block, Experts, Float32Linear, Stored
+from .modules import Block, Float32Linear, Stored
 from .parts import Part, listed, refuse_left_over
 from .quantizer import Quantizer, Settings
-from .quantizing import quantize
 
 _ADAPTER = "adapter_config.json"
 _HUB_KEYWORDS = ("token", "cache_dir", "local_files_only", "force_download")
@@ -77,10 +75,6 @@ def from_pretrained(
     if "quantization_config" in checkpoint.config:
         model.config.quantization_config = checkpoint.config["quantization_config"]
     record_router_logits(model)
-    if any(map(is_experts, model.modules())):  # ERNIE-4.5-VL's, if they were saved as stacks
-        model.set_experts_implementation("cumoe")
-        if format is not None:
-            quantize(model, format, act_format=None if isinstance(act_format, str) else act_format)
     return (model.eval(), report) if wants_report else model.eval()
 
 
@@ -174,9 +168,6 @@ def compile_ahead(
         rows = {"x": ((layer.router.weight.shape[1],), half)}
         if layer.router.table is not None:
             rows["token_ids"] = (), INT64
-    elif isinstance(module, Experts):
-        layer, slots = layer.experts, (module.k,)
-        rows = {"x": ((layer.up.shape[2],), half), "ids": (slots, INT64), "weights": (slots, half)}
     else:
         *heads, _, width = layer.weight.shape
         rows = {"x": ((*heads, width), half)}

@@ -13,7 +13,7 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from .experts import is_experts
-from .modules import Block, Experts
+from .modules import Block
 
 
 def _wrap(method: str, hook: Callable[..., None], *, after: bool = False) -> None:
@@ -65,7 +65,7 @@ def refuse_own_experts(model: PreTrainedModel) -> None:
 
 def _runs_on_cumoe(module: Module) -> bool:
     """The FP8 experts of transformers have a list of implementations of their own."""
-    if isinstance(module, Block | Experts):
+    if isinstance(module, Block):
         return True
     return is_experts(module) and all(w.itemsize > 1 for w in module.parameters())
 

@@ -1,5 +1,6 @@
 """The modules that `from_pretrained` puts in place of transformers' own."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.functional import multi_head_attention_forward
 from torch.utils._pytree import tree_map_only
 
 import cumoe
@@ -36,7 +38,10 @@ class Block(Stored, on_torch.MoE):
 
     Attributes:
         index: The number of that layer in the checkpoint.
+        is_companion: Whether it is of the model's second MoE, such as Qwen3-Omni's talker.
     """
+
+    is_companion = False
 
     def __init__(self, layer: cumoe.MoE, replaces: Module, index: int) -> None:
         super().__init__(layer)
@@ -52,22 +57,6 @@ class Block(Stored, on_torch.MoE):
             self.router_logits(self.logits(x))
         y = super().forward(x, input_ids if self._routes_by_token else None)
         return (y, None) if self._returns_a_pair else y
-
-    def extra_repr(self) -> str:
-        return self._summary
-
-
-class Experts(Stored, on_torch.Experts):
-    """The routed experts of a block that keeps its own router.
-
-    Attributes:
-        modules_of: For each expert, the checkpoint's modules of its gate, up and down.
-        k: How many of them each token takes.
-    """
-
-    def __init__(self, experts: cumoe.Experts, modules_of: list[list[str]], k: int) -> None:
-        super().__init__(experts)
-        self.modules_of, self.k, self._summary = modules_of, k, repr(experts)
 
     def extra_repr(self) -> str:
         return self._summary
@@ -196,10 +185,24 @@ class Weight:
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function is multi_head_attention_forward:
+            return _attend(inspect.signature(function).bind(*args, **kwargs).arguments)
         if isinstance(args[0] if args else kwargs.get("tensor"), cls):  # as `nn.init` names it
             _refuse_in_place(function.__name__)
         args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs))
         return function(*args, **kwargs)
+
+
+def _attend(arguments: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+    """torch's `MultiheadAttention` takes the weight of its `out_proj`, and never calls that layer.
+
+    So it is given the identity in its place, and the layer is called afterwards.
+    """
+    weight, query = arguments["out_proj_weight"], arguments["query"]
+    identity = torch.eye(weight.shape[1], dtype=query.dtype, device=query.device)
+    unprojected = arguments | {"out_proj_weight": identity, "out_proj_bias": None}
+    heads, scores = multi_head_attention_forward(**unprojected)
+    return weight._linear(heads), scores
 
 
 def _refuse_in_place(name: str) -> None:

@@ -28,12 +28,12 @@ from ...checkpoints.places import Place, places_of
 from ...checkpoints.schemes import read_linear
 from ...checkpoints.writing.destination import as_destination, check_destination, staged
 from ...checkpoints.writing.handover import finish
-from ...checkpoints.writing.loaded import LayerWriter, projections_of, with_one_format
+from ...checkpoints.writing.loaded import LayerWriter
 from ...checkpoints.writing.other_files import copy_other_files
 from ...checkpoints.writing.writer import SHARD_BYTES, Writer, write_errors
 from .. import torch as on_torch
 from .linears import rows_of
-from .modules import Block, Experts, Joined, Linear, Stored
+from .modules import Block, Joined, Linear, Stored
 from .names import Names
 
 _stock = PreTrainedModel.save_pretrained
@@ -87,16 +87,12 @@ def _save(
         places: dict[int, Place] = {}
         _add_linears(layers, ours, source, names.values())
         for path, module in ours.items():
-            if isinstance(module, Experts):
-                experts = with_one_format(_on_cpu(module))
-                for expert, own in enumerate(module.modules_of):
-                    for name, linear in zip(own, projections_of(experts, expert), strict=True):
-                        layers.add_linear(name, linear)
-            elif source is not None and isinstance(module, Block):
-                block = source.block(module.index)
+            if source is not None and isinstance(module, Block):
+                block = (source.companion() if module.is_companion else source).block(module.index)
                 _check_is_among(path, block.place, names.values())
                 layers.add_block(_on_cpu(module), block)
-                places[module.index] = block.place
+                if not module.is_companion:  # whose modules transformers stacks itself
+                    places[module.index] = block.place
                 writer.end_shard()
             elif not isinstance(module, Linear):
                 layer, place = _place_of(path, rest, taken=places)
@@ -240,6 +236,7 @@ def _published_names(
         return {}
     names = Names(model, None)
     blocks = {name for layer in source.moe_layers for name in source.layer_names(layer)}
+    blocks |= {name for own in model.modules() if isinstance(own, Block) for name in own.stored_as}
 
     def by_key(own: set[str]) -> dict[str | None, str]:
         return {names.key_of(name): name for name in own if not names.is_converted(name)}

@@ -30,7 +30,7 @@ from whole_models import (  # noqa: E402
 )
 
 from cumoe.interop.transformers import from_pretrained  # noqa: E402
-from cumoe.interop.transformers.modules import Experts, Float32Linear, Linear  # noqa: E402
+from cumoe.interop.transformers.modules import Block, Float32Linear, Linear, Weight  # noqa: E402
 from cumoe.verbs import ahead  # noqa: E402
 
 IDS = torch.arange(3, 15)[None]
@@ -292,7 +292,7 @@ def test_the_host_holds_one_shard_of_a_table_at_a_time(in_fp8, tmp_path):
     assert host_memory(lambda: from_pretrained(folder)) < table.nbytes / 4
 
 
-# Experts that keep the model's own routers.
+# Models with a second MoE, for images or for speech.
 
 
 def ernie():
@@ -327,44 +327,131 @@ def omni():
         },
         code2wav_config=small | {"decoder_dim": 32, "codebook_size": 32},
     )
-    return transformers.Qwen3OmniMoeForConditionalGeneration(config)
+    model = transformers.Qwen3OmniMoeForConditionalGeneration(config)
+    for w in model.talker.model.layers[0].mlp.parameters():  # transformers leaves some undrawn.
+        torch.nn.init.normal_(w, std=HIDDEN**-0.5)
+    return model
 
 
-@on_each_device(["ernie", "omni"], quick=["ernie"])
+def text_and_images(model):
+    """A block's result for text alone, for both kinds of token, and for images alone."""
+    torch.manual_seed(1)
+    x = torch.randn(2, 5, HIDDEN).bfloat16().to(model.device, model.dtype)
+    mixed = torch.tensor([[0, 1, 1, 0, 2], [2, 0, 0, 0, 1]], device=model.device)
+    block = model.model.language_model.layers[1].mlp
+    return [block(x, types)[0] for types in (None, 0 * mixed, mixed, mixed + 1)]
+
+
+def speech(model):
+    torch.manual_seed(1)
+    x = torch.randn(2, 5, HIDDEN).bfloat16().to(model.device, model.dtype)
+    layers = (part.model.get_decoder().layers for part in (model.thinker, model.talker))
+    return [own[0].mlp(x) for own in layers]
+
+
+TWO_MOES = {"ernie": (ernie, text_and_images), "omni": (omni, speech)}
+ALL_EXPERTS = r"experts?\.(\d+\.)?\w+_proj\.weight"
+
+
+def assert_alike(got, want, tolerance):
+    for own, exact in zip(got, want, strict=True):
+        assert own.shape == exact.shape and relative_error(own, exact) < tolerance
+
+
+@on_each_device(TWO_MOES, quick=["ernie"])
 @pytest.mark.parametrize("format", [None, FP8_BLOCK], ids=["published", "format"])
-def test_other_experts_are_quantized_too(name, format, device, tmp_path):
-    build, count = {"ernie": (ernie, 2), "omni": (omni, 1)}[name]
+def test_both_are_whole_blocks_and_are_quantized(name, format, device, tmp_path):
+    build, outputs = TWO_MOES[name]
     torch.manual_seed(0)
-    folder, plain = write_model(tmp_path, build(), writers.GPTQ, r"experts\.\d+\.\w+\.weight")
+    folder, plain = write_model(tmp_path, build(), writers.GPTQ, ALL_EXPERTS)
     options = {"device_map": device, "format": format, "act_format": None}
     model = from_pretrained(plain if format else folder, **options)
-    ours = {path: module for path, module in model.named_modules() if isinstance(module, Experts)}
-    assert len(ours) == count and not any(".experts." in key for key, _ in model.named_parameters())
+    first, second = (module.value for module in model.modules() if isinstance(module, Block))
+    weights = first.experts.down, second.experts.down, second.shared.down
+    assert all(isinstance(w, cumoe.QArray) for w in weights)
+    assert not any(re.search(r"mlp\..*(expert|gate\.)", key) for key, _ in model.named_parameters())
+    if name == "ernie":
+        assert first.shared.down.data.data_ptr() == second.shared.down.data.data_ptr()
+
+    exact = outputs(theirs_like(model, plain, dtype=torch.float32))
+    assert_alike(outputs(model), exact, 0.08 if format else 1e-5 if device == "cpu" else 0.02)
     model.save_pretrained(tmp_path / "saved")
     again = from_pretrained(tmp_path / "saved", device_map=device, act_format=None)
-
-    exact = theirs_like(model, plain, dtype=torch.float32)
-    x, weights = torch.randn(6, HIDDEN).to(model.dtype), torch.rand(6, 2).to(model.dtype)
-    ids = torch.rand(6, EXPERTS).topk(2).indices
-    for path, module in ours.items():
-        assert isinstance(module.value.experts.down, cumoe.QArray)
-        inputs = [each.to(device) for each in (x, ids, weights)]
-        error = relative_error(
-            module(*inputs), exact.get_submodule(path)(x.float(), ids, weights.float())
-        )
-        assert error < (0.08 if format else 1e-5 if device == "cpu" else 0.02)
-        assert relative_error(again.get_submodule(path)(*inputs), module(*inputs)) < 1e-6
+    assert_alike(outputs(again), outputs(model), 1e-6)
 
 
 @pytest.mark.exhaustive
-def test_other_experts_run_in_their_model_and_none_may_be_missing(tmp_path):
+@pytest.mark.parametrize("name", TWO_MOES)
+def test_both_are_saved_for_plain_transformers_and_one_may_be_unquantized(
+    name, tmp_path, remote_code
+):
+    build, outputs = TWO_MOES[name]
+    folder, _ = write_model(tmp_path, build())
+    cumoe.quantize_checkpoint(folder, tmp_path / "first", INT4)
+    for source, format in (folder, None), (folder, INT4), (tmp_path / "first", None):
+        model = from_pretrained(source, format=format)
+        model.save_pretrained(saved := tmp_path / f"saved {source.name} {format}")
+        opened = transformers.AutoModelForMultimodalLM.from_pretrained(
+            saved, trust_remote_code=True, dtype=torch.float32, experts_implementation="eager"
+        )
+        assert_alike(outputs(opened), outputs(model), 1e-5)
+
+
+@on_each_device(["ernie"], quick=["ernie"])
+def test_ernie_gives_the_logits_of_each_tokens_own_router(name, device, tmp_path):
+    folder, _ = write_model(tmp_path, ernie())
+    model = from_pretrained(folder, device_map=device)
+    exact = theirs_like(model, folder, dtype=torch.float32)
+    for types in None, IDS % 3:
+        got, want = (
+            each.model.language_model(
+                IDS.to(each.device),
+                moe_mm_token_type_ids=None if types is None else types.to(each.device),
+                output_router_logits=True,
+            )
+            for each in (model, exact)
+        )
+        assert_alike(got.router_logits, want.router_logits, 1e-4 if device == "cpu" else 0.03)
+
+
+@pytest.mark.exhaustive
+def test_ernie_runs_whole_and_no_expert_for_images_may_be_missing(tmp_path):
     folder, _ = write_model(tmp_path, ernie())
     model = from_pretrained(folder)
     assert relative_error(model(IDS).logits, theirs_like(model, folder)(IDS).logits) < 1e-4
     names = [name for name in cumoe.Checkpoint(folder).names if "experts.7." in name]
     edit(folder, **{names[0].replace(".weight", ".pre_quant_scale"): torch.ones(1)})
-    with pytest.raises(ValueError, match=r"no place for the tensor .*pre_quant_scale"):
+    with pytest.raises(ValueError, match="pre_quant_scale has no place in the layer"):
         from_pretrained(folder)
     edit(folder, [*names, names[0].replace(".weight", ".pre_quant_scale")])
-    with pytest.raises(ValueError, match="does not have the 4 experts"):
+    with pytest.raises(ValueError, match=r"has no tensor .*experts\.7\."):
         from_pretrained(folder)
+
+
+@pytest.mark.exhaustive
+def test_omni_loads_without_its_talker(tmp_path):
+    folder, _ = write_model(tmp_path, omni(), writers.GPTQ, ALL_EXPERTS)
+    whole, mute = (from_pretrained(folder, enable_audio_output=on) for on in (True, False))
+    assert not hasattr(mute, "talker")
+    assert torch.equal(mute.thinker(IDS).logits, whole.thinker(IDS).logits)
+
+
+# A layer whose weight torch's own code takes.
+
+
+@on_each_device(["aria"], quick=["aria"])
+def test_multihead_attention_runs_its_quantized_layer(name, device, tmp_path, monkeypatch):
+    folder, plain = written(tmp_path, name, writers.GPTQ, r"multihead_attn\.out_proj")
+    model = from_pretrained(folder, device_map=device)
+    exact = theirs_like(model, plain, dtype=torch.float32)
+    monkeypatch.setattr(Weight, "decoded", lambda self: pytest.fail("it was decoded"))
+    query, keys = torch.randn(2, 3, 128).bfloat16(), torch.randn(2, 5, 128).bfloat16()
+    mask = torch.arange(5) > torch.arange(3)[:, None] + 1
+    got, want = (
+        each.model.multi_modal_projector.cross_attn.multihead_attn(
+            *(x.to(each.device, each.dtype) for x in (query, keys, keys)),
+            attn_mask=mask.to(each.device),
+        )
+        for each in (model, exact)
+    )
+    assert_alike(got, want, 1e-5 if device == "cpu" else 0.02)

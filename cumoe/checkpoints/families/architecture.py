@@ -1,6 +1,7 @@
 """A config, read by its family's rules. All of it is checked before any weight is fetched."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from ...activations import Activation
@@ -57,19 +58,25 @@ class Settings:
 
 
 class Architecture:
-    """A model's family and layers.
+    """A model's family and layers, or with `is_companion` those of its `Family.companion`.
 
     Attributes:
         config: That of the language model, if it is one part of a larger model.
         layers: The decoder layers. Prediction layers are numbered on from the last.
     """
 
-    def __init__(self, config: Config) -> None:
-        configs = nested(config)
+    def __init__(self, config: Config, is_companion: bool = False) -> None:
+        self._whole_config, configs = config, nested(config)
         self.model_type, family = family_of(configs)
         if len(configs) == 1 and family.root in (INNER, OUTER):
             family = family.but(root=Family.root)
         text = configs[-1]
+        if is_companion:
+            assert family.companion is not None
+            family = family.companion
+            text = (
+                reduce(Config.section, family.config_path, config) if family.config_path else text
+            )
         if family.section:
             text = Config(text.values | text.section(family.section).values, text.where)
         self.family = family
@@ -81,9 +88,18 @@ class Architecture:
         for layer in self.moe_layers:
             self.settings(layer)
 
+    def companion(self) -> "Architecture":
+        return Architecture(self._whole_config, is_companion=True)
+
+    @property
+    def first_expert(self) -> int:
+        """The number in the name of each block's first."""
+        return self.config.integer("num_experts") if self.family.expert_set else 0
+
     def settings(self, layer: int, for_gpu: bool = False) -> Settings:
-        # With experts for images, a list has a value for each set of experts, the text's first.
-        config = replace(self.config, layer=0 if self.family.image_experts else layer)
+        # With two sets of experts, a list has a value for each set and not for each layer.
+        expert_set = self.family.expert_set
+        config = replace(self.config, layer=layer if expert_set is None else expert_set)
         if layer not in self.layers:
             own = {key: to for key, to in self.family.renamed_in_prediction.items() if to in config}
             config = replace(config, renamed={**config.renamed, **own})

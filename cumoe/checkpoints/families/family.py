@@ -104,9 +104,13 @@ class Family:
     norms: Mapping[str, Norm] = field(default_factory=dict)
     """By place: "router", "input", "experts", "shared", "sum" or "output". See `MoE`."""
 
-    # What only image tokens use, which `load` leaves out.
-    image_tensors: Names = ()
-    image_experts: bool = False  # A second set follows, with a second width and row of `bias`.
+    # A model may have a second MoE, for images or speech. `load` reads the one for text.
+    companion: "Family | None" = None  # That second one.
+    config_path: Names = ()  # In a companion, the keys that lead to its config, if it has its own.
+    left_out: Names = ()  # The tensors and modules in the block that only the other one uses.
+    expert_set: int | None = None
+    """0 or 1, if both are in one block. Each has its own width and row of `bias`, and the numbers
+    of the second's experts follow the first's."""
 
     def but(self, **fields: Any) -> Self:
         return replace(self, **fields)
@@ -118,11 +122,6 @@ class Family:
     @property
     def is_gated(self) -> bool:
         return len(self.projections) == len(GATE_UP_DOWN)
-
-    @property
-    def is_text_only(self) -> bool:
-        """Whether the published block treats image tokens otherwise than the `MoE` does."""
-        return bool(self.image_tensors)
 
     @property
     def beside(self) -> Names:

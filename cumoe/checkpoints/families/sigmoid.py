@@ -39,7 +39,7 @@ DEEPSEEK_V4 = SIGMOID.but(
     shared=within("shared_experts", W132),
 ).assuming(scoring_func="sqrtsoftplus", routed_scaling_factor=1.5, swiglu_limit=10.0)
 DEEPSEEK_V41 = DEEPSEEK_V4.but(
-    image_tensors=("gate.bias_vl",),
+    left_out=("gate.bias_vl",),
     renamed_in_prediction={
         "num_experts": "dspark_n_routed_experts",
         "num_experts_per_tok": "dspark_num_experts_per_tok",

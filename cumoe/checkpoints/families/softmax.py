@@ -23,6 +23,11 @@ QWEN3 = Family(layers=rules.qwen_layers, routing=(rules.stated_normalize,))
 QWEN2 = QWEN3.but(
     shared=within("shared_expert"), shared_width=rules.stated, shared_gate="shared_expert_gate"
 )
+TALKER = QWEN2.but(
+    config_path=("talker_config", "text_config"),
+    layers=rules.all_layers,
+    root="talker.model.layers",
+)
 QWEN4 = QWEN2.but(layers=rules.all_layers, root=INNER).assuming(norm_topk_prob=True)
 
 GRANITE = ONE_WIDTH.but(
@@ -47,6 +52,10 @@ DEEPSEEK_V2 = SHARED.but(
 DEEPSEEK_OCR = DEEPSEEK_V2.assuming(first_k_dense_replace=1)
 
 ERNIE = SHARED.but(bias="moe_statics.e_score_correction_bias").assuming(n_shared_experts=2)
+ERNIE_VL = ERNIE.assuming(first_k_dense_replace=1)
+ERNIE_IMAGES = ERNIE_VL.but(
+    router="gate.weight_1", shared=(), left_out=("gate.weight", "shared_experts"), expert_set=1
+)
 
 MISTRAL = SHARED.but(
     root="layers",
@@ -93,9 +102,9 @@ FAMILIES = {
     "deepseek_v2": DEEPSEEK_V2,
     "diffusion_gemma": GEMMA4.but(root="model.decoder.layers"),
     "ernie4_5_moe": ERNIE.but(layers=rules.ernie_layers),
-    "ernie4_5_vl_moe": ERNIE.but(
-        router="gate.weight", image_tensors=("gate.weight_1",), image_experts=True
-    ).assuming(first_k_dense_replace=1),
+    "ernie4_5_vl_moe": ERNIE_VL.but(
+        router="gate.weight", left_out=("gate.weight_1",), expert_set=0, companion=ERNIE_IMAGES
+    ),
     "flex_olmo": OLMOE,
     "gemma4": GEMMA4.assuming(enable_moe_block=False),
     "gpt_oss": GPT_OSS,
@@ -140,7 +149,9 @@ FAMILIES = {
     "qwen3_5_moe": QWEN4.but(routing=()),
     "qwen3_moe": QWEN3,
     "qwen3_next": QWEN2.assuming(norm_topk_prob=True),
-    "qwen3_omni_moe": QWEN3.but(root="thinker.model.layers").assuming(norm_topk_prob=True),
+    "qwen3_omni_moe": QWEN3.but(root="thinker.model.layers", companion=TALKER).assuming(
+        norm_topk_prob=True
+    ),
     "qwen3_vl_moe": QWEN3.but(
         root=INNER, routing=(), stacks=Stacks(transposed=True, either_way=True)
     ),

@@ -41,7 +41,7 @@ class LayerWriter:
         for expert in range(len(experts)):
             call = f"expert {expert} of {place.prefix}{place.block}"
             stored = [self._as_stored(call, own) for own in projections_of(experts, expert)]
-            for module, linear in named(place, expert, is_shared, stored):
+            for module, linear in named(place, place.first_expert + expert, is_shared, stored):
                 self.writer.add_linear(module, linear)
 
     def add_block(self, layer: MoE, source: Block) -> None:
@@ -50,9 +50,11 @@ class LayerWriter:
         if source.family.output_bias:  # `load` gave it to each expert, and the block has it too.
             routed = replace(routed, down_bias=None)
         for experts, stored in (routed, source.routed), (layer.shared, source.shared):
-            if experts is not None and is_unquantized(experts):
+            if experts is None or not stored:  # Its shared expert may be that of another block.
+                continue
+            if is_unquantized(experts):
                 self._add_unquantized(experts, stored)
-            elif experts is not None:
+            else:
                 self.add_experts(source.place, experts, is_shared=stored is source.shared)
 
         latent = [source.place.name(name) for name in source.family.latent]
@@ -107,8 +109,9 @@ class LayerWriter:
                 plain = Projection(dequantize(stored.weight), bias=stored.bias)
                 self.writer.add_linear(tensors.prefix + module, plain)
                 decoded |= stored.names
+        done = decoded | self.writer.names  # Two sets of experts have one tensor of biases.
         for name in names:
-            if tensors.prefix + name not in decoded:
+            if tensors.prefix + name not in done:
                 self.writer.add(tensors.prefix + name, tensors.array(name))
 
 

@@ -75,7 +75,7 @@ def cannot_join(module: str, format: Format) -> ValueError:
 def stacks_of(place: Place, settings: Settings) -> dict[str, Any]:
     """The tensors that transformers wants in place of a layer's modules, and how to make each."""
     family = place.family
-    if family.image_experts:  # transformers joins these itself, with those for images.
+    if family.expert_set is not None:  # transformers joins both sets itself.
         return {}
     routed = modules_of(place, "{}", False)
     recipes = dict(recipes_of(place, family.stacks, routed, settings.num_experts))
