@@ -153,10 +153,12 @@ class Checkpoint:
         return self._stated_method or find_method(self.files, self._config, self.names)
 
     @short_errors()
-    def companion(self) -> Self:
-        """The same files, with the layers of the family's second MoE in place of the first's."""
+    def companion(self) -> Self | None:
+        """The same files, with the layers of the model's second MoE, if it has one."""
+        if (model := self.model.companion()) is None:
+            return None
         other = copy.copy(self)
-        other.model, other._shards, other._later_layers = self.model.companion(), self._shards, {}
+        other.model, other._later_layers = model, {}
         return other
 
     def check_format(self, format: Format | None) -> None:
@@ -171,6 +173,8 @@ class Checkpoint:
         """Raises if, by the config, a part outside the MoE layers needs a step that cumoe lacks."""
         if self._stated_method is not None:
             self._stated_method.check_whole_model()
+        if (companion := self.companion()) is not None:
+            companion.survey()
 
     @short_errors()
     def survey(self, format: Format | None = None) -> dict[int, LayerSurvey]:

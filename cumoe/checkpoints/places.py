@@ -91,7 +91,10 @@ def find_place(model: Architecture, shards: Shards, layer: int) -> Place:
     if found := next((place for place in places if place.has_experts(shards)), None):
         return found
     expected = places[0].prefix + places[0].name("experts.")
-    raise ValueError(f"{shards.files.source} has no tensors named {expected}*")
+    raise ValueError(
+        f"{shards.files.source} has no tensors named {expected}*. If transformers saved it with "
+        "save_original_format=False, save it again without that"
+    )
 
 
 def later_layers(model: Architecture, shards: Shards) -> dict[int, bool]:

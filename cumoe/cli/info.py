@@ -3,6 +3,7 @@
 import platform
 from argparse import Namespace
 from collections import defaultdict
+from contextlib import suppress
 
 from .. import __version__
 from ..base.display import in_bytes
@@ -66,12 +67,23 @@ def describe_checkpoint(checkpoint: Checkpoint, format: Format | None) -> None:
     each = [own.nbytes for own in layers.values()]
     lines = [f"{in_bytes(max(each))} for one MoE layer", f"{in_bytes(sum(each))} for all of them"]
     if stored := checkpoint.stored_bytes:
-        if "float32" in (model.config.values.get(key) for key in ("dtype", "torch_dtype")):
+        configs = checkpoint.config, model.config.values
+        if "float32" in (own.get(key) for own in configs for key in ("dtype", "torch_dtype")):
             stored //= 2  # A GPU takes it as BF16.
-        rest = stored - sum(own.nbytes for own in checkpoint.survey().values())
+        rest = stored - moe_bytes(checkpoint, None)
         if rest >= 0:  # Otherwise the folder has only some of the files.
-            lines.append(f"{in_bytes(sum(each) + rest)} with all the other weights of its files")
+            whole = moe_bytes(checkpoint, format) + rest
+            lines.append(f"{in_bytes(whole)} with all the other weights of its files")
     say("Memory", *lines)
+
+
+def moe_bytes(checkpoint: Checkpoint, format: Format | None) -> int:
+    """Those of all its MoE layers, with any for images or speech, which a whole model has too."""
+    layers = [*checkpoint.survey(format).values()]
+    with suppress(ValueError):  # which `verdict` reports
+        if (companion := checkpoint.companion()) is not None:
+            layers += companion.survey(format).values()
+    return sum(layer.nbytes for layer in layers)
 
 
 def verdict(checkpoint: Checkpoint) -> str:

@@ -27,6 +27,7 @@ _KV_CACHE = (
     r"\.([qkv]|kv|prob)_(scale|zero_point)$|_proj\.output_scale$|_fake_quantizer\.qscale_act$"
 )
 _PREDICTION = r"(^|\.)(mtp|nextn)[._]"
+_SPEECH = ("talker", "code2wav")
 
 
 @dataclass
@@ -62,7 +63,9 @@ class Division:
                 self.state.update(handover.entries(group))
 
     def _is_needless(self, name: str) -> bool:
-        """The scales of a quantized KV cache and the prediction layers change no result."""
+        """A KV cache's scales, prediction layers and speech that is turned off change no result."""
+        if (top := name.partition(".")[0]) in _SPEECH and not hasattr(self._model, top):
+            return True
         is_spare = name.startswith(self._predictors) or re.search(
             f"{_KV_CACHE}|{_PREDICTION}", name
         )
@@ -81,12 +84,13 @@ class Division:
 
     def _moes(self) -> list[list[cumoe.Checkpoint]]:
         """Each stack of MoE layers in the model. ERNIE-4.5-VL's has two sets of experts."""
-        main, companion = self.checkpoint, self.checkpoint.model.family.companion
-        if companion is not None and companion.expert_set is not None:
-            return [[main, main.companion()]]
-        if companion is not None and companion.root in dict(self._model.named_modules()):
-            return [[main], [main.companion()]]
-        return [[main]]
+        main, companion = self.checkpoint, self.checkpoint.companion()
+        if companion is None:
+            return [[main]]
+        if companion.model.family.expert_set is not None:
+            return [[main, companion]]
+        is_built = companion.model.family.root in dict(self._model.named_modules())
+        return [[main], [companion]] if is_built else [[main]]
 
     def _take_blocks(self, sources: list[cumoe.Checkpoint]) -> Iterator[str]:
         """Yields the names of their tensors."""

@@ -1,6 +1,8 @@
 """ERNIE-4.5-VL's block, which has a router and experts for text, and others for images."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -31,6 +33,19 @@ class TextAndImages(Ernie4_5_VLMoeMoeBlock):
         Module.__init__(self)
         self.text_moe = OneModality(text, replaces, index)
         self.vision_moe = OneModality(replace(images, shared=text.shared), replaces, index)
+        self._share()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to` and `half`, which give each module new tensors of its own."""
+        Module._apply(self, fn, recurse)
+        self._share()
+        return self
+
+    def _share(self) -> None:
+        for name, part in self.text_moe.named_buffers(remove_duplicate=False):
+            if name.startswith("shared"):
+                setattr(self.vision_moe, name, part)
+        self.vision_moe.refresh()
 
     def forward(self, x: Tensor, token_types: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The type of a token is 0 for text, and more for images and video."""

@@ -21,6 +21,8 @@ from .logits import RouterLogits
 _RETURN_A_PAIR = ("GptOssMLP", "Llama4TextMoe", "OpenAIPrivacyFilterMLP")
 """The blocks whose decoder layer expects the router's scores too, though it drops them."""
 
+_ATTENTION_ARGUMENTS = tuple(inspect.signature(multi_head_attention_forward).parameters)
+
 
 class Stored:
     """A module that was read from a checkpoint.
@@ -186,7 +188,7 @@ class Weight:
     ) -> Any:
         kwargs = kwargs or {}
         if function is multi_head_attention_forward:
-            return _attend(inspect.signature(function).bind(*args, **kwargs).arguments)
+            return _attend(dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | kwargs)
         if isinstance(args[0] if args else kwargs.get("tensor"), cls):  # as `nn.init` names it
             _refuse_in_place(function.__name__)
         args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs))

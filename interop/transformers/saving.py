@@ -88,7 +88,7 @@ def _save(
         _add_linears(layers, ours, source, names.values())
         for path, module in ours.items():
             if source is not None and isinstance(module, Block):
-                block = (source.companion() if module.is_companion else source).block(module.index)
+                block = _stored_block(path, module, source)
                 _check_is_among(path, block.place, names.values())
                 layers.add_block(_on_cpu(module), block)
                 if not module.is_companion:  # whose modules transformers stacks itself
@@ -106,6 +106,12 @@ def _save(
         if is_new and source_folder is not None:
             copy_other_files(source_folder, folder)
         finish(writer, rest.config, places, any(map(_is_rearranged, model.modules())))
+
+
+def _stored_block(path: str, module: Block, source: cumoe.Checkpoint) -> Any:
+    if (own := source.companion() if module.is_companion else source) is None:
+        raise ValueError(f"save_pretrained: the config of {source.source} turns {path} off")
+    return own.block(module.index)
 
 
 def _add_linears(

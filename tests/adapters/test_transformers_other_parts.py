@@ -1,7 +1,9 @@
 """`from_pretrained` on the quantized parts that are neither blocks nor plain linear layers."""
 
+import copy
 import json
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import cumoe
 from cumoe import FP8_BLOCK, FP8_TENSOR, INT4, NVFP4
 from cumoe.checkpoints.schemes import read_linear
 from cumoe.checkpoints.slicing import take_rows
+from cumoe.cli import main
 
 transformers = pytest.importorskip("transformers")
 
@@ -370,8 +373,6 @@ def test_both_are_whole_blocks_and_are_quantized(name, format, device, tmp_path)
     weights = first.experts.down, second.experts.down, second.shared.down
     assert all(isinstance(w, cumoe.QArray) for w in weights)
     assert not any(re.search(r"mlp\..*(expert|gate\.)", key) for key, _ in model.named_parameters())
-    if name == "ernie":
-        assert first.shared.down.data.data_ptr() == second.shared.down.data.data_ptr()
 
     exact = outputs(theirs_like(model, plain, dtype=torch.float32))
     assert_alike(outputs(model), exact, 0.08 if format else 1e-5 if device == "cpu" else 0.02)
@@ -414,6 +415,40 @@ def test_ernie_gives_the_logits_of_each_tokens_own_router(name, device, tmp_path
         assert_alike(got.router_logits, want.router_logits, 1e-4 if device == "cpu" else 0.03)
 
 
+@on_each_device(["ernie"], quick=["ernie"])
+@pytest.mark.parametrize("format", [None, INT4], ids=str)
+def test_ernie_has_one_shared_expert_through_casts_and_copies(name, format, device, tmp_path):
+    folder, _ = write_model(tmp_path, ernie())
+    model = from_pretrained(folder, device_map=device, dtype=torch.bfloat16, format=format)
+    for each in model, copy.deepcopy(model), copy.deepcopy(model).half():
+        block = each.model.language_model.layers[1].mlp
+        before = text_and_images(each)[-1]
+        getattr(block.text_moe, "shared__down__scale" if format else "shared__down").mul_(2)
+        assert relative_error(text_and_images(each)[-1], before) > 0.1
+
+
+@pytest.mark.parametrize("name", ["ernie", pytest.param("omni", marks=pytest.mark.exhaustive)])
+def test_info_counts_both_in_their_format(name, tmp_path, capsys):
+    folder, _ = write_model(tmp_path, TWO_MOES[name][0]())
+    tensors = from_pretrained(folder, dtype=torch.bfloat16, format=INT4).state_dict().values()
+    held = sum({x.data_ptr(): x.nbytes for x in tensors}.values())
+    capsys.readouterr()
+    assert main(["info", str(folder), "--format", "int4"]) == 0
+    said = re.search(r"([\d.]+) MB with all", capsys.readouterr().out)
+    assert float(said[1]) * 1e6 == pytest.approx(held, 0.03)
+
+
+@pytest.mark.exhaustive
+def test_a_talker_that_cannot_run_is_refused_by_the_config_alone(tmp_path, capsys):
+    config = omni().config
+    config.talker_config.text_config.hidden_act = "tanh"
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"talker_config: text_config: hidden_act"):
+        from_pretrained(tmp_path)
+    assert main(["info", str(tmp_path)]) == 0
+    assert "but not as a whole model" in capsys.readouterr().out
+
+
 @pytest.mark.exhaustive
 def test_ernie_runs_whole_and_no_expert_for_images_may_be_missing(tmp_path):
     folder, _ = write_model(tmp_path, ernie())
@@ -447,11 +482,12 @@ def test_multihead_attention_runs_its_quantized_layer(name, device, tmp_path, mo
     monkeypatch.setattr(Weight, "decoded", lambda self: pytest.fail("it was decoded"))
     query, keys = torch.randn(2, 3, 128).bfloat16(), torch.randn(2, 5, 128).bfloat16()
     mask = torch.arange(5) > torch.arange(3)[:, None] + 1
-    got, want = (
-        each.model.multi_modal_projector.cross_attn.multihead_attn(
-            *(x.to(each.device, each.dtype) for x in (query, keys, keys)),
-            attn_mask=mask.to(each.device),
-        )
-        for each in (model, exact)
-    )
-    assert_alike(got, want, 1e-5 if device == "cpu" else 0.02)
+
+    def attend(model, wrap=lambda module: module):
+        module = wrap(model.model.multi_modal_projector.cross_attn.multihead_attn)
+        inputs = (x.to(model.device, model.dtype) for x in (query, keys, keys))
+        return module(*inputs, attn_mask=mask.to(model.device))
+
+    compiled = partial(torch.compile, fullgraph=True, backend="eager")
+    for got in attend(model), attend(model, compiled):
+        assert_alike(got, attend(exact), 1e-5 if device == "cpu" else 0.02)

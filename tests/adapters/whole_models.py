@@ -70,7 +70,7 @@ TOWER = {
     "num_attention_heads": 2,
 }
 AROUND = {
-    "aria": {"vision_config": TOWER | {"hidden_size": 128}},
+    "aria": {"vision_config": TOWER | {"hidden_size": 128, "model_type": "idefics3_vision"}},
     "minimax_m3_vl": {"vision_config": TOWER, "projector_hidden_size": 32},
     "inkling_mm_model": {
         "vision_config": {"n_layers": 3, "patch_size": 2},  # With fewer layers it needs SciPy.

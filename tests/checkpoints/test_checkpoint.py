@@ -93,6 +93,7 @@ def test_importances_reach_their_experts_and_projections(rng, tmp_path):
         ({"num_experts": 16}, "num_experts and n_routed_experts mean the same, but they differ"),
         ({"mlp_layer_types": ["dense", "sparse"]}, "mlp_layer_types lists 2 of 4 layers"),
         ({"scoring_func": "softmax"}, 'scoring_func is "softmax"'),
+        ({"model_type": "ernie4_5_moe", "moe_norm_min": 0.9}, "moe_norm_min is 0.9"),
         ({"model_type": "deepseek_v2"}, "norm_topk_prob is true"),
         ({"model_type": "step3p5", "moe_layers_enum": "1,two"}, "moe_layers_enum is [1, 'two']"),
     ],

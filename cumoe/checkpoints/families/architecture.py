@@ -58,25 +58,23 @@ class Settings:
 
 
 class Architecture:
-    """A model's family and layers, or with `is_companion` those of its `Family.companion`.
+    """A model's family and layers, or those of its family's `companion`.
 
     Attributes:
         config: That of the language model, if it is one part of a larger model.
         layers: The decoder layers. Prediction layers are numbered on from the last.
     """
 
-    def __init__(self, config: Config, is_companion: bool = False) -> None:
+    def __init__(self, config: Config, companion: Family | None = None) -> None:
         self._whole_config, configs = config, nested(config)
         self.model_type, family = family_of(configs)
         if len(configs) == 1 and family.root in (INNER, OUTER):
             family = family.but(root=Family.root)
         text = configs[-1]
-        if is_companion:
-            assert family.companion is not None
-            family = family.companion
-            text = (
-                reduce(Config.section, family.config_path, config) if family.config_path else text
-            )
+        if companion is not None:
+            family = companion
+            if family.config_path:
+                text = reduce(Config.section, family.config_path, config)
         if family.section:
             text = Config(text.values | text.section(family.section).values, text.where)
         self.family = family
@@ -88,8 +86,13 @@ class Architecture:
         for layer in self.moe_layers:
             self.settings(layer)
 
-    def companion(self) -> "Architecture":
-        return Architecture(self._whole_config, is_companion=True)
+    def companion(self) -> "Architecture | None":
+        """The model's second MoE, if it has one."""
+        family, config = self.family.companion, self._whole_config
+        if family is None or any(key not in config for key in family.config_path[:1]):
+            return None
+        is_enabled = family.enabled_by is None or config.flag(family.enabled_by, True)
+        return Architecture(config, family) if is_enabled else None
 
     @property
     def first_expert(self) -> int:

@@ -107,7 +107,8 @@ class Family:
     # A model may have a second MoE, for images or speech. `load` reads the one for text.
     companion: "Family | None" = None  # That second one.
     config_path: Names = ()  # In a companion, the keys that lead to its config, if it has its own.
-    left_out: Names = ()  # The tensors and modules in the block that only the other one uses.
+    enabled_by: str | None = None  # In a companion, the key that can turn it off.
+    left_out: Names = ()  # Tensors and modules in the block that are not read for this one.
     expert_set: int | None = None
     """0 or 1, if both are in one block. Each has its own width and row of `bias`, and the numbers
     of the second's experts follow the first's."""

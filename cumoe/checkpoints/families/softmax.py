@@ -25,6 +25,7 @@ QWEN2 = QWEN3.but(
 )
 TALKER = QWEN2.but(
     config_path=("talker_config", "text_config"),
+    enabled_by="enable_audio_output",
     layers=rules.all_layers,
     root="talker.model.layers",
 )
@@ -51,9 +52,11 @@ DEEPSEEK_V2 = SHARED.but(
 ).assuming(n_shared_experts=2)
 DEEPSEEK_OCR = DEEPSEEK_V2.assuming(first_k_dense_replace=1)
 
-ERNIE = SHARED.but(bias="moe_statics.e_score_correction_bias").assuming(n_shared_experts=2)
+ERNIE = SHARED.but(
+    requires={"moe_norm_min": 1e-12}, bias="moe_statics.e_score_correction_bias"
+).assuming(n_shared_experts=2)
 ERNIE_VL = ERNIE.assuming(first_k_dense_replace=1)
-ERNIE_IMAGES = ERNIE_VL.but(
+ERNIE_IMAGES = ERNIE_VL.but(  # The shared expert is read once, with the experts for text.
     router="gate.weight_1", shared=(), left_out=("gate.weight", "shared_experts"), expert_set=1
 )
 

@@ -238,6 +238,8 @@ class PackQuantized(Grouped):
                 group_size=self.group_size,
             )
 
+        if self.bits == 4:  # These words are a `QArray`'s data already.
+            return convert(slice(None), slice(None))
         return self.by_bands(rows, convert, packed)
 
     def shape_of(self, linear: Linear) -> tuple[int, int]:
