@@ -60,7 +60,7 @@ FAMILIES = {
     | {"ngram_vocab_size_base": 100, "split_ngram_parts": 16, "full_attention_interval": 2}
     | {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}
     | {"indexer_budget": 16, "indexer_compress_ratio": 4},
-    "aria": {"moe_num_experts": EXPERTS, "moe_topk": EXPERTS},
+    "aria": {"model_type": "aria_text", "moe_num_experts": EXPERTS, "moe_topk": EXPERTS},
     "ergo": QWEN | {"first_dense_intermediate_size": INNER, "shared_intermediate_size": INNER},
 }
 TOWER = {
