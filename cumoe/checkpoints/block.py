@@ -8,7 +8,7 @@ import numpy as np
 
 from .families import Settings
 from .families.family import GATE_UP_DOWN, STACKS, Names, Stacks, within
-from .linear import ALL_ROWS, BareLinear, FlatLinear, Linear, StackedLinear
+from .linear import ALL_ROWS, BareLinear, FlatLinear, Linear, StackedLinear, UnderscoredLinear
 from .places import EXPERT, Place
 from .schemes import Method, Scheme
 from .storage.safetensors import Shards
@@ -78,6 +78,8 @@ class Block:
 
     def linear(self, name: str, shape: tuple[int, int]) -> Linear:
         name = self.place.name(name)
+        if f"{name}_weight" in self.tensors:
+            return UnderscoredLinear(self.tensors, name, shape)
         return (BareLinear if name in self.tensors else Linear)(self.tensors, name, shape)
 
     def scheme(self, linear: Linear) -> Scheme | None:

@@ -193,6 +193,14 @@ class FlatLinear(StackedLinear):
 
 
 @dataclass(frozen=True)
+class UnderscoredLinear(Linear):
+    """One that is no module, and whose tensors are `<name>_weight` and so on."""
+
+    def names(self, suffix: str) -> Sequence[str]:
+        return [f"{self.module}_{suffix}"]
+
+
+@dataclass(frozen=True)
 class BareLinear(Linear):
     """A matrix that is a tensor and not a module, stored `[K, N]` as JAX and Paddle have it."""
 

@@ -77,6 +77,8 @@ def places_of(model: Architecture, layer: int) -> Iterator[Place]:
 
 
 def prefixes_of(model: Architecture, layer: int) -> Sequence[str]:
+    if model.family.config_path:  # Any other root would be that of the language model.
+        return [f"{model.family.root}.{layer}."]
     roots = model.family.root, f"language_model.{model.family.root}", *ROOTS
     numbered_on = [f"{root}.{layer}." for root in roots]
     if layer in model.layers:

@@ -89,7 +89,8 @@ class Division:
             return [[main]]
         if companion.model.family.expert_set is not None:
             return [[main, companion]]
-        is_built = companion.model.family.root in dict(self._model.named_modules())
+        own = (name for name in main.names if name.startswith(companion.model.family.root))
+        is_built = any(map(self.names.key_of, own))
         return [[main], [companion]] if is_built else [[main]]
 
     def _take_blocks(self, sources: list[cumoe.Checkpoint]) -> Iterator[str]:

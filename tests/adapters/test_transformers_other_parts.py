@@ -336,6 +336,38 @@ def omni():
     return model
 
 
+def dots():
+    if "dots3_note" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no dots3_note")
+    text = SIZES | {"num_key_value_heads": 4, "n_routed_experts": EXPERTS, "head_dim": 192}
+    text |= {"moe_intermediate_size": INNER, "shared_experts_intermediate_size": INNER}
+    text |= {"q_lora_rank": 32, "kv_lora_rank": 32, "index_n_heads": 1, "num_experts_per_tok": 2}
+    text |= {"use_sliding_window": False}
+    vision = {"hidden_size": HIDDEN, "adapter_in_dim": HIDDEN, "adapter_out_dim": HIDDEN}
+    vision |= {"num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
+    vision |= {"moe_intermediate_size": INNER} | PYRAMID
+    audio = {"hidden_size": 32, "adapter_input_size": 32, "adapter_out_dim": HIDDEN}
+    audio |= {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    audio |= {"downsample_hidden_size": 8}
+    config = transformers.Dots3NoteConfig(
+        text_config=text, vision_config=vision, audio_config=audio
+    )
+    model = transformers.Dots3NoteForConditionalGeneration(config)
+    for block in model.model.vision_tower.blocks[1:]:
+        for w in *block.mlp.parameters(), *block.mlp.buffers():
+            torch.nn.init.normal_(w, std=HIDDEN**-0.5)
+    return model
+
+
+PYRAMID = {"pyramid_num_routed": [-1, 2, 6], "capacity_factor": 3, "router_scale": 1.5}
+
+
+def tower(model):
+    torch.manual_seed(1)
+    x = torch.randn(10, HIDDEN).bfloat16().to(model.device, model.dtype)
+    return [block.mlp(x) for block in model.model.vision_tower.blocks[1:]]
+
+
 def text_and_images(model):
     """A block's result for text alone, for both kinds of token, and for images alone."""
     torch.manual_seed(1)
@@ -352,8 +384,8 @@ def speech(model):
     return [own[0].mlp(x) for own in layers]
 
 
-TWO_MOES = {"ernie": (ernie, text_and_images), "omni": (omni, speech)}
-ALL_EXPERTS = r"experts?\.(\d+\.)?\w+_proj\.weight"
+TWO_MOES = {"ernie": (ernie, text_and_images), "omni": (omni, speech), "dots": (dots, tower)}
+ALL_EXPERTS = r"experts?\.(\d+\.)?(\w+_proj|fc\d)\.weight"
 
 
 def assert_alike(got, want, tolerance):
@@ -369,9 +401,10 @@ def test_both_are_whole_blocks_and_are_quantized(name, format, device, tmp_path)
     folder, plain = write_model(tmp_path, build(), writers.GPTQ, ALL_EXPERTS)
     options = {"device_map": device, "format": format, "act_format": None}
     model = from_pretrained(plain if format else folder, **options)
-    first, second = (module.value for module in model.modules() if isinstance(module, Block))
-    weights = first.experts.down, second.experts.down, second.shared.down
-    assert all(isinstance(w, cumoe.QArray) for w in weights)
+    layers = [module.value for module in model.modules() if isinstance(module, Block)]
+    experts = [own for layer in layers for own in (layer.experts, layer.shared) if own is not None]
+    assert len(experts) == {"ernie": 4, "omni": 3, "dots": 4}[name]
+    assert all(isinstance(own.down, cumoe.QArray) for own in experts)
     assert not any(re.search(r"mlp\..*(expert|gate\.)", key) for key, _ in model.named_parameters())
 
     exact = outputs(theirs_like(model, plain, dtype=torch.float32))
@@ -461,6 +494,19 @@ def test_ernie_runs_whole_and_no_expert_for_images_may_be_missing(tmp_path):
     edit(folder, [*names, names[0].replace(".weight", ".pre_quant_scale")])
     with pytest.raises(ValueError, match=r"has no tensor .*experts\.7\."):
         from_pretrained(folder)
+
+
+@pytest.mark.exhaustive
+def test_dots_tower_by_the_keys_that_it_was_published_with(tmp_path):
+    folder, _ = write_model(tmp_path, model := dots())
+    settings = json.loads((folder / "config.json").read_text())
+    vision = settings["vision_config"]
+    for key in "mlp_layer_types", "per_layer_config", "num_local_experts":
+        del vision[key]
+    del vision["num_experts_per_tok"], vision["router_scaling_factor"]
+    vision |= PYRAMID | {"embed_dim": vision.pop("hidden_size")}
+    (folder / "config.json").write_text(json.dumps(settings))
+    assert_alike(tower(from_pretrained(folder)), tower(model), 1e-5)
 
 
 @pytest.mark.exhaustive

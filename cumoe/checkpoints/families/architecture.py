@@ -75,6 +75,8 @@ class Architecture:
             family = companion
             if family.config_path:
                 text = reduce(Config.section, family.config_path, config)
+        if family.restated:
+            text = Config(family.restated(text), text.where)
         if family.section:
             text = Config(text.values | text.section(family.section).values, text.where)
         self.family = family

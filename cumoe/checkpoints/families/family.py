@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from ...activations import Activation
+from ..config import Config
 from . import rules
 from .keys import Keys
 
@@ -70,6 +71,7 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # As in `Keys`.
     requires: Mapping[str, Any] = field(default_factory=dict)  # Keys with only one value that runs.
     layers: Callable[[Keys], list[bool]] = rules.all_layers
+    restated: Callable[[Config], rules.Keywords] | None = None  # The config, in the usual keys.
 
     # Where the block is. If it has no name, its parts are the decoder layer's own.
     root: str = "model.layers"

@@ -12,6 +12,37 @@ MAX_LAYERS = 4096  # Far beyond any model, and few enough to list.
 
 Keywords = dict[str, Any]
 
+# A config in the usual keys.
+
+
+def dots_tower(config: Config) -> Keywords:
+    """dots3's vision tower has more experts in each layer, which transformers saves otherwise."""
+    k = config.integer("num_experts_per_tok", config.integer("capacity_factor", 2))
+    if "pyramid_num_routed" in config or "mlp_layer_types" not in config:
+        counts = config.integers("pyramid_num_routed", [0] * 25 + [*range(4, 65, 4), 64])
+        ks = [min(k, count) for count in counts]
+    else:
+        given, kinds = config.section("per_layer_config", {}), config.texts("mlp_layer_types")
+        # Its keys are the layers' numbers, which may be padded with zeros.
+        given = Config({str(n).zfill(4): own for n, own in given.values.items()}, given.where)
+        layers = [given.section(f"{n:04}", {}) for n in range(len(kinds))]
+        usual = config.integer("num_local_experts", 64)
+        counts = [own.integer("num_local_experts", usual) for own in layers]
+        counts = [count * (kind == "sparse") for count, kind in zip(counts, kinds, strict=True)]
+        ks = [own.integer("num_experts_per_tok", k) for own in layers]
+    scale = config.number("router_scaling_factor", config.number("router_scale", 1.0))
+    return {
+        "num_hidden_layers": config.integer("num_hidden_layers", 42),
+        "mlp_layer_types": ["sparse" if count > 0 else "dense" for count in counts],
+        "hidden_size": config.integer("embed_dim", config.integer("hidden_size", 1536)),
+        "hidden_act": config.text("hidden_act", "silu"),
+        "moe_intermediate_size": config.integer("moe_intermediate_size", 2112),
+        "num_experts": counts,
+        "num_experts_per_tok": ks,
+        "routed_scaling_factor": scale,
+    }
+
+
 # For each decoder layer, whether it is MoE.
 
 

@@ -24,6 +24,14 @@ SCALED = GROUPED.assuming(routed_scaling_factor=2.5)
 DEEPSEEK_V3 = SCALED.assuming(n_group=8, topk_group=4, first_k_dense_replace=3)
 GLM5 = SCALED.assuming(first_k_dense_replace=3)
 MIMO = GROUPED.but(shared=())
+DOTS_TOWER = SIGMOID.but(
+    config_path=("vision_config",),
+    restated=rules.dots_tower,
+    root="vision_encoder.blocks",
+    bias="router_bias",
+    projections=("fc1", "fc3", "fc2"),
+    shared=(),
+)
 SARVAM = SCALED.but(bias="gate.expert_bias")
 
 DEEPSEEK_V4 = SIGMOID.but(
@@ -178,7 +186,7 @@ FAMILIES = {
     "deepseek_v4": DEEPSEEK_V4,
     "deepseek_v41": DEEPSEEK_V41,
     "dots1": GROUPED.assuming(first_k_dense_replace=0, n_shared_experts=0, norm_topk_prob=False),
-    "dots3_note": GROUPED.but(shared_width=rules.counted_and_stated),
+    "dots3_note": GROUPED.but(shared_width=rules.counted_and_stated, companion=DOTS_TOWER),
     "ergo": SIGMOID.but(
         root="layers",
         block="feed_forward",
