@@ -78,8 +78,8 @@ class Block:
 
     def linear(self, name: str, shape: tuple[int, int]) -> Linear:
         name = self.place.name(name)
-        if f"{name}_weight" in self.tensors:
-            return UnderscoredLinear(self.tensors, name, shape)
+        if name.endswith("_weight"):
+            return UnderscoredLinear(self.tensors, name.removesuffix("_weight"), shape)
         return (BareLinear if name in self.tensors else Linear)(self.tensors, name, shape)
 
     def scheme(self, linear: Linear) -> Scheme | None:

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,8 +31,8 @@ def model_class(checkpoint: cumoe.Checkpoint) -> Any:
     """The class that the config names, or else the language model of its type."""
     config = read_config(checkpoint.files, CONFIG)  # even if cumoe reads Mistral's params.json
     model_type = config.text("model_type")
-    by_type = (getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in _HEADS)
-    for name in (*config.texts("architectures", []), *(n.get(model_type, "") for n in by_type)):
+    by_type = (_class_names(head).get(model_type, "") for head in _HEADS)
+    for name in (*config.texts("architectures", []), *by_type):
         kind = getattr(transformers, name, None)
         if isinstance(kind, type) and issubclass(kind, PreTrainedModel):
             return kind
@@ -40,6 +40,22 @@ def model_class(checkpoint: cumoe.Checkpoint) -> Any:
         f"{checkpoint.source}: transformers {transformers.__version__} has no model of type "
         f"{model_type}. Upgrade it, or read the MoE layers alone with cumoe.load"
     )
+
+
+def with_towers(kind: Any, checkpoint: cumoe.Checkpoint) -> Any:
+    """dots3's config names its language model, though its files hold the multimodal one."""
+    if (companion := checkpoint.companion()) is None:
+        return kind
+    alone, *others = (_class_names(head).get(checkpoint.config["model_type"]) for head in _HEADS)
+    whole, root = next(filter(None, others), None), companion.model.family.root
+    if kind.__name__ == alone and whole and any(n.startswith(root) for n in checkpoint.names):
+        return getattr(transformers, whole)
+    return kind
+
+
+def _class_names(head: str) -> Mapping[str, str]:
+    """Those of the models with this head, by their types."""
+    return getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES")
 
 
 def configure(

@@ -18,7 +18,7 @@ from ...checkpoints.request import ActFormat, Request
 from ...checkpoints.sources import Source
 from ...verbs.ahead import Compiler, Row
 from ..core.scopes import scope
-from .configs import configure, generation_config, model_class, stored_dtype
+from .configs import configure, generation_config, model_class, stored_dtype, with_towers
 from .division import Division
 from .logits import record_router_logits
 from .modules import Block, Float32Linear, Stored
@@ -95,7 +95,7 @@ def _open(
     kind = model_class(checkpoint)
     checkpoint.check_format(request.format)
     checkpoint.check_whole_model()
-    return checkpoint, kind
+    return checkpoint, with_towers(kind, checkpoint)
 
 
 def _load_the_rest(kind: Any, division: Division, keywords: dict[str, Any]) -> Any:

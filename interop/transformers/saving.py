@@ -38,7 +38,7 @@ from .names import Names
 
 _stock = PreTrainedModel.save_pretrained
 _OF_NO_EFFECT = ("token", "save_peft_format", "safe_serialization")
-_LAYER = re.compile(r"layers\.(\d+)\.")
+_LAYER = re.compile(r"(?:layers|blocks)\.(\d+)\.")
 _BAND_ROWS = 1024
 """So many are decoded at once: a whole `lm_head` would take gigabytes."""
 

@@ -496,17 +496,52 @@ def test_ernie_runs_whole_and_no_expert_for_images_may_be_missing(tmp_path):
         from_pretrained(folder)
 
 
-@pytest.mark.exhaustive
-def test_dots_tower_by_the_keys_that_it_was_published_with(tmp_path):
-    folder, _ = write_model(tmp_path, model := dots())
+def as_published(folder, **changes):
+    """dots3's config has other keys than transformers saves, and names the language model."""
     settings = json.loads((folder / "config.json").read_text())
+    settings = settings.pop("text_config") | settings | {"architectures": ["Dots3NoteForCausalLM"]}
     vision = settings["vision_config"]
     for key in "mlp_layer_types", "per_layer_config", "num_local_experts":
         del vision[key]
     del vision["num_experts_per_tok"], vision["router_scaling_factor"]
-    vision |= PYRAMID | {"embed_dim": vision.pop("hidden_size")}
+    vision |= PYRAMID | {"embed_dim": vision.pop("hidden_size")} | changes
     (folder / "config.json").write_text(json.dumps(settings))
-    assert_alike(tower(from_pretrained(folder)), tower(model), 1e-5)
+
+
+@pytest.mark.exhaustive
+def test_dots_as_published_is_as_much_of_the_model_as_its_files_hold(tmp_path):
+    folder, _ = write_model(tmp_path, exact := dots())
+    as_published(folder)
+    whole = from_pretrained(folder)
+    assert isinstance(whole.model.vision_tower.blocks[1].mlp, Block)
+    assert_alike(tower(whole), tower(exact), 1e-5)
+    whole.save_pretrained(tmp_path / "saved")
+    assert_alike(tower(from_pretrained(tmp_path / "saved")), tower(exact), 1e-5)
+
+    edit(folder, [name for name in cumoe.Checkpoint(folder).names if "_encoder." in name])
+    text = from_pretrained(folder)
+    assert isinstance(text, transformers.Dots3NoteForCausalLM)
+    assert torch.equal(text(IDS).logits, whole(IDS).logits)
+
+
+@pytest.mark.exhaustive
+def test_errors_in_dots_tower_name_what_its_files_have(tmp_path):
+    folder, _ = write_model(tmp_path, dots())
+    edit(folder, ["vision_encoder.blocks.1.mlp.gate_weight"])
+    with pytest.raises(ValueError, match=r"blocks\.1\.mlp\.gate_weight"):
+        from_pretrained(folder)
+    as_published(folder, pyramid_num_routed=[-1, 2])
+    with pytest.raises(ValueError, match="pyramid_num_routed lists 2 of 3 layers"):
+        from_pretrained(folder)
+
+
+@pytest.mark.exhaustive
+def test_a_tower_whose_blocks_have_moved_is_not_saved(tmp_path):
+    model = from_pretrained(write_model(tmp_path, dots())[0])
+    blocks = model.model.vision_tower.blocks
+    blocks[1], blocks[2] = blocks[2], blocks[1]
+    with pytest.raises(ValueError, match="was loaded as part of layer 2"):
+        model.save_pretrained(tmp_path / "saved")
 
 
 @pytest.mark.exhaustive

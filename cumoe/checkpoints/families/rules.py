@@ -18,8 +18,11 @@ Keywords = dict[str, Any]
 def dots_tower(config: Config) -> Keywords:
     """dots3's vision tower has more experts in each layer, which transformers saves otherwise."""
     k = config.integer("num_experts_per_tok", config.integer("capacity_factor", 2))
+    depth = config.integer("num_hidden_layers", 42)
     if "pyramid_num_routed" in config or "mlp_layer_types" not in config:
-        counts = config.integers("pyramid_num_routed", [0] * 25 + [*range(4, 65, 4), 64])
+        counts = [0] * 25 + [*range(4, 65, 4), 64]
+        if "pyramid_num_routed" in config:
+            counts = _for_each(range(depth), config, "pyramid_num_routed", int)
         ks = [min(k, count) for count in counts]
     else:
         given, kinds = config.section("per_layer_config", {}), config.texts("mlp_layer_types")
@@ -32,7 +35,7 @@ def dots_tower(config: Config) -> Keywords:
         ks = [own.integer("num_experts_per_tok", k) for own in layers]
     scale = config.number("router_scaling_factor", config.number("router_scale", 1.0))
     return {
-        "num_hidden_layers": config.integer("num_hidden_layers", 42),
+        "num_hidden_layers": depth,
         "mlp_layer_types": ["sparse" if count > 0 else "dense" for count in counts],
         "hidden_size": config.integer("embed_dim", config.integer("hidden_size", 1536)),
         "hidden_act": config.text("hidden_act", "silu"),

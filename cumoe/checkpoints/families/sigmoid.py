@@ -28,6 +28,7 @@ DOTS_TOWER = SIGMOID.but(
     config_path=("vision_config",),
     restated=rules.dots_tower,
     root="vision_encoder.blocks",
+    router="gate_weight",
     bias="router_bias",
     projections=("fc1", "fc3", "fc2"),
     shared=(),
