@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ...base.dtypes import E2M1, E4M3, E5M2, FP16
-from ...base.limits import round_up
+from ...base.limits import ceil_div, round_up
 from ...packing.scales import Scaling
 from ...runtime.architecture import Gpu
 from .config import (
@@ -26,9 +26,6 @@ from .config import (
 )
 
 _LARGEST_CLUSTER = 8
-
-_GEMV_TRAFFIC = 24 * 2**20
-"""The bytes that the CTAs of a GEMV may read from L2 in all, before a tile of gemm.cu is faster."""
 
 _STREAMED_BYTES = 112 * 2**20
 """From so many bytes of plain weights, TMA's faster reading makes up for the launch of a plan."""
@@ -85,7 +82,9 @@ def choose_tile(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> T
     is_narrow = problem.most_rows <= NARROW.rows or average <= NARROW.rows // 2
 
     # Decoded weights are bound by latency there, and somewhat beyond. With two CTAs on each SM, a
-    # DeepSeek-V4 rank takes 280 us at 128 tokens on an H200, and 319 with one.
+    # DeepSeek-V4 rank takes 280 us at 128 tokens on an H200, and 319 with one. The gain ends as
+    # experts outgrow the tile. The short pair gains 6% there at an average of 24 rows, and loses
+    # 13% at 32. On GPT-OSS the long pair gains 6% at 32 and 2% at 40, and loses 15% at 48.
     short, long = (Tile(rows, 1, 8, invariant=invariant, ctas_per_sm=2) for rows in (32, 48))
     for pair, suits in (short, is_narrow), (long, average <= 32), (short, average <= 24):
         gains = suits and any(map(_leaves_gaps, problem.gemms))
@@ -102,9 +101,7 @@ def choose_tile(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> T
 
     # Bound by the tensor cores. Mixtral in INT4 matches cuBLAS's BF16 rate at 8,192 tokens.
     widest = min((widest_tile(gemm.operands, gpu) for gemm in problem.gemms), key=lambda t: t.rows)
-    # A matrix as narrow as a router's would leave half of the SMs idle.
-    jobs = widest.jobs(problem.experts, problem.most_rows, problem.gemms[0].features)
-    if problem.is_batched and widest == Tile(SUBTILE_ROWS, multicast=2) and jobs <= clusters(2):
+    if widest == Tile(SUBTILE_ROWS, multicast=2) and _gains_by_halving(widest, problem, clusters):
         widest = widest._replace(rows=widest.rows // 2)
     return widest._replace(invariant=invariant)
 
@@ -143,6 +140,18 @@ def _is_streamed(problem: Problem, gpu: Gpu) -> bool:
     expert_bytes = sum(g.features * g.columns * g.operands.weight_bits // 8 for g in gemms)
     are_many = problem.experts >= 4 * problem.rows
     return problem.most_rows > 2 and are_many and problem.rows * expert_bytes >= _STREAMED_BYTES
+
+
+def _gains_by_halving(tile: Tile, problem: Problem, clusters: Callable[[int], int]) -> bool:
+    """Whether a matrix is as narrow as a router's, so that the tile would idle half of the SMs.
+
+    At 8,192 rows on an H200, 256 by 7168 then takes 53 us and not 73. But a subtile that lies past
+    the last feature is slow to load, so 128 by 2880 would take 44 us and not 34.
+    """
+    features = problem.gemms[0].features
+    if not problem.is_batched or ceil_div(features, SUBTILE_ROWS) % 2:
+        return False
+    return tile.jobs(problem.experts, problem.most_rows, features) <= clusters(2)
 
 
 def _is_short(gemm: Gemm) -> bool:
@@ -192,10 +201,10 @@ def _cluster(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> Tile
             jobs = tile.jobs(problem.experts, rows, gemm.features)
             if jobs <= 2 * clusters(2 * size) and jobs * size >= clusters(2):
                 return tile
-    # Each job of a GEMV reads 16 rows of weights and up to 16 tokens, along all of K.
-    traffic = Tile(GEMV_ROWS).jobs(problem.experts, rows, gemm.features) * 64 * gemm.columns
-    suits_gemv = rows <= GEMV_ROWS or (rows <= 4 * GEMV_ROWS and traffic <= _GEMV_TRAFFIC)
-    widths = [min(rows, GEMV_ROWS)] if suits_gemv and gemm.operands.token.itemsize == 2 else []
+    # A GEMV reads the weights again for each 16 rows, and still wins. On an H200, a router of 256
+    # by 7168 takes 6.1 us at 32 rows and 7.9 at 64, where gemm.cu takes 8.8 and 9.9.
+    suits_gemv = rows <= 4 * GEMV_ROWS and gemm.operands.token.itemsize == 2
+    widths = [min(rows, GEMV_ROWS)] if suits_gemv else []
     for width in *widths, NARROW.rows if rows <= NARROW.rows else 2 * NARROW.rows:
         for size in _cluster_sizes(gemm, 2):
             tile = Tile(width, cluster_k=size)
@@ -212,7 +221,9 @@ def _cluster(problem: Problem, gpu: Gpu, clusters: Callable[[int], int]) -> Tile
 def _invariant_cluster(problem: Problem, gpu: Gpu) -> Tile | None:
     """Cluster split-K for one matrix as narrow as a router's, which would fill only a few SMs.
 
-    The cluster's size depends on K alone, so it serves any rows with the same bits.
+    The cluster's size depends on K alone, so it serves any rows with the same bits. On an H200,
+    256 by 7168 takes 4.7 us at one row and 19 at 1,024, against 14 and 70 with no cluster. That is
+    worth the loss at 8,192 rows: 112 against 72.
     """
     (gemm,), rows = problem.gemms, problem.rows
     if not problem.is_dense or gemm.features > 8 * SUBTILE_ROWS or gemm.operands.weight_bits < 16:
