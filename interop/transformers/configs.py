@@ -55,7 +55,8 @@ def with_towers(kind: Any, checkpoint: cumoe.Checkpoint) -> Any:
 
 def _class_names(head: str) -> Mapping[str, str]:
     """Those of the models with this head, by their types."""
-    return getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES")
+    names: Mapping[str, str] = getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES")
+    return names
 
 
 def configure(
