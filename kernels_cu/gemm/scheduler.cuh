@@ -146,20 +146,13 @@ template <GemmConfig C> DEVICE void schedule(Shared<C>& s, const GemmParams& p) 
     if (blockIdx.x == 0 && !is_batched(p.schedule)) ptx::griddep_wait();
     ptx::griddep_launch_dependents();
   };
-  // That is with the first tile, unless there is just one wave and K is too short to split. Such
-  // tiles are bound by the latency of their loads, to which the next kernel's first loads would
-  // add: 3% for Granite 1B on an H200. With a longer K, the early start gains 3 to 6%.
-  const bool is_one_wave = scheduler.tickets <= scheduler.clusters;
-  const bool is_brief = is_one_wave && scheduler.k_blocks < 2 * scheduler.LEAST_SPLIT_K;
-  const bool holds_next_back = is_brief && !is_batched(p.schedule);
   for (int ticket = blockIdx.x / C.multicast; ticket < scheduler.tickets;) {
     const Tile<C> tile = scheduler.tile(ticket, rank);
     if (__any_sync(LANES, tile.feature < p.features)) {
       wait_until_wanted(), send(tile);
-      if (sent > 1) count_finished(s, p.schedule, sent - 2);
-      else if (!holds_next_back) let_next_start();
+      sent == 1 ? let_next_start() : count_finished(s, p.schedule, sent - 2);
     }
-    if (is_one_wave || tile.splits > 1) break;
+    if (scheduler.tickets <= scheduler.clusters || tile.splits > 1) break;
     if (!p.schedule.counters) {
       ticket += scheduler.clusters;
       continue;
@@ -170,6 +163,5 @@ template <GemmConfig C> DEVICE void schedule(Shared<C>& s, const GemmParams& p) 
     ticket = __shfl_sync(LANES, ticket, 0);
   }
   wait_until_wanted(), send({.rows = -1});
-  if (sent == 1 || holds_next_back) let_next_start();
-  if (sent > 1) count_finished(s, p.schedule, sent - 2);
+  sent == 1 ? let_next_start() : count_finished(s, p.schedule, sent - 2);
 }
