@@ -24,13 +24,21 @@ template <GemmConfig C> struct WeightLoader {
     }
   }
 
+  // How many subtiles to load. The sums of one that lies past the last feature are never stored,
+  // and TMA is slow to fill it with zeros: on an H200, 8,192 tokens by 128 features would take
+  // 44 us and not 24. Decoded weights gain nothing by leaving it out.
+  DEVICE int subtiles(int features) const {
+    const bool is_past_edge = !C.decoded && tile.first_feature(1) >= features;
+    return is_past_edge || (C.may_split_subtiles && tile.by_subtile) ? 1 : 2;
+  }
+
   // One thread calls it. With multicast, each CTA of the pair loads one subtile for both.
-  DEVICE void load_boxes(Stage<C>& stage, ptx::Barrier& full, int k_block) const {
+  DEVICE void load_boxes(Stage<C>& stage, ptx::Barrier& full, int k_block, int places) const {
     const u64 hint = policy();
-    const int places = C.may_split_subtiles && tile.by_subtile ? 1 : 2;
     ptx::mbarrier_arrive_expect(full, places * sizeof(stage.weights[0]));
     if (C.multicast > 1 && tile.multicast) {
       const int own = blockIdx.x % C.multicast;
+      if (own >= places) return;
       const int3 at = corner(own, k_block);
       return ptx::tma_multicast(stage.weights[own], maps[own], at, full, hint, pair_start<C>());
     }
@@ -124,13 +132,14 @@ DEVICE void load_weights(Shared<C>& s, const ptx::TensorMap* maps, const GemmPar
   for (TileReader<C> reader; reader.next(s);) {
     const Tile<C> tile = *reader.tile;
     const WeightLoader<C> weights = {maps, tile};
+    const int subtiles = weights.subtiles(p.features);
     const ScaleLoader<C, Type<C.scale>, C.table_scales> scales(&Weights::scales, p, tile);
     const ScaleLoader<C, Type<C.zero>, C.has_zeros> zeros(&Weights::zeros, p, tile);
     NO_UNROLL for (int i = 0, count = uniform(tile.k_blocks); i < count; ++i, pipe.advance()) {
       const int k_block = tile.first_k_block + i;
       ptx::mbarrier_wait(s.empty[pipe.stage], pipe.phase ^ 1);
       if (ptx::elect()) {
-        if (C.hopper) weights.load_boxes(s.ring[pipe.stage], s.full[pipe.stage], k_block);
+        if (C.hopper) weights.load_boxes(s.ring[pipe.stage], s.full[pipe.stage], k_block, subtiles);
         // A pair's two rings hold the same weights, so with so few CTAs too little is in flight.
         if (C.multicast > 1 && C.cluster_k > 1 && i + 1 >= C.stages && i + 1 < count)
           weights.prefetch(i + 1);

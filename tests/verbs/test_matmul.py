@@ -61,6 +61,16 @@ def test_dense_with_a_bias_into_float32(n, pair, device, rng):
 
 
 @every_pair
+@pytest.mark.parametrize(("m", "n"), [(100, 8), (3000, 128), (5000, 384)])
+def test_a_subtile_past_the_last_feature_leaves_no_trace(m, n, pair, device, rng):
+    """A GPU does not load it, so it holds what an earlier kernel left there: here, NaNs."""
+    a, w = operands(rng, pair, (m, 512), (n, 512))
+    there, nans = put((a, w), device), put(np.full((2048, 512), np.nan, BF16), device)
+    cumoe.matmul(nans, nans)
+    assert_product(cumoe.matmul(*there), a, w)
+
+
+@every_pair
 @pytest.mark.parametrize("m", [1, 130])
 def test_batched(m, pair, device, rng):
     a, w = operands(rng, pair, (3, m, 328), (3, 136, 328))

@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ...base.dtypes import E2M1, E4M3, E5M2, FP16
-from ...base.limits import ceil_div, round_up
+from ...base.limits import round_up
 from ...packing.scales import Scaling
 from ...runtime.architecture import Gpu
 from .config import (
@@ -145,13 +145,10 @@ def _is_streamed(problem: Problem, gpu: Gpu) -> bool:
 def _gains_by_halving(tile: Tile, problem: Problem, clusters: Callable[[int], int]) -> bool:
     """Whether a matrix is as narrow as a router's, so that the tile would idle half of the SMs.
 
-    At 8,192 rows on an H200, 256 by 7168 then takes 53 us and not 73. But a subtile that lies past
-    the last feature is slow to load, so 128 by 2880 would take 44 us and not 34.
+    At 8,192 rows on an H200, 256 by 7168 then takes 53 us and not 73.
     """
-    features = problem.gemms[0].features
-    if not problem.is_batched or ceil_div(features, SUBTILE_ROWS) % 2:
-        return False
-    return tile.jobs(problem.experts, problem.most_rows, features) <= clusters(2)
+    jobs = tile.jobs(problem.experts, problem.most_rows, problem.gemms[0].features)
+    return problem.is_batched and jobs <= clusters(2)
 
 
 def _is_short(gemm: Gemm) -> bool:
