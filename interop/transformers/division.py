@@ -27,7 +27,6 @@ _KV_CACHE = (
     r"\.([qkv]|kv|prob)_(scale|zero_point)$|_proj\.output_scale$|_fake_quantizer\.qscale_act$"
 )
 _PREDICTION = r"(^|\.)(mtp|nextn)[._]"
-_SPEECH = ("talker", "code2wav")
 
 
 @dataclass
@@ -64,7 +63,8 @@ class Division:
 
     def _is_needless(self, name: str) -> bool:
         """A KV cache's scales, prediction layers and speech that is turned off change no result."""
-        if (top := name.partition(".")[0]) in _SPEECH and not hasattr(self._model, top):
+        companion, top = self.checkpoint.model.family.companion, name.partition(".")[0]
+        if companion is not None and top in companion.modules and not hasattr(self._model, top):
             return True
         is_spare = name.startswith(self._predictors) or re.search(
             f"{_KV_CACHE}|{_PREDICTION}", name

@@ -110,6 +110,7 @@ class Family:
     companion: "Family | None" = None  # That second one.
     config_path: Names = ()  # In a companion, the keys that lead to its config, if it has its own.
     enabled_by: str | None = None  # In a companion, the key that can turn it off.
+    modules: Names = ()  # With `enabled_by`, those of the model that are then not built.
     left_out: Names = ()  # Tensors and modules in the block that are not read for this one.
     expert_set: int | None = None
     """0 or 1, if both are in one block. Each has its own width and row of `bias`, and the numbers

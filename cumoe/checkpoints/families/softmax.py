@@ -26,6 +26,7 @@ QWEN2 = QWEN3.but(
 TALKER = QWEN2.but(
     config_path=("talker_config", "text_config"),
     enabled_by="enable_audio_output",
+    modules=("talker", "code2wav"),
     layers=rules.all_layers,
     root="talker.model.layers",
 )
