@@ -22,9 +22,7 @@ import torch
 from benchmarks import ours
 from benchmarks.problems import Problem, Run, random_weight
 from benchmarks.suites import Row, Suite, select
-from benchmarks.suites.base import FORMATS
-
-SMALL_BATCH = 16  # tokens; larger batches have other kernels, which another worker can compile
+from benchmarks.suites.base import FORMATS, SMALL_BATCH
 
 
 @cache

@@ -77,22 +77,31 @@ class Layer:
         return relative_error(out, self.reference)
 
     def work(self) -> dict[str, int]:
-        """Of the mean call. `bf16_flops` are in 16 bits whatever the routed experts' rate."""
+        """Of the mean call, and the shared expert's part of that.
+
+        `bf16_flops` are in 16 bits whatever the routed experts' rate.
+        """
         routed, shared, weight = self.routed, self.shared, self.router_weight.float()
         ids = (routed.router.route(x.float() @ weight.T, routed.bias)[1] for x in self.inputs)
         active = statistics.mean(len(each.unique()) for each in ids)
         _, hidden, inner = routed.w2.shape
         moved = active * (routed.w13.expert_bytes + routed.w2.expert_bytes)
         moved += self.router_weight.nbytes + 2 * routed.x.nbytes
-        flops = {
+        work = {
+            "active_experts": round(active),
+            "bytes": round(moved),
             "flops": 6 * routed.routes * hidden * inner,
             "bf16_flops": 2 * routed.tokens * weight.numel(),
         }
         if shared is not None:
-            moved += shared.w13.expert_bytes + shared.w2.expert_bytes
             key = "flops" if shared.act_format else "bf16_flops"
-            flops[key] += 6 * routed.tokens * hidden * shared.w2.shape[2]
-        return {"active_experts": round(active), "bytes": round(moved), **flops}
+            own = {
+                "bytes": shared.w13.expert_bytes + shared.w2.expert_bytes,
+                key: 6 * routed.tokens * hidden * shared.w2.shape[2],
+            }
+            for name, amount in own.items():
+                work |= {name: work[name] + amount, f"shared_{name}": amount}
+        return work
 
 
 @per_weight

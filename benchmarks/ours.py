@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -105,6 +106,10 @@ def _whole(p: Layer) -> cumoe.MoE:
 
 def layer(p: Layer) -> Run:
     return p.run(_whole(p))
+
+
+def layer_without_shared(p: Layer) -> Run:
+    return layer(replace(p, shared=None))
 
 
 def stack(p: Stack) -> Run:

@@ -14,15 +14,17 @@ from typing import Any, Literal, TypedDict
 from cumoe.cli.floor import Ceilings
 
 # One row at one size. Always: size, row, failures. Unless its worker was lost or it times the host:
-# bytes, flops and, for a whole layer, bf16_flops. If a variant was correct: options, burst_us and,
-# where they apply, sustained_us, error, scratch_bytes, and largest_error if a slower variant had
-# a larger one.
+# bytes, flops and, for a whole layer, bf16_flops, with the shared expert's part of each under
+# "shared_". If a variant was correct: options, burst_us and, where they apply, sustained_us, error,
+# scratch_bytes, and largest_error if a slower variant had a larger one.
 Record = dict[str, Any]
 
 # What a table adds: the mean of its sizes, each one's multiple of the first, or the extra time of
-# the row INVARIANT. "layers" are a line each in one table, with means over all of them.
+# the row INVARIANT. "layers" are a line each in one table, with means over all of them, and in
+# another with their extra time over the row NO_SHARED.
 Figure = Literal["geometric mean", "growth", "invariance", "layers"]
 INVARIANT = "cumoe batch invariant"
+NO_SHARED = "cumoe without the shared expert"
 
 
 class RowEntry(TypedDict):
@@ -63,16 +65,17 @@ class Results:
     def tflops(self) -> float | None:
         return self.ceilings.get(f"{self.rate}_burst_tflops")
 
-    def floor_us(self, size: int) -> float | None:
+    def floor_us(self, size: int, part: Literal["", "shared_"] = "") -> float | None:
         """The time that the card's bandwidth or its arithmetic alone would take."""
-        moved, flops = (self.problem_fact(size, key) for key in ("bytes", "flops"))
+        keys = "bytes", "flops", "bf16_flops"
+        moved, flops, bf16_flops = (self.problem_fact(size, part + key) or 0 for key in keys)
         if not (moved and self.gb_s) or (flops and not self.tflops):
             return None
-        if bf16_flops := self.problem_fact(size, "bf16_flops"):
+        if bf16_flops:
             if not (bf16_tflops := self.ceilings.get("bf16_burst_tflops")):
                 return None
             flops += bf16_flops * self.tflops / bf16_tflops
-        return Ceilings(self.gb_s, self.tflops or math.inf).floor_us(moved, flops or 0)
+        return Ceilings(self.gb_s, self.tflops or math.inf).floor_us(moved, flops)
 
     def ours(self, size: int) -> Record | None:
         """cumoe's record of the whole job, right or wrong."""
@@ -111,6 +114,11 @@ class Results:
         invariant = self.at(size).get(INVARIANT, {}).get("burst_us")
         ratio = _ratio(invariant, self._our(size, "burst_us"))
         return None if ratio is None else ratio - 1
+
+    def shared_us(self, size: int) -> float | None:
+        """What the shared expert and its gate add to cumoe's burst time."""
+        whole, rest = self._our(size, "burst_us"), self.at(size).get(NO_SHARED, {}).get("burst_us")
+        return None if whole is None or rest is None else whole - rest
 
     def mean(self, figure: Callable[[int], float | None]) -> float | None:
         """The geometric mean of a figure, if every size has it."""

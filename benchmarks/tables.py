@@ -85,7 +85,12 @@ def not_run(results: Results) -> str:
 
 def _family(name: str, suites: Mapping[str, Results]) -> str:
     if all(results.figure == "layers" for results in suites.values()):
-        tables = [_layers(suites), _layer_means(suites)]
+        tables = [
+            _layers(suites, "time (floor) **fastest peer / cumoe**", _layer_cell),
+            _layer_means(suites),
+            _layers(suites, "time that the shared expert adds (its floor)", _shared_cell),
+        ]
+        tables = [table for table in tables if table[1:]]
     elif all(results.brief for results in suites.values()):
         tables = [_overview(name, suites)]
     else:
@@ -144,14 +149,16 @@ def _overview(name: str, suites: Mapping[str, Results]) -> list[Line]:
     return [labels, *([line.get(label, "") for label in labels] for line in lines)]
 
 
-def _layers(suites: Mapping[str, Results]) -> list[Line]:
-    """A line for each layer, and a column for each size."""
+def _layers(
+    suites: Mapping[str, Results], title: str, cell: Callable[[Results, int], str]
+) -> list[Line]:
+    """A line for each layer that has any such cell, and a column for each size."""
     sizes = sorted({size for results in suites.values() for size in results.sizes})
     lines = (
-        [name.partition("/")[2], *(_layer_cell(results, size) for size in sizes)]
+        [name.partition("/")[2], *(cell(results, size) for size in sizes)]
         for name, results in suites.items()
     )
-    return [["time (floor) **fastest peer / cumoe**", *map(str, sizes)], *lines]
+    return [[title, *map(str, sizes)], *(line for line in lines if any(line[1:]))]
 
 
 def _layer_cell(results: Results, size: int) -> str:
@@ -160,6 +167,11 @@ def _layer_cell(results: Results, size: int) -> str:
     floor, ratio = results.floor_us(size), results.speed_ratio(size)
     parts = time_cell(results.ours(size)), floor and f"({floor:.0f})", ratio and f"**{ratio:.2f}**"
     return " ".join(filter(None, parts))
+
+
+def _shared_cell(results: Results, size: int) -> str:
+    added, floor = results.shared_us(size), results.floor_us(size, "shared_")
+    return "" if added is None or not floor else f"{microseconds(added)} ({microseconds(floor)})"
 
 
 def _layer_means(suites: Mapping[str, Results]) -> list[Line]:

@@ -20,7 +20,7 @@ import pytest
 import cumoe
 from benchmarks import __main__ as cli
 from benchmarks import chart, docs, machine, run, summary, tables
-from benchmarks.report import card_slug, latest, load, save
+from benchmarks.report import NO_SHARED, card_slug, latest, load, save
 from benchmarks.suites import SUITES, family, select
 from benchmarks.workers import Job, Lost, Ready, Result, Step, Task, run_jobs
 
@@ -276,6 +276,17 @@ def test_whole_layers_have_a_line_each_and_means_over_spans_of_sizes(all_peers):
     assert lines["**fastest peer / cumoe**"] == ["1.00", "", "2.00"]
 
 
+def test_a_shared_experts_cost_stands_beside_its_own_floor(all_peers):
+    report = filled(["layers/kimi-k2-tp8-int4", "layers/gpt-oss-120b"], [1, 1024])
+    kimi = report["layers/kimi-k2-tp8-int4"]
+    for size, without in (1, 122), (1024, 100):
+        facts = {"shared_bytes": 4 * 10**6, "shared_bf16_flops": size * 10**7}
+        kimi.records.append(record(NO_SHARED, size, without, **facts))
+    title, _, *lines = tables.render(report)["layers"].split("\n\n")[2].splitlines()
+    assert "the shared expert adds" in title
+    assert lines == ["| kimi-k2-tp8-int4 | 3.0 (2.0) | 25.0 (20.5) |"]
+
+
 def test_summary_has_a_line_a_size_and_groups_failures(report):
     assert [line.split() for line in summary.render(report).splitlines()[1:]] == [
         [SUITE],
@@ -408,6 +419,8 @@ def test_the_work_of_a_whole_layer_is_that_of_one_call(
         "bytes": weights * (k * bits + shared_bits) / 8 + 2 * 256 * (32 + 2),
         "flops": 2 * weights * narrow,
         "bf16_flops": 2 * (256 * 32 + weights * (k + 1 - narrow)),
+        "shared_bytes": weights * shared_bits / 8,
+        "shared_flops" if narrow > k else "shared_bf16_flops": 2 * weights,
     }
     assert problem.error(problem.routed.reference) > 0.3  # which lacks the shared expert
 

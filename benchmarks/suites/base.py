@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Options = dict[str, Any]
 
+SMALL_BATCH = 16  # tokens; larger batches have other kernels, which another worker can compile
+
 # cumoe's formats, by the benchmark's names for them.
 FORMATS = {name.lower(): format for name, format in PRESETS.items()}
 FORMATS |= {"int4_32": INT4_32, "fp8_ue8m0": FP8_UE8M0}
@@ -54,7 +56,7 @@ class Row:
         return 120 if self.ours else 240
 
     def worker(self, suite: str, size: int) -> str:
-        batches = "small batches" if size <= 16 else "large batches"
+        batches = "small batches" if size <= SMALL_BATCH else "large batches"
         return self.process.format(suite=suite, row=self.name, size=size, batches=batches)
 
     def options(self, problem: Problem) -> Sequence[Options]:
