@@ -538,6 +538,18 @@ def test_flashinfers_layout_has_up_first_and_zeros_around_the_same_weights(small
     assert given.count_nonzero() == wanted.count_nonzero()
 
 
+def test_flashinfers_int4_has_each_threads_codes_together_and_four_rows_in_turns():
+    import torch
+
+    from benchmarks.formats import pack_nibbles, unpack_nibbles
+    from benchmarks.peers.flashinfer_layout import int4_by_threads
+
+    codes = torch.randint(16, (2, 8, 128), dtype=torch.uint8)
+    given = unpack_nibbles(int4_by_threads(pack_nibbles(codes))).view(2, 2, 2, 4, 8, 8)
+    thread = 32 + 2 + torch.tensor([0, 8, 16, 24, 1, 9, 17, 25])
+    assert given[1, 1, 1, 2, 5].equal(codes[1, 4 + 2, 64 + thread])
+
+
 @pytest.mark.parametrize(
     ("card", "slug"),
     [("NVIDIA H100 80GB HBM3", "h100"), ("NVIDIA A100-SXM4", "a100"), ("TITAN V", "titan-v")],

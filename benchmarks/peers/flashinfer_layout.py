@@ -1,16 +1,26 @@
-"""Weights and tokens as all of FlashInfer's MoE kernels take them."""
+"""Weights and tokens as FlashInfer's MoE kernels take them, and the choice of tactics by size."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import lru_cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from benchmarks.problems import Weight
+from benchmarks.formats import pack_nibbles, unpack_nibbles
+from benchmarks.problems import Moe, Weight
+
+T = TypeVar("T")
 
 MULTIPLE = 128  # of H and I. Only GPT-OSS's widths are not
+
+
+def for_rows(p: Moe, table: Mapping[int, T]) -> T:
+    """The first entry whose key is at least the rows that an expert gets on average."""
+    return next(each for rows, each in table.items() if p.expected_rows <= rows * p.local_experts)
 
 
 def up_first(w13: Weight) -> Weight:
@@ -32,6 +42,15 @@ def padded_mxfp4(w: Weight, parts: int) -> tuple[Tensor, Tensor]:
         return pad(t.view(torch.uint8).unflatten(1, (parts, -1)), padding).flatten(1, 2)
 
     return padded(w.data, 2), padded(w.scale, 32)
+
+
+def int4_by_threads(data: Tensor) -> Tensor:
+    """Codes in the order of its `mma.sync` kernels, for which the wheel has no converter.
+
+    Four rows take turns by 64 columns. Of each 32, a thread's eight are together, even ones first.
+    """
+    codes = unpack_nibbles(data).view(-1, 4, data.shape[-1] // 32, 2, 4, 4, 2)
+    return pack_nibbles(codes.permute(0, 2, 1, 3, 5, 6, 4).flatten()).view_as(data)
 
 
 def padded_tokens(x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -115,6 +116,12 @@ def align(p: Moe, ids: Tensor, tile: int) -> tuple[Tensor, Tensor, Tensor, Tenso
     return route_of_row, expert_of_tile, total, ids
 
 
+def tables(p: Moe, ids: Tensor, tile: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The first three of `Layout`, from the faster of the two sorts."""
+    route_of_row, expert_of_tile, total, *_ = (sort if p.tokens >= 1024 else align)(p, ids, tile)
+    return route_of_row, expert_of_tile, total[:1]
+
+
 def scatter(
     p: Moe, row_of_route: Tensor, x: Tensor, scale: Tensor | None, column_major: int = 0
 ) -> None:
@@ -158,6 +165,11 @@ def add_routes(p: Moe, y: Tensor, live: Tensor) -> Tensor:
     if p.local_experts < p.router.experts:
         return kernels.moe_topk_sum_masked(y, live, empty(*p.x.shape))
     return kernels.moe_topk_sum(y, empty(*p.x.shape))
+
+
+@cache
+def second_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
 
 
 def routing(p: Moe) -> Run:

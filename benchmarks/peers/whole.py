@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -95,11 +94,6 @@ def _add_shared(out: Tensor, y: Tensor, x: Tensor, gate: Tensor | None) -> Tenso
     return out
 
 
-@cache
-def _second_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
 def layer(
     p: Layer,
     peer: Callable[..., Run],
@@ -140,7 +134,7 @@ def layer(
 
     def side_by_side(x: Tensor) -> Tensor:
         # Each stream waits for the other in every call, so neither reuses memory too early.
-        main, side, quantized = torch.cuda.current_stream(), _second_stream(), quantize(x)
+        main, side, quantized = torch.cuda.current_stream(), glue.second_stream(), quantize(x)
         side.wait_stream(main)
         with torch.cuda.stream(side):
             y = shared(x, quantized)
