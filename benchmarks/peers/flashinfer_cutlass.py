@@ -1,110 +1,166 @@
-"""FlashInfer's CUTLASS MoE, for MXFP4 weights. It rounds each GEMM's input to FP8 by rows."""
+"""FlashInfer's CUTLASS MoE. It takes BF16 tokens, and rounds any input of a GEMM to FP8 itself."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from benchmarks.formats import FP8
+from benchmarks.peers import flashinfer_tactics as tactics
 from benchmarks.peers import glue
-from benchmarks.peers.flashinfer_layout import padded_mxfp4, padded_tokens, up_first
+from benchmarks.peers.flashinfer_layout import (
+    for_rows,
+    int4_by_threads,
+    padded_mxfp4,
+    padded_tokens,
+    up_first,
+)
 from benchmarks.peers.flashinfer_loader import fused_moe, module
 from benchmarks.problems import Moe, Run, Weight, empty, per_weight
 
-SWIGLU, FP4_BY_FP8 = 3, 2  # its numbers for the activation and the weights' layout
+SWIGLU, FP4_BY_BF16, FP4_BY_FP8 = 3, 1, 2  # its numbers for the activation and the weights' layouts
 CODE_SCALE = 64  # undoes the shift with which it turns 4-bit codes into FP8
+FLAGS = "block_scales", "group_scales", "mxfp8", "int4", "fused", "by_fp8"  # as it takes them
 
-# It knows a tactic only by its place in this list. A tile is weight rows x tokens x K.
-TILES = [
-    *product((64, 128), (16, 32, 64, 128), (128, 256, 512)),
-    *product((128,), (256,), (128, 256)),
-    *product((256,), (128,), (128, 256)),
-    (256, 256, 128),
-]
-CLUSTERS, ONE_WARPGROUP = ("1x1", "2x1", "1x2", "2x2"), ("prefill", "rolling")
-TACTICS = [
-    *(f"{m}x{n}x{k} {cluster}" for (m, n, k), cluster in product(TILES, CLUSTERS)),
-    *(f"128x{n}x128 {schedule}" for n, schedule in product((8, 16, 32, 40, 64), ONE_WARPGROUP)),
-]
+Prepared = tuple[Tensor, Tensor, list[Tensor]]  # the weights of each GEMM, and all their scales
 
-# For the first and the second GEMM, by the most rows that an expert gets on average.
+# For the first and the second GEMM, by the most rows that an expert gets on average: the best on
+# an H200.
 PAIRS = {
-    8: [("64x16x512 1x1", "128x8x128 rolling"), ("128x16x512 1x1", "128x16x512 1x1")],
-    32: [("128x32x512 1x1", "128x32x128 rolling"), ("128x64x256 1x1", "128x64x256 1x1")],
-    1 << 31: [
-        ("128x128x128 1x1", "128x128x128 1x1"),
-        ("128x128x256 1x1", "128x128x256 1x1"),
-        ("128x256x128 1x1", "128x256x128 1x1"),
-        ("128x256x128 2x1", "128x256x128 2x1"),
-        ("256x128x128 1x2", "128x256x128 1x1"),
-        ("256x128x256 1x1", "256x128x256 1x1"),
-    ],
+    "bf16": {
+        8: [("32x128x64 4 stages",) * 2, ("32x128x64 4 stages", "128x16x64 1x1 swapped fused")],
+        1 << 31: [("128x256x64 1x2", "128x256x64 1x2 fused")],
+    },
+    "int4": {
+        8: [("16x128x64 4 stages",) * 2, ("16x256x64 4 stages",) * 2],
+        32: [("64x128x64 4 stages",) * 2],
+        1 << 31: [("128x128x64 3 stages",) * 2],
+    },
+    "mxfp4": {8: [("128x16x128 1x1",) * 2], 1 << 31: [("128x64x128 1x1",) * 2]},
+    "mxfp4 by fp8": {
+        8: [("64x16x512 1x1", "128x8x128 rolling"), ("128x16x128 rolling",) * 2],
+        32: [("128x32x512 1x1", "128x32x128 rolling")],
+        1 << 31: [("128x128x128 1x1",) * 2, ("128x256x128 2x1",) * 2],
+    },
 }
 
 
+@cache
+def _library() -> Any:
+    library = module("jit.fused_moe").gen_cutlass_fused_moe_sm90_module().build_and_load()
+    headers = module("jit.env").FLASHINFER_CSRC_DIR / "nv_internal/tensorrt_llm"
+    library.set_deepgemm_jit_include_dirs([str(headers)])  # block FP8 compiles for each shape
+    return library
+
+
+def _as_they_are(w13: Weight, w2: Weight) -> Prepared:
+    return w13.data, w2.data, [w.scale for w in (w13, w2) if w.scale is not None]
+
+
+def _int4(w13: Weight, w2: Weight) -> Prepared:
+    """The six scales that are left empty are for FP8 tokens and zero points."""
+    scales = [w13.scale.mT.contiguous(), w2.scale.mT.contiguous(), *[empty(0)] * 6]
+    return int4_by_threads(w13.data), int4_by_threads(w2.data), scales
+
+
+def _interleaved(plain: Tensor, scale: Tensor, layout: int) -> tuple[Tensor, Tensor]:
+    codes = torch.empty_like(plain)
+    _library().interleave_moe_weights_for_sm90_mixed_gemm(plain, codes, layout)
+    scale = fused_moe("prepare").interleave_moe_scales_for_sm90_mixed_gemm(scale)
+    return codes, scale.view(torch.int32)
+
+
+def _mxfp4(w13: Weight, w2: Weight) -> Prepared:
+    up, up_scale = _interleaved(*padded_mxfp4(w13, 2), FP4_BY_BF16)
+    down, down_scale = _interleaved(*padded_mxfp4(w2, 1), FP4_BY_BF16)
+    return up, down, [up_scale, down_scale]
+
+
+def _mxfp4_by_fp8(w13: Weight, w2: Weight) -> Prepared:
+    def converted(codes: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
+        """Codes, group scales and each expert's scale. Its converter takes 30 bytes a weight."""
+        convert = fused_moe("prepare").preprocess_moe_weights_for_sm90_mixed_gemm_humming
+        step = max(1, (1 << 24) // codes[0].numel())
+        pieces = zip(codes.split(step), scale.split(step), strict=True)
+        parts = zip(*(convert(*piece, interleave=False) for piece in pieces), strict=True)
+        codes, scale, expert_scale = map(torch.cat, parts)
+        return *_interleaved(codes, scale, FP4_BY_FP8), expert_scale * CODE_SCALE
+
+    up, *up_scales = converted(*padded_mxfp4(w13, 2))
+    down, *down_scales = converted(*padded_mxfp4(w2, 1))
+    return up, down, [*up_scales, torch.ones((), device=up.device), *down_scales]
+
+
+class Format(NamedTuple):
+    dtype: torch.dtype
+    flags: set[str]
+    prepare: Callable[[Weight, Weight], Prepared]
+    up_tactics: Sequence[str] = ()
+    down_tactics: Sequence[str] = ()
+
+
+FORMATS = {
+    "bf16": Format(torch.bfloat16, {"fused"}, _as_they_are, tactics.BF16_UP, tactics.BF16_DOWN),
+    "fp8_block by fp8": Format(FP8, {"block_scales"}, _as_they_are),
+    "int4": Format(torch.uint8, {"int4"}, _int4, tactics.INT4, tactics.INT4),
+    "mxfp4": Format(torch.uint8, {"group_scales"}, _mxfp4, tactics.MXFP4, tactics.MXFP4),
+    "mxfp4 by fp8": Format(
+        torch.uint8, {"group_scales", "by_fp8"}, _mxfp4_by_fp8,
+        tactics.MXFP4_BY_FP8, tactics.MXFP4_BY_FP8,
+    ),
+}  # fmt: skip
+
+
+def _format_name(p: Moe) -> str:
+    return p.w2.format if p.act_format is None else f"{p.w2.format} by fp8"
+
+
 def candidates(p: Moe) -> list[dict[str, Any]]:
-    """The pairs for this many rows whose tiles divide the padded weights."""
+    """The pairs for this many rows whose tiles divide the padded weights. Block FP8 has none."""
 
     def fits(tactic: str, n: int, k: int) -> bool:
         rows, _, columns = map(int, tactic.split()[0].split("x"))
         return n % rows == k % columns == 0
 
+    if (name := _format_name(p)) not in PAIRS:
+        return [{}]
     hidden, inner = (width + -width % 128 for width in p.w2.shape[1:])
-    pairs = next(each for rows, each in PAIRS.items() if p.expected_rows <= rows * p.local_experts)
     return [
         {"up": up, "down": down}
-        for up, down in pairs
+        for up, down in for_rows(p, PAIRS[name])
         if fits(up, 2 * inner, hidden) and fits(down, hidden, inner)
     ]
 
 
 @cache
-def _library() -> Any:
-    return module("jit.fused_moe").gen_cutlass_fused_moe_sm90_module().build_and_load()
-
-
-@cache
-def _runner() -> Any:
-    """For BF16 tokens and output, and 4-bit codes with group scales, multiplied in FP8."""
-    flags = False, True, False, False, True, True
-    runner = _library().init(torch.bfloat16, torch.uint8, torch.bfloat16, *flags)
-    assert runner.get_gemm1_tactic_count() == runner.get_gemm2_tactic_count() == len(TACTICS)
+def _runner(name: str) -> Any:
+    """For BF16 tokens and output."""
+    format = FORMATS[name]
+    flags = (flag in format.flags for flag in FLAGS)
+    runner = _library().init(torch.bfloat16, format.dtype, torch.bfloat16, *flags)
+    if name in PAIRS:
+        assert runner.get_gemm1_tactic_count() == len(format.up_tactics)
+        assert runner.get_gemm2_tactic_count() == len(format.down_tactics)
     return runner
 
 
 @per_weight
-def _prepared(w: Weight, parts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, group scales and each expert's scale. Its converter takes 30 bytes a weight."""
-    prepare = fused_moe("prepare")
-    codes, scale = padded_mxfp4(up_first(w) if parts == 2 else w, parts)
-    step = max(1, (1 << 24) // codes[0].numel())
-    converted = (
-        prepare.preprocess_moe_weights_for_sm90_mixed_gemm_humming(*some, interleave=False)
-        for some in zip(codes.split(step), scale.split(step), strict=True)
-    )
-    plain, scale, expert_scale = map(torch.cat, zip(*converted, strict=True))
-    codes = torch.empty_like(plain)
-    _library().interleave_moe_weights_for_sm90_mixed_gemm(plain, codes, FP4_BY_FP8)
-    scale = prepare.interleave_moe_scales_for_sm90_mixed_gemm(scale).view(torch.int32)
-    return codes, scale, expert_scale * CODE_SCALE
+def _prepared(w13: Weight, w2: Weight, name: str) -> Prepared:
+    return FORMATS[name].prepare(up_first(w13), w2)
 
 
-@cache
-def _one(device: torch.device) -> Tensor:
-    return torch.ones((), device=device)
-
-
-def moe(p: Moe, up: str, down: str) -> Run:
-    (w1, *scales1), (w2, *scales2) = _prepared(p.w13, 2), _prepared(p.w2, 1)
-    x, runner = padded_tokens(p.x), _runner()
-    scales = [*scales1, _one(x.device), *scales2]
-    tactics = [TACTICS.index(up), len(TACTICS) + TACTICS.index(down)]
+def moe(p: Moe, up: str | None = None, down: str | None = None) -> Run:
+    name, x = _format_name(p), padded_tokens(p.x)
+    (w1, w2, scales), runner = _prepared(p.w13, p.w2, name), _runner(name)
+    ups, downs = FORMATS[name].up_tactics, FORMATS[name].down_tactics
+    places = [ups.index(up), len(ups) + downs.index(down)] if up and down else None
     # The size and the rank of tensor parallelism, and then of expert parallelism.
     ranks = 1, 0, p.router.experts // p.local_experts, p.first_expert // p.local_experts
-    sizes = *x.shape, 2 * w2.shape[2], p.router.experts, p.router.top_k
+    sizes = *x.shape, w1.shape[1] // 2, p.router.experts, p.router.top_k
     workspace_bytes = runner.get_workspace_size(*sizes, *ranks, False, SWIGLU)
 
     def run() -> Tensor:
@@ -114,7 +170,7 @@ def moe(p: Moe, up: str, down: str) -> Run:
             out, x, ids, weights, w1, None, w2, None, scales,
             *[None] * 7, True,  # no input scales, and no parameters of the activation
             *ranks, 1, 0, False, False,  # no clusters of GPUs, all-to-all or low-latency mode
-            tactics, True, SWIGLU, workspace, -1,  # with programmatic dependent launch
+            places, True, SWIGLU, workspace, -1,  # with programmatic dependent launch
         )  # fmt: skip
         return out[:, : p.x.shape[1]]
 
