@@ -1,4 +1,4 @@
-"""FlashInfer's low-latency Frost kernels, in CuTe-DSL: plain FMAs, for up to eight tokens."""
+"""FlashInfer's low-latency Frost kernels, in CuTe-DSL, for up to eight tokens."""
 
 from __future__ import annotations
 
@@ -20,12 +20,18 @@ FORMATS = {
     "mxfp4": ("MXFP4", "BF16", "prepare_mxfp4_weight_only_weights"),
 }
 # The columns of each GEMM that a warp computes, and for MXFP4 the values that a lane loads at once.
-TACTICS = {"bf16": [(1, 2), (1, 4)], "mxfp4": [(1, 4, 8, 8)]}
-OTHER_TACTICS = [(1, 4), (1, 8), (2, 8)]
+# On tensor cores, which take no 4-bit weights: the routes that share a tile, the stages, and K.
+TACTICS: dict[str, list[tuple[Any, ...]]] = {
+    "bf16": [("ffma", 1, 2), ("wgmma", 2, 4, 128)],
+    "fp8_block": [("ffma", 1, 4), ("wgmma", 2, 4, 128)],
+    "int4": [("ffma", 1, 8)],
+    "int4_32": [("ffma", 1, 4)],
+    "mxfp4": [("ffma", 1, 4, 8, 8)],
+}
 
 
 def candidates(p: Moe) -> list[dict[str, Any]]:
-    return [{"tactic": tactic} for tactic in TACTICS.get(p.w2.format, OTHER_TACTICS)]
+    return [{"tactic": tactic} for tactic in TACTICS[p.w2.format]]
 
 
 def _parts(w: Weight, parts: int) -> tuple[Tensor, ...]:
@@ -60,7 +66,7 @@ def _prepared(w13: Weight, w2: Weight, top_k: int) -> tuple[Any, Any]:
     return runner, api.MoEWeightPack({runner.backend_key: getattr(backend, prepare)(*parts)})
 
 
-def moe(p: Moe, tactic: tuple[int, ...]) -> Run:
+def moe(p: Moe, tactic: tuple[Any, ...]) -> Run:
     """With FP8 weights it quantizes BF16 tokens itself. With 4 bits they stay in BF16."""
     api, hidden = fused_moe("api"), p.x.shape[1]
     runner, prepared = _prepared(p.w13, p.w2, p.router.top_k)
@@ -70,6 +76,6 @@ def moe(p: Moe, tactic: tuple[int, ...]) -> Run:
     def run() -> Tensor:
         weights, ids = glue.route(p)
         tokens = api.MoEActivationPack(x, scale, ids, weights, routing_input_mode=mode)
-        return runner.forward(runner.pack_inputs(tokens, prepared), ("ffma", *tactic))[:, :hidden]
+        return runner.forward(runner.pack_inputs(tokens, prepared), tactic)[:, :hidden]
 
     return run
