@@ -1,4 +1,4 @@
-"""The routed layers and sizes at which a peer has been ahead of cumoe, each beside that peer."""
+"""The routed layers and sizes at which a peer has been ahead of cumoe, beside the likely peers."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from benchmarks.suites.base import Row, Suite, moe_suite, shape_of, together
 from benchmarks.suites.rows import (
     COLONELS,
     CUTLASS,
+    FLASHINFER_BF16,
     FROST,
     HUMMING_INDEXED,
     OUR_MOE,
@@ -22,9 +23,8 @@ FP8: dict[str, Any] = {"format": "fp8_block", "act_format": "fp8_group", "quanti
 W4A8: dict[str, Any] = {"format": "mxfp4", "act_format": "fp8_row"}
 QWEN3_NEXT, GPT_OSS = shape_of("qwen3-next-fp8"), shape_of("gpt-oss-20b")
 
-WITH_COLONELS, WITH_FROST, WITH_CUTLASS = together(
-    "close: FlashInfer", COLONELS, FROST, replace(CUTLASS, sizes=range(512, 1 << 31))
-)
+WITH_COLONELS, WITH_FROST, WITH_CUTLASS = together("close: FlashInfer", COLONELS, FROST, CUTLASS)
+BF16_PEERS = together("close: {row}, bf16", *FLASHINFER_BF16)
 
 
 def case(name: str, sizes: Sequence[int], peers: Sequence[Row], **problem: Any) -> Suite:
@@ -40,11 +40,13 @@ SUITES = [
          [replace(SGLANG_MOE, variants="peers.sglang_triton.likeliest"), WITH_COLONELS, WITH_FROST],
          **FP8, **QWEN3_NEXT),
     case("deepseek-v3-tp8", (1024,), [WITH_COLONELS], **FP8, **shape_of("deepseek-v3-tp8")),
-    case("granite-1b-bf16", (1,), [WITH_FROST], format="bf16", **shape_of("granite-1b")),
-    case("qwen3-30b-bf16", (1,), [WITH_FROST], format="bf16", **shape_of("qwen3-30b")),
+    case("granite-1b-bf16", (1,), BF16_PEERS, format="bf16", **shape_of("granite-1b")),
+    case("qwen3-30b-bf16", (1,), BF16_PEERS, format="bf16", **shape_of("qwen3-30b")),
     case("deepseek-v4-flash-ep8-w4a8", (4096, 16384), [WITH_CUTLASS],
          **W4A8, router=Router(256, 6), hidden=4096, inner=2048, local=range(32)),
-    case("gpt-oss-20b-w4a8", (64, 8192), [replace(HUMMING_INDEXED, sizes=range(512)), WITH_CUTLASS],
+    case("gpt-oss-20b-w4a8", (64, 8192),
+         [replace(HUMMING_INDEXED, sizes=range(512)), WITH_CUTLASS],
          **W4A8, **GPT_OSS),
-    case("gpt-oss-20b-w4a16", (64,), [TRITON_KERNELS_TUNED], format="mxfp4", **GPT_OSS),
+    case("gpt-oss-20b-w4a16", (64,), [TRITON_KERNELS_TUNED, WITH_CUTLASS],
+         format="mxfp4", **GPT_OSS),
 ]  # fmt: skip

@@ -44,13 +44,18 @@ MARLIN_INT4 = replace(MARLIN, process="Marlin INT4")  # one long build serves ev
 COLONELS = Row("Colonels", "peers.colonels.moe", FLASHINFER + SGLANG, "peers.colonels.candidates")
 FROST = Row(
     "Frost", "peers.frost.moe", FLASHINFER + CUTE_DSL + SGLANG, "peers.frost.candidates",
-    sizes=range(5),
+    sizes=range(9),
 )  # fmt: skip
 CUTLASS = Row(
     "FlashInfer CUTLASS", "peers.flashinfer_cutlass.moe", FLASHINFER + SGLANG,
     "peers.flashinfer_cutlass.candidates",
 )  # fmt: skip
+CUTE_MOE = Row(
+    "FlashInfer CuTe-DSL", "peers.flashinfer_cute.moe", FLASHINFER + CUTE_DSL + SGLANG,
+    "peers.flashinfer_cute.candidates",
+)  # fmt: skip
 SMALL_BATCH = Row("FlashInfer small-batch", "peers.flashinfer_small.moe", FLASHINFER + SGLANG)
+FLASHINFER_BF16 = [COLONELS, FROST, CUTLASS, CUTE_MOE]
 TORCH_MOE = Row("torch._grouped_mm", "peers.pytorch.moe", SGLANG)
 TRITON_KERNELS_TUNED = Row(
     "triton_kernels tuned", "peers.openai_triton.tuned", VLLM + SGLANG,

@@ -12,6 +12,7 @@ from benchmarks.suites.rows import (
     DEEPGEMM,
     DEEPGEMM_CONTIGUOUS,
     DEEPGEMM_MASKED,
+    FLASHINFER_BF16,
     HUMMING,
     HUMMING_GEMM,
     HUMMING_GROUPED,
@@ -77,7 +78,7 @@ WITH_HUMMING = [OUR_MOE, HUMMING_INDEXED, HUMMING_GROUPED]
 MODELS = [
     moe_suite(
         "qwen3-30b-bf16", SIZES, 3,
-        [*OUR_MOE_AND_ROUTER, SGLANG_MOE, *TRITON_KERNELS,
+        [*OUR_MOE_AND_ROUTER, SGLANG_MOE, *TRITON_KERNELS, *FLASHINFER_BF16,
          *together("{suite}: torch", TORCH_MOE, SGLANG_ROUTER)],
         format="bf16", **shape_of("qwen3-30b"),
     ),
