@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from cumoe.cli.floor import Ceilings
 
@@ -32,6 +32,7 @@ class RowEntry(TypedDict):
     ours: bool
     compared: bool
     missing: list[str]  # the distributions for want of which it was not run
+    left_out: NotRequired[list[int]]  # the sizes that it is not run at
 
 
 @dataclass

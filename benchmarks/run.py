@@ -35,7 +35,7 @@ def new_results(suites: Sequence[Suite], card: str) -> dict[str, Results]:
     versions, started = machine.versions(CREDITED), datetime.now(UTC).isoformat(timespec="seconds")
     return {
         suite.name: Results(
-            card, versions, list(suite.sizes), suite.rate, suite.brief, [*map(_entry, suite.rows)],
+            card, versions, list(suite.sizes), suite.rate, suite.brief, [*_entries(suite)],
             figure=suite.figure, started=started,
         )
         for suite in suites
@@ -89,9 +89,13 @@ def _take(report: dict[str, Results], event: Ready | Result | Lost) -> Iterator[
             yield from _take(report, Result(key, {"failures": [reason]}))
 
 
-def _entry(row: Row) -> RowEntry:
-    missing = machine.missing(row.needs)
-    return RowEntry(name=row.name, ours=row.ours, compared=row.compared, missing=missing)
+def _entries(suite: Suite) -> Iterator[RowEntry]:
+    for row in suite.rows:
+        missing = machine.missing(row.needs)
+        entry = RowEntry(name=row.name, ours=row.ours, compared=row.compared, missing=missing)
+        if left_out := [size for size in suite.sizes if size not in row.sizes]:
+            entry["left_out"] = left_out
+        yield entry
 
 
 def _ceiling(name: str, settings: Settings) -> Task:

@@ -237,9 +237,12 @@ def _mean_cells(results: Results) -> dict[str, str]:
 
 
 def _row_line(results: Results, row: RowEntry) -> Line:
-    records = [results.at(size).get(row["name"]) for size in results.sizes]
-    errors = [record["error"] for record in records if record and "error" in record]
-    return [row["name"], *map(time_cell, records), "-".join(_ends(errors, ".4f"))]
+    records = {size: results.at(size).get(row["name"]) for size in results.sizes}
+    errors = [record["error"] for record in records.values() if record and "error" in record]
+    times = (
+        "" if size in row.get("left_out", ()) else time_cell(records[size]) for size in records
+    )
+    return [row["name"], *times, "-".join(_ends(errors, ".4f"))]
 
 
 def _problem_cells(results: Results, size: int) -> dict[str, str]:

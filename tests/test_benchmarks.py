@@ -276,12 +276,17 @@ def test_whole_layers_have_a_line_each_and_means_over_spans_of_sizes(all_peers):
     assert lines["**fastest peer / cumoe**"] == ["1.00", "", "2.00"]
 
 
+def test_a_size_that_a_peer_does_not_take_is_left_blank(all_peers):
+    report = filled(["qwen3-30b-bf16"], [1, 64])
+    assert cells(report, "qwen3-30b-bf16")["Frost"][:2] == ["250", ""]
+
+
 def test_a_shared_experts_cost_stands_beside_its_own_floor(all_peers):
     report = filled(["layers/kimi-k2-tp8-int4", "layers/gpt-oss-120b"], [1, 1024])
     kimi = report["layers/kimi-k2-tp8-int4"]
     for size, without in (1, 122), (1024, 100):
         facts = {"shared_bytes": 4 * 10**6, "shared_bf16_flops": size * 10**7}
-        kimi.records.append(record(NO_SHARED, size, without, **facts))
+        kimi.at(size)[NO_SHARED].update(facts, burst_us=without)
     title, _, *lines = tables.render(report)["layers"].split("\n\n")[2].splitlines()
     assert "the shared expert adds" in title
     assert lines == ["| kimi-k2-tp8-int4 | 3.0 (2.0) | 25.0 (20.5) |"]
