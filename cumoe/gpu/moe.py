@@ -181,7 +181,7 @@ class _Layer(FeedForward):
             gemm(self.schedule, first, dependency)
             dependency = Dependency.ON_TOKENS
         if shared is not None and not self.schedule.tile.is_gemv:
-            shared.launch_second(waits=False, between=True)
+            shared.launch_second(waits=False)
         before = launch_count()
         second = self.second_product(firsts, y, self.planless)
         reads_y = address(codes(firsts[0].tokens.rows)) == address(y)

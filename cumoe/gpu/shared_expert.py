@@ -1,6 +1,5 @@
 """A layer's shared expert: two dense GEMMs, which `gpu.moe` fits among the routed experts'."""
 
-from ..base.limits import ceil_div
 from ..experts import Experts
 from ..interop.core.dlpack import Array
 from ..qarray import Operand
@@ -63,32 +62,25 @@ class SharedExpert(FeedForward):
         if is_ready and is_alone and self._add_guest(self.tiles[0], self._firsts[0], beside=True):
             return False
         for product in self._firsts:
-            gemm(self._schedule(self.tiles[0], product), product)
+            self._launch(self.tiles[0], product, waits=True)
         return True
 
-    def launch_second(self, waits: bool, between: bool = False) -> None:
-        """Launch down. It need not wait if a GEMM of the routed experts came after the first.
-
-        As a GEMV `between` their two tiled GEMMs, it would keep the second off every SM, so it
-        takes only a quarter. On an H200, four tokens of Qwen3-Next then take 43.6 us, and not 45.1.
-        """
-        before, tile = launch_count(), self.tiles[1]
+    def launch_second(self, waits: bool) -> None:
+        """Launch down. It need not wait if a GEMM of the routed experts came after the first."""
+        before = launch_count()
         product = self.second_product(self._firsts, self.out, self.quantizes)
         waits = waits or launch_count() > before
-        if waits or not self._add_guest(tile, product, beside=False):
-            schedule = self._schedule(tile, product)
-            overlaps = between and not waits and schedule.gpu.hopper
-            if overlaps and tile.is_gemv and tile.cluster_k == 1:
-                schedule.ctas = ceil_div(schedule.ctas, 4)
-            gemm(schedule, product, Dependency.ON_ALL if waits else Dependency.ON_NOTHING)
+        if waits or not self._add_guest(self.tiles[1], product, beside=False):
+            self._launch(self.tiles[1], product, waits)
         if self.experts.output_norm is not None:
             normalize(self.out, self.experts.output_norm, self.out)
 
     def _add_guest(self, tile: Tile, product: Product, beside: bool) -> bool:
         return tile.is_gemv and not tile.invariant and add_guest(product, len(self.x), beside)
 
-    def _schedule(self, tile: Tile, product: Product) -> Schedule:
-        return Schedule(tile, len(self.x)).as_batched(1, product.weights.rows)
+    def _launch(self, tile: Tile, product: Product, waits: bool) -> None:
+        schedule = Schedule(tile, len(self.x)).as_batched(1, product.weights.rows)
+        gemm(schedule, product, Dependency.ON_ALL if waits else Dependency.ON_NOTHING)
 
     def run(self) -> None:
         if len(self.x):

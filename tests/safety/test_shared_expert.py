@@ -12,7 +12,6 @@ from support import assert_same_bits, capture, get, put
 
 import cumoe
 from cumoe.base.dtypes import BF16, FP16, FP32
-from cumoe.gpu.gemm import choice
 
 ROWS = FORMAT_ROWS | {"bf16": Row(BF16, BF16), "fp16": Row(FP16, FP16)}
 ROWS["mxfp4_x_ue8m0group"] = Row(cumoe.MXFP4, cases.UE8M0_GROUP)
@@ -125,19 +124,6 @@ def test_with_a_few_tokens_it_adds_no_launch(imaginary_gpu, rng):
             "gemv",
             "combine",
         ]
-
-
-@pytest.mark.parametrize(("architecture", "ctas"), [(90, 33), (80, 132)])
-def test_between_tiles_its_gemv_leaves_them_most_sms(
-    architecture, ctas, imaginary_gpu, monkeypatch, rng
-):
-    """Only Hopper starts a kernel beside the one before it."""
-    monkeypatch.setattr(choice, "_is_streamed", lambda problem, gpu: problem.experts > 1)
-    layer, _ = layer_of(rng, "bf16", "bf16")
-    with cumoe.limited_to(architecture):
-        found = launches(imaginary_gpu, layer, 4)
-    assert found[-4:] == ["gemm", "gemv", "gemm", "combine"]
-    assert imaginary_gpu.started[-3].grid.ctas == ctas
 
 
 @pytest.mark.parametrize("scale", ["float32", "e8m0"])
