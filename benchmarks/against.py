@@ -22,7 +22,7 @@ import torch
 from benchmarks import ours
 from benchmarks.problems import Problem, Run, random_weight
 from benchmarks.suites import Row, Suite, select
-from benchmarks.suites.base import FORMATS, SMALL_BATCH
+from benchmarks.suites.base import FEW_TOKENS, FORMATS
 
 
 @cache
@@ -68,7 +68,7 @@ def compile_all(suites: Sequence[Suite], other: Path, workers: int) -> None:
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for suite in suites:
             for is_small in (True, False):
-                sizes = [size for size in suite.sizes if (size <= SMALL_BATCH) == is_small]
+                sizes = [size for size in suite.sizes if (size <= FEW_TOKENS) == is_small]
                 for checkout in (None, other):
                     pool.submit(_compile, suite, sizes, checkout)  # timing meets any error again
 

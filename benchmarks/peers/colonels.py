@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.peers import glue
-from benchmarks.peers.flashinfer_layout import for_rows, up_first
+from benchmarks.peers.flashinfer_layout import up_first
 from benchmarks.peers.flashinfer_loader import fused_moe
+from benchmarks.peers.flashinfer_tactics import for_rows
 from benchmarks.problems import Moe, Run, Weight, empty, per_weight
 
 SWIGLU = 0

@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from benchmarks.peers import glue
-from benchmarks.peers.flashinfer_layout import for_rows
 from benchmarks.peers.flashinfer_loader import fused_moe
+from benchmarks.peers.flashinfer_tactics import for_rows
 from benchmarks.problems import Moe, Run, Weight, empty, per_weight
 
 UP = "sm90_contiguous_gather_grouped_gemm_act_fusion"  # a module, and its function

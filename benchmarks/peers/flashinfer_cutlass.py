@@ -13,7 +13,6 @@ from benchmarks.formats import FP8
 from benchmarks.peers import flashinfer_tactics as tactics
 from benchmarks.peers import glue
 from benchmarks.peers.flashinfer_layout import (
-    for_rows,
     int4_by_threads,
     padded_mxfp4,
     padded_tokens,
@@ -131,7 +130,7 @@ def candidates(p: Moe) -> list[dict[str, Any]]:
     hidden, inner = (width + -width % 128 for width in p.w2.shape[1:])
     return [
         {"up": up, "down": down}
-        for up, down in for_rows(p, PAIRS[name])
+        for up, down in tactics.for_rows(p, PAIRS[name])
         if fits(up, 2 * inner, hidden) and fits(down, hidden, inner)
     ]
 

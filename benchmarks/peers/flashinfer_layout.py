@@ -1,26 +1,17 @@
-"""Weights and tokens as FlashInfer's MoE kernels take them, and the choice of tactics by size."""
+"""Weights and tokens as FlashInfer's MoE kernels take them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import lru_cache
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from benchmarks.formats import pack_nibbles, unpack_nibbles
-from benchmarks.problems import Moe, Weight
-
-T = TypeVar("T")
+from benchmarks.problems import Weight
 
 MULTIPLE = 128  # of H and I. Only GPT-OSS's widths are not
-
-
-def for_rows(p: Moe, table: Mapping[int, T]) -> T:
-    """The first entry whose key is at least the rows that an expert gets on average."""
-    return next(each for rows, each in table.items() if p.expected_rows <= rows * p.local_experts)
 
 
 def up_first(w13: Weight) -> Weight:

@@ -1,14 +1,25 @@
-"""The tactics of FlashInfer's CUTLASS MoE by name, since it knows one only by its place in a list.
+"""The choice of FlashInfer's tactics by size, and names for those of its CUTLASS MoE.
 
-A name starts with its tile, M x N x K. With 4-bit floats, or if "swapped", M is rows of weights.
+That knows a tactic only by its place in a list. A name starts with its tile, M x N x K. With 4-bit
+floats, or if "swapped", M is rows of weights.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import product
+from typing import TypeVar
+
+from benchmarks.problems import Moe
+
+T = TypeVar("T")
 
 CLUSTERS = "1x1", "2x1", "1x2", "2x2"
+
+
+def for_rows(p: Moe, table: Mapping[int, T]) -> T:
+    """The first entry whose key is at least the rows that an expert gets on average."""
+    return next(each for rows, each in table.items() if p.expected_rows <= rows * p.local_experts)
 
 
 def _names(tiles: Iterable[tuple[int, ...]], *choices: Iterable[str]) -> list[str]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Options = dict[str, Any]
 
-SMALL_BATCH = 16  # tokens; larger batches have other kernels, which another worker can compile
+FEW_TOKENS = 16  # larger batches have other kernels, which another worker can compile
 
 # cumoe's formats, by the benchmark's names for them.
 FORMATS = {name.lower(): format for name, format in PRESETS.items()}
@@ -56,7 +56,7 @@ class Row:
         return 120 if self.ours else 240
 
     def worker(self, suite: str, size: int) -> str:
-        batches = "small batches" if size <= SMALL_BATCH else "large batches"
+        batches = "small batches" if size <= FEW_TOKENS else "large batches"
         return self.process.format(suite=suite, row=self.name, size=size, batches=batches)
 
     def options(self, problem: Problem) -> Sequence[Options]:

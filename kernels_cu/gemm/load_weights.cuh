@@ -26,7 +26,7 @@ template <GemmConfig C> struct WeightLoader {
 
   // How many subtiles to load. The sums of one that lies past the last feature are never stored,
   // and TMA is slow to fill it with zeros: on an H200, 8,192 tokens by 128 features would take
-  // 44 us and not 24. Decoded weights gain nothing by leaving it out.
+  // 44 us and not 24. With decoded weights, leaving it out is no faster, and can be 3% slower.
   DEVICE int subtiles(int features) const {
     const bool is_past_edge = !C.decoded && tile.first_feature(1) >= features;
     return is_past_edge || (C.may_split_subtiles && tile.by_subtile) ? 1 : 2;

@@ -61,10 +61,12 @@ def test_dense_with_a_bias_into_float32(n, pair, device, rng):
 
 
 @every_pair
-@pytest.mark.parametrize(("m", "n"), [(100, 8), (3000, 128), (5000, 384)])
-def test_a_subtile_past_the_last_feature_leaves_no_trace(m, n, pair, device, rng):
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(100, 8, 512), (100, 2112, 2048), (3000, 128, 512), (5000, 384, 512)]
+)
+def test_a_subtile_past_the_last_feature_leaves_no_trace(m, n, k, pair, device, rng):
     """A GPU does not load it, so it holds what an earlier kernel left there: here, NaNs."""
-    a, w = operands(rng, pair, (m, 512), (n, 512))
+    a, w = operands(rng, pair, (m, k), (n, k))
     there, nans = put((a, w), device), put(np.full((2048, 512), np.nan, BF16), device)
     cumoe.matmul(nans, nans)
     assert_product(cumoe.matmul(*there), a, w)
