@@ -544,8 +544,7 @@ def test_flashinfers_layout_has_up_first_and_zeros_around_the_same_weights(small
 
 
 def test_flashinfers_int4_has_each_threads_codes_together_and_four_rows_in_turns():
-    import torch
-
+    torch = pytest.importorskip("torch")
     from benchmarks.formats import pack_nibbles, unpack_nibbles
     from benchmarks.peers.flashinfer_layout import int4_by_threads
 
