@@ -239,9 +239,8 @@ def _mean_cells(results: Results) -> dict[str, str]:
 def _row_line(results: Results, row: RowEntry) -> Line:
     records = {size: results.at(size).get(row["name"]) for size in results.sizes}
     errors = [record["error"] for record in records.values() if record and "error" in record]
-    times = (
-        "" if size in row.get("left_out", ()) else time_cell(records[size]) for size in records
-    )
+    left_out = row.get("left_out", [])
+    times = ("" if size in left_out else time_cell(record) for size, record in records.items())
     return [row["name"], *times, "-".join(_ends(errors, ".4f"))]
 
 

@@ -122,6 +122,7 @@ def candidates(p: Moe) -> list[dict[str, Any]]:
     """The pairs for this many rows whose tiles divide the padded weights. Block FP8 has none."""
 
     def fits(tactic: str, n: int, k: int) -> bool:
+        """Where a tile's M counts tokens, it is at most 128, and so divides `n` anyway."""
         rows, _, columns = map(int, tactic.split()[0].split("x"))
         return n % rows == k % columns == 0
 
